@@ -1,0 +1,34 @@
+"""A count of steps that does not overflow when JAX has no 64-bit integers."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Integer, UInt32
+
+from ._tree import replace
+from ._types import Flag
+
+
+@final
+class Counter(eqx.Module):
+    """A 64-bit count, as a low and a high 32-bit word."""
+
+    words: UInt32[Array, "*members 2"]
+
+    def __init__(self, value: Any = 0):
+        value = np.asarray(value, np.int64)
+        self.words = jnp.array(np.stack([value % 2**32, value // 2**32], -1).astype(np.uint32))
+
+    def add(self, amount: int) -> "Counter":
+        low = self.words[0] + np.uint32(amount)
+        high = self.words[1] + (low < self.words[0]).astype(jnp.uint32)
+        return replace(self, words=jnp.stack([low, high]))
+
+    def reached(self, amount: Integer[ArrayLike, ""]) -> Flag:
+        return (self.words[1] > 0) | (self.words[0] >= jnp.asarray(amount, jnp.uint32))
+
+    def on_host(self) -> np.ndarray:
+        words = np.asarray(self.words).astype(np.int64)
+        return np.asarray(words[..., 0] + words[..., 1] * 2**32)

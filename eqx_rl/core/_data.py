@@ -1,0 +1,87 @@
+"""The records that pass between environments, buffers and agents."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ._types import Action, Extras, Obs, Tree
+
+
+@final
+class Step(eqx.Module):
+    """What an environment answers to an action.
+
+    Attributes:
+        obs: The true successor, also when the episode ends here.
+        reward: A scalar.
+        terminated: The task is over, so no reward can follow.
+        truncated: The episode was cut short, so values still bootstrap from `obs`.
+    """
+
+    obs: Obs
+    reward: Any
+    terminated: Any
+    truncated: Any
+
+
+@final
+class Transition(eqx.Module):
+    """One step of experience, or many along leading axes.
+
+    `next_obs` is always the true successor, never the start of the next episode. `extras` is
+    whatever the policy asked to have stored, such as a log-probability.
+    """
+
+    obs: Obs
+    action: Action
+    reward: Any
+    next_obs: Obs
+    terminated: Any
+    truncated: Any
+    extras: Extras = None
+
+
+@final
+class Batch(eqx.Module):
+    """A sample from a buffer.
+
+    Attributes:
+        items: With leading axes `[batch]`, or `[batch, window]` for consecutive steps.
+        mask: With the same leading axes; false from where a window passes the newest step.
+        weights: Importance weights, `[batch]`.
+        ids: A PyTree of `[batch]` arrays, to hand back to `update_priorities`.
+    """
+
+    items: Tree
+    mask: Any
+    weights: Any
+    ids: Tree
+
+
+def windows_of(batch: Batch, window: int) -> tuple[Transition, Any]:
+    """A batch's transitions and mask as `[batch, window, ...]`, with their shapes checked."""
+    items, mask = jax.tree.map(jnp.asarray, (batch.items, batch.mask))
+    if not isinstance(items, Transition):
+        raise TypeError(
+            f"Agents learn from `Transition`s, but the batch holds a {type(items).__name__}: build "
+            "the buffer from `rl.example_transition(env, agent)`."
+        )
+    shapes = {
+        "items.reward": (items.reward.shape, mask.shape),
+        "items.terminated": (items.terminated.shape, mask.shape),
+        "items.truncated": (items.truncated.shape, mask.shape),
+        "weights": (jnp.shape(batch.weights), mask.shape[:1]),
+    }
+    for name, (given, expected) in shapes.items():
+        if given != expected:
+            raise ValueError(f"`batch.{name}` has shape {given}, but {expected} was expected.")
+    if mask.ndim == 1:
+        items, mask = jax.tree.map(lambda x: x[:, None], (items, mask))
+    if mask.shape[1] < window:
+        raise ValueError(
+            f"This agent needs windows of {window} steps, but the batch has {mask.shape[1]}: "
+            "sample with `window=agent.window`."
+        )
+    return jax.tree.map(lambda x: x[:, :window], (items, mask))

@@ -1,0 +1,104 @@
+"""A model together with its optimiser."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeAlias, TypeVar, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Integer
+
+from ._arguments import as_coefficient
+from ._schedules import Schedule, as_schedule, value_at
+from ._tree import copy, replace
+from ._types import Coefficient, Number, Tree
+
+Model = TypeVar("Model")
+
+Optimizer: TypeAlias = Callable[[Any], optax.GradientTransformation] | tuple
+"""A function of the learning rate. A finished transformation, a tuple, is refused by name."""
+
+
+@final
+class Learner(eqx.Module, Generic[Model]):
+    """A model with the state of its optimiser. Every floating-point array of the model learns.
+
+    Args:
+        model: Any PyTree.
+        learning_rate: A number, or a schedule that counts calls of `step`.
+        optimizer: A function from the learning rate to an optax transformation, such as
+            `optax.adam`. Members of a population must share this one function, so define it once.
+        max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+
+    Attributes:
+        updates: The number of steps taken. It stops at `2**31 - 1`, and schedules with it.
+    """
+
+    model: Model
+    learning_rate: Schedule
+    max_grad_norm: Coefficient | None
+    updates: Integer[Array, "*members"]
+    _state: Tree
+    optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        learning_rate: Schedule = 1e-3,
+        optimizer: Optimizer = optax.adam,
+        max_grad_norm: Number | None = None,
+    ):
+        if isinstance(optimizer, tuple):
+            raise TypeError(
+                "`optimizer` must be a function of the learning rate, not a finished optax "
+                "transformation: write `optimizer=optax.adam, learning_rate=1e-3`, or "
+                "`optimizer=lambda rate: optax.adamw(rate, weight_decay=0.01)`."
+            )
+        self.model = copy(model)
+        self.learning_rate = as_schedule(learning_rate, "learning_rate")
+        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
+        self.updates = jnp.zeros((), jnp.int32)
+        self.optimizer = optimizer
+        transformation = optimizer(value_at(self.learning_rate, self.updates))
+        self._state = copy(transformation.init(eqx.filter(self.model, eqx.is_inexact_array)))
+
+    def step(self, loss: Callable[..., tuple[Any, Any]], *args: Any) -> tuple["Learner", Any]:
+        """One gradient step on `loss(model, *args) -> (scalar, aux)`. Also returns `aux`."""
+        grads, aux = eqx.filter_grad(loss, has_aux=True)(self.model, *args)
+        return self.apply(grads), aux
+
+    def apply(self, grads: Tree) -> "Learner":
+        """One step along gradients that you have computed with `eqx.filter_grad`."""
+        params, static = eqx.partition(self.model, eqx.is_inexact_array)
+        # Optax objects compare by identity and close over the rate, so one is never kept.
+        transformation = self.optimizer(value_at(self.learning_rate, self.updates))
+        state = _with_current_rate(self._state, lambda: transformation.init(params))
+        with jax.numpy_dtype_promotion("standard"):
+            if self.max_grad_norm is not None:
+                norm = optax.tree.norm(grads)
+                scale = jnp.where(norm > self.max_grad_norm, self.max_grad_norm / norm, 1)
+                grads = jax.tree.map(lambda g: g * scale.astype(g.dtype), grads)
+            changes, state = transformation.update(grads, state, params)
+            model = eqx.combine(optax.apply_updates(params, changes), static)
+        state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, self._state)
+        return replace(self, model=model, _state=state, updates=optax.safe_increment(self.updates))
+
+
+def _with_current_rate(state: Tree, fresh: Callable[[], Tree]) -> Tree:
+    """`optax.inject_hyperparams` reads the rate from its state, so that has to be renewed."""
+
+    def is_injected(node: Any) -> bool:
+        return "hyperparams" in getattr(node, "_fields", ())
+
+    def renew(old: Any, new: Any) -> Any:
+        return old._replace(hyperparams=new.hyperparams) if is_injected(old) else old
+
+    if not any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
+        return state
+    return jax.tree.map(renew, state, fresh(), is_leaf=is_injected)
+
+
+def as_max_grad_norm(value: Number | None) -> Coefficient | None:
+    return None if value is None else as_coefficient(value, "max_grad_norm")

@@ -1,0 +1,81 @@
+"""The interface of a policy, and the simplest policies."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ._env import agent_axes
+from ._population import refuse_list
+from ._random import split
+from ._spaces import sample, sample_legal, unmask
+from ._types import Action, Extras, Key, Memory, Obs
+
+
+class AbstractPolicy(eqx.Module):
+    """Chooses actions, perhaps with a memory that lasts one episode.
+
+    Wherever a policy is asked for, a callable `policy(obs, key=key) -> action` will do.
+    """
+
+    @property
+    def population_shape(self) -> tuple[int, ...]:
+        """The leading member axes: `()` for one policy."""
+        return ()
+
+    def start(self, *, key: Key) -> Memory:
+        """The memory with which an episode begins: a PyTree of arrays, by default `None`."""
+        return None
+
+    @abc.abstractmethod
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        """The action for one observation, the next memory, and what to store with the step."""
+
+
+@final
+class _Stateless(AbstractPolicy):
+    function: Callable[..., Action]
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        return self.function(obs, key=key), None, None
+
+
+def as_policy(policy: Any, function: str) -> AbstractPolicy:
+    """`policy` behind the policy interface. Errors speak of the caller as `function`."""
+    if isinstance(policy, AbstractPolicy):
+        return policy
+    refuse_list(policy, function)
+    if not callable(policy):
+        raise TypeError(
+            f"`{function}` takes an agent, an `AbstractPolicy` or a callable `policy(obs, key=key)`"
+            f", got a {type(policy).__name__}. If that is a run, pass `run.agent`."
+        )
+    return _Stateless(policy)
+
+
+def check_single(policy: AbstractPolicy, function: str) -> None:
+    if policy.population_shape != ():
+        raise ValueError(
+            f"`{function}` is for one member, got a population of shape {policy.population_shape}. "
+            "Map the call with `eqx.filter_vmap`, or pick one with `rl.member`."
+        )
+
+
+def random_action(env: Any, obs: Obs, *, key: Key) -> Action:
+    """A uniformly random legal action, one for each agent in a shared world."""
+
+    def one(obs: Obs, key: Key) -> Action:
+        _, legal = unmask(obs)
+        if legal is None:
+            return sample(env.action_space, key=key)
+        return sample_legal(jnp.asarray(legal, bool), key=key)
+
+    agents = agent_axes(env, obs)
+    return jax.vmap(one)(obs, split(key, agents)) if agents else one(obs, key)

@@ -1,0 +1,105 @@
+"""JAX's default random bits, computed in a form that is fast on a CPU.
+
+On a CPU JAX lowers each Threefry call to a loop of several kernels, which for the small draws of
+a training step costs far more than the arithmetic. Written out, the rounds fuse into one kernel.
+`fused` and `split` give exactly the bits of `jax.random`.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from ._arguments import as_key
+from ._types import Key
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+@jax.jit
+def _threefry(key: Array, counts: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011) of the counters `(0, count)`."""
+    words = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    a, b = jnp.broadcast_to(words[0], counts.shape), counts + words[1]
+    for block in range(1, 6):
+        for bits in _ROTATIONS[(block - 1) % 2]:
+            a = a + b
+            b = a ^ ((b << np.uint32(bits)) | (b >> np.uint32(32 - bits)))
+        a, b = a + words[block % 3], b + words[(block + 1) % 3] + np.uint32(block)
+    return a, b
+
+
+def _counts(shape: Any) -> Array:
+    return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+
+
+@jax.jit(static_argnums=1)
+def _split(key: Array, shape: Any) -> Array:
+    return jnp.stack(_threefry(key, _counts(shape)), axis=-1)
+
+
+def _fold_in(key: Array, data: Any) -> Array:
+    return jnp.stack(_threefry(key, jnp.asarray(data, jnp.uint32)), axis=-1)
+
+
+def _random_bits(key: Array, width: int, shape: Any) -> Array:
+    a, b = _threefry(key, _counts(shape))
+    if width == 64:
+        return (a.astype(jnp.uint64) << np.uint64(32)) | b.astype(jnp.uint64)
+    return (a ^ b).astype(f"uint{width}")
+
+
+_FUSED = jax.extend.random.define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jr.key_data(jr.key(seed, impl="threefry2x32")),
+    split=_split,
+    random_bits=_random_bits,
+    fold_in=_fold_in,
+    name="fused_threefry2x32",
+    tag="ffry",
+)
+
+
+def _is_default(key: Key) -> bool:
+    partitionable = getattr(jax.config, "jax_threefry_partitionable", True)
+    return partitionable and jr.key_impl(key) == "threefry2x32"
+
+
+def fused(key: Key) -> Key:
+    """`key`, for a draw of our own. Never hand it to a user's code: `jr.poisson` refuses it."""
+    key = as_key(key)
+    return jr.wrap_key_data(jr.key_data(key), impl=_FUSED) if _is_default(key) else key
+
+
+def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
+    """`jax.random.split`, giving ordinary typed keys."""
+    key = as_key(key)
+    if not _is_default(key):
+        return jr.split(key, num)
+    shape = num if isinstance(num, tuple) else (num,)
+    return jr.wrap_key_data(_split(jr.key_data(key), shape), impl="threefry2x32")
+
+
+def below(key: Key, n: Any, shape: tuple[int, ...] = ()) -> Array:
+    """Uniform int32s from 0 to `n - 1` (0 if `n` is 0), for half the work of `jr.randint`.
+
+    A word in the last, incomplete run of `n` values gives way to a second word. No probability
+    is then off by more than a fraction `n**2 / 2**64`.
+    """
+    words = (
+        jr.key_data(split(key, shape))
+        if _is_default(as_key(key))
+        else jr.bits(key, (*shape, 2), jnp.uint32)
+    )
+    n = jnp.maximum(n, 1).astype(jnp.uint32)
+    whole_runs = np.uint32(2**32 - 1) // n * n
+    return (jnp.where(words[..., 0] < whole_runs, words[..., 0], words[..., 1]) % n).astype(
+        jnp.int32
+    )

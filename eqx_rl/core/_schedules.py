@@ -1,0 +1,50 @@
+"""Coefficients that change as an agent learns."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias, final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Integer
+
+from ._arguments import as_coefficient, as_period
+from ._tree import copy
+from ._types import Coefficient, Number, Scalar, default_float
+
+Schedule: TypeAlias = Number | Callable[[Any], Any]
+"""A number, or a function of the number of updates made so far."""
+
+
+@final
+class LinearSchedule(eqx.Module):
+    """Goes from `start` to `end` in a straight line over `updates` updates, and stays there.
+
+    All three are array leaves, so members may differ in them.
+    """
+
+    start: Coefficient
+    end: Coefficient
+    updates: Integer[Array, "*members"]
+
+    def __init__(self, start: Number, end: Number, updates: Number):
+        self.start = as_coefficient(start, "start", low=-math.inf)
+        self.end = as_coefficient(end, "end", low=-math.inf)
+        self.updates = as_period(updates, "updates", minimum=0)
+
+    def __call__(self, count: ArrayLike) -> Array:
+        """The value after `count` updates."""
+        done, total = (jnp.asarray(x, self.start.dtype) for x in (count, self.updates))
+        on_the_way = self.start + (self.end - self.start) * done / jnp.maximum(total, 1)
+        return jnp.where(done >= total, self.end, on_the_way)
+
+
+def as_schedule(value: Any, name: str, low: float = 0.0, high: float = math.inf) -> Schedule:
+    if isinstance(value, LinearSchedule):
+        as_coefficient(value.start, f"{name}.start", low, high)
+        as_coefficient(value.end, f"{name}.end", low, high)
+    return copy(value) if callable(value) else as_coefficient(value, name, low, high)
+
+
+def value_at(schedule: Schedule, count: Integer[Array, ""]) -> Scalar:
+    return jnp.asarray(schedule(count) if callable(schedule) else schedule, default_float())

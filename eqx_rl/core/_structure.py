@@ -1,0 +1,136 @@
+"""Comparing PyTrees, with errors that name the leaf."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ._tree import is_key
+from ._types import Tree
+
+
+def describe(value: Any) -> str:
+    """`float32[4, 2]` for an array, and a short `repr` for anything else."""
+    if _is_shaped(value):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, dict):
+        return f"a dict with keys {sorted(value, key=str)}"
+    if isinstance(value, list | tuple) and any(map(_is_shaped, jax.tree.leaves(value))):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"a {type(value).__name__}" if dataclasses.is_dataclass(value) else repr(value)
+
+
+def _is_shaped(value: Any) -> bool:
+    return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
+
+
+def _children(node: Any) -> dict[str, Any] | None:
+    """One level of a tree, static fields included; `None` for a leaf."""
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {f".{f.name}": getattr(node, f.name, None) for f in dataclasses.fields(node)}
+    if node is None or _is_shaped(node) or jax.tree_util.all_leaves([node]):
+        return None
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+    return {jax.tree_util.keystr(path): child for path, child in children}
+
+
+def first_difference(
+    a: Tree, b: Tree, path: str = "", *, leaves: bool = True
+) -> tuple[str, str, str] | None:
+    """The first place where two trees differ in more than their arrays' values.
+
+    Returns its path and a description of each side. `leaves=False` compares structure alone.
+    """
+    a_children, b_children = _children(a), _children(b)
+    if a_children is None and b_children is None:
+        if not leaves:
+            same = (a is None) == (b is None)
+        elif _is_shaped(a) or _is_shaped(b):
+            same = describe(a) == describe(b)
+        else:
+            same = a == b
+    elif (
+        a_children and b_children and type(a) is type(b) and a_children.keys() == b_children.keys()
+    ):
+        found = (
+            first_difference(child, b_children[name], path + name, leaves=leaves)
+            for name, child in a_children.items()
+        )
+        return next(filter(None, found), None)
+    else:
+        same = type(a) is type(b) and a_children == b_children == {}
+    return None if same else (path, describe(a), describe(b))
+
+
+def check_coefficients(tree: Tree, path: str) -> None:
+    """Refuses a Python number that `eqx.tree_at`, which skips converters, put in our modules."""
+    if isinstance(tree, eqx.Module) and type(tree).__module__.startswith("eqx_rl."):
+        for field in dataclasses.fields(tree):
+            value = getattr(tree, field.name)
+            if not field.metadata.get("static") and type(value) in (int, float):
+                raise TypeError(
+                    f"`{path}.{field.name}` is the Python number {value}, but must be an array. In "
+                    f"`eqx.tree_at`, pass `replace_fn=lambda old: jnp.full_like(old, {value})`."
+                )
+    for name, child in (_children(tree) or {}).items():
+        check_coefficients(child, path + name)
+
+
+def conform(tree: Tree, like: Tree, name: str, leading: tuple[int, ...] = ()) -> Tree:
+    """`tree` as JAX arrays with the dtypes of `like`, without a broadcast or a lossy cast.
+
+    Args:
+        tree: What was given.
+        like: Arrays or `jax.ShapeDtypeStruct`s of the expected structure, shapes and dtypes.
+        name: What errors call `tree`.
+        leading: Axes that each leaf of `tree` has in front of those of `like`.
+    """
+    if jax.tree.structure(tree) != jax.tree.structure(like):
+        path, given, expected = first_difference(tree, like, leaves=False) or (
+            "",
+            jax.tree.structure(tree),
+            jax.tree.structure(like),
+        )
+        raise ValueError(f"`{name}{path}` is {given}, but {expected} was expected.")
+
+    def leaf(path: Any, given: Any, expected: Any) -> Array:
+        where = name + jax.tree_util.keystr(path)
+        return _conform_leaf(given, (*leading, *expected.shape), expected.dtype, where)
+
+    return jax.tree.map_with_path(leaf, tree, like)
+
+
+def _conform_leaf(given: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
+    array = given if isinstance(given, jax.Array) else np.asarray(given)
+    if array.shape != shape:
+        raise ValueError(
+            f"`{name}` has shape {array.shape}, but {shape} was expected. Nothing is broadcast: "
+            "reshape it."
+        )
+    if array.dtype == dtype:
+        return jnp.asarray(array)
+    weak = type(given) in (int, float) or getattr(given, "weak_type", False)
+    if is_key(array) or not _casts_safely(array, dtype, weak):
+        raise TypeError(
+            f"`{name}` has dtype {array.dtype}, but {dtype} was expected. Its values could change: "
+            "cast it yourself if that is what you want."
+        )
+    return jnp.asarray(array, dtype)
+
+
+def _casts_safely(array: Any, dtype: Any, weak: bool) -> bool:
+    """Whether values survive. Going from 64 bits to 32 counts as safe, as elsewhere in JAX."""
+    if array.dtype.kind in "OUSc" or jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return False
+    if jnp.issubdtype(dtype, jnp.floating):
+        return weak or jnp.finfo(dtype).bits >= 32 or np.can_cast(array.dtype, dtype)
+    if jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(array.dtype, jnp.integer):
+        if isinstance(array, np.ndarray):
+            return bool(np.all(array.astype(dtype) == array))
+        if array.dtype == jnp.int64 and dtype == jnp.int32:
+            return True
+    return bool(np.can_cast(array.dtype, dtype))

@@ -1,0 +1,52 @@
+"""A slowly moving copy of a model."""
+
+from typing import Any, Generic, TypeVar, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Integer
+
+from ._arguments import as_coefficient, as_period
+from ._tree import copy, replace, select
+from ._types import Coefficient, Number
+
+Model = TypeVar("Model")
+
+
+@final
+class Target(eqx.Module, Generic[Model]):
+    """A copy of a model that follows it: `target = (1 - tau) * target + tau * online`.
+
+    That move is made on every `period`-th call of `track`. So `tau=0.005` alone is Polyak
+    averaging, and `period=500` alone is a periodic copy.
+    """
+
+    model: Model
+    tau: Coefficient
+    period: Integer[Array, "*members"]
+    _since_move: Integer[Array, "*members"]
+
+    def __init__(self, model: Model, *, tau: Number = 1.0, period: Number = 1):
+        self.model = copy(model)
+        self.tau = as_coefficient(tau, "tau", high=1.0)
+        self.period = as_period(period, "period")
+        self._since_move = jnp.zeros((), jnp.int32)
+
+    def track(self, online: Model) -> "Target":
+        """Counts one call, and moves towards `online` if that is due."""
+        due = self._since_move + 1 >= self.period
+        model = select(due, polyak(self.model, online, self.tau), self.model)
+        return replace(self, model=model, _since_move=jnp.where(due, 0, self._since_move + 1))
+
+
+def polyak(old: Model, new: Model, tau: Array) -> Model:
+    """`(1 - tau) * old + tau * new` for every floating-point array, and `old` for the rest."""
+
+    def mix(old: Any, new: Any) -> Any:
+        if not eqx.is_inexact_array(old):
+            return old
+        share = jnp.asarray(tau, old.dtype)
+        return (1 - share) * old + share * new
+
+    return jax.tree.map(mix, old, new)

@@ -1,0 +1,161 @@
+"""Helpers for PyTrees that hold arrays beside other leaves, such as activation functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, final
+
+import equinox as eqx
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool
+
+from ._arguments import as_count
+from ._random import split
+from ._tracing import is_traced
+from ._types import Count, Flag, Key, Tree
+
+T = TypeVar("T")
+
+
+def map_arrays(f: Callable[..., Any], tree: T, *rest: Tree) -> T:
+    """`jax.tree.map` over the arrays alone."""
+    return jax.tree.map(lambda x, *more: f(x, *more) if eqx.is_array(x) else x, tree, *rest)
+
+
+def is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _strong_copy(leaf: Any) -> Array:
+    if eqx.is_array(leaf) and is_key(leaf):
+        return jnp.copy(leaf)
+    return jnp.array(leaf, jnp.result_type(leaf))
+
+
+def copy(tree: T) -> T:
+    """`tree` with arrays of its own, none weakly typed: safe to donate, and compiled for once."""
+    return map_arrays(_strong_copy, tree)
+
+
+def as_arrays(tree: Tree) -> Tree:
+    """Like `copy`, but Python numbers become arrays too, so that a loop can change them."""
+    return jax.tree.map(_strong_copy, tree)
+
+
+def replace(module: T, **fields: Any) -> T:
+    """`module` with new values for the named fields."""
+    return eqx.tree_at(
+        lambda m: [getattr(m, name) for name in fields],
+        module,
+        list(fields.values()),
+        is_leaf=lambda x: x is None,
+    )
+
+
+def select(condition: Bool[Array, ""] | bool, if_true: T, if_false: T) -> T:
+    """`jnp.where` on whole trees. Never use it on a buffer: it reads all of both."""
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+    return map_arrays(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
+
+
+def _arrays_of(carry: Tree, static: Tree) -> Tree:
+    """The arrays of a loop's new carry, whose other leaves must still be `static`."""
+    arrays, new_static = eqx.partition(carry, eqx.is_array)
+    if not eqx.tree_equal(static, new_static):
+        raise TypeError(
+            "A step of a compiled loop changed the structure of what it carries, or a leaf that is "
+            "not an array. Return the structure that came in, and start with `jnp.asarray(x)` for "
+            "a number that changes."
+        )
+    return arrays
+
+
+def loop(count: Any, f: Callable[[T], T], carry: T) -> T:
+    """Applies `f` to `carry` `count` times, where `count` may be traced."""
+    arrays, static = eqx.partition(carry, eqx.is_array)
+
+    def body(_: Array, arrays: Tree) -> Tree:
+        return _arrays_of(f(eqx.combine(arrays, static)), static)
+
+    return eqx.combine(lax.fori_loop(0, count, body, arrays), static)
+
+
+def has_nan(tree: Tree) -> Flag:
+    leaves = jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
+    return functools.reduce(jnp.logical_or, [jnp.isnan(x).any() for x in leaves], jnp.array(False))
+
+
+def any_member(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """Whether `condition` holds in any member of any enclosing `vmap`.
+
+    The answer is the same for all members, so control flow on it stays real control flow.
+    """
+    return eqxi.unvmap_any(condition)
+
+
+def scan(
+    f: Callable[[T, Key], tuple[T, Tree]], carry: T, length: Count, *, key: Key
+) -> tuple[T, Tree]:
+    """`jax.lax.scan` with a fresh key for each step, and any module in the carry.
+
+    Args:
+        f: `f(carry, key) -> (carry, out)`. It may change the carry's arrays and nothing else.
+        carry: Any PyTree. Leaves that are not arrays, Python numbers among them, stay constant.
+        length: The number of steps.
+        key: Split into one key for each step.
+
+    Returns:
+        The last carry, and every `out` stacked along a new leading axis.
+    """
+    keys = split(key, as_count(length, "length", minimum=0))
+    arrays, static = eqx.partition(carry, eqx.is_array)
+
+    def body(arrays: Tree, key: Key) -> tuple[Tree, Tree]:
+        carry, out = f(eqx.combine(arrays, static), key)
+        arrays = _arrays_of(carry, static)
+        return arrays, out
+
+    arrays, outs = lax.scan(body, arrays, keys)
+    return eqx.combine(arrays, static), outs
+
+
+def to_one_device(array: Any) -> Any:
+    """`array` on the default device, free to meet arrays from any other placement."""
+    if is_traced(array) or not isinstance(array, jax.Array):
+        return array
+    if len(array.sharding.device_set) == 1:
+        return array
+    if is_key(array):
+        return jr.wrap_key_data(to_one_device(jr.key_data(array)), impl=jr.key_impl(array))
+    return jnp.array(np.asarray(array))
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class Packed:
+    """Any tree as a flat list of arrays, which crosses into `jit` far faster than modules do."""
+
+    def __init__(self, arrays: Sequence[Any], rest: Any):
+        self._arrays, self._rest = arrays, rest
+
+    @staticmethod
+    def of(tree: Tree) -> "Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        arrays, others = eqx.partition(leaves, eqx.is_array)
+        return Packed(arrays, (structure, tuple(others)))
+
+    def unpack(self) -> Tree:
+        structure, others = self._rest
+        return structure.unflatten(b if a is None else a for a, b in zip(self._arrays, others))
+
+    def tree_flatten(self) -> tuple[Sequence[Any], Any]:
+        return self._arrays, self._rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, arrays: Sequence[Any]) -> "Packed":
+        return cls(arrays, rest)

@@ -1,0 +1,44 @@
+"""Names for the kinds of value that recur in signatures."""
+
+from typing import TYPE_CHECKING, Any, SupportsInt, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+if TYPE_CHECKING:
+    from typing import Self as Self
+else:  # Runtime type checkers that wrap one method at a time cannot resolve `Self`.
+    Self = Any
+
+Key: TypeAlias = PRNGKeyArray
+"""A key from `jax.random.key` or from `jax.random.PRNGKey`."""
+
+Count: TypeAlias = SupportsInt
+"""A whole number in any spelling: `100_000`, `1e5` or `np.int64(100_000)`."""
+
+Number: TypeAlias = ArrayLike
+"""A coefficient as given: a Python or NumPy number, or a JAX scalar that may be traced."""
+
+Coefficient: TypeAlias = Float[Array, "*members"]
+"""A coefficient as kept: one value for each member of a population."""
+
+Scalar: TypeAlias = Float[Array, ""]
+Flag: TypeAlias = Bool[Array, ""]
+
+Leaf: TypeAlias = Any
+"""What a property hands on from a field. Inside `eqx.tree_at` that is a stand-in, not an array."""
+
+# PyTrees whose structure is up to the user.
+Tree: TypeAlias = Any
+Obs: TypeAlias = Any
+Action: TypeAlias = Any
+State: TypeAlias = Any
+Memory: TypeAlias = Any
+Extras: TypeAlias = Any
+Space: TypeAlias = Any
+
+
+def default_float() -> np.dtype:
+    """float32, or float64 when `jax_enable_x64` is on."""
+    return jnp.result_type(float)
