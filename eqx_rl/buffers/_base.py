@@ -1,0 +1,133 @@
+"""What all buffers do alike."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int32
+
+from ..core._arguments import as_count
+from ..core._data import Batch, Transition
+from ..core._structure import conform
+from ..core._tracing import known_values
+from ..core._tree import replace
+from ..core._types import Count, Key, Leaf, Self, Tree
+from ._ring import Ids, Ring
+
+
+class AbstractBuffer(eqx.Module):
+    """Keeps the newest `capacity` items, and draws from them with replacement."""
+
+    _ring: eqx.AbstractVar[Ring]
+
+    @property
+    def capacity(self) -> int:
+        """The most items kept, over all environments."""
+        return self._ring.capacity
+
+    @property
+    def num_envs(self) -> int | None:
+        """The length of the leading axis of one step, or `None` if it has no such axis."""
+        return self._ring.num_envs
+
+    @property
+    def size(self) -> Leaf:
+        """The number of items stored."""
+        return self._ring.size
+
+    def add(self, item: Tree) -> Self:
+        """Stores one step, whose leading axis is `num_envs` unless that is `None`."""
+        return self._write(self._ring.flatten(item, (), "item"))
+
+    def extend(self, items: Tree) -> Self:
+        """Stores many steps: like `add`, with one more leading axis, time."""
+        leaves = jax.tree.leaves(items)
+        steps = np.shape(leaves[0])[:1] if leaves else ()
+        return self._write(self._ring.flatten(items, steps or (1,), "items"))
+
+    def fill(self, transitions: Transition) -> Self:
+        """Stores recorded experience, such as demonstrations in NumPy arrays.
+
+        Args:
+            transitions: Steps in the order they were taken, along one leading axis. The last one
+                counts as the end of an episode. A buffer of several environments takes them as
+                that many strips, and evens the strips out by repeating the first few steps.
+        """
+        if not isinstance(transitions, Transition):
+            raise TypeError(f"`fill` takes an `rl.Transition`, got a {type(transitions).__name__}.")
+        ring, steps = self._ring, np.shape(transitions.reward)[:1] or (1,)
+        ring.check_single()
+        transitions = conform(transitions, ring.example, "transitions", steps)
+        rows = -(-steps[0] // ring.width)
+        if not 0 < rows * ring.width <= ring.capacity:
+            raise ValueError(
+                f"Cannot fill a buffer of {ring.capacity:,} with {steps[0]:,} steps: give at least "
+                "one, and raise `capacity` to hold them all."
+            )
+        transitions = replace(transitions, truncated=transitions.truncated.at[-1].set(True))
+        order = np.arange(rows * ring.width).reshape(ring.width, rows).T.ravel() % steps[0]
+        items = jax.tree.map(lambda x: x[order], transitions)
+        return self._end_episodes()._write(items)._end_episodes()
+
+    def _end_episodes(self) -> Self:
+        """Marks the newest steps as truncated, so that no n-step sum runs on into later ones."""
+        ring = self._ring
+        newest = (ring.cursor - 1 - jnp.arange(ring.width)) % ring.capacity
+        truncated = ring.items.truncated.at[newest].set(ring.size > 0)
+        return eqx.tree_at(lambda buffer: buffer._ring.items.truncated, self, truncated)
+
+    def sample(self, batch_size: Count, *, key: Key, window: Count | None = None) -> Batch:
+        """Draws items, or windows of consecutive steps of one environment.
+
+        Any stored item can start a window, and windows run on across the ends of episodes. An
+        empty buffer raises; under `jit`, where it cannot, it gives weights of 0.
+        """
+        self._ring.check_single()
+        batch_size = as_count(batch_size, "batch_size")
+        window = None if window is None else as_count(window, "window")
+        if not known_values(self.size).all():
+            raise ValueError("Cannot sample from an empty buffer: `add` something first.")
+        slots, weights = self._draw(batch_size, key)
+        items, mask = self._ring.read(slots, window)
+        return Batch(items, mask, jnp.where(self.size > 0, weights, 0), self._ring.ids(slots))
+
+    def update_priorities(self, ids: Any, errors: Any, *, where: ArrayLike = True) -> Self:
+        """Sets the priorities of sampled items. It does nothing on a `ReplayBuffer`.
+
+        Of duplicate ids the largest error wins. An id whose slot has been overwritten since is
+        ignored, and an error that is not finite leaves the old priority.
+
+        Args:
+            ids: `batch.ids`.
+            errors: One for each id. Their signs do not matter.
+            where: A boolean scalar. If false, the call has no effect. Use it instead of a
+                `lax.cond`, which under `vmap` would copy the whole buffer.
+        """
+        self._ring.check_single()
+        if not isinstance(ids, Ids):
+            raise TypeError(f"`ids` must be `batch.ids` of a sample, got a {type(ids).__name__}.")
+        errors = jnp.asarray(errors)
+        if errors.shape != ids.slot.shape:
+            raise ValueError(
+                f"`errors` has shape {errors.shape}, but {ids.slot.shape} was expected: give one "
+                "error for each id."
+            )
+        ids, errors = jax.tree.map(jnp.ravel, (ids, errors))
+        return self._prioritize(ids, errors, jnp.asarray(where, bool))
+
+    @abc.abstractmethod
+    def _write(self, items: Tree) -> Self:
+        """Stores checked items, which have one leading axis."""
+
+    @abc.abstractmethod
+    def _draw(
+        self, batch_size: int, key: Key
+    ) -> tuple[Int32[Array, " batch"], Float[Array, " batch"]]:
+        """Slots and their importance weights."""
+
+    @abc.abstractmethod
+    def _prioritize(self, ids: Ids, errors: Array, where: Array) -> Self:
+        """`update_priorities` with checked arguments."""

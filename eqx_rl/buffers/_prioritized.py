@@ -1,0 +1,99 @@
+"""Prioritized replay."""
+
+from typing import final
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Float32, Int32
+
+from ..core._arguments import INT32_MAX, as_coefficient
+from ..core._schedules import Schedule, as_schedule, value_at
+from ..core._tree import replace
+from ..core._types import Coefficient, Count, Key, Number, Tree, default_float
+from ._base import AbstractBuffer
+from ._ring import Ids, Ring
+from ._sum_tree import SumTree
+
+# Every stored item has some mass, and 2**30 masses have a finite sum.
+_LEAST_MASS, _MOST_MASS = 1e-30, 1e29
+
+
+@final
+class PrioritizedReplayBuffer(AbstractBuffer):
+    """A buffer that draws items in proportion to `(|error| + eps) ** alpha` (Schaul et al., 2016).
+
+    New items get the largest such value yet seen, 1 at first. An item drawn with probability `P`
+    has the weight `(size * P) ** -beta`, divided by the largest weight in its batch.
+
+    Args:
+        example: One item, as any PyTree of arrays. Storage has its shapes and dtypes.
+        capacity: The most items kept, over all environments.
+        num_envs: The number of environments that each step comes from. `None` is one
+            environment, whose steps have no axis for it.
+        alpha: How much priorities matter; 0 draws uniformly.
+        beta: How much of the resulting bias the weights undo, from 0 to 1. A schedule counts calls
+            of `update_priorities`.
+        eps: Keeps items with no error in play.
+
+    Attributes:
+        num_nonfinite: How many errors were ignored for not being finite, up to `2**31 - 1`.
+    """
+
+    _ring: Ring
+    _tree: SumTree
+    _max_mass: Float32[Array, "*members"]
+    _updates: Int32[Array, "*members"]
+    num_nonfinite: Int32[Array, "*members"]
+    alpha: Coefficient
+    beta: Schedule
+    eps: Coefficient
+
+    def __init__(
+        self,
+        example: Tree,
+        capacity: Count,
+        *,
+        num_envs: Count | None = None,
+        alpha: Number = 0.6,
+        beta: Schedule = 0.4,
+        eps: Number = 1e-6,
+    ):
+        self.alpha = as_coefficient(alpha, "alpha")
+        self.beta = as_schedule(beta, "beta", high=1.0)
+        self.eps = as_coefficient(eps, "eps")
+        self._ring = Ring(example, capacity, num_envs, overhead=5)
+        self._tree = SumTree(self._ring.capacity)
+        self._max_mass = jnp.ones((), jnp.float32)
+        self._updates = jnp.zeros((), jnp.int32)
+        self.num_nonfinite = jnp.zeros((), jnp.int32)
+
+    def _write(self, items: Tree) -> "PrioritizedReplayBuffer":
+        ring, slots = self._ring.write(items)
+        tree = self._tree.set(slots, jnp.full(slots.shape, self._max_mass))
+        return replace(self, _ring=ring, _tree=tree)
+
+    def _draw(
+        self, batch_size: int, key: Key
+    ) -> tuple[Int32[Array, " batch"], Float[Array, " batch"]]:
+        slots = self._tree.draw(batch_size, key)
+        masses = self._tree.masses(slots)
+        # This changes no slot. It makes a later update wait for the masses to be read, without
+        # which XLA protects that read by copying the whole tree at every step.
+        slots = jnp.where(masses > 0, slots, 0)
+        masses = jnp.maximum(masses, _LEAST_MASS).astype(default_float())
+        return slots, (masses.min() / masses) ** value_at(self.beta, self._updates)
+
+    def _prioritize(self, ids: Ids, errors: Array, where: Array) -> "PrioritizedReplayBuffer":
+        errors = errors.astype(default_float())
+        finite = jnp.isfinite(errors)
+        usable = where & finite & self._ring.holds(ids)
+        masses = (jnp.abs(errors) + self.eps) ** self.alpha
+        masses = jnp.clip(masses, _LEAST_MASS, _MOST_MASS).astype(jnp.float32)
+        ignored = jnp.sum(where & ~finite, dtype=jnp.int32)
+        return replace(
+            self,
+            _tree=self._tree.set(ids.slot, masses, usable),
+            _max_mass=jnp.maximum(self._max_mass, jnp.max(masses, where=usable, initial=0)),
+            _updates=jnp.where(where, optax.safe_increment(self._updates), self._updates),
+            num_nonfinite=self.num_nonfinite + jnp.minimum(ignored, INT32_MAX - self.num_nonfinite),
+        )

@@ -1,0 +1,156 @@
+"""The storage behind every buffer."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32, Integer, UInt32
+
+from ..core._arguments import as_count
+from ..core._memory import check_fits, tree_bytes
+from ..core._structure import conform
+from ..core._tracing import known_members
+from ..core._tree import as_arrays, replace
+from ..core._types import Count, Tree
+
+_MAX_CAPACITY = 2**30  # The sum of two slot numbers must fit an int32.
+
+
+@final
+class Ids(eqx.Module):
+    """Names items for as long as they are stored: by slot, and by the lap that wrote the slot."""
+
+    slot: Integer[Array, "*batch"]
+    lap: Integer[Array, "*batch"]
+
+
+@final
+class Ring(eqx.Module):
+    """`capacity` slots, written in order and then over again.
+
+    A step of all environments fills `width` consecutive slots, so the item that follows another in
+    its environment is `width` slots further on. `capacity` need not be a multiple of `width`.
+    No count here grows without bound except `laps`, which is only ever compared for equality.
+    """
+
+    items: Tree
+    cursor: Int32[Array, "*members"]
+    size: Int32[Array, "*members"]
+    laps: UInt32[Array, "*members"]
+    capacity: int = eqx.field(static=True)
+    num_envs: int | None = eqx.field(static=True)
+
+    def __init__(self, example: Tree, capacity: Count, num_envs: Count | None, overhead: int = 0):
+        """`overhead` is the bytes that the owner adds for each slot, for the check of memory."""
+        self.capacity = as_count(capacity, "capacity")
+        self.num_envs = None if num_envs is None else as_count(num_envs, "num_envs")
+        example = _as_example(example)
+        members = known_members()
+        check_fits(
+            members * self.capacity * (tree_bytes(example) + overhead),
+            f"{members:,} buffer{'s' * (members > 1)} of {self.capacity:,} items",
+            "lower `capacity`, store smaller dtypes, or train fewer members at once",
+        )
+        if not self.width <= self.capacity <= _MAX_CAPACITY:
+            raise ValueError(
+                f"`capacity` counts items over all environments, and must be between {self.width} "
+                f"(one step of each) and 2**30, got {self.capacity}."
+            )
+        self.items = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), example)
+        self.cursor = jnp.zeros((), jnp.int32)
+        self.size = jnp.zeros((), jnp.int32)
+        self.laps = jnp.zeros((), jnp.uint32)
+
+    @property
+    def width(self) -> int:
+        return self.num_envs or 1
+
+    @property
+    def example(self) -> Tree:
+        """The shapes and dtypes of one item."""
+        axes = self.cursor.ndim + 1
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), self.items)
+
+    def flatten(self, items: Tree, steps: tuple[int, ...], name: str) -> Tree:
+        """Checks items that have the leading axes `steps` and `num_envs`, and joins those axes."""
+        self.check_single()
+        leading = steps if self.num_envs is None else (*steps, self.num_envs)
+        items = conform(items, self.example, name, leading)
+        count = self.width * (steps[0] if steps else 1)
+        return jax.tree.map(lambda x: x.reshape(count, *x.shape[len(leading) :]), items)
+
+    def write(self, items: Tree) -> tuple["Ring", Int32[Array, " written"]]:
+        """Stores flattened items. Returns the new ring, and the distinct slots that it wrote."""
+        count = len(jax.tree.leaves(items)[0])
+        # Only the newest items of an overlong write are kept. A scatter with repeated slots would
+        # leave the winner to the device.
+        skipped = max(count - self.capacity, 0)
+        offsets = jnp.arange(count - skipped, dtype=jnp.int32)
+        slots = self._wrap(self._wrap(self.cursor + skipped % self.capacity) + offsets)
+
+        def store(stored: Array, new: Array) -> Array:
+            if count == self.width and self.capacity % count == 0:  # This cannot wrap around.
+                return jax.lax.dynamic_update_slice_in_dim(stored, new, self.cursor, 0)
+            return stored.at[slots].set(
+                new[skipped:], unique_indices=True, mode="promise_in_bounds"
+            )
+
+        end = self.cursor + count % self.capacity
+        ring = replace(
+            self,
+            items=jax.tree.map(store, self.items, items),
+            cursor=self._wrap(end),
+            size=self.size + jnp.minimum(count - skipped, self.capacity - self.size),
+            laps=self.laps + count // self.capacity + (end >= self.capacity).astype(jnp.uint32),
+        )
+        return ring, slots
+
+    def read(
+        self, slots: Int32[Array, " batch"], window: int | None
+    ) -> tuple[Tree, Bool[Array, "batch ..."]]:
+        """The items in `slots`, or the windows that start there, and their mask.
+
+        Past the newest step a window repeats that step, so masked entries are real data too.
+        """
+        mask = jnp.ones(slots.shape, bool)
+        if window is not None:
+            later_steps = self._wrap(self.cursor + (self.capacity - 1 - slots)) // self.width
+            steps = jnp.arange(window, dtype=jnp.int32)[None, :]
+            mask = steps <= later_steps[:, None]
+            slots = self._wrap(
+                slots[:, None] + jnp.minimum(steps, later_steps[:, None]) * self.width
+            )
+        items = jax.tree.map(lambda x: x.at[slots].get(mode="promise_in_bounds"), self.items)
+        return items, mask & (self.size > 0)
+
+    def ids(self, slots: Integer[Array, " batch"]) -> Ids:
+        """The ids of the items that are now in `slots`."""
+        return Ids(slots, self.laps - (slots >= self.cursor).astype(jnp.uint32))
+
+    def holds(self, ids: Ids) -> Bool[Array, " batch"]:
+        """Which of the items are still stored."""
+        return (ids.slot >= 0) & (ids.slot < self.size) & (ids.lap == self.ids(ids.slot).lap)
+
+    def check_single(self) -> None:
+        if self.cursor.ndim:
+            raise ValueError(
+                f"This is a population of buffers, of shape {self.cursor.shape}. Map the call with "
+                "`eqx.filter_vmap`, or pick one with `rl.member`."
+            )
+
+    def _wrap(self, slots: Array) -> Array:
+        """`slots % capacity` for values below twice the capacity, without a division."""
+        return jnp.where(slots >= self.capacity, slots - self.capacity, slots)
+
+
+def _as_example(example: Any) -> Tree:
+    try:
+        example = as_arrays(example)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            "`example` must be one item, a PyTree of arrays such as `rl.example_transition(env)`."
+        ) from error
+    if not jax.tree.leaves(example):
+        raise ValueError(f"`example` must hold at least one array, got {example!r}.")
+    return example

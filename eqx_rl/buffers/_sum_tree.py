@@ -1,0 +1,102 @@
+"""Drawing slots in proportion to their masses, in logarithmic time."""
+
+import itertools
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Bool, Float32, Int32, Integer
+
+from ..core._random import fused
+from ..core._tree import replace
+from ..core._types import Key
+
+_BITS = 4
+_FANOUT = 2**_BITS
+
+
+@final
+class SumTree(eqx.Module):
+    """A 16-way tree over the masses of slots, in which each node is the sum of its children.
+
+    `levels[0]` holds the slots' masses and `levels[-1]` the root's children, in rows of siblings.
+    A parent is always summed afresh from its children, never adjusted by a difference, so rounding
+    cannot build up, and a subtree without mass sums to exactly 0.
+    """
+
+    levels: tuple[Float32[Array, "*members _rows 16"], ...]
+
+    def __init__(self, capacity: int):
+        rows = [-(-capacity // _FANOUT)]
+        while rows[-1] > 1:
+            rows.append(-(-rows[-1] // _FANOUT))
+        self.levels = tuple(jnp.zeros((count, _FANOUT), jnp.float32) for count in rows)
+
+    @property
+    def total(self) -> Float32[Array, ""]:
+        return self.levels[-1].sum()
+
+    def masses(self, slots: Integer[Array, " batch"]) -> Float32[Array, " batch"]:
+        return self.levels[0].at[_position(slots)].get(mode="promise_in_bounds")
+
+    def set(
+        self,
+        slots: Integer[Array, " batch"],
+        masses: Float32[Array, " batch"],
+        where: Bool[Array, " batch"] | None = None,
+    ) -> "SumTree":
+        """Gives slots new masses. With `where`, slots may repeat, and the largest mass wins."""
+        leaves = self.levels[0]
+        if where is None:
+            leaves = leaves.at[_position(slots)].set(masses, mode="promise_in_bounds")
+        else:
+            # Clearing, then taking maxima, gives one result in whatever order a device scatters.
+            targets = _position(jnp.where(where, slots, leaves.size))
+            leaves = leaves.at[targets].set(0, mode="drop").at[targets].max(masses, mode="drop")
+        levels, nodes = [leaves], jnp.clip(slots, 0, leaves.size - 1)
+        for level in self.levels[1:]:
+            nodes = nodes >> _BITS
+            levels.append(_refresh(level, levels[-1], nodes))
+        return replace(self, levels=tuple(levels))
+
+    def draw(self, batch_size: int, key: Key) -> Int32[Array, " batch"]:
+        """Slots drawn in proportion to their masses; slot 0 if there is no mass at all.
+
+        Each level uses a random number of its own. One float32 carried all the way down has 2**23
+        values, too few to reach every slot of a large buffer.
+        """
+        fractions = jr.uniform(fused(key), (len(self.levels), batch_size), jnp.float32)
+        nodes = jnp.zeros(batch_size, jnp.int32)
+        for level, fraction in zip(reversed(self.levels), fractions):
+            children = level.at[nodes].get(mode="promise_in_bounds")
+            nodes = nodes * _FANOUT + choose(children, fraction)
+        return nodes
+
+
+def choose(
+    masses: Float32[Array, "batch children"], fraction: Float32[Array, " batch"]
+) -> Int32[Array, " batch"]:
+    """In each row, the child that holds the point at `fraction` of the row's total mass.
+
+    It is never a child without mass, even for a fraction of 0 or 1: the sums are added in order,
+    so such a child ends exactly where the one before it does.
+    """
+    *ends, total = itertools.accumulate(jnp.unstack(masses, axis=1))
+    point = fraction * total
+    passed = sum(((end <= point) & (end < total)).astype(jnp.float32) for end in ends)
+    # The division changes no result. XLA will not duplicate one, which stops it from fusing this
+    # search into the next gather and repeating it for every element there, at three times the cost.
+    return ((passed + 0.5) / jnp.where(total > 0, 1.0, 2.0)).astype(jnp.int32)
+
+
+def _position(nodes: Array) -> tuple[Array, Array]:
+    return nodes >> _BITS, nodes & (_FANOUT - 1)
+
+
+def _refresh(level: Array, below: Array, nodes: Array) -> Array:
+    """`level` with `nodes` summed afresh. Repeated nodes all write the same value."""
+    if len(below) <= len(nodes):  # Summing the whole level is then no more work.
+        return jnp.pad(below.sum(1), (0, level.size - len(below))).reshape(level.shape)
+    sums = below.at[nodes].get(mode="promise_in_bounds").sum(1)
+    return level.at[_position(nodes)].set(sums, mode="promise_in_bounds")

@@ -1,0 +1,43 @@
+"""Truncating the episodes of an environment."""
+
+from typing import Any, final
+
+import jax.numpy as jnp
+from jaxtyping import Array, Integer
+
+from ..core._arguments import as_period
+from ..core._data import Step
+from ..core._env import AbstractEnv, check_is_env
+from ..core._tree import copy, replace
+from ..core._types import Action, Key, Number, Obs, Space, State
+
+
+@final
+class TimeLimit(AbstractEnv):
+    """`env`, truncated after `max_steps` steps. Its state is `(state of env, steps taken)`."""
+
+    env: AbstractEnv
+    max_steps: Integer[Array, "*members"]
+
+    def __init__(self, env: Any, max_steps: Number):
+        check_is_env(env)
+        self.env = copy(env)
+        self.max_steps = as_period(max_steps, "max_steps")
+
+    @property
+    def observation_space(self) -> Space:
+        return self.env.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self.env.action_space
+
+    def reset(self, *, key: Key) -> tuple[State, Obs]:
+        state, obs = self.env.reset(key=key)
+        return (state, jnp.zeros((), jnp.int32)), obs
+
+    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
+        inner, steps = state
+        inner, step = self.env.step(inner, action, key=key)
+        truncated = jnp.logical_or(step.truncated, steps + 1 >= self.max_steps)
+        return (inner, steps + 1), replace(step, truncated=truncated)

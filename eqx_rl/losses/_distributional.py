@@ -1,0 +1,64 @@
+"""Losses between distributions of returns, for one sample."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Real
+
+from ..core._types import Number, Scalar, default_float
+from ._td import huber
+
+
+def categorical_loss(
+    logits: Real[ArrayLike, "..."],
+    atoms: Real[ArrayLike, "..."],
+    target_probs: Real[ArrayLike, "..."],
+    target_atoms: Real[ArrayLike, "..."],
+) -> Scalar:
+    """The KL divergence of a prediction from a target projected onto its atoms.
+
+    Each target atom shares its probability between the two nearest `atoms`, and one outside them
+    gives it all to the end (Bellemare et al., 2017). No gradient flows into the target.
+
+    Args:
+        logits: The predicted distribution, `[atoms]`.
+        atoms: The returns that it is over, increasing and evenly spaced.
+        target_probs: The target distribution.
+        target_atoms: The returns that it is over: `td_target(reward, discount, atoms)`.
+    """
+    logits, atoms = _vectors("categorical_loss", logits, atoms, same_length=True)
+    target_probs, target_atoms = _vectors(
+        "categorical_loss", target_probs, target_atoms, same_length=True
+    )
+    last = len(atoms) - 1
+    position = jnp.clip((target_atoms - atoms[0]) / (atoms[-1] - atoms[0]) * last, 0, last)
+    # A dense sum has neither a scatter's order nor a matrix product's precision to depend on.
+    distance = jnp.abs(position[:, None] - jnp.arange(len(atoms), dtype=atoms.dtype)[None, :])
+    target = jax.lax.stop_gradient((target_probs[:, None] * jnp.maximum(1 - distance, 0)).sum(0))
+    return jnp.sum(jax.scipy.special.xlogy(target, target) - target * jax.nn.log_softmax(logits))
+
+
+def quantile_loss(
+    quantiles: Real[ArrayLike, "..."], targets: Real[ArrayLike, "..."], huber_delta: Number = 1.0
+) -> Scalar:
+    """The quantile Huber loss (Dabney et al., 2018): a sum over quantiles of a mean over targets.
+
+    Quantile `i` of `n` is at the level `(i + 0.5) / n`. The Huber loss is divided by its delta, so
+    a delta of 0 gives plain quantile regression. No gradient flows into `targets`.
+    """
+    quantiles, targets = _vectors("quantile_loss", quantiles, targets, same_length=False)
+    levels = (jnp.arange(len(quantiles), dtype=quantiles.dtype)[:, None] + 0.5) / len(quantiles)
+    errors = jax.lax.stop_gradient(targets)[None, :] - quantiles[:, None]
+    delta = jnp.maximum(huber_delta, 1e-12)
+    return (jnp.where(errors < 0, 1 - levels, levels) * huber(errors, delta)).mean(1).sum() / delta
+
+
+def _vectors(
+    function: str, a: ArrayLike, b: ArrayLike, *, same_length: bool
+) -> tuple[Array, Array]:
+    a, b = jnp.asarray(a, default_float()), jnp.asarray(b, default_float())
+    if a.ndim != 1 or b.ndim != 1 or (same_length and a.shape != b.shape):
+        raise ValueError(
+            f"`{function}` takes the vectors of one sample, got shapes {a.shape} and {b.shape}. "
+            "Map it over a batch with `jax.vmap`."
+        )
+    return a, b

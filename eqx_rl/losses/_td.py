@@ -1,0 +1,68 @@
+"""Temporal-difference learning of action values, for one sample."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Integer, Real
+
+from ..core._types import Number, Scalar, default_float
+
+
+def greedy(
+    q_values: Real[ArrayLike, " actions"], legal: Bool[ArrayLike, " actions"] | None = None
+) -> Integer[Array, ""]:
+    """The first legal action of the highest value."""
+    scores = jnp.asarray(q_values)
+    if legal is not None:
+        # The floor keeps a legal action of value -inf ahead of the illegal ones.
+        floored = jnp.maximum(scores, jnp.finfo(jnp.float32).min)
+        scores = jnp.where(legal, floored, -jnp.inf)
+    return jnp.argmax(scores).astype(jnp.int32)
+
+
+def take_action(values: Real[Array, "actions ..."], action: Integer[Array, ""]) -> Array:
+    """`values[action]` as a masked sum, whose gradient needs no scatter."""
+    chosen = jax.lax.broadcasted_iota(action.dtype, values.shape, 0) == action
+    return jnp.where(chosen, values, 0).sum(0)
+
+
+def double_q_value(
+    online: Real[ArrayLike, " actions"],
+    target: Real[ArrayLike, " actions"],
+    legal: Bool[ArrayLike, " actions"] | None = None,
+) -> Real[Array, ""]:
+    """The target network's value of the online network's legal choice (van Hasselt et al., 2016).
+
+    With the target's values in both places, it is the maximum of ordinary Q-learning.
+    """
+    return take_action(jnp.asarray(target), greedy(online, legal))
+
+
+def td_target(reward: Number, discount: Number, next_value: ArrayLike) -> Array:
+    """`reward + discount * next_value`, as a constant: no gradient flows through it.
+
+    With a discount of 0 the next value is ignored, even if it is not finite.
+    """
+    future = jnp.where(discount == 0, 0, jnp.multiply(discount, next_value))
+    return jax.lax.stop_gradient(future + reward)
+
+
+def td_loss(prediction: Number, target: Number, huber_delta: Number = 1.0) -> Scalar:
+    """The Huber loss of one prediction: `error**2 / 2` up to `huber_delta`, then linear.
+
+    No gradient flows into `target`. An infinite `huber_delta` gives half the squared error.
+    """
+    if jnp.shape(prediction) != () or jnp.shape(target) != ():
+        raise ValueError(
+            f"`td_loss` takes two scalars, got shapes {jnp.shape(prediction)} and "
+            f"{jnp.shape(target)}. Map it over a batch with `jax.vmap`."
+        )
+    error = jnp.asarray(prediction, default_float()) - jax.lax.stop_gradient(target)
+    return huber(error, huber_delta)
+
+
+def huber(error: Array, delta: Any) -> Array:
+    """The values of `optax.huber_loss`, whose gradient cancels to 0 when `delta` is large."""
+    clipped = jnp.clip(error, -delta, delta)
+    return clipped * (error - clipped / 2)

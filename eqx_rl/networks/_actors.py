@@ -1,0 +1,116 @@
+"""Networks that choose continuous actions."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_key
+from ..core._random import fused
+from ..core._types import Key, Obs, Scalar, Space
+from ._bounds import Bounds
+from ._encoder import Encoder
+from ._mlp import MLP
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+@final
+class GaussianActor(eqx.Module):
+    """A diagonal Gaussian that is squashed by tanh and scaled to the bounds of the actions.
+
+    Args:
+        observation_space: Any space.
+        action_space: A `Box` of floats, of any shape and with any finite bounds.
+        hidden: The widths of the hidden layers.
+        activation: Applied after each hidden layer.
+        key: For the initial weights.
+    """
+
+    encoder: Encoder
+    mlp: MLP
+    _bounds: Bounds
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        hidden: Any = (256, 256),
+        activation: Callable[[Array], Array] = jax.nn.relu,
+        key: Key,
+    ):
+        encoder_key, mlp_key = jr.split(as_key(key))
+        self._bounds = Bounds(action_space, "GaussianActor")
+        self.encoder = Encoder(observation_space, key=encoder_key)
+        sizes = self.encoder.size, 2 * self._bounds.size
+        self.mlp = MLP(*sizes, hidden=hidden, activation=activation, key=mlp_key)
+
+    def _gaussian(self, obs: Obs) -> tuple[Array, Array]:
+        mean, log_std = jnp.split(self.mlp(self.encoder(obs)), 2)
+        return mean, jnp.exp(jnp.clip(log_std, *_LOG_STD_RANGE))
+
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "..."]:
+        """The action at the Gaussian's mean. It ignores `key`."""
+        return self._bounds.from_unit(jnp.tanh(self._gaussian(obs)[0]))
+
+    def sample(self, obs: Obs, *, key: Key) -> tuple[Float[Array, "..."], Scalar]:
+        """A reparameterised action and its log-density, which is finite even where tanh saturates.
+
+        The density is that of the action in [-1, 1], before it is scaled, so entropies do not
+        depend on the units of the actions.
+        """
+        mean, std = self._gaussian(obs)
+        unit, log_prob = squash(mean, std, jr.normal(fused(key), mean.shape, mean.dtype))
+        return self._bounds.from_unit(unit), log_prob
+
+
+def squash(
+    mean: Float[Array, " size"], std: Float[Array, " size"], noise: Float[Array, " size"]
+) -> tuple[Float[Array, " size"], Scalar]:
+    """`tanh(mean + std * noise)` and its log-density, from the values before the tanh."""
+    import distrax  # It takes seconds to import.
+
+    unit, log_slope = distrax.Tanh().forward_and_log_det(mean + std * noise)
+    log_prob = distrax.Normal(jnp.zeros_like(noise), jnp.ones_like(noise)).log_prob(noise)
+    return jnp.asarray(unit), jnp.sum(log_prob - jnp.log(std) - log_slope)
+
+
+@final
+class DeterministicActor(eqx.Module):
+    """A network whose output is squashed by tanh and scaled to the bounds of the actions.
+
+    Its arguments are those of `GaussianActor`.
+    """
+
+    encoder: Encoder
+    mlp: MLP
+    _bounds: Bounds
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        hidden: Any = (256, 256),
+        activation: Callable[[Array], Array] = jax.nn.relu,
+        key: Key,
+    ):
+        encoder_key, mlp_key = jr.split(as_key(key))
+        self._bounds = Bounds(action_space, "DeterministicActor")
+        self.encoder = Encoder(observation_space, key=encoder_key)
+        sizes = self.encoder.size, self._bounds.size
+        self.mlp = MLP(*sizes, hidden=hidden, activation=activation, key=mlp_key)
+
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "..."]:
+        """The action. It ignores `key`."""
+        return self._bounds.from_unit(jnp.tanh(self.mlp(self.encoder(obs))))
+
+    def perturb(self, action: Array, noise: Array) -> Float[Array, "..."]:
+        """`action + noise` kept in bounds, with noise in units of half the range of the actions."""
+        unit = self._bounds.to_unit(action) + noise.ravel()
+        return self._bounds.from_unit(jnp.clip(unit, -1, 1))

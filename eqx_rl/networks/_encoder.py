@@ -1,0 +1,89 @@
+"""From an observation of any space to a vector."""
+
+import math
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_key
+from ..core._spaces import Box, Discrete, flatten_space, unmask
+from ..core._structure import conform
+from ..core._tracing import is_traced
+from ..core._types import Key, Obs, Space, default_float
+from ._conv import ConvEncoder, is_image
+
+
+@final
+class _LeafEncoder(eqx.Module):
+    conv: ConvEncoder | None
+    size: int = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
+    one_hot: bool = eqx.field(static=True)
+    scale: float = eqx.field(static=True)
+
+    def __init__(self, space: Box | Discrete, *, key: Key):
+        self.shape = space.shape
+        self.one_hot = isinstance(space, Discrete)
+        self.conv = ConvEncoder(space.shape, key=key) if is_image(space.shape) else None
+        if isinstance(space, Discrete):
+            self.size, self.scale = space.n, 1.0
+        else:
+            self.size = math.prod(space.shape) if self.conv is None else self.conv.size
+            self.scale = 1 / max(int(np.max(space.high)), 1) if _holds_bytes(space) else 1.0
+
+    def expected(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, jnp.int32 if self.one_hot else default_float())
+
+    def __call__(self, x: Array) -> Float[Array, " size"]:
+        if self.one_hot:
+            return jax.nn.one_hot(x, self.size, dtype=default_float())
+        x = x * self.scale
+        return x.ravel() if self.conv is None else self.conv(x)
+
+
+def _holds_bytes(space: Box) -> bool:
+    if space.dtype == np.uint8 and is_traced(space.high):
+        raise TypeError(
+            "The scale of a uint8 observation comes from its upper bound, which is traced here. "
+            "Build the space outside `jit`, or make it a property of the environment."
+        )
+    return space.dtype == np.uint8
+
+
+@final
+class Encoder(eqx.Module):
+    """Turns one observation into one vector, by joining an encoding of each part of its space.
+
+    | Part | Encoding |
+    |---|---|
+    | `Discrete` | one-hot |
+    | `Box` of shape `[height, width, channels]`, at least 3 by 3 | convolutions |
+    | `Box` of up to 16 frames `[channels, height, width]`, at least 36 by 36 | convolutions |
+    | any other `Box` | flattened |
+
+    uint8 values are first divided by their upper bound. Dicts are read in the order of their
+    sorted keys. The legal actions of a `Masked` observation are left out.
+    """
+
+    _parts: tuple[_LeafEncoder, ...]
+    _structure: Any = eqx.field(static=True)
+
+    def __init__(self, observation_space: Space, *, key: Key):
+        spaces, self._structure = flatten_space(unmask(observation_space)[0])
+        keys = jr.split(as_key(key), len(spaces))
+        self._parts = tuple(_LeafEncoder(space, key=k) for space, k in zip(spaces, keys))
+
+    @property
+    def size(self) -> int:
+        """The length of the vector."""
+        return sum(part.size for part in self._parts)
+
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " size"]:
+        expected = self._structure.unflatten([part.expected() for part in self._parts])
+        leaves = jax.tree.leaves(conform(unmask(obs)[0], expected, "obs"))
+        return jnp.concatenate([part(leaf) for part, leaf in zip(self._parts, leaves)])

@@ -1,0 +1,68 @@
+"""Affine layers."""
+
+import math
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Float
+
+from ..core._random import fused
+from ..core._types import Key, default_float
+
+
+def _uniform(key: Key, shape: tuple[int, ...], bound: float) -> Array:
+    return jr.uniform(key, shape, default_float(), -bound, bound)
+
+
+@final
+class Linear(eqx.Module):
+    """An affine map, initialised like `eqx.nn.Linear`.
+
+    The weight is kept with its shorter side first: `[in, out]`, or `[out, in]` if the layer
+    narrows. Mapped over a batch and a population, that is the layout in which XLA computes its
+    gradient fastest on a CPU.
+    """
+
+    weight: Float[Array, "*members shorter longer"]
+    bias: Float[Array, "*members out_size"]
+    narrows: bool = eqx.field(static=True)
+
+    def __init__(self, in_size: int, out_size: int, *, key: Key):
+        weight_key, bias_key = jr.split(key)
+        bound = 1 / math.sqrt(in_size)
+        self.weight = _uniform(weight_key, tuple(sorted((in_size, out_size))), bound)
+        self.bias = _uniform(bias_key, (out_size,), bound)
+        self.narrows = out_size < in_size
+
+    def __call__(
+        self, x: Float[Array, " in_size"], *, key: Any = None
+    ) -> Float[Array, " out_size"]:
+        contracted = ((0,), (int(self.narrows),))
+        return jax.lax.dot_general(x, self.weight, (contracted, ((), ()))) + self.bias
+
+
+@final
+class NoisyLinear(eqx.Module):
+    """A linear layer with learned, factorised Gaussian noise (Fortunato et al., 2018).
+
+    Without a key it has no noise. A key that is shared over a batch gives the batch one draw.
+    """
+
+    mean: Linear
+    scale: Linear
+
+    def __init__(self, in_size: int, out_size: int, *, key: Key):
+        self.mean = Linear(in_size, out_size, key=key)
+        self.scale = jax.tree.map(lambda x: jnp.full_like(x, 0.5 / math.sqrt(in_size)), self.mean)
+
+    def __call__(
+        self, x: Float[Array, " in_size"], *, key: Key | None = None
+    ) -> Float[Array, " out_size"]:
+        if key is None:
+            return self.mean(x)
+        normal = jr.normal(fused(key), (sum(self.mean.weight.shape),), x.dtype)
+        noise = jnp.sign(normal) * jnp.sqrt(jnp.abs(normal))
+        return self.mean(x) + self.scale(x * noise[: len(x)]) * noise[len(x) :]

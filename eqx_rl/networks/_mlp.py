@@ -1,0 +1,80 @@
+"""The multi-layer perceptron."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Real
+
+from ..core._arguments import as_count, as_counts, as_key
+from ..core._random import split
+from ..core._types import Count, Key, Number, default_float
+from ._dropout import Dropout
+from ._linear import Linear, NoisyLinear
+
+
+@final
+class MLP(eqx.Module):
+    """A multi-layer perceptron for one input vector, with no activation on its output.
+
+    Args:
+        in_size: The length of the input.
+        out_size: The length of the output.
+        hidden: The width of each hidden layer; `()` gives a linear map.
+        activation: Applied after each hidden layer.
+        dropout: The rate of dropout in the hidden layers, which applies when a call has a key.
+            The plain number 0 builds none, so such a network stacks only with its like.
+        layer_norm: Whether each hidden layer is normalised, after dropout and before `activation`.
+        noisy: Whether the weights have learned noise, which is drawn when a call is given a key.
+        key: For the initial weights.
+    """
+
+    layers: tuple[Linear | NoisyLinear, ...]
+    _dropout: Dropout | None
+    _norms: tuple[eqx.nn.LayerNorm, ...] | None
+    activation: Callable[[Array], Array] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        in_size: Count,
+        out_size: Count,
+        *,
+        hidden: Any = (128, 128),
+        activation: Callable[[Array], Array] = jax.nn.relu,
+        dropout: Number = 0.0,
+        layer_norm: bool = False,
+        noisy: bool = False,
+        key: Key,
+    ):
+        sizes = (
+            as_count(in_size, "in_size"),
+            *as_counts(hidden, "hidden"),
+            as_count(out_size, "out_size"),
+        )
+        keys = jr.split(as_key(key), len(sizes) - 1)
+        layer = NoisyLinear if noisy else Linear
+        self.layers = tuple(
+            layer(a, b, key=k) for (a, b), k in zip(itertools.pairwise(sizes), keys)
+        )
+        self._dropout = None if np.isscalar(dropout) and dropout == 0 else Dropout(dropout)
+        self._norms = tuple(map(eqx.nn.LayerNorm, sizes[1:-1])) if layer_norm else None
+        self.activation = activation
+
+    def __call__(
+        self, x: Real[ArrayLike, " in_size"], *, key: Key | None = None
+    ) -> Float[Array, " out_size"]:
+        x = jnp.asarray(x, default_float())
+        keys = iter(() if key is None else split(key, 2 * len(self.layers)))
+        for i, layer in enumerate(self.layers[:-1]):
+            x = layer(x, key=next(keys, None))
+            if self._dropout is not None:
+                x = self._dropout(x, key=next(keys, None))
+            if self._norms is not None:
+                x = self._norms[i](x)
+            x = self.activation(x)
+        return self.layers[-1](x, key=next(keys, None))
