@@ -1,0 +1,57 @@
+"""The interfaces of agents."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+
+from ..core._data import Batch, Transition
+from ..core._policy import AbstractPolicy, check_single
+from ..core._types import Action, Key, Obs, Self, Space
+
+
+class AbstractAgent(AbstractPolicy):
+    """A policy that learns. It has no loop of its own: a run, or your code, feeds it."""
+
+    @property
+    @abc.abstractmethod
+    def population_shape(self) -> tuple[int, ...]:
+        """The leading member axes: the shape of any leaf that is a scalar in one agent."""
+
+    def act(self, obs: Obs, *, key: Key, explore: bool = True) -> Action:
+        """The action for one observation. An agent that needs memory raises: use `step`."""
+        check_single(self, "act")
+        if self.start(key=key) is not None:
+            raise TypeError(
+                f"{type(self).__name__} keeps a memory through each episode, so `act` is not "
+                "enough. Call `start` and then `step`, or use `rl.rollout`."
+            )
+        return self.step(obs, None, key=key, explore=explore)[0]
+
+    def observe(self, transitions: Transition) -> Self:
+        """Takes note of newly collected steps, which have one leading axis.
+
+        A run calls it once for each step, replayed or not. By default it does nothing.
+        """
+        return self
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Raises if the agent does not fit these spaces. A run calls it when it is built."""
+
+
+class AbstractReplayAgent(AbstractAgent):
+    """An agent that learns from samples of a buffer.
+
+    Attributes:
+        window: The `window` to sample its batches with.
+    """
+
+    window: eqx.AbstractVar[int]
+
+    @abc.abstractmethod
+    def update(self, batch: Batch, *, key: Key) -> tuple[Self, Any]:
+        """Learns from one batch.
+
+        Returns the new agent and a module or named tuple that reports on the update. Its field
+        `priorities` is `[batch]`, and `train` records the means of its scalar fields.
+        """

@@ -1,0 +1,133 @@
+"""Deep exploration with an ensemble of Q-networks."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_coefficient, as_n_steps, as_period
+from ..core._learner import Learner, Optimizer
+from ..core._policy import check_single
+from ..core._population import leading_size
+from ..core._random import below, fused, split
+from ..core._schedules import Schedule
+from ..core._spaces import unmask
+from ..core._target import Target
+from ..core._tree import copy
+from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Scalar
+from ..losses._n_step import NStep
+from ..losses._td import double_q_value, greedy, td_loss, td_target
+from ._q_learning import AbstractQAgent, as_epsilon, inputs, network_outputs
+
+
+@final
+class BootstrappedDQN(AbstractQAgent):
+    """Bootstrapped DQN with randomized priors (Osband et al., 2016 and 2018).
+
+    Head `k` values actions as `q_network[k](obs) + prior_scale * priors[k](obs)`, where the prior
+    never learns, and bootstraps from its own target. One head, drawn at the start, acts for a whole
+    episode: it is the agent's memory. Each step is stored with a random mask of the heads that may
+    learn from it, so build the buffer from `example_transition(env, agent)`. Without exploration
+    the agent is greedy in the mean of the heads.
+
+    Args:
+        q_network: A stack of networks, one for each head, each giving `[actions]`.
+        priors: As many networks again, with weights of their own; or `None` for no priors.
+        prior_scale: Make it about as large as the returns that might be found.
+        mask_probability: The chance that a head may learn from a step.
+
+    The other arguments are those of `DQN`, except that `epsilon` is 0 by default.
+    """
+
+    _learner: Learner
+    _target: Target
+    gamma: Coefficient
+    epsilon: Schedule
+    priors: Any
+    prior_scale: Coefficient
+    mask_probability: Coefficient
+    huber_delta: Coefficient
+    num_heads: int = eqx.field(static=True)
+    n_steps: tuple[int, ...] = eqx.field(static=True)
+    double: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        q_network: Any,
+        priors: Any = None,
+        *,
+        prior_scale: Number = 5.0,
+        mask_probability: Number = 0.5,
+        learning_rate: Schedule = 1e-3,
+        gamma: Number = 0.99,
+        n_steps: Any = 1,
+        epsilon: Schedule = 0.0,
+        double: bool = True,
+        huber_delta: Number = 1.0,
+        tau: Number = 1.0,
+        target_period: Number = 50,
+        optimizer: Optimizer = optax.adam,
+        max_grad_norm: Number | None = None,
+    ):
+        self.num_heads = leading_size(q_network, "q_network")
+        if priors is not None and (count := leading_size(priors, "priors")) != self.num_heads:
+            raise ValueError(
+                f"There are {self.num_heads} heads but {count} `priors`: give one each."
+            )
+        self._learner = Learner(
+            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self._target = Target(q_network, tau=tau, period=as_period(target_period, "target_period"))
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.epsilon = as_epsilon(epsilon)
+        self.n_steps = as_n_steps(n_steps)
+        self.double = double
+        self.priors = copy(priors)
+        self.prior_scale = as_coefficient(prior_scale, "prior_scale")
+        self.mask_probability = as_coefficient(mask_probability, "mask_probability", high=1.0)
+        self.huber_delta = as_coefficient(huber_delta, "huber_delta")
+
+    def uncertainty(self, obs: Obs) -> Float[Array, " actions"]:
+        """The heads' disagreement: the standard deviation of their values of each action."""
+        check_single(self, "uncertainty")
+        return self._outputs(self.q_network, inputs(obs), None).std(1)
+
+    def start(self, *, key: Key) -> Memory:
+        return below(key, self.num_heads)
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        noise_key, action_key, mask_key = split(key, 3)
+        mask = jr.bernoulli(fused(mask_key), self.mask_probability, (self.num_heads,))
+        if not explore:
+            return greedy(self.q_values(obs), unmask(obs)[1]), memory, mask
+        values = self._outputs(self.q_network, inputs(obs), noise_key)[:, memory]
+        return self._explore(values, obs, action_key), memory, mask
+
+    def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
+        def head(network: Any, prior: Any) -> Array:
+            values = network_outputs(network, obs, key, ("actions",))
+            return values if prior is None else values + self.prior_scale * prior(obs)
+
+        return eqx.filter_vmap(head)(network, self.priors).T
+
+    def _value(self, output: Array) -> Scalar:
+        return output.mean()
+
+    def _next_output(self, chooser: Array, target: Array, legal: Any) -> Array:
+        return jax.vmap(double_q_value, (1, 1, None))(chooser, target, legal)
+
+    def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
+        if extras is None or jnp.shape(extras) != output.shape:
+            raise ValueError(
+                f"Each transition's `extras` must be a mask of the {self.num_heads} heads: build "
+                "the buffer from `rl.example_transition(env, agent)`, and store what `step` gives."
+            )
+        targets = td_target(ahead.reward, ahead.discount, next_output)
+        losses = jax.vmap(td_loss, (0, 0, None))(output, targets, self.huber_delta)
+        return jnp.where(extras, losses, 0).mean()

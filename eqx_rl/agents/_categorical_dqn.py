@@ -1,0 +1,100 @@
+"""Q-learning of categorical distributions of returns."""
+
+import math
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_coefficient, as_n_steps, as_period
+from ..core._learner import Learner, Optimizer
+from ..core._schedules import Schedule
+from ..core._target import Target
+from ..core._tracing import known_values
+from ..core._types import Coefficient, Extras, Key, Number, Obs, Scalar
+from ..losses._distributional import categorical_loss
+from ..losses._n_step import NStep
+from ..losses._td import td_target
+from ._q_learning import AbstractQAgent, as_epsilon, network_outputs
+
+
+@final
+class CategoricalDQN(AbstractQAgent):
+    """Q-learning of the probabilities of evenly spaced returns (C51; Bellemare et al., 2017).
+
+    With a dueling, noisy network, `n_steps=3` and a prioritized buffer it is Rainbow (Hessel et
+    al., 2018). The loss, and the priority, of a sample is `categorical_loss`.
+
+    Args:
+        q_network: Any module for which `q_network(obs)` is logits `[actions, atoms]`, such as
+            `QNetwork(..., num_atoms=51)`.
+        v_min: The lowest discounted return that can be represented.
+        v_max: The highest. Returns outside the two are clipped, so let them cover the task's.
+
+    The other arguments are those of `DQN`.
+    """
+
+    _learner: Learner
+    _target: Target
+    gamma: Coefficient
+    epsilon: Schedule
+    v_min: Coefficient
+    v_max: Coefficient
+    n_steps: tuple[int, ...] = eqx.field(static=True)
+    double: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        q_network: Callable[..., Any],
+        *,
+        v_min: Number,
+        v_max: Number,
+        learning_rate: Schedule = 1e-3,
+        gamma: Number = 0.99,
+        n_steps: Any = 1,
+        epsilon: Schedule | None = None,
+        double: bool = True,
+        tau: Number = 1.0,
+        target_period: Number = 50,
+        optimizer: Optimizer = optax.adam,
+        max_grad_norm: Number | None = None,
+    ):
+        self._learner = Learner(
+            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self._target = Target(q_network, tau=tau, period=as_period(target_period, "target_period"))
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.epsilon = as_epsilon(epsilon)
+        self.n_steps = as_n_steps(n_steps)
+        self.double = double
+        self.v_min = as_coefficient(v_min, "v_min", low=-math.inf)
+        self.v_max = as_coefficient(v_max, "v_max", low=-math.inf)
+        if not all(0 < width < math.inf for width in known_values(self.v_max - self.v_min)):
+            raise ValueError(
+                f"`v_min` must be below `v_max`, both finite, got {v_min} and {v_max}."
+            )
+
+    def _atoms(self, logits: Array) -> Array:
+        if len(logits) < 2:
+            raise ValueError(
+                "A categorical distribution needs at least 2 atoms: raise `num_atoms`."
+            )
+        return jnp.linspace(self.v_min, self.v_max, len(logits))
+
+    def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, "actions atoms"]:
+        return network_outputs(network, obs, key, ("actions", "atoms"))
+
+    def _value(self, output: Array) -> Scalar:
+        return jnp.sum(jax.nn.softmax(output) * self._atoms(output))
+
+    def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
+        atoms = self._atoms(output)
+        # After a termination every atom lands on the reward, whatever the next logits are.
+        probs = jax.nn.softmax(jnp.where(ahead.discount == 0, 0, next_output))
+        return categorical_loss(
+            output, atoms, probs, td_target(ahead.reward, ahead.discount, atoms)
+        )

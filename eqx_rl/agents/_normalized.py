@@ -1,0 +1,114 @@
+"""Observation statistics that travel with an agent."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..core._arguments import as_coefficient
+from ..core._data import Batch, Transition
+from ..core._moments import Moments
+from ..core._policy import check_single
+from ..core._schedules import LinearSchedule
+from ..core._spaces import zeros
+from ..core._structure import conform, describe
+from ..core._tree import copy, replace
+from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Space, Tree
+from ._base import AbstractReplayAgent
+
+
+@final
+class Normalized(AbstractReplayAgent):
+    """Any replay agent, shown observations of mean 0 and variance 1.
+
+    The statistics are those of all steps passed to `observe`, which a run calls with each step it
+    collects; replay does not change them. The buffer keeps raw observations. Only floating-point
+    parts are normalised: integers, bytes and booleans pass through.
+
+    Args:
+        agent: The agent inside, found as the attribute `agent`. Its coefficients, such as
+            `gamma`, are attributes of this module too.
+        observation_space: The space of its observations.
+        clip: Normalised values are kept within `[-clip, clip]`.
+    """
+
+    agent: AbstractReplayAgent
+    clip: Coefficient
+    _moments: tuple[Moments | None, ...]
+    _leaves: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
+    _structure: Any = eqx.field(static=True)
+
+    def __init__(self, agent: Any, observation_space: Space, *, clip: Number = 10.0):
+        if not isinstance(agent, AbstractReplayAgent):
+            raise TypeError(f"`agent` must be a replay agent, got {describe(agent)}.")
+        check_single(agent, "Normalized")
+        self.agent = copy(agent)
+        self.clip = as_coefficient(clip, "clip")
+        leaves, self._structure = jax.tree.flatten(zeros(observation_space))
+        self._leaves = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+        self._moments = tuple(Moments(x.shape) if eqx.is_inexact_array(x) else None for x in leaves)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "agent":
+            raise AttributeError(name)
+        value = getattr(self.agent, name)
+        if callable(value) and not isinstance(value, LinearSchedule):
+            raise AttributeError(
+                f"`{name}` belongs to the agent inside, which expects normalised observations: use "
+                f"`agent.agent.{name}` with `agent.normalize(obs)`."
+            )
+        return value
+
+    @property
+    def population_shape(self) -> tuple[int, ...]:
+        return self.agent.population_shape
+
+    @property
+    def window(self) -> int:
+        return self.agent.window
+
+    def _flatten(self, obs: Obs, leading: tuple[int, ...]) -> list[Array]:
+        expected = self._structure.unflatten(self._leaves)
+        return jax.tree.leaves(conform(obs, expected, "obs", leading))
+
+    def normalize(self, obs: Obs) -> Tree:
+        """One observation as the agent inside sees it."""
+        check_single(self, "normalize")
+        return self._normalize(obs, ())
+
+    def _normalize(self, obs: Obs, leading: tuple[int, ...]) -> Tree:
+        return self._structure.unflatten(
+            x if moments is None else jnp.clip(moments.standardize(x), -self.clip, self.clip)
+            for x, moments in zip(self._flatten(obs, leading), self._moments)
+        )
+
+    def _normalize_steps(self, steps: Transition) -> Transition:
+        obs, next_obs = (
+            self._normalize(x, steps.reward.shape) for x in (steps.obs, steps.next_obs)
+        )
+        return replace(steps, obs=obs, next_obs=next_obs)
+
+    def start(self, *, key: Key) -> Memory:
+        return self.agent.start(key=key)
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        return self.agent.step(self.normalize(obs), memory, key=key, explore=explore)
+
+    def observe(self, transitions: Transition) -> "Normalized":
+        leaves = self._flatten(transitions.obs, transitions.reward.shape[:1])
+        moments = tuple(None if m is None else m.add(x) for x, m in zip(leaves, self._moments))
+        agent = self.agent.observe(self._normalize_steps(transitions))
+        return replace(self, agent=agent, _moments=moments)
+
+    def update(self, batch: Batch, *, key: Key) -> tuple["Normalized", Any]:
+        batch = replace(batch, items=self._normalize_steps(batch.items))
+        agent, info = self.agent.update(batch, key=key)
+        return replace(self, agent=agent), info
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        self._flatten(zeros(observation_space), ())
+        self.agent.check_spaces(observation_space, action_space)

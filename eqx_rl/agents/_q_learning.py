@@ -1,0 +1,204 @@
+"""What all agents do alike that learn action values from replay."""
+
+import abc
+import functools
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Float
+
+from ..core._data import Batch, Transition, windows_of
+from ..core._learner import Learner
+from ..core._policy import check_single
+from ..core._random import split
+from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
+from ..core._spaces import num_actions, unmask, zeros
+from ..core._target import Target
+from ..core._tree import replace
+from ..core._types import Action, Coefficient, Extras, Key, Leaf, Memory, Obs, Scalar, Self, Space
+from ..losses._n_step import NStep, n_steps_of
+from ..losses._td import greedy, take_action
+from ..networks._dropout import Dropout
+from ..networks._linear import NoisyLinear
+from ._base import AbstractReplayAgent
+from ._exploration import epsilon_greedy
+
+
+@final
+class QInfo(eqx.Module):
+    """The report on one update.
+
+    Attributes:
+        priorities: The loss of each sample, before weighting.
+        loss: Their weighted mean.
+        q_value: The mean value of the actions taken.
+    """
+
+    priorities: Float[Array, "*members batch"]
+    loss: Float[Array, "*members"]
+    q_value: Float[Array, "*members"]
+
+
+class AbstractQAgent(AbstractReplayAgent):
+    """Epsilon-greedy acting, and n-step updates against a target network.
+
+    A subclass says what its network outputs for each action (a value, a distribution, a value for
+    each head), and what the loss of one such output is.
+    """
+
+    _learner: eqx.AbstractVar[Learner]
+    _target: eqx.AbstractVar[Target]
+    gamma: eqx.AbstractVar[Coefficient]
+    epsilon: eqx.AbstractVar[Schedule]
+    n_steps: eqx.AbstractVar[tuple[int, ...]]
+    double: eqx.AbstractVar[bool]
+
+    @abc.abstractmethod
+    def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
+        """What `network` says of each action. A key turns its noise on, if it has any."""
+
+    @abc.abstractmethod
+    def _value(self, output: Array) -> Scalar:
+        """The expected return that one action's output stands for."""
+
+    @abc.abstractmethod
+    def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
+        """The loss of one action's output, given the target's output some steps `ahead`."""
+
+    def _next_output(self, chooser: Array, target: Array, legal: Any) -> Array:
+        """The target's output for the action that is best by `chooser`'s outputs."""
+        return take_action(target, greedy(jax.vmap(self._value)(chooser), legal))
+
+    @property
+    def q_network(self) -> Any:
+        """The network that learns."""
+        return self._learner.model
+
+    @property
+    def target_network(self) -> Any:
+        """The copy of `q_network` that targets come from."""
+        return self._target.model
+
+    @property
+    def learning_rate(self) -> Leaf:
+        return self._learner.learning_rate
+
+    @property
+    def max_grad_norm(self) -> Leaf:
+        return self._learner.max_grad_norm
+
+    @property
+    def tau(self) -> Leaf:
+        return self._target.tau
+
+    @property
+    def target_period(self) -> Leaf:
+        return self._target.period
+
+    @property
+    def updates(self) -> Leaf:
+        """The number of updates made."""
+        return self._learner.updates
+
+    @property
+    def population_shape(self) -> tuple[int, ...]:
+        return self.updates.shape
+
+    @property
+    def window(self) -> int:
+        return max(self.n_steps)
+
+    def q_values(self, obs: Obs) -> Float[Array, " actions"]:
+        """The expected return of each action, legal or not, in one observation."""
+        check_single(self, "q_values")
+        return jax.vmap(self._value)(self._outputs(self.q_network, inputs(obs), None))
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        if not explore:
+            return greedy(self.q_values(obs), unmask(obs)[1]), None, None
+        noise_key, key = split(key)
+        values = jax.vmap(self._value)(self._outputs(self.q_network, inputs(obs), noise_key))
+        return self._explore(values, obs, key), None, None
+
+    def _explore(self, values: Array, obs: Obs, key: Key) -> Action:
+        return epsilon_greedy(values, value_at(self.epsilon, self.updates), unmask(obs)[1], key=key)
+
+    def update(self, batch: Batch, *, key: Key) -> tuple[Self, QInfo]:
+        """One gradient step on the weighted mean loss of `batch`, and one tick of the target."""
+        check_single(self, "update")
+        windows, mask = windows_of(batch, self.window)
+
+        def loss(network: Any) -> tuple[Scalar, QInfo]:
+            sample_loss = functools.partial(self._sample_loss, network, key=key)
+            losses, values = jax.vmap(sample_loss)(windows, mask)
+            total = jnp.mean(batch.weights * losses)
+            return total, QInfo(losses, total, values.mean())
+
+        learner, info = self._learner.step(loss)
+        return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
+
+    def _sample_loss(
+        self, network: Any, window: Transition, mask: Array, *, key: Key
+    ) -> tuple[Scalar, Scalar]:
+        """The summed n-step losses of one window, and the value of its first action."""
+        key, chooser_key, target_key = split(key, 3)
+        first = jax.tree.map(lambda x: x[0], window)
+        output = take_action(self._outputs(network, inputs(first.obs), key), first.action)
+        loss = jnp.zeros((), output.dtype)
+        for ahead in n_steps_of(window, self.gamma, mask, self.n_steps):
+            obs, legal = unmask(ahead.next_obs)
+            target = self._outputs(self.target_network, obs, target_key)
+            chooser = self._outputs(self.q_network, obs, chooser_key) if self.double else target
+            loss += self._loss(
+                output, ahead, self._next_output(chooser, target, legal), first.extras
+            )
+        return loss, self._value(output)
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        actions = num_actions(action_space, type(self).__name__)
+        obs = zeros(observation_space)
+        values = eqx.filter_eval_shape(self._outputs, self.q_network, inputs(obs), jr.key(0))
+        if values.shape[0] != actions:
+            raise ValueError(
+                f"`q_network` values {values.shape[0]} actions, but the environment has {actions}: "
+                "build it from `env.action_space`."
+            )
+        legal = unmask(obs)[1]
+        if legal is not None and (legal.shape, legal.dtype) != ((actions,), bool):
+            raise ValueError(
+                f"The space of `legal` must be `rl.Box(False, True, ({actions},), bool)`, got one "
+                f"of shape {legal.shape} and dtype {legal.dtype}."
+            )
+
+
+def inputs(obs: Obs) -> Obs:
+    """What a network is given of an observation."""
+    return jax.tree.map(jnp.asarray, unmask(obs)[0])
+
+
+def _is_random(part: Any) -> bool:
+    return isinstance(part, NoisyLinear | Dropout)
+
+
+def network_outputs(network: Any, obs: Obs, key: Key | None, axes: tuple[str, ...]) -> Array:
+    """`network(obs)`, checked to have `axes`. Only a network with random layers is given `key`."""
+    is_random = any(map(_is_random, jax.tree.leaves(network, is_leaf=_is_random)))
+    outputs = network(obs, key=key) if is_random else network(obs)
+    if jnp.ndim(outputs) != len(axes):
+        raise ValueError(
+            f"`q_network(obs)` must give an array [{', '.join(axes)}], got shape "
+            f"{jnp.shape(outputs)}. `num_atoms` gives an `rl.QNetwork` an axis of atoms."
+        )
+    return outputs
+
+
+def as_epsilon(epsilon: Schedule | None) -> Schedule:
+    default = epsilon is None
+    return as_schedule(
+        LinearSchedule(1.0, 0.05, 2_500) if default else epsilon, "epsilon", high=1.0
+    )

@@ -1,0 +1,186 @@
+"""Soft actor-critic."""
+
+import math
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+from jaxtyping import Array, Float, Integer
+
+from ..core._arguments import as_coefficient, as_count, as_n_steps, as_period
+from ..core._data import Batch
+from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._random import fused, split
+from ..core._schedules import Schedule, as_schedule
+from ..core._target import Target
+from ..core._tree import replace
+from ..core._types import Action, Coefficient, Count, Extras, Key, Memory, Number, Obs, Scalar
+from ..networks._actors import GaussianActor
+from ._actor_critic import AbstractActorCritic, bare_learner, check_method
+
+
+@final
+class ActorInfo(eqx.Module):
+    """The report on one update of the actor: its loss, and its entropy before the update."""
+
+    loss: Float[Array, "*members"]
+    entropy: Float[Array, "*members"]
+
+
+@final
+class SAC(AbstractActorCritic):
+    """Soft actor-critic (Haarnoja et al., 2018), of which REDQ and DroQ are settings.
+
+    With `a'` drawn from the actor, the critics learn the target
+    `R_n + gamma**n * (min Q_target(s_n, a') - temperature * log pi(a' | s_n))`, and the actor
+    minimises `temperature * log pi(a | s) - min Q(s, a)`.
+
+    Args:
+        actor: A `GaussianActor`, or a module with the same call and `sample`.
+        critics: A `CriticEnsemble`, or a module for which `critics(obs, action, key=key)` is
+            `[critics]`.
+        learning_rate: For actor, critics and temperature. Schedules count calls of `update`.
+        gamma: The discount, from 0 to 1.
+        n_steps: The length of the return, or several lengths whose losses are summed.
+        actor_period: Actor and temperature learn on every `actor_period`-th update.
+        tau: How far the target critics move towards the critics at each update.
+        temperature: The weight of the entropy; its first value if it is learned.
+        learn_temperature: Whether the temperature steers the entropy to `target_entropy`.
+        target_entropy: For actions scaled to [-1, 1]. By default, minus their dimension.
+        num_target_critics: If given, the target's minimum is over this many critics, drawn anew
+            for each batch. The critics must then take `only=indices`.
+        pessimistic_actor: Whether the actor climbs the critics' minimum, or else their mean.
+        optimizer: A function from the learning rate to an optax transformation.
+        max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+    """
+
+    _actor: Learner
+    _critics: Learner
+    _temperature: Learner | None
+    _target: Target
+    _since_actor: Integer[Array, "*members"]
+    learning_rate: Schedule
+    max_grad_norm: Coefficient | None
+    gamma: Coefficient
+    actor_period: Integer[Array, "*members"]
+    temperature: Coefficient
+    target_entropy: Coefficient
+    n_steps: tuple[int, ...] = eqx.field(static=True)
+    num_target_critics: int | None = eqx.field(static=True)
+    pessimistic_actor: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        actor: Any,
+        critics: Any,
+        *,
+        learning_rate: Schedule = 3e-4,
+        gamma: Number = 0.99,
+        n_steps: Any = 1,
+        actor_period: Number = 1,
+        tau: Number = 0.005,
+        temperature: Number = 1.0,
+        learn_temperature: bool = True,
+        target_entropy: Number | None = None,
+        num_target_critics: Count | None = None,
+        pessimistic_actor: bool = True,
+        optimizer: Optimizer = optax.adam,
+        max_grad_norm: Number | None = None,
+    ):
+        check_method(actor, "sample", "actor", "rl.GaussianActor")
+        self._actor = bare_learner(actor, optimizer)
+        self._critics = bare_learner(critics, optimizer)
+        # Adam whatever `optimizer` is: a weight decay would pull the temperature towards 1.
+        self._temperature = bare_learner(jnp.zeros(()), optax.adam) if learn_temperature else None
+        self._target = Target(critics, tau=tau)
+        self._since_actor = jnp.zeros((), jnp.int32)
+        self.learning_rate = as_schedule(learning_rate, "learning_rate")
+        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.actor_period = as_period(actor_period, "actor_period")
+        self.temperature = as_coefficient(temperature, "temperature", 1e-30 * learn_temperature)
+        self.target_entropy = _as_target_entropy(target_entropy, actor, learn_temperature)
+        self.n_steps = as_n_steps(n_steps)
+        self.num_target_critics = _as_subset_size(num_target_critics, critics)
+        self.pessimistic_actor = pessimistic_actor
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        return self.actor.sample(obs, key=key)[0] if explore else self.actor(obs), None, None
+
+    def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
+        action_key, dropout_key = split(key)
+        action, log_prob = self.actor.sample(obs, key=action_key)
+        subset = {}
+        if self.num_target_critics is not None:
+            order = jnp.argsort(jr.uniform(fused(batch_key), (self.critics.num_critics,)))
+            subset["only"] = order[: self.num_target_critics]
+        values = self.target_critics(obs, action, key=dropout_key, **subset)
+        return values.min() - self.temperature * log_prob
+
+    def update_actor(self, batch: Batch, *, key: Key) -> tuple["SAC", ActorInfo]:
+        """One gradient step of the actor. The report has its `loss` and `entropy`."""
+        observations, keys = self._first_obs(batch, key)
+
+        def loss(actor: Any) -> tuple[Scalar, ActorInfo]:
+            def sample_loss(obs: Obs, key: Key) -> tuple[Scalar, Scalar]:
+                action_key, dropout_key = split(key)
+                action, log_prob = actor.sample(obs, key=action_key)
+                values = self.critics(obs, action, key=dropout_key)
+                value = values.min() if self.pessimistic_actor else values.mean()
+                return self.temperature * log_prob - value, log_prob
+
+            losses, log_probs = jax.vmap(sample_loss)(observations, keys)
+            return losses.mean(), ActorInfo(losses.mean(), -log_probs.mean())
+
+        actor, info = self._descend(self._actor, loss)
+        return replace(self, _actor=actor), info
+
+    def update_temperature(self, entropy: Number) -> "SAC":
+        """One step of `log(temperature)` on `temperature * (entropy - target_entropy)`.
+
+        It does nothing if the temperature is fixed.
+        """
+        if self._temperature is None:
+            return self
+
+        def loss(change: Array) -> tuple[Scalar, None]:
+            return self.temperature * jnp.exp(change) * (entropy - self.target_entropy), None
+
+        learner, _ = self._descend(self._temperature, loss)
+        return replace(
+            self,
+            temperature=self.temperature * jnp.exp(learner.model),
+            _temperature=replace(learner, model=jnp.zeros_like(learner.model)),
+        )
+
+    def _delayed_update(self, batch: Batch, key: Key) -> "SAC":
+        agent, info = self.update_actor(batch, key=key)
+        return agent.update_temperature(info.entropy)
+
+
+def _as_target_entropy(value: Number | None, actor: Any, needed: bool) -> Scalar:
+    if value is None and isinstance(actor, GaussianActor):
+        value = -actor._bounds.size
+    if value is None and needed:
+        raise ValueError(
+            "With an actor of your own, give `target_entropy`: usually minus the number of action "
+            "dimensions."
+        )
+    return as_coefficient(0 if value is None else value, "target_entropy", low=-math.inf)
+
+
+def _as_subset_size(value: Count | None, critics: Any) -> int | None:
+    if value is None:
+        return None
+    size = as_count(value, "num_target_critics")
+    if size > critics.num_critics:
+        raise ValueError(
+            f"Cannot take the minimum over {size} of {critics.num_critics} critics: lower "
+            "`num_target_critics` or raise `num_critics`."
+        )
+    return size

@@ -1,0 +1,110 @@
+"""The loop that all sampling planners share."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from ..core._arguments import as_count
+from ..core._random import split
+from ..core._structure import describe, first_difference
+from ..core._tree import copy, scan, select
+from ..core._types import Count, Key, default_float
+from ._plans import AbstractPlan
+
+
+@final
+class PlanInfo(eqx.Module):
+    """The report on one call of `optimize`.
+
+    Attributes:
+        best_scores: The best finite score of each iteration; `-inf` where there was none.
+        num_nonfinite: How many scores were NaN or infinite, over all iterations.
+    """
+
+    best_scores: Float[Array, "*members iterations"]
+    num_nonfinite: Int32[Array, "*members"]
+
+
+class AbstractPlanner(eqx.Module):
+    """Improves a plan by scoring samples of it, a fixed number of times."""
+
+    _first: eqx.AbstractVar[AbstractPlan]
+    horizon: eqx.AbstractVar[int]
+    num_samples: eqx.AbstractVar[int]
+    num_iterations: eqx.AbstractVar[int]
+
+    def _propose(self, plan: Any, key: Key) -> Array:
+        """Candidates `[horizon, ..., num_samples]`."""
+        return plan._sample(self.num_samples, key)
+
+    @abc.abstractmethod
+    def _refit(self, plan: Any, candidates: Array, scores: Float[Array, " samples"]) -> Any:
+        """The next plan. Scores that were not finite arrive as `-inf`."""
+
+    def init(self) -> Any:
+        """The plan that knows nothing: the middle of the bounds, with the first spread."""
+        return copy(self._first)
+
+    def optimize(
+        self, score: Callable[[Array, Key], Any], plan: Any, *, key: Key
+    ) -> tuple[Any, PlanInfo]:
+        """Improves `plan`.
+
+        Args:
+            score: `score(actions, key)` is a scalar for one sequence `[horizon, ...]`, and higher
+                is better. The candidates of one iteration share a key, so that they are compared
+                under the same luck. A score that is not finite ranks last, and an iteration with
+                no other leaves the plan as it is.
+            plan: From `init`, or an earlier result after `shift`.
+            key: For the samples and the score.
+
+        Returns:
+            The new plan, and a report with `best_scores` and `num_nonfinite`.
+        """
+        if difference := first_difference(plan, self._first):
+            path, given, expected = difference
+            raise ValueError(
+                f"`plan{path}` is {given}, but this planner's is {expected}: use its `init()`."
+            )
+
+        def iterate(plan: AbstractPlan, key: Key) -> tuple[AbstractPlan, tuple[Array, Array]]:
+            sample_key, score_key = split(key)
+            candidates = self._propose(plan, sample_key)
+            scores = jax.vmap(lambda x: _as_score(score(x, score_key)), in_axes=-1)(candidates)
+            finite = jnp.isfinite(scores)
+            scores = jnp.where(finite, scores, -jnp.inf)
+            plan = select(finite.any(), self._refit(plan, candidates, scores), plan)
+            return plan, (scores.max(), jnp.sum(~finite, dtype=jnp.int32))
+
+        plan, (best_scores, nonfinite) = scan(iterate, plan, self.num_iterations, key=key)
+        return plan, PlanInfo(best_scores, nonfinite.sum(dtype=jnp.int32))
+
+
+def _as_score(value: Any) -> Array:
+    if not eqx.is_array_like(value) or jnp.shape(value) != ():
+        raise ValueError(
+            f"`score(actions, key)` must give one scalar for one sequence, got {describe(value)}. "
+            "Sum it over the horizon; the planner does the mapping over samples."
+        )
+    return jnp.asarray(value, default_float())
+
+
+def as_num_elites(num_elites: Count, num_samples: int) -> int:
+    if (count := as_count(num_elites, "num_elites")) > num_samples:
+        raise ValueError(
+            f"Cannot keep {count} elites of {num_samples} samples: raise `num_samples` or lower "
+            "`num_elites`."
+        )
+    return count
+
+
+def elites_of(candidates: Array, scores: Array, count: int) -> tuple[Array, Array]:
+    """The best `count` candidates, best first, and equal weights for those with finite scores."""
+    best, indices = jax.lax.top_k(scores, count)
+    usable = (best > -jnp.inf).astype(scores.dtype)
+    return candidates.at[..., indices].get(mode="promise_in_bounds"), usable / usable.sum()

@@ -1,0 +1,52 @@
+"""Model-predictive path integral control."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_coefficient, as_count
+from ..core._types import Coefficient, Count, Number, Space
+from ._base import AbstractPlanner
+from ._plans import GaussianPlan, weighted_mean
+
+
+@final
+class MPPI(AbstractPlanner):
+    """Moves the mean to that of all samples, weighted by `softmax(score / temperature)`.
+
+    The spread stays fixed. Unlike in Williams et al. (2017) no cost of control is added: put one in
+    the score if you want it.
+
+    Args:
+        temperature: In the units of the score. The lower it is, the fewer samples count.
+
+    The other arguments are those of `CEM`, but the actions must be continuous.
+    """
+
+    _first: GaussianPlan
+    temperature: Coefficient
+    horizon: int = eqx.field(static=True)
+    num_samples: int = eqx.field(static=True)
+    num_iterations: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        action_space: Space,
+        *,
+        horizon: Count,
+        num_samples: Count = 512,
+        num_iterations: Count = 5,
+        temperature: Number = 1.0,
+        spread: Number = 1.0,
+    ):
+        self.horizon = as_count(horizon, "horizon")
+        self.num_samples = as_count(num_samples, "num_samples")
+        self.num_iterations = as_count(num_iterations, "num_iterations")
+        self.temperature = as_coefficient(temperature, "temperature", low=1e-30, high=1e30)
+        self._first = GaussianPlan(action_space, self.horizon, spread, "MPPI")
+
+    def _refit(self, plan: Any, candidates: Array, scores: Float[Array, " samples"]) -> Any:
+        weights = jax.nn.softmax((scores - scores.max()) / self.temperature)
+        return plan._centred(weighted_mean(candidates, weights))

@@ -1,0 +1,143 @@
+"""Distributions over sequences of actions.
+
+Candidates have their sample axis last. A score steps through time over all of them at once, and
+this way each step reads one contiguous block.
+"""
+
+import abc
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Float, Integer
+
+from ..core._arguments import as_coefficient
+from ..core._random import fused
+from ..core._spaces import continuous_actions
+from ..core._tree import replace
+from ..core._types import Key, Number, Scalar, Self, Space, default_float
+
+
+class AbstractPlan(eqx.Module):
+    """What a planner currently believes the best actions to be."""
+
+    @property
+    @abc.abstractmethod
+    def action(self) -> Array:
+        """The action to take now."""
+
+    @abc.abstractmethod
+    def shift(self) -> Self:
+        """The plan one step later, as a warm start: it drops `action` and repeats the last step."""
+
+    @abc.abstractmethod
+    def _sample(self, count: int, key: Key) -> Array:
+        """Candidates `[horizon, ..., count]`."""
+
+    @abc.abstractmethod
+    def _fit(self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar) -> Self:
+        """Moves towards the distribution of `elites`, under `weights` that sum to 1."""
+
+
+def _shifted(steps: Array) -> Array:
+    return jnp.concatenate([steps[1:], steps[-1:]])
+
+
+def weighted_mean(candidates: Array, weights: Float[Array, " count"]) -> Array:
+    return (candidates * jnp.broadcast_to(weights, candidates.shape)).sum(-1)
+
+
+@final
+class GaussianPlan(AbstractPlan):
+    """A diagonal Gaussian whose samples are clipped to the bounds of the actions.
+
+    Attributes:
+        mean: `[horizon, *action shape]`.
+        std: Likewise. `shift` restores its first value.
+    """
+
+    mean: Float[Array, "..."]
+    std: Float[Array, "..."]
+    _first_std: Float[Array, "..."]
+    _low: Float[Array, "..."]
+    _high: Float[Array, "..."]
+    _kept: Float[Array, "..."] | None
+    """iCEM's best sequences, best first."""
+
+    def __init__(self, space: Space, horizon: int, spread: Number, user: str, kept: int = 0):
+        box = continuous_actions(space, user)
+        self._low, self._high = (
+            jnp.array(jnp.broadcast_to(x, (horizon, *box.shape)), default_float())
+            for x in (box.low, box.high)
+        )
+        self.mean = (self._low + self._high) / 2
+        self.std = as_coefficient(spread, "spread") * (self._high - self._low) / 2
+        self._first_std = jnp.copy(self.std)
+        self._kept = jnp.repeat(self.mean[..., None], kept, -1) if kept else None
+
+    @property
+    def action(self) -> Array:
+        """The first step of `mean`; for iCEM, that of the best sample."""
+        return self.mean[0] if self._kept is None else self._kept[0, ..., 0]
+
+    def shift(self) -> "GaussianPlan":
+        kept = None if self._kept is None else _shifted(self._kept)
+        return replace(self, mean=_shifted(self.mean), std=jnp.copy(self._first_std), _kept=kept)
+
+    def _sample(self, count: int, key: Key) -> Array:
+        return self._perturb(jr.normal(fused(key), (*self.mean.shape, count), self.mean.dtype))
+
+    def _perturb(self, noise: Array) -> Array:
+        raw = self.mean[..., None] + self.std[..., None] * noise
+        return jnp.clip(raw, self._low[..., None], self._high[..., None])
+
+    def _fit(
+        self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar
+    ) -> "GaussianPlan":
+        mean = weighted_mean(elites, weights)
+        std = jnp.sqrt(weighted_mean((elites - mean[..., None]) ** 2, weights))
+        std = smoothing * self.std + (1 - smoothing) * std
+        plan = self._centred(smoothing * self.mean + (1 - smoothing) * mean)
+        return replace(plan, std=jnp.maximum(std, min_spread * (self._high - self._low) / 2))
+
+    def _centred(self, mean: Array) -> "GaussianPlan":
+        """With a new mean, which rounding may have taken just out of bounds."""
+        return replace(self, mean=jnp.clip(mean, self._low, self._high))
+
+
+@final
+class CategoricalPlan(AbstractPlan):
+    """Independent probabilities of each discrete action at each step.
+
+    Attributes:
+        probs: `[horizon, actions]`. `shift` takes them half of the way back to uniform.
+    """
+
+    probs: Float[Array, "*members horizon actions"]
+
+    def __init__(self, horizon: int, actions: int):
+        self.probs = jnp.full((horizon, actions), 1 / actions, default_float())
+
+    @property
+    def action(self) -> Integer[Array, ""]:
+        """The likeliest first action."""
+        return jnp.argmax(self.probs[0]).astype(jnp.int32)
+
+    def shift(self) -> "CategoricalPlan":
+        return self._mixed(_shifted(self.probs), 0.5)
+
+    def _sample(self, count: int, key: Key) -> Array:
+        draws = jr.uniform(fused(key), (len(self.probs), 1, count), self.probs.dtype)
+        return (self.probs.cumsum(1)[:, :-1, None] <= draws).sum(1, dtype=jnp.int32)
+
+    def _fit(
+        self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar
+    ) -> "CategoricalPlan":
+        chosen = jax.nn.one_hot(elites, self.probs.shape[1], axis=1, dtype=weights.dtype)
+        probs = smoothing * self.probs + (1 - smoothing) * weighted_mean(chosen, weights)
+        return self._mixed(probs, min_spread)
+
+    def _mixed(self, probs: Array, uniform_share: Any) -> "CategoricalPlan":
+        return replace(self, probs=(1 - uniform_share) * probs + uniform_share / probs.shape[1])
