@@ -1,0 +1,99 @@
+"""The presets of SAC, and of its settings REDQ and DroQ."""
+
+from typing import Any
+
+from ..agents._sac import SAC
+from ..core._random import split
+from ..core._schedules import Schedule
+from ..core._types import Count, Key, Number
+from ..networks._actors import GaussianActor
+from ..networks._critics import CriticEnsemble
+from ._assemble import Run, as_env, assemble
+
+
+def sac(
+    env: Any,
+    *,
+    hidden: Any = (64, 64),
+    learning_rate: Schedule = 2e-3,
+    gamma: Number = 0.99,
+    n_steps: Any = 1,
+    tau: Number = 0.005,
+    actor_period: Number = 1,
+    temperature: Number = 1.0,
+    num_critics: Count = 2,
+    num_target_critics: Count | None = None,
+    pessimistic_actor: bool = True,
+    dropout: Number = 0.0,
+    layer_norm: bool = False,
+    normalize: bool = False,
+    prioritized: bool = False,
+    capacity: Count = 100_000,
+    num_envs: Count = 1,
+    batch_size: Count = 256,
+    warmup_steps: Number = 200,
+    updates_per_step: Count = 1,
+    key: Key,
+) -> Run:
+    """SAC with a learned temperature. For tasks the size of MuJoCo's, widen `hidden` to 256."""
+    env = as_env(env)
+    actor_key, critic_key, run_key = split(key, 3)
+    spaces = env.observation_space, env.action_space
+    actor = GaussianActor(*spaces, hidden=hidden, key=actor_key)
+    critics = CriticEnsemble(
+        *spaces,
+        num_critics=num_critics,
+        hidden=hidden,
+        dropout=dropout,
+        layer_norm=layer_norm,
+        key=critic_key,
+    )
+    agent = SAC(
+        actor,
+        critics,
+        learning_rate=learning_rate,
+        gamma=gamma,
+        n_steps=n_steps,
+        tau=tau,
+        actor_period=actor_period,
+        temperature=temperature,
+        num_target_critics=num_target_critics,
+        pessimistic_actor=pessimistic_actor,
+    )
+    return assemble(
+        agent,
+        env,
+        normalize=normalize,
+        prioritized=prioritized,
+        capacity=capacity,
+        num_envs=num_envs,
+        batch_size=batch_size,
+        warmup_steps=warmup_steps,
+        updates_per_step=updates_per_step,
+        key=run_key,
+    )
+
+
+_MANY_UPDATES: dict[str, Any] = {
+    "updates_per_step": 20,
+    "actor_period": 20,
+    "pessimistic_actor": False,
+}
+
+
+def redq(env: Any, *, key: Key, **settings: Any) -> Run:
+    """REDQ (Chen et al., 2021): 20 updates a step of 10 critics, with targets from a random 2.
+
+    It takes the keywords of `sac`.
+    """
+    defaults: dict[str, Any] = _MANY_UPDATES | {"num_critics": 10, "num_target_critics": 2}
+    return sac(env, **defaults | settings, key=key)
+
+
+def droq(env: Any, *, key: Key, **settings: Any) -> Run:
+    """DroQ (Hiraoka et al., 2022): 20 updates a step of 2 critics with dropout and layer norm.
+
+    It takes the keywords of `sac`.
+    """
+    defaults: dict[str, Any] = _MANY_UPDATES | {"dropout": 0.01, "layer_norm": True}
+    return sac(env, **defaults | settings, key=key)

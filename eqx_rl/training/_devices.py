@@ -1,0 +1,183 @@
+"""Spreading the members of a population over devices."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from ..core._arguments import as_count
+from ..core._tree import is_key, map_arrays
+from ..core._types import Count, Tree
+
+_MEMBERS = PartitionSpec("members")
+_LARGE_BYTES = 2**20
+
+
+def use_cpu_cores(n: Count | None = None) -> None:
+    """Gives JAX one CPU device for each core, over which `train` then spreads a population.
+
+    Call it before anything else uses JAX. It has no effect on which GPUs are used.
+
+    Args:
+        n: The number of devices. By default, the cores that this process may run on.
+    """
+    try:
+        cores = len(os.sched_getaffinity(0))
+    except AttributeError:  # macOS and Windows.
+        cores = os.cpu_count() or 1
+    n = cores if n is None else as_count(n, "n")
+    try:
+        jax.config.update("jax_num_cpu_devices", n)
+    except RuntimeError as error:
+        if len(jax.local_devices(backend="cpu")) != n:
+            raise RuntimeError(
+                f"JAX has already started, so it is too late to ask for {n} CPU devices. Call "
+                "`rl.use_cpu_cores()` first: before making a key, an array or an environment, and "
+                "before importing gymnax."
+            ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a population of some shape lies on the devices.
+
+    Placed, its member axes are joined into one, and that is padded with copies of the last member
+    until every device has an equal share. A lone member has no such axis.
+    """
+
+    shape: tuple[int, ...]
+    devices: tuple[Any, ...]
+
+    @staticmethod
+    def of(shape: tuple[int, ...]) -> "Layout":
+        members, devices = math.prod(shape), jax.devices()
+        share = -(-members // len(devices))
+        return Layout(shape, tuple(devices[: -(-members // share)]))
+
+    @property
+    def members(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return (self.members + -self.members % len(self.devices),) if self.shape else ()
+
+    @property
+    def _sharding(self) -> NamedSharding:
+        mesh = jax.sharding.Mesh(np.array(self.devices), ("members",), axis_types=(AxisType.Auto,))
+        return NamedSharding(mesh, _MEMBERS)
+
+    def map(self, f: Callable[..., Tree], tree: Tree, *shared: Tree, in_turn: bool = False) -> Tree:
+        """`f(member, *shared)` for each member of a placed `tree`. It returns arrays alone.
+
+        Each device takes its members all at once, or with `in_turn` one after another.
+        """
+        if not self.shape:
+            return f(tree, *shared)
+        arrays, static = eqx.partition((tree, shared), eqx.is_array)
+
+        def one(*arrays: Tree) -> Tree:
+            tree, shared = eqx.combine(arrays, static)
+            return f(tree, *shared)
+
+        def share(own: Tree, shared: Tree) -> Tree:
+            if in_turn:
+                return jax.lax.map(lambda member: one(member, shared), own)
+            return jax.vmap(one, in_axes=(0, None))(own, shared)
+
+        if len(self.devices) == 1:
+            return share(*arrays)
+        return jax.shard_map(
+            share,
+            mesh=self._sharding.mesh,
+            in_specs=(_MEMBERS, PartitionSpec()),
+            out_specs=_MEMBERS,
+            check_vma=False,  # With the check, a scan whose carry starts as a constant raises.
+        )(*arrays)
+
+    def place(self, tree: Tree, *, consume: bool) -> Tree:
+        """`tree` placed, in arrays that nothing else refers to.
+
+        With `consume`, each array is reused or deleted as soon as it has moved, so that no more
+        than one of them ever exists twice.
+        """
+        leaves, structure = jax.tree.flatten(tree)
+        last_use = {id(leaf): i for i, leaf in enumerate(leaves)}
+        return structure.unflatten(
+            self._place(leaf, consume and last_use[id(leaf)] == i) if eqx.is_array(leaf) else leaf
+            for i, leaf in enumerate(leaves)
+        )
+
+    def _place(self, array: Any, consume: bool) -> Array:
+        if is_key(array):
+            data = self._place(jr.key_data(array), consume=False)
+            return jr.wrap_key_data(data, impl=jr.key_impl(array))
+        shape = (*self.padded_shape, *array.shape[len(self.shape) :])
+        sharding = self._sharding if len(self.devices) > 1 else None
+        if not isinstance(array, jax.Array):
+            array, consume = jnp.array(array), True
+        if array.shape == shape and not array.weak_type and _lies_on(array, sharding):
+            return array if consume else jnp.copy(array)
+        # Most of a new run is an empty buffer, which need not exist twice even for a moment.
+        if array.nbytes >= _LARGE_BYTES and _is_blank(array):
+            if consume:
+                array.delete()
+            return jnp.zeros(shape, array.dtype, device=sharding)
+        placed = self._move(array, shape, sharding)
+        if consume:
+            array.delete()
+        return placed
+
+    def _move(self, array: Array, shape: tuple[int, ...], sharding: NamedSharding | None) -> Array:
+        host = np.asarray(array)
+        if sharding is None:
+            return jnp.array(host.reshape(shape)).block_until_ready()
+        host = host.reshape(self.members, *shape[1:])
+        rows = np.minimum(np.arange(shape[0]), self.members - 1).reshape(len(self.devices), -1)
+        # A CPU device may borrow NumPy's memory, which cannot be donated: hence the copy.
+        shards = [
+            jnp.copy(jax.device_put(host[share], device)).block_until_ready()
+            for share, device in zip(rows, self.devices)
+        ]
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+    def restore(self, tree: Tree, *, consume: bool) -> Tree:
+        """A placed `tree` with its own member axes again. Its arrays may be those of `tree`."""
+        if self.padded_shape == self.shape:
+            return tree
+
+        def restore(array: Any) -> Array:
+            if is_key(array):
+                return jr.wrap_key_data(restore(jr.key_data(array)), impl=jr.key_impl(array))
+            restored = jnp.array(self.to_host(array)).block_until_ready()
+            if consume:
+                array.delete()
+            return restored
+
+        return map_arrays(restore, tree)
+
+    def to_host(self, array: Any) -> np.ndarray:
+        """One placed array in NumPy, with the population's own member axes."""
+        host = np.asarray(array)
+        return host[: self.members].reshape(self.shape + host.shape[1:]) if self.shape else host
+
+
+def _lies_on(array: Array, sharding: NamedSharding | None) -> bool:
+    return not array.committed if sharding is None else array.sharding == sharding
+
+
+def _is_blank(array: Array) -> bool:
+    """Whether every bit is 0. On a CPU the NumPy array is a view, so this allocates nothing."""
+    on_cpu = all(device.platform == "cpu" for device in array.devices())
+    if on_cpu and len(array.devices()) == 1:
+        return not np.asarray(array).reshape(-1).view(np.uint8).any()
+    return not jnp.any((array != 0) | jnp.signbit(array))

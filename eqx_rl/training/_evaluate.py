@@ -1,0 +1,115 @@
+"""Scoring policies."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_count
+from ..core._env import AbstractEnv, agent_axes, check_is_env
+from ..core._policy import AbstractPolicy, as_policy
+from ..core._population import check_population, member
+from ..core._random import split
+from ..core._rollout import begin, rollout
+from ..core._tracing import is_traced, known_values
+from ..core._tree import any_member, has_nan, map_arrays, to_one_device
+from ..core._types import Count, Flag, Key, default_float
+from ..envs._gymnasium import GymnasiumEnv, adapt
+from ._devices import Layout
+from ._host_collector import play_on_host
+
+
+def evaluate(
+    policy: Any,
+    env: Any,
+    *,
+    episodes: Count,
+    key: Key,
+    max_steps: Count = 100_000,
+    env_per_member: bool = False,
+) -> Float[Array, "..."]:
+    """The undiscounted returns of whole episodes without exploration, `[*members, episodes]`.
+
+    Every member gets the same episode keys, so differences between members are their own. A
+    `Team` is one member, and its returns have a last axis for its agents.
+
+    Args:
+        policy: A policy or a callable, or a population of agents.
+        env: An `AbstractEnv` or a Gymnasium environment. The latter is reset.
+        episodes: How many episodes each member plays.
+        key: Split into one key for each episode.
+        max_steps: An episode that lasts longer is an error. Under `jit`, and for a member that has
+            diverged, it is a return of NaN instead.
+        env_per_member: Whether `env` has the member axes of `policy`, as `runs.env` does, so that
+            each member plays in its own.
+    """
+    policy = as_policy(policy, "evaluate")
+    shape, env = policy.population_shape, adapt(env)
+    episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
+    if isinstance(env, GymnasiumEnv):
+        members = [member(policy, i) if shape else policy for i in np.ndindex(shape)]
+        results = [play_on_host(one, env, episodes, key, max_steps) for one in members]
+        returns, ended = (jnp.array(np.stack(x)).reshape(*shape, -1) for x in zip(*results))
+    else:
+        returns, ended = _play_in_jax(policy, env, split(key, episodes), max_steps, env_per_member)
+    if not known_values(ended).all():
+        raise RuntimeError(
+            f"An episode had not ended after {max_steps:,} steps. Wrap the environment in "
+            "`rl.TimeLimit`, or raise `max_steps`."
+        )
+    return returns
+
+
+def _play_in_jax(
+    policy: AbstractPolicy, env: Any, keys: Array, max_steps: int, env_per_member: bool
+) -> Any:
+    check_is_env(env)
+    shape = policy.population_shape
+    own, shared = ((policy, env), None) if env_per_member else ((policy, None), env)
+    check_population(policy, shape, "policy")
+    check_population(own[1], shape, "env")
+    if is_traced((policy, env, keys)):
+        return _play_all(own, shared, keys, max_steps, shape)
+    layout = Layout.of(shape)
+    placed, shared = layout.place(own, consume=False), map_arrays(to_one_device, shared)
+    results = _play_placed(placed, shared, keys, max_steps, layout)
+    return [jnp.array(layout.to_host(x)) for x in results]
+
+
+@eqx.filter_jit
+def _play_placed(own: Any, shared: Any, keys: Array, max_steps: int, layout: Layout) -> Any:
+    return layout.map(
+        functools.partial(_play_all, max_steps=max_steps, shape=()), own, shared, keys
+    )
+
+
+def _play_all(own: Any, shared: Any, keys: Array, max_steps: int, shape: tuple[int, ...]) -> Any:
+    if shape:
+        return eqx.filter_vmap(lambda own: _play_all(own, shared, keys, max_steps, shape[1:]))(own)
+    policy, env = own[0], own[1] if shared is None else shared
+    return jax.vmap(lambda key: _play(policy, env, key, max_steps))(keys)
+
+
+def _play(policy: AbstractPolicy, env: AbstractEnv, key: Key, max_steps: int) -> tuple[Array, Flag]:
+    """The return of one episode, and whether it ended or the policy has diverged."""
+    key, begin_key = split(key)
+    carry = begin(policy, env, begin_key)
+
+    def step(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        i, carry, total, ended = loop
+        steps, carry = rollout(policy, env, carry, steps=1, key=jr.fold_in(key, i), explore=False)
+        total = jnp.where(ended, total, total + steps.reward[0])
+        return i + 1, carry, total, ended | steps.terminated[0] | steps.truncated[0]
+
+    total = jnp.zeros(agent_axes(env, carry.obs), default_float())
+    *_, total, ended = jax.lax.while_loop(
+        lambda loop: (loop[0] < max_steps) & any_member(~loop[3]),
+        step,
+        (jnp.int32(0), carry, total, jnp.array(False)),
+    )
+    return jnp.where(ended, total, jnp.nan), ended | has_nan(policy)

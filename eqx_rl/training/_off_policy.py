@@ -1,0 +1,116 @@
+"""The run of an agent that learns from replay, in a JAX environment."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Float, Integer
+
+from ..agents._base import AbstractReplayAgent
+from ..agents._team import Team
+from ..buffers._base import AbstractBuffer
+from ..core._arguments import as_count, as_period
+from ..core._counter import Counter
+from ..core._data import Transition
+from ..core._env import AbstractEnv, agent_axes, check_is_env
+from ..core._policy import AbstractPolicy, check_single
+from ..core._random import split
+from ..core._rollout import Carry, begin, rollout
+from ..core._tree import copy, replace
+from ..core._types import Count, Key, Number, default_float
+from ._replay_run import AbstractReplayRun, check_parts, resumed, team_shape
+from ._run import Report
+
+
+@final
+class OffPolicyRun(AbstractReplayRun):
+    """An agent, its environments and its replay buffer, ready for `train`.
+
+    Each iteration steps all environments `update_period` times, stores the transitions, and makes
+    `updates_per_step` updates, each on a fresh batch whose priorities it then refreshes.
+
+    Args:
+        agent: An `AbstractReplayAgent` such as `DQN`, or a `Team` of them in a shared world.
+        env: An `AbstractEnv`. As many copies are stepped as the buffer has `num_envs`.
+        buffer: Built from `example_transition(env, agent)`. It may already hold experience.
+            A team has a stack of buffers, one for each agent.
+        batch_size: The number of windows in one update.
+        warmup_steps: Environment steps made with uniformly random legal actions before the first
+            update, rounded up to whole iterations.
+        updates_per_step: Updates in each iteration.
+        update_period: Steps of all environments in each iteration.
+        key: Seeds all of the run's randomness.
+    """
+
+    agent: AbstractReplayAgent | Team
+    env: AbstractEnv
+    buffer: AbstractBuffer
+    warmup_steps: Integer[Array, "*members"]
+    _carry: Carry
+    _returns: Float[Array, "..."]
+    _key: Key
+    _made: Counter
+    _asked: Counter
+    batch_size: int = eqx.field(static=True)
+    updates_per_step: int = eqx.field(static=True)
+    update_period: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        agent: Any,
+        env: Any,
+        buffer: Any,
+        *,
+        batch_size: Count,
+        warmup_steps: Number,
+        updates_per_step: Count = 1,
+        update_period: Count = 1,
+        key: Key,
+    ):
+        check_is_env(env)
+        world = agent_axes(env, eqx.filter_eval_shape(env.reset, key=jr.key(0))[1])
+        check_parts("OffPolicyRun", agent, env, buffer, world)
+        self.agent, self.env, self.buffer = copy((agent, env, resumed(buffer)))
+        self.batch_size = as_count(batch_size, "batch_size")
+        self.warmup_steps = as_period(warmup_steps, "warmup_steps", minimum=0)
+        self.updates_per_step = as_count(updates_per_step, "updates_per_step")
+        self.update_period = as_count(update_period, "update_period")
+        self._key, begin_key = split(key)
+        keys = split(begin_key, buffer.num_envs or 1)
+        self._carry = _begin(agent, env, keys)
+        self._returns = jnp.zeros((len(keys), *team_shape(agent)), default_float())
+        self._made, self._asked = Counter(), Counter()
+
+    def _in_lockstep(self) -> bool:
+        return np.ptp(self.steps - np.asarray(self.warmup_steps)).item() == 0
+
+    def step(self, *, lockstep: bool = False) -> tuple["OffPolicyRun", Report]:
+        """One iteration of collecting and learning, for one member.
+
+        It is pure, so it goes under your own `jit`, `vmap` and `scan`.
+
+        Args:
+            lockstep: A promise that all members under the enclosing `vmap` end their warm-up in
+                the same iteration. It saves holding back the updates of those that have not.
+
+        Returns:
+            The new run, and a report with the `episodes` that ended, their `total_return`, the
+            `updates` made, and the sums of their `metrics`.
+        """
+        check_single(self.agent, "step")
+        policy, key = self._behaviour(self.env)
+
+        def collect(carry: Carry, key: Key) -> tuple[Transition, Carry]:
+            return rollout(policy, self.env, carry, steps=self.update_period, key=key)
+
+        keys = split(key, len(self._returns))
+        transitions, carry = jax.vmap(collect, out_axes=(1, 0))(self._carry, keys)
+        return replace(self, _carry=carry)._absorb(transitions, lockstep)
+
+
+@eqx.filter_jit
+def _begin(agent: AbstractPolicy, env: AbstractEnv, keys: Array) -> Carry:
+    return jax.vmap(lambda key: begin(agent, env, key))(keys)

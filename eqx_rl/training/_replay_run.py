@@ -1,0 +1,190 @@
+"""What runs that learn from replay have in common."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
+
+from ..agents._base import AbstractReplayAgent
+from ..agents._team import Team, by_agent
+from ..buffers._base import AbstractBuffer
+from ..core._data import Transition
+from ..core._memory import check_fits, tree_bytes
+from ..core._policy import AbstractPolicy, check_single, random_action
+from ..core._population import member, refuse_list
+from ..core._random import split
+from ..core._rollout import example_transition, track_returns
+from ..core._spaces import Discrete
+from ..core._structure import conform, describe
+from ..core._tracing import is_traced, known_values
+from ..core._tree import any_member, as_arrays, loop, replace, select
+from ..core._types import Action, Extras, Flag, Key, Memory, Obs, Self, default_float
+from ._run import AbstractRun, Report, scalar_fields
+
+
+@final
+class WarmingUp(AbstractPolicy):
+    """A policy whose actions are replaced with random legal ones until it is `ready`."""
+
+    policy: AbstractPolicy
+    env: Any
+    ready: Flag
+
+    def start(self, *, key: Key) -> Memory:
+        return self.policy.start(key=key)
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        policy_key, random_key = split(key)
+        random = random_action(self.env, obs, key=random_key)
+
+        def act() -> tuple[Action, Memory, Extras]:
+            action, *rest = self.policy.step(obs, memory, key=policy_key, explore=explore)
+            return select(self.ready, conform(action, random, "action"), random), *as_arrays(rest)
+
+        # Extras have to come from the policy, and one without memory costs less than a branch.
+        # That leaves those that plan, for which warm-up is worth skipping.
+        if memory is None or eqx.filter_eval_shape(act)[2] is not None:
+            return act()
+        idle = random, memory, None
+        return jax.lax.cond(
+            any_member(self.ready), lambda: select(self.ready, act(), idle), lambda: idle
+        )
+
+
+class AbstractReplayRun(AbstractRun):
+    """What runs that learn from replay do with the steps they collect, wherever those come from."""
+
+    env: eqx.AbstractVar[Any]
+    buffer: eqx.AbstractVar[AbstractBuffer]
+    warmup_steps: eqx.AbstractVar[Integer[Array, "*members"]]
+    batch_size: eqx.AbstractVar[int]
+    updates_per_step: eqx.AbstractVar[int]
+    update_period: eqx.AbstractVar[int]
+    _returns: eqx.AbstractVar[Float[Array, "..."]]
+    _key: eqx.AbstractVar[Key]
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.update_period * (self.buffer.num_envs or 1)
+
+    def _behaviour(self, env: Any) -> tuple[AbstractPolicy, Key]:
+        """The policy that collects in this iteration, and its key."""
+        policy = WarmingUp(self.agent, env, self._made.reached(self.warmup_steps))
+        return policy, split(self._key, 3)[1]
+
+    def _absorb(self, transitions: Transition, lockstep: bool) -> tuple[Self, Report]:
+        """Ends an iteration: stores its transitions `[update_period, envs]`, and learns."""
+        key, _, learn_key = split(self._key, 3)
+        returns, ended = jax.vmap(track_returns, (0, 1))(self._returns, transitions)
+        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), transitions)
+        run = replace(
+            self,
+            agent=self.agent.observe(flat),
+            buffer=self._store(flat if self.buffer.num_envs is None else transitions),
+            _returns=returns,
+            _key=key,
+            _made=self._made.add(self.steps_per_iteration),
+        )
+        run, updates, metrics = run._learn(learn_key, lockstep)
+        episodes = jnp.sum(flat.terminated | flat.truncated, dtype=jnp.int32)
+        return run, Report(episodes, ended.sum((0, 1)).mean(), updates, metrics)
+
+    def _store(self, transitions: Transition) -> AbstractBuffer:
+        if isinstance(self.agent, Team):
+            return eqx.filter_vmap(lambda b, x: b.extend(x))(self.buffer, by_agent(transitions))
+        return self.buffer.extend(transitions)
+
+    def _update(self, agent: Any, buffer: Any, key: Key, due: Flag | bool) -> tuple[Any, Any, Any]:
+        """One update if it is `due`: the new agent and buffer, and the metrics."""
+        if isinstance(agent, Team):
+            each = eqx.filter_vmap(lambda agent, buffer, key: self._update(agent, buffer, key, due))
+            agents, buffer, metrics = each(agent.agents, buffer, split(key, agent.num_agents))
+            return replace(agent, agents=agents), buffer, jax.tree.map(jnp.mean, metrics)
+        sample_key, update_key = split(key)
+        batch = buffer.sample(self.batch_size, key=sample_key, window=agent.window)
+        updated, info = agent.update(batch, key=update_key)
+        buffer = buffer.update_priorities(batch.ids, info.priorities, where=due)
+        return select(due, updated, agent), buffer, scalar_fields(info)
+
+    def _learn(self, key: Key, lockstep: bool) -> tuple[Self, Array, dict[str, Array]]:
+        """The iteration's updates, how many they were, and the sums of their metrics."""
+        due = self._made.reached(self.warmup_steps)
+        # The count is the same for all members, so the loop really is skipped during warm-up.
+        count = jnp.where(any_member(due), self.updates_per_step, 0)
+        gate = True if lockstep else due
+
+        def once(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            agent, buffer, sums, key = carry
+            key, update_key = split(key)
+            agent, buffer, metrics = self._update(agent, buffer, update_key, gate)
+            return agent, buffer, select(gate, jax.tree.map(jnp.add, sums, metrics), sums), key
+
+        names = eqx.filter_eval_shape(self._update, self.agent, self.buffer, key, gate)[2]
+        sums = {name: jnp.zeros((), default_float()) for name in names}
+        agent, buffer, sums, _ = loop(count, once, (self.agent, self.buffer, sums, key))
+        updates = jnp.where(due, jnp.int32(self.updates_per_step), 0)
+        return replace(self, agent=agent, buffer=buffer), updates, sums
+
+
+def team_shape(agent: Any) -> tuple[int, ...]:
+    return (agent.num_agents,) if isinstance(agent, Team) else ()
+
+
+def resumed(buffer: AbstractBuffer) -> AbstractBuffer:
+    """`buffer`, or a team's buffers, ready for the steps of new episodes."""
+    return eqx.filter_vmap(resumed)(buffer) if buffer.size.ndim else buffer._end_episodes()
+
+
+def check_parts(run: str, agent: Any, env: Any, buffer: Any, world: tuple[int, ...]) -> None:
+    """Checks that the parts of a `run` fit, given the agent axes of its `world`."""
+    refuse_list(agent, run)
+    refuse_list(buffer, run)
+    learner = agent.agents if isinstance(agent, Team) else agent
+    if not isinstance(learner, AbstractReplayAgent):
+        raise TypeError(
+            f"`agent` must be a replay agent such as `rl.DQN`, got {describe(learner)}."
+        )
+    if not isinstance(buffer, AbstractBuffer):
+        raise TypeError(
+            f"`buffer` must be a buffer such as `rl.ReplayBuffer`, got {describe(buffer)}."
+        )
+    check_single(agent, run)
+    team = team_shape(agent)
+    if not team == world == buffer.size.shape:
+        raise ValueError(
+            f"The agent axes must agree, but `agent` has {team}, the environment's observations "
+            f"{world} and `buffer` {buffer.size.shape}. A shared world takes `rl.Team(agents)` and "
+            "a stack of as many buffers; for a population, map the run with `eqx.filter_vmap`."
+        )
+    agent.check_spaces(env.observation_space, env.action_space)
+    agent = member(learner, 0) if team else agent
+    try:
+        conform(example_transition(env, agent), buffer._ring.example, "transition")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "The buffer cannot hold this run's transitions: build it from "
+            f"`rl.example_transition(env, agent)`. {error}"
+        ) from error
+    _check_stored_actions(buffer, env.action_space)
+    if not is_traced(buffer):
+        remedy = "build the run under `eqx.filter_jit`, which needs no copy, or lower `capacity`"
+        check_fits(2 * tree_bytes(buffer), "The buffer and the run's copy", remedy)
+    if buffer.capacity < agent.window * (buffer.num_envs or 1):
+        raise ValueError(
+            f"A `capacity` of {buffer.capacity} cannot hold a window of {agent.window} steps for "
+            f"each of {buffer.num_envs or 1} environments: raise it."
+        )
+
+
+def _check_stored_actions(buffer: AbstractBuffer, space: Any) -> None:
+    if isinstance(space, Discrete) and known_values(buffer.size).any():
+        actions = known_values(buffer._ring.items.action)
+        if (wrong := actions[(actions < 0) | (actions >= space.n)]).size:
+            raise ValueError(
+                f"The buffer holds the action {wrong[0]}, but the environment's are 0 to "
+                f"{space.n - 1}: renumber the recorded actions."
+            )

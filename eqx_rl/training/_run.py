@@ -1,0 +1,66 @@
+"""The interface between a run and the driver."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from ..core._counter import Counter
+from ..core._types import default_float
+
+
+@final
+class Report(eqx.Module):
+    """Sums over some stretch of a run, so that the reports of two stretches add leaf by leaf.
+
+    Attributes:
+        episodes: The number of episodes that ended.
+        total_return: The sum of their returns.
+        updates: The number of updates made.
+        metrics: For each scalar that the agent reports, its sum over those updates.
+    """
+
+    episodes: Int32[Array, "*members"]
+    total_return: Float[Array, "*members"]
+    updates: Int32[Array, "*members"]
+    metrics: dict[str, Float[Array, "*members"]]
+
+
+class AbstractRun(eqx.Module):
+    """Everything that training changes, as one module. `train` drives it.
+
+    Attributes:
+        agent: The agent as trained so far.
+        steps_per_iteration: The environment steps that one iteration makes.
+    """
+
+    agent: eqx.AbstractVar[Any]
+    steps_per_iteration: eqx.AbstractVar[int]
+    _made: eqx.AbstractVar[Counter]
+    _asked: eqx.AbstractVar[Counter]
+
+    @property
+    def population_shape(self) -> tuple[int, ...]:
+        """The leading member axes: `()` for one run."""
+        return self._made.words.shape[:-1]
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The environment steps that each member has made, as int64 on the host."""
+        return self._made.on_host()
+
+    def _in_lockstep(self) -> bool:
+        """Whether this population may be stepped with `lockstep=True`."""
+        return False
+
+
+def scalar_fields(info: Any) -> dict[str, Any]:
+    """The scalars in an agent's report of an update, by name."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): jnp.asarray(leaf, default_float())
+        for path, leaf in jax.tree.leaves_with_path(info)
+        if eqx.is_array(leaf) and leaf.shape == ()
+    }
