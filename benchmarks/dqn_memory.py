@@ -1,0 +1,36 @@
+"""The peak memory of `train(..., donate=True)` on a CPU, against the size of the run's arrays."""
+
+import resource
+import subprocess
+import sys
+
+import jax
+from contenders.dqn_ours import population
+
+import eqx_rl as rl
+
+
+def measure(capacity):
+    rl.use_cpu_cores()
+    runs = population(16, capacity)
+    own = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(runs))
+    for _ in range(2):
+        runs, _ = rl.train(runs, 8_000, progress=False, donate=True)
+    unit = 1 if sys.platform == "darwin" else 1024
+    print(own, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
+
+
+def in_new_process(capacity):
+    output = subprocess.check_output([sys.executable, __file__, str(capacity)], text=True)
+    return [int(word) / 2**20 for word in output.split()]
+
+
+if len(sys.argv) > 1:
+    measure(int(sys.argv[1]))
+else:
+    _, baseline = in_new_process(1_000)
+    print(f"Baseline, the same program with 1,000 slots: {baseline:.0f} MiB")
+    for capacity in (1_000_000, 5_000_000):
+        own, peak = in_new_process(capacity)
+        ratio = (peak - baseline) / own
+        print(f"{capacity:,} slots: arrays {own:.0f} MiB, peak {peak:.0f} MiB, ratio {ratio:.2f}")
