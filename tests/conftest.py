@@ -1,0 +1,38 @@
+import os
+
+import hypothesis
+import jax
+import jaxtyping
+import pytest
+
+import eqx_rl as rl
+
+rl.use_cpu_cores(int(os.environ.get("TEST_CPU_DEVICES", 2)))
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# GPUs multiply float32 matrices at lower precision by default; the expected values here are exact.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def without_type_checks():
+    """Lets input of the wrong type reach the library's own checks, as it does for users."""
+    jaxtyping.config.update("jaxtyping_disable", True)
+    yield
+    jaxtyping.config.update("jaxtyping_disable", False)
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of every function that XLA compiles during the test."""
+    names = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

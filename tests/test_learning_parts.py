@@ -1,0 +1,84 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import eqx_rl as rl
+
+
+def along(gradient):
+    return lambda model: (jnp.sum(model * gradient), None)
+
+
+@pytest.mark.parametrize(
+    ("updates", "count", "expected"), [(100, 0, 1), (100, 50, 0.55), (100, 1000, 0.1), (0, 0, 0.1)]
+)
+def test_linear_schedule(updates, count, expected):
+    assert rl.LinearSchedule(1, 0.1, updates)(count) == pytest.approx(expected)
+
+
+def test_members_may_differ_in_the_length_of_a_schedule():
+    values = jax.vmap(lambda updates: rl.LinearSchedule(1, 0, updates)(5))(jnp.array([10, 20]))
+    np.testing.assert_allclose(values, [0.5, 0.75])
+
+
+def test_learner_keeps_adams_moments():
+    learner = rl.Learner(jnp.zeros(()), learning_rate=0.1)
+    with jax.numpy_dtype_promotion("strict"):
+        learner, _ = learner.step(along(1.0))
+        learner, _ = learner.step(along(-1.0))
+    assert learner.model == pytest.approx(-0.094737, abs=2e-6) and learner.updates == 2
+
+
+def test_learner_follows_a_schedule_and_returns_the_aux():
+    schedule = rl.LinearSchedule(1, 0, 2)
+    learner = rl.Learner(jnp.zeros(()), learning_rate=schedule, optimizer=optax.sgd)
+    for _ in range(3):
+        learner, aux = learner.step(lambda model, slope: (slope * model, model), 2.0)
+    assert learner.model == aux == -3
+
+
+def test_each_member_clips_its_own_gradient():
+    def step(gradient):
+        learner = rl.Learner(jnp.zeros(2), learning_rate=1, optimizer=optax.sgd, max_grad_norm=1)
+        return learner.apply(gradient).model
+
+    moved = jax.vmap(step)(jnp.array([[3, 4], [0.3, 0.4], [0, 0]]))
+    np.testing.assert_allclose(moved, [[-0.6, -0.8], [-0.3, -0.4], [0, 0]], rtol=1e-6)
+
+
+def test_a_finished_optimizer_gets_the_right_form():
+    with pytest.raises(TypeError, match=r"optimizer=optax\.adam"):
+        rl.Learner(jnp.zeros(2), optimizer=optax.adam(0.1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"tau": 0.5}, [0.5, 1.25, 2.125, 3.0625]),
+        ({"period": 3}, [0, 0, 3, 3]),
+        ({"tau": 0.5, "period": 2}, [0, 1, 1, 2.5]),
+    ],
+)
+def test_target_tracks(settings, expected):
+    target, seen = rl.Target(jnp.zeros(()), **settings), []
+    for online in range(1, 5):
+        target = target.track(jnp.float32(online))
+        seen.append(float(target.model))
+    assert seen == expected
+
+
+def test_donating_a_learner_and_its_target_leaves_the_model_alone():
+    model = jnp.ones(3)
+    eqx.filter_jit(lambda x: x, donate="all")((rl.Learner(model), rl.Target(model)))
+    assert model.tolist() == [1, 1, 1]
+
+
+def test_an_injected_rate_follows_the_schedule():
+    optimizer, rate = optax.inject_hyperparams(optax.sgd), rl.LinearSchedule(1, 0, 1)
+    learner = rl.Learner(jnp.zeros(()), learning_rate=rate, optimizer=optimizer)
+    for _ in range(3):
+        learner, _ = learner.step(along(1.0))
+    assert learner.model == -1

@@ -1,0 +1,91 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+
+import eqx_rl as rl
+from eqx_rl.networks._conv import Conv
+
+from .helpers import KEY, keys
+
+
+def test_mlp_agrees_with_numpy():
+    mlp, x = rl.MLP(3, 2, hidden=(5,), key=KEY), np.array([1.0, -2, 3])
+    first, last = jax.tree.map(np.asarray, mlp.layers)
+    expected = np.maximum(x @ first.weight + first.bias, 0) @ last.weight.T + last.bias
+    np.testing.assert_allclose(mlp(x), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (4, 2), (8, 4)])
+def test_conv_agrees_with_lax(kernel, stride):
+    conv, image = Conv(2, 5, kernel, stride, key=KEY), jr.normal(KEY, (13, 17, 2))
+    expected = jax.lax.conv_general_dilated(
+        image[None],
+        conv.linear.weight.T.reshape(kernel, kernel, 2, 5),
+        (stride, stride),
+        "VALID",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    np.testing.assert_allclose(conv(image), expected[0] + conv.linear.bias[None, None], atol=1e-5)
+
+
+def test_encoder_joins_nested_parts_whatever_the_order_of_a_dict():
+    space = {"b": rl.Discrete(3), "a": (rl.Box(-9, 9, (2,)), rl.Box(0, 255, (), np.uint8))}
+    encoder = rl.Encoder(space, key=KEY)
+    a = (np.array([1.0, 2.0]), np.uint8(51))
+    for obs in ({"b": 2, "a": a}, {"a": a, "b": 2}):
+        np.testing.assert_allclose(encoder(obs), [1, 2, 0.2, 0, 0, 1], rtol=1e-6)
+    assert encoder.size == 6
+
+
+@pytest.mark.parametrize(("shape", "size"), [((10, 10, 4), 1024), ((84, 84, 4), 3136)])
+def test_images_are_convolved_and_bytes_scaled(shape, size):
+    encoders = [rl.Encoder(rl.Box(0, *x), key=KEY) for x in [(255, shape, np.uint8), (1, shape)]]
+    features = eqx.filter_jit(encoders[0])(np.full(shape, 255, np.uint8))
+    assert features.shape == (size,) == (encoders[0].size,)
+    np.testing.assert_allclose(features, eqx.filter_jit(encoders[1])(np.ones(shape)), atol=1e-5)
+
+
+def test_dueling_values_average_to_the_state_value():
+    network = rl.QNetwork(rl.Box(0, 1, (2,)), rl.Discrete(3), dueling=True, key=KEY)
+    value, *advantages = network.mlp(jnp.ones(2))
+    q_values = network(jnp.ones(2))
+    assert q_values.mean() == pytest.approx(float(value), abs=1e-6)
+    np.testing.assert_allclose(np.diff(q_values), np.diff(advantages), atol=1e-6)
+
+
+def test_members_start_with_different_weights():
+    def values(key):
+        return rl.QNetwork(rl.Discrete(4), rl.Discrete(2), hidden=(8,), key=key)(1)
+
+    assert len(np.unique(jax.vmap(values)(keys(3)))) == 6
+
+
+@pytest.mark.parametrize(
+    ("obs", "message"),
+    [
+        ({"x": np.zeros(3)}, r"obs\['x'\]` has shape \(3,\), but \(2,\)"),
+        ({"y": np.zeros(2)}, r"keys \['y'\].*keys \['x'\]"),
+    ],
+)
+def test_an_observation_that_does_not_fit_is_named(obs, message):
+    with pytest.raises(ValueError, match=message):
+        rl.QNetwork({"x": rl.Box(0, 1, (2,))}, rl.Discrete(2), key=KEY)(obs)
+
+
+def test_bad_networks_are_refused():
+    box = rl.Box(0, 1, (2,))
+    with pytest.raises(TypeError, match=r"DQN.*`Discrete` action space, got a continuous"):
+        rl.QNetwork(box, box, key=KEY)
+    with pytest.raises(ValueError, match="`hidden` must be at least 1"):
+        rl.QNetwork(box, rl.Discrete(2), hidden=(8, 0), key=KEY)
+    with pytest.raises(TypeError, match="Expected a space"):
+        rl.QNetwork(4, rl.Discrete(2), key=KEY)
+
+
+def test_stacks_of_large_frames_are_read_as_channels_first():
+    image = jr.uniform(KEY, (40, 44, 2))
+    first, last = (rl.Encoder(rl.Box(0, 1, s), key=KEY) for s in [(2, 40, 44), image.shape])
+    np.testing.assert_allclose(first(jnp.moveaxis(image, -1, 0)), last(image), atol=1e-6)

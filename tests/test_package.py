@@ -1,0 +1,38 @@
+import ast
+
+import pytest
+
+from .helpers import ROOT, run_code
+
+LAYERS = [
+    {"core"},
+    {"buffers", "networks", "losses", "envs"},
+    {"planners"},
+    {"agents"},
+    {"training"},
+    {"reporting"},
+    {"presets"},
+]
+HEIGHT = {folder: height for height, layer in enumerate(LAYERS) for folder in layer}
+
+
+@pytest.mark.parametrize("folder", sorted(p.parent.name for p in ROOT.glob("eqx_rl/*/__init__.py")))
+def test_imports_point_down(folder):
+    for path in (ROOT / "eqx_rl" / folder).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level > 0 or not node.module.startswith("eqx_rl"), path
+                if node.level == 2:
+                    assert HEIGHT[node.module.split(".")[0]] < HEIGHT[folder], (path, node.module)
+
+
+def test_import_starts_no_backend_and_loads_no_heavy_library():
+    output = run_code("""
+        import sys
+        import eqx_rl as rl
+        print(sorted({"gymnax", "gymnasium", "distrax", "matplotlib"} & set(sys.modules)))
+        rl.use_cpu_cores(3)
+        import jax
+        print(len(jax.devices("cpu")))
+    """)
+    assert output.split() == ["[]", "3"]

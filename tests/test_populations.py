@@ -1,0 +1,128 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqx_rl as rl
+from eqx_rl.training._devices import Layout
+from eqx_rl.training._engine import _go_in_turn
+
+from .helpers import KEY, Count, assert_close, differ, dqn_run, keys, python, run_code, train
+
+
+def make(key, learning_rate, gravity, warmup_steps):
+    env = rl.GymnaxEnv("CartPole-v1", params={"gravity": gravity})
+    return dqn_run(key, env, learning_rate=learning_rate, warmup_steps=warmup_steps)
+
+
+@pytest.mark.parametrize("shape", [(4,), (5,), (3, 2)])
+def test_members_match_the_same_runs_trained_alone(shape):
+    n = np.prod(shape)
+    settings = keys(n), jnp.linspace(1e-3, 1e-2, n), jnp.linspace(5, 15, n), 8 + 4 * jnp.arange(n)
+    population = make
+    for _ in shape:
+        population = eqx.filter_vmap(population)
+    runs = population(*(x.reshape(shape) for x in settings))
+    runs, history = train(runs, 120, records=4, donate=True)
+    assert runs.population_shape == shape and history.episode_return.shape == (*shape, 4)
+    returns = rl.evaluate(runs.agent, runs.env, episodes=3, key=KEY, env_per_member=True)
+    for i, index in enumerate(np.ndindex(shape)):
+        alone, own_history = train(make(*(x[i] for x in settings)), 120, records=4)
+        assert_close(rl.member(runs, index), alone)
+        assert_close(history.episode_return[index], own_history.episode_return)
+        assert_close(returns[index], rl.evaluate(alone.agent, alone.env, episodes=3, key=KEY))
+    assert differ(rl.member(runs.buffer, 0), rl.member(runs.buffer, 1))
+    if shape == (4,):
+        assert len(runs.agent.gamma.sharding.device_set) == len(jax.devices())
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_other_numbers_of_devices(devices):
+    test = f"{__file__}::test_members_match_the_same_runs_trained_alone"
+    output = python("-m", "pytest", "-q", test, TEST_CPU_DEVICES=str(devices), JAX_PLATFORMS="cpu")
+    assert "3 passed" in output
+
+
+def test_runs_of_different_ages_train_together():
+    young, old = dqn_run(KEY), train(dqn_run(KEY), 40)[0]
+    both, history = train(rl.stack([young, old]), 24)
+    assert history.steps[:, -1].tolist() == [24, 64]
+    assert_close(rl.member(both, 0), train(young, 24)[0])
+    assert_close(rl.member(both, 1), train(old, 24)[0])
+
+
+def test_asking_for_devices_too_late_says_so():
+    with pytest.raises(RuntimeError, match="first"):
+        rl.use_cpu_cores(7)
+
+
+def test_evaluate_sums_exactly_one_episode():
+    returns = rl.evaluate(lambda obs, key: 0, Count(3, reward=2), episodes=5.0, key=KEY)
+    assert returns.tolist() == [6] * 5
+
+
+def test_evaluate_gives_members_the_same_episodes_and_does_not_explore():
+    env = rl.GymnaxEnv("CartPole-v1")
+    agent = dqn_run(KEY).agent
+    agents = rl.stack([agent] * 3)
+    greedy = rl.evaluate(lambda obs, key: agent.q_network(obs).argmax(), env, episodes=16, key=KEY)
+    assert len(np.unique(greedy)) > 1
+    for evaluate in (rl.evaluate, eqx.filter_jit(rl.evaluate)):
+        assert evaluate(agents, env, episodes=16, key=KEY).tolist() == [greedy.tolist()] * 3
+
+
+def test_evaluate_does_not_hang_on_an_endless_episode():
+    with pytest.raises(RuntimeError, match="TimeLimit"):
+        rl.evaluate(lambda obs, key: 0, Count(10**9), episodes=1, key=KEY)
+
+
+def test_everything_works_in_float64():
+    output = run_code(
+        """
+        import eqx_rl as rl
+        rl.use_cpu_cores(2)
+        import equinox as eqx
+        from tests.helpers import KEY, Count, dqn_run, keys, train
+
+        for name in ["Pendulum-v1", "MountainCarContinuous-v0", "MountainCar-v0", "Acrobot-v1"]:
+            rl.check_env(rl.GymnaxEnv(name), steps=5)
+        for env in [rl.GymnaxEnv("CartPole-v1"), rl.TimeLimit(Count(), 2)]:
+            runs, history = train(eqx.filter_vmap(lambda key: dqn_run(key, env))(keys(3)), 100)
+            returns = rl.evaluate(runs.agent, env, episodes=2, key=KEY)
+            weight = runs.agent.q_network.mlp.layers[0].weight
+            print(returns.dtype, weight.dtype, history.diverged.any(), (returns > 0).all())
+        """,
+        JAX_ENABLE_X64="1",
+    )
+    assert output.splitlines() == ["float64 float64 False True"] * 2
+
+
+def test_a_diverged_member_that_never_finishes_spoils_no_other_evaluation():
+    class Race(Count):
+        action_space = property(lambda self: rl.Box(1, 2, (1,)))
+
+        def step(self, state, action, *, key):
+            return state + action, rl.Step(state, 1.0, state[0] > 3, False)
+
+    spaces = Race().observation_space, Race().action_space
+    actor = rl.DeterministicActor(*spaces, hidden=(), key=KEY)
+    agent = rl.TD3(actor, rl.CriticEnsemble(*spaces, hidden=(), key=KEY))
+    broken = eqx.tree_at(lambda a: a.actor.mlp.layers[0].bias, agent, jnp.array([jnp.nan]))
+    returns = rl.evaluate(rl.stack([agent, broken]), Race(), episodes=1, key=KEY, max_steps=50)
+    assert returns[0, 0] > 1 and np.isnan(returns[1, 0])
+
+
+def test_a_population_of_environments_points_to_env_per_member():
+    envs = rl.stack([rl.GymnaxEnv("CartPole-v1")] * 2)
+    with pytest.raises(ValueError, match="env_per_member=True"):
+        rl.evaluate(lambda obs, key: 0, envs, episodes=1, key=KEY)
+
+
+def test_large_agents_that_go_in_turn_match_themselves_alone():
+    def make(key):
+        return rl.presets.dqn(Count(), hidden=(300, 300), capacity=64, warmup_steps=16, key=key)
+
+    runs = eqx.filter_jit(eqx.filter_vmap(make))(keys(3))
+    assert _go_in_turn(runs, Layout.of((3,))) == (jax.default_backend() == "cpu")
+    assert_close(rl.member(train(runs, 32)[0], 2), train(make(keys(3)[2]), 32)[0])

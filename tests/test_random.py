@@ -1,0 +1,44 @@
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+
+from eqx_rl.core._random import below, fused, split
+
+from .helpers import assert_same, keys
+
+
+@pytest.mark.parametrize("key", [jr.key(7), jr.PRNGKey(8), jr.key(9, impl="rbg")])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key: jr.normal(key, (3, 5)),
+        lambda key: jr.randint(key, (7,), 0, 1000),
+        lambda key: jr.bits(key, (4,), jnp.uint8),
+        lambda key: jr.uniform(jr.fold_in(jr.split(key, 3)[2], 11)),
+    ],
+)
+def test_fused_keys_give_the_bits_of_jax(key, draw):
+    assert_same(draw(fused(key)), draw(key))
+
+
+def test_split_gives_the_keys_of_jax():
+    assert_same(
+        jax.vmap(lambda key: split(key, (2, 3)))(keys(4)),
+        jax.vmap(lambda key: jr.split(key, (2, 3)))(keys(4)),
+    )
+
+
+def test_results_follow_jax_into_its_other_modes():
+    with jax.enable_x64(True):
+        assert_same(jr.uniform(fused(jr.key(1)), (3,)), jr.uniform(jr.key(1), (3,)))
+    with jax.threefry_partitionable(False):
+        assert_same(split(jr.key(1), 3), jr.split(jr.key(1), 3))
+
+
+@pytest.mark.parametrize("key", [jr.key(7), jr.key(9, impl="rbg")])
+@pytest.mark.parametrize("n", [3, 3 * 2**20, 3 * 2**28])
+def test_below_is_uniform(key, n):
+    thirds = np.bincount(below(key, n, (100_000,)) // (n // 3)) / 100_000
+    np.testing.assert_allclose(thirds, [1 / 3] * 3, atol=0.008)
