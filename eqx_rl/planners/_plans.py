@@ -87,7 +87,12 @@ class GaussianPlan(AbstractPlan):
         return replace(self, mean=_shifted(self.mean), std=jnp.copy(self._first_std), _kept=kept)
 
     def _sample(self, count: int, key: Key) -> Array:
-        return self._perturb(jr.normal(fused(key), (*self.mean.shape, count), self.mean.dtype))
+        """Mirrored pairs, which halves the cost of the noise."""
+        half = jr.normal(fused(key), (self.mean.size, -(-count // 2)), self.mean.dtype)
+        # A division by 1 that XLA cannot remove. Without it, each reader computes the noise anew.
+        half = half / jnp.where(self.std.reshape(-1, 1) >= 0, 1, 2).astype(half.dtype)
+        noise = jnp.concatenate([half, -half], axis=1)[:, :count]
+        return self._perturb(noise.reshape(*self.mean.shape, count))
 
     def _perturb(self, noise: Array) -> Array:
         raw = self.mean[..., None] + self.std[..., None] * noise
