@@ -1,7 +1,12 @@
 """Reinforcement-learning components as Equinox modules. Use it as `import eqx_rl as rl`."""
 
 from . import presets as presets
-from .agents._base import AbstractAgent as AbstractAgent, AbstractReplayAgent as AbstractReplayAgent
+from .agents._apg import APG as APG
+from .agents._base import (
+    AbstractAgent as AbstractAgent,
+    AbstractOnPolicyAgent as AbstractOnPolicyAgent,
+    AbstractReplayAgent as AbstractReplayAgent,
+)
 from .agents._bootstrapped_dqn import BootstrappedDQN as BootstrappedDQN
 from .agents._categorical_dqn import CategoricalDQN as CategoricalDQN
 from .agents._dqn import DQN as DQN
@@ -9,8 +14,11 @@ from .agents._exploration import epsilon_greedy as epsilon_greedy
 from .agents._learned_model import DynamicsEnsemble as DynamicsEnsemble
 from .agents._normalized import Normalized as Normalized
 from .agents._pets import PETS as PETS
+from .agents._ppo import PPO as PPO
+from .agents._pqn import PQN as PQN
 from .agents._quantile_dqn import QuantileDQN as QuantileDQN
 from .agents._sac import SAC as SAC
+from .agents._shac import SHAC as SHAC
 from .agents._td3 import TD3 as TD3
 from .agents._team import Team as Team
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
@@ -18,32 +26,41 @@ from .buffers._uniform import ReplayBuffer as ReplayBuffer
 from .core._data import Batch as Batch, Step as Step, Transition as Transition
 from .core._env import AbstractEnv as AbstractEnv
 from .core._learner import Learner as Learner
-from .core._policy import AbstractPolicy as AbstractPolicy
+from .core._policy import AbstractPolicy as AbstractPolicy, OpenLoop as OpenLoop
 from .core._population import member as member, stack as stack
-from .core._rollout import example_transition as example_transition, rollout as rollout
+from .core._rollout import (
+    Carry as Carry,
+    example_transition as example_transition,
+    rollout as rollout,
+)
 from .core._schedules import LinearSchedule as LinearSchedule
 from .core._spaces import Box as Box, Discrete as Discrete, Masked as Masked
 from .core._target import Target as Target
 from .core._tree import scan as scan
+from .envs._brax import BraxEnv as BraxEnv
 from .envs._check import check_env as check_env
 from .envs._gymnasium import GymnasiumEnv as GymnasiumEnv
 from .envs._gymnax import GymnaxEnv as GymnaxEnv
 from .envs._observe_state import ObserveState as ObserveState
+from .envs._render import render as render
 from .envs._time_limit import TimeLimit as TimeLimit
 from .losses._distributional import (
     categorical_loss as categorical_loss,
     quantile_loss as quantile_loss,
 )
+from .losses._lambda_returns import lambda_returns as lambda_returns
 from .losses._n_step import n_step as n_step
 from .losses._td import double_q_value as double_q_value, td_loss as td_loss, td_target as td_target
 from .networks._actors import (
     DeterministicActor as DeterministicActor,
     GaussianActor as GaussianActor,
 )
+from .networks._categorical_actor import CategoricalActor as CategoricalActor
 from .networks._critics import CriticEnsemble as CriticEnsemble
 from .networks._encoder import Encoder as Encoder
 from .networks._mlp import MLP as MLP
 from .networks._q_network import QNetwork as QNetwork
+from .networks._value_network import ValueNetwork as ValueNetwork
 from .planners._cem import CEM as CEM
 from .planners._icem import iCEM as iCEM
 from .planners._mpc import MPC as MPC
@@ -54,4 +71,5 @@ from .training._evaluate import evaluate as evaluate
 from .training._gymnasium_run import GymnasiumRun as GymnasiumRun
 from .training._history import History as History
 from .training._off_policy import OffPolicyRun as OffPolicyRun
+from .training._on_policy import OnPolicyRun as OnPolicyRun
 from .training._train import train as train

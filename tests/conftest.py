@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -11,9 +12,20 @@ rl.use_cpu_cores(int(os.environ.get("TEST_CPU_DEVICES", 2)))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # GPUs multiply float32 matrices at lower precision by default; the expected values here are exact.
 jax.config.update("jax_default_matmul_precision", "highest")
+# Most of the suite's time goes to tracing and compiling programs that then run for a moment.
+jax.config.update("jax_disable_most_optimizations", True)
+gc.set_threshold(50_000, 20, 100)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def optimized():
+    """Compiles as for users, for a test that spends its time running."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

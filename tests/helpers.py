@@ -37,6 +37,19 @@ def assert_close(a, b, tolerance=1e-4):
         np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance, strict=True)
 
 
+def assert_slopes(f, *point, step, tolerance=0.01):
+    """Checks the gradient for each argument against a central difference along it."""
+    point = [jnp.asarray(x, jnp.float32) for x in point]
+    both = jax.jit(jax.value_and_grad(f, range(len(point))))
+    for i, gradient in enumerate(both(*point)[1]):
+        norm = jnp.sqrt((gradient**2).sum())
+        above, below = (
+            both(*point[:i], point[i] + sign * step * gradient / norm, *point[i + 1 :])[0]
+            for sign in (1, -1)
+        )
+        np.testing.assert_allclose((above - below) / (2 * step), norm, tolerance, equal_nan=False)
+
+
 def differ(a, b):
     return any(not np.array_equal(x, y) for x, y in zip(arrays(a), arrays(b), strict=True))
 
@@ -83,6 +96,45 @@ class Count(rl.AbstractEnv):
         done = state[0] >= self.length
         flags = (False, done) if self.truncates else (done, False)
         return state, rl.Step(state, self.reward, *flags)
+
+
+class Aim(rl.AbstractEnv):
+    """Shows a target in [1, 3], and charges the distance of one action from it."""
+
+    observation_space = property(lambda self: rl.Box(1, 3, (1,)))
+    action_space = property(lambda self: rl.Box(0, 5, (1,)))
+
+    def reset(self, *, key):
+        target = self.observation_space.sample(key=key)
+        return target, target
+
+    def step(self, state, action, *, key):
+        return state, rl.Step(state, -abs(action - state)[0], True, False)
+
+
+class Lock(rl.AbstractEnv):
+    """Pays 1 for three right digits in a row, and 0.1 for giving up.
+
+    One of the three actions is illegal at each step. It would pay 3, so an agent that takes it, or
+    bootstraps from it, shows.
+    """
+
+    action_space = property(lambda self: rl.Discrete(3))
+
+    @property
+    def observation_space(self):
+        return rl.Masked({"digit": rl.Discrete(4)}, rl.Box(False, True, (3,), bool))
+
+    def observe(self, digit):
+        return rl.Masked({"digit": digit}, jnp.arange(3) != digit % 3)
+
+    def reset(self, *, key):
+        return 0, self.observe(0)
+
+    def step(self, state, action, *, key):
+        right, illegal = action == (state + 1) % 3, action == state
+        reward = jnp.where(illegal, 3, jnp.where(right, state == 2, 0.1))
+        return state + 1, rl.Step(self.observe(state + 1), reward, ~right | (state == 2), False)
 
 
 class Table(eqx.Module):

@@ -9,7 +9,7 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, assert_same, keys, train
+from .helpers import KEY, Aim, Lock, assert_same, keys, train
 
 SMALL = {"hidden": (32,), "capacity": 2000, "batch_size": 32, "warmup_steps": 100, "num_envs": 2}
 DISCRETE = {
@@ -24,45 +24,6 @@ CONTINUOUS = {
     "droq": {"updates_per_step": 2, "actor_period": 2},
     "td3": {"exploration_noise": 0.3},
 }
-
-
-class Aim(rl.AbstractEnv):
-    """Shows a target in [1, 3], and charges the distance of one action from it."""
-
-    observation_space = property(lambda self: rl.Box(1, 3, (1,)))
-    action_space = property(lambda self: rl.Box(0, 5, (1,)))
-
-    def reset(self, *, key):
-        target = self.observation_space.sample(key=key)
-        return target, target
-
-    def step(self, state, action, *, key):
-        return state, rl.Step(state, -abs(action - state)[0], True, False)
-
-
-class Lock(rl.AbstractEnv):
-    """Pays 1 for three right digits in a row, and 0.1 for giving up.
-
-    One of the three actions is illegal at each step. It would pay 3, so an agent that takes it, or
-    bootstraps from it, shows.
-    """
-
-    action_space = property(lambda self: rl.Discrete(3))
-
-    @property
-    def observation_space(self):
-        return rl.Masked({"digit": rl.Discrete(4)}, rl.Box(False, True, (3,), bool))
-
-    def observe(self, digit):
-        return rl.Masked({"digit": digit}, jnp.arange(3) != digit % 3)
-
-    def reset(self, *, key):
-        return 0, self.observe(0)
-
-    def step(self, state, action, *, key):
-        right, illegal = action == (state + 1) % 3, action == state
-        reward = jnp.where(illegal, 3, jnp.where(right, state == 2, 0.1))
-        return state + 1, rl.Step(self.observe(state + 1), reward, ~right | (state == 2), False)
 
 
 @pytest.mark.parametrize("name", DISCRETE)
@@ -124,7 +85,7 @@ def test_a_continuous_task_is_refused(name):
         getattr(rl.presets, name)(rl.GymnaxEnv("Pendulum-v1"), key=KEY)
 
 
-def test_dqn_learns_cartpole():
+def test_dqn_learns_cartpole(optimized):
     env = rl.GymnaxEnv("CartPole-v1")
     make = eqx.filter_jit(eqx.filter_vmap(lambda key: rl.presets.dqn(env, key=key)))
     runs, _ = train(make(keys(4)), 40_000)

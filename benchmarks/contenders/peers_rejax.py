@@ -1,4 +1,4 @@
-"""The DQN and SAC workloads in rejax, without its evaluations and with one device for each core."""
+"""The workloads in rejax, without its evaluations and with one device for each core."""
 
 from harness import serve, spread, use_all_cores
 
@@ -36,8 +36,21 @@ def sac():
     )
 
 
+def ppo():
+    return rejax.PPO.create(
+        env="CartPole-v1",
+        agent_kwargs={"activation": "relu"},
+        num_envs=32,
+        num_steps=32,
+        num_epochs=4,
+        num_minibatches=8,
+        learning_rate=1e-3,
+        max_grad_norm=0.5,
+    )
+
+
 def setup(name, members, iterations, devices=None, **settings):
-    algorithm = {"dqn": dqn, "sac": sac}[name](**settings)
+    algorithm = {"dqn": dqn, "sac": sac, "ppo": ppo}[name](**settings)
     state = spread(algorithm.init_state, members, devices)(jr.split(jr.PRNGKey(0), members))
     state = jax.tree.map(lambda x: x.astype(x.dtype), state)  # Weak types would compile twice.
 

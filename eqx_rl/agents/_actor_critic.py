@@ -2,7 +2,6 @@
 
 import abc
 import functools
-from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
@@ -12,10 +11,9 @@ import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
 from ..core._data import Batch, Transition, windows_of
-from ..core._learner import Learner, Optimizer
+from ..core._learner import Learner
 from ..core._policy import check_single
 from ..core._random import split
-from ..core._schedules import Schedule, value_at
 from ..core._spaces import continuous_actions, zeros
 from ..core._structure import conform
 from ..core._target import Target
@@ -24,6 +22,7 @@ from ..core._types import Coefficient, Key, Leaf, Obs, Scalar, Self, Space
 from ..losses._n_step import n_steps_of
 from ..losses._td import td_target
 from ._base import AbstractReplayAgent
+from ._descent import AbstractDescending
 
 
 @final
@@ -41,7 +40,7 @@ class CriticInfo(eqx.Module):
     q_value: Float[Array, "*members"]
 
 
-class AbstractActorCritic(AbstractReplayAgent):
+class AbstractActorCritic(AbstractReplayAgent, AbstractDescending):
     """Critics that learn n-step targets at every update, and an actor that learns less often.
 
     A subclass says what an observation is worth in a target, and how its actor learns.
@@ -51,8 +50,6 @@ class AbstractActorCritic(AbstractReplayAgent):
     _critics: eqx.AbstractVar[Learner]
     _target: eqx.AbstractVar[Target]
     _since_actor: eqx.AbstractVar[Integer[Array, "*members"]]
-    learning_rate: eqx.AbstractVar[Schedule]
-    max_grad_norm: eqx.AbstractVar[Coefficient | None]
     gamma: eqx.AbstractVar[Coefficient]
     actor_period: eqx.AbstractVar[Integer[Array, "*members"]]
     n_steps: eqx.AbstractVar[tuple[int, ...]]
@@ -86,10 +83,6 @@ class AbstractActorCritic(AbstractReplayAgent):
     def updates(self) -> Leaf:
         """The number of updates of the critics."""
         return self._critics.updates
-
-    @property
-    def population_shape(self) -> tuple[int, ...]:
-        return self.updates.shape
 
     @property
     def window(self) -> int:
@@ -147,14 +140,6 @@ class AbstractActorCritic(AbstractReplayAgent):
         windows, mask = windows_of(batch, 1)
         return jax.tree.map(lambda x: x[:, 0], windows.obs), split(key, len(mask))
 
-    def _descend(self, learner: Learner, loss: Callable[..., Any]) -> tuple[Learner, Any]:
-        """One step of a learner from `bare_learner`, with this agent's coefficients."""
-        rate = value_at(self.learning_rate, self.updates)
-        learner, aux = replace(learner, learning_rate=rate, max_grad_norm=self.max_grad_norm).step(
-            loss
-        )
-        return replace(learner, learning_rate=None, max_grad_norm=None), aux
-
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         continuous_actions(action_space, type(self).__name__)
         obs, action, key = zeros(observation_space), zeros(action_space), jr.key(0)
@@ -164,16 +149,3 @@ class AbstractActorCritic(AbstractReplayAgent):
             self.critics(obs, action, key=key)
 
         jax.eval_shape(try_out)
-
-
-def bare_learner(model: Any, optimizer: Optimizer) -> Learner:
-    """A learner without a rate of its own: the agent's one `learning_rate` serves all its parts."""
-    return replace(Learner(model, optimizer=optimizer), learning_rate=None)
-
-
-def check_method(module: Any, method: str, name: str, example: str) -> None:
-    if not callable(getattr(module, method, None)):
-        raise TypeError(
-            f"`{name}` must have a method `{method}`, as `{example}` does, got a "
-            f"{type(module).__name__}."
-        )

@@ -1,13 +1,17 @@
 """The interfaces of agents."""
 
 import abc
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import equinox as eqx
 
 from ..core._data import Batch, Transition
 from ..core._policy import AbstractPolicy, check_single
 from ..core._types import Action, Key, Obs, Self, Space
+
+Collect: TypeAlias = Callable[[Any], tuple[Transition, Any]]
+"""From a policy to its transitions `[steps, envs]` and anything else, differentiably."""
 
 
 class AbstractAgent(AbstractPolicy):
@@ -55,3 +59,33 @@ class AbstractReplayAgent(AbstractAgent):
         Returns the new agent and a module or named tuple that reports on the update. Its field
         `priorities` is `[batch]`, and `train` records the means of its scalar fields.
         """
+
+
+class AbstractOnPolicyAgent(AbstractAgent):
+    """An agent that learns from the steps that it has just taken."""
+
+    @abc.abstractmethod
+    def update(self, transitions: Transition, *, key: Key) -> tuple[Self, Any]:
+        """Learns from consecutive steps of several environments, with leading axes `[steps, envs]`.
+
+        Returns the new agent and a report, of whose scalar fields `train` records the means.
+        """
+
+
+class AbstractPathwiseAgent(AbstractAgent):
+    """An agent that learns by differentiating through the environment."""
+
+    @abc.abstractmethod
+    def update(self, collect: Collect, *, key: Key) -> tuple[Self, Any, Any]:
+        """Calls `collect(policy) -> (transitions, rest)` once, and learns from its gradient.
+
+        Returns the new agent, a report, and `rest`, which is typically the rollouts' carry.
+        """
+
+
+def check_method(module: Any, method: str, name: str, example: str) -> None:
+    if not callable(getattr(module, method, None)):
+        raise TypeError(
+            f"`{name}` must have a method `{method}`, as `{example}` does, got a "
+            f"{type(module).__name__}."
+        )

@@ -16,12 +16,13 @@ from ..core._spaces import zeros
 from ..core._structure import conform, describe
 from ..core._tree import copy, replace
 from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Space, Tree
-from ._base import AbstractReplayAgent
+from ._base import AbstractAgent
+from ._team import Team
 
 
 @final
-class Normalized(AbstractReplayAgent):
-    """Any replay agent, shown observations of mean 0 and variance 1.
+class Normalized(AbstractAgent):
+    """Any agent, shown observations of mean 0 and variance 1.
 
     The statistics are those of all steps passed to `observe`, which a run calls with each step it
     collects; replay does not change them. The buffer keeps raw observations. Only floating-point
@@ -34,15 +35,15 @@ class Normalized(AbstractReplayAgent):
         clip: Normalised values are kept within `[-clip, clip]`.
     """
 
-    agent: AbstractReplayAgent
+    agent: AbstractAgent
     clip: Coefficient
     _moments: tuple[Moments | None, ...]
     _leaves: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
     _structure: Any = eqx.field(static=True)
 
     def __init__(self, agent: Any, observation_space: Space, *, clip: Number = 10.0):
-        if not isinstance(agent, AbstractReplayAgent):
-            raise TypeError(f"`agent` must be a replay agent, got {describe(agent)}.")
+        if not isinstance(agent, AbstractAgent):
+            raise TypeError(f"`agent` must be an agent, got {describe(agent)}.")
         check_single(agent, "Normalized")
         self.agent = copy(agent)
         self.clip = as_coefficient(clip, "clip")
@@ -64,10 +65,6 @@ class Normalized(AbstractReplayAgent):
     @property
     def population_shape(self) -> tuple[int, ...]:
         return self.agent.population_shape
-
-    @property
-    def window(self) -> int:
-        return self.agent.window
 
     def _flatten(self, obs: Obs, leading: tuple[int, ...]) -> list[Array]:
         expected = self._structure.unflatten(self._leaves)
@@ -104,11 +101,31 @@ class Normalized(AbstractReplayAgent):
         agent = self.agent.observe(self._normalize_steps(transitions))
         return replace(self, agent=agent, _moments=moments)
 
-    def update(self, batch: Batch, *, key: Key) -> tuple["Normalized", Any]:
-        batch = replace(batch, items=self._normalize_steps(batch.items))
-        agent, info = self.agent.update(batch, key=key)
-        return replace(self, agent=agent), info
+    def update(self, experience: Any, *, key: Key) -> tuple[Any, ...]:
+        """The `update` of the agent inside, given what that takes with raw observations."""
+        inner: Any = self.agent
+        agent, *results = inner.update(self._normalize_experience(experience), key=key)
+        return replace(self, agent=agent), *results
+
+    def _normalize_experience(self, experience: Any) -> Any:
+        if isinstance(experience, Batch):
+            return replace(experience, items=self._normalize_steps(experience.items))
+        if isinstance(experience, Transition):
+            return self._normalize_steps(experience)
+
+        def collect(agent: AbstractAgent) -> tuple[Transition, Any]:
+            transitions, rest = experience(replace(self, agent=agent))
+            return self._normalize_steps(transitions), rest
+
+        return collect
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         self._flatten(zeros(observation_space), ())
         self.agent.check_spaces(observation_space, action_space)
+
+
+def innermost(agent: Any) -> Any:
+    """The agent, or stack of agents, that does the learning inside any wrappers."""
+    if isinstance(agent, Team):
+        return innermost(agent.agents)
+    return innermost(agent.agent) if isinstance(agent, Normalized) else agent

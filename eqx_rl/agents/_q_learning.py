@@ -7,7 +7,6 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.random as jr
 from jaxtyping import Array, Float
 
 from ..core._data import Batch, Transition, windows_of
@@ -15,7 +14,7 @@ from ..core._learner import Learner
 from ..core._policy import check_single
 from ..core._random import split
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
-from ..core._spaces import num_actions, unmask, zeros
+from ..core._spaces import check_mask, num_actions, unmask, zeros
 from ..core._target import Target
 from ..core._tree import replace
 from ..core._types import Action, Coefficient, Extras, Key, Leaf, Memory, Obs, Scalar, Self, Space
@@ -160,20 +159,18 @@ class AbstractQAgent(AbstractReplayAgent):
         return loss, self._value(output)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
-        actions = num_actions(action_space, type(self).__name__)
-        obs = zeros(observation_space)
-        values = eqx.filter_eval_shape(self._outputs, self.q_network, inputs(obs), jr.key(0))
-        if values.shape[0] != actions:
-            raise ValueError(
-                f"`q_network` values {values.shape[0]} actions, but the environment has {actions}: "
-                "build it from `env.action_space`."
-            )
-        legal = unmask(obs)[1]
-        if legal is not None and (legal.shape, legal.dtype) != ((actions,), bool):
-            raise ValueError(
-                f"The space of `legal` must be `rl.Box(False, True, ({actions},), bool)`, got one "
-                f"of shape {legal.shape} and dtype {legal.dtype}."
-            )
+        check_q_values(self, observation_space, action_space)
+
+
+def check_q_values(agent: Any, observation_space: Space, action_space: Space) -> None:
+    actions, obs = num_actions(action_space, type(agent).__name__), zeros(observation_space)
+    values = jax.eval_shape(lambda: agent.q_values(obs))
+    if len(values) != actions:
+        raise ValueError(
+            f"`q_network` values {len(values)} actions, but the environment has {actions}: build "
+            "it from `env.action_space`."
+        )
+    check_mask(obs, actions)
 
 
 def inputs(obs: Obs) -> Obs:

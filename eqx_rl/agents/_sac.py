@@ -19,7 +19,9 @@ from ..core._target import Target
 from ..core._tree import replace
 from ..core._types import Action, Coefficient, Count, Extras, Key, Memory, Number, Obs, Scalar
 from ..networks._actors import GaussianActor
-from ._actor_critic import AbstractActorCritic, bare_learner, check_method
+from ._actor_critic import AbstractActorCritic
+from ._base import check_method
+from ._descent import bare_learner
 
 
 @final

@@ -17,7 +17,9 @@ from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._target import Target, polyak
 from ..core._tree import copy, replace
 from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Scalar
-from ._actor_critic import AbstractActorCritic, bare_learner, check_method
+from ._actor_critic import AbstractActorCritic
+from ._base import check_method
+from ._descent import bare_learner
 
 
 @final

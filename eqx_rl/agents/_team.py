@@ -72,6 +72,10 @@ class Team(AbstractAgent):
         member(self.agents, 0).check_spaces(observation_space, action_space)
 
 
+def team_shape(agent: Any) -> tuple[int, ...]:
+    return (agent.num_agents,) if isinstance(agent, Team) else ()
+
+
 def by_agent(transitions: Transition) -> Transition:
     """A world's transitions with the agent axis first. Every agent gets the world's end flags."""
     terminated, truncated = (

@@ -60,6 +60,11 @@ class Batch(eqx.Module):
     ids: Tree
 
 
+def in_one_row(steps: Tree) -> Tree:
+    """Arrays `[steps, envs, ...]` as `[steps * envs, ...]`."""
+    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), steps)
+
+
 def windows_of(batch: Batch, window: int) -> tuple[Transition, Any]:
     """A batch's transitions and mask as `[batch, window, ...]`, with their shapes checked."""
     items, mask = jax.tree.map(jnp.asarray, (batch.items, batch.mask))

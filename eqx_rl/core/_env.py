@@ -1,6 +1,7 @@
 """The interface of an environment."""
 
 import abc
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -32,6 +33,25 @@ class AbstractEnv(eqx.Module):
     @abc.abstractmethod
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         """Takes one action. It never resets: at an episode's end it returns the final state."""
+
+    @property
+    def costly_reset(self) -> bool:
+        """Whether `rollout` should branch around `reset` in steps in which no episode ends.
+
+        By default it computes a reset at every step, which for a small task is the faster way.
+        """
+        return False
+
+    def draw(self, states: list[State], path: Path) -> None:
+        """Writes a picture of an episode's states. Override it to make `render` work."""
+        raise TypeError(f"{type(self).__name__} cannot be drawn: give it `draw(states, path)`.")
+
+
+def check_suffix(path: Path, suffix: str, library: str) -> None:
+    if path.suffix.lower() != suffix:
+        raise ValueError(
+            f"{library} draws into a {suffix} file, so {path.name} must end with that."
+        )
 
 
 def check_is_env(env: object) -> None:

@@ -7,12 +7,14 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax.random as jr
 
 from ._env import agent_axes
 from ._population import refuse_list
 from ._random import split
 from ._spaces import sample, sample_legal, unmask
-from ._types import Action, Extras, Key, Memory, Obs
+from ._tree import as_arrays
+from ._types import Action, Extras, Key, Memory, Obs, Tree
 
 
 class AbstractPolicy(eqx.Module):
@@ -47,6 +49,27 @@ class _Stateless(AbstractPolicy):
         return self.function(obs, key=key), None, None
 
 
+@final
+class OpenLoop(AbstractPolicy):
+    """Plays the same `actions`, `[steps, ...]`, in every episode, and then repeats the last."""
+
+    actions: Action
+
+    def __init__(self, actions: Action):
+        self.actions = as_arrays(jnp.asarray(actions) if isinstance(actions, list) else actions)
+        if any(x.shape[:1] in ((), (0,)) for x in jax.tree.leaves(self.actions)):
+            raise ValueError("`actions` needs a leading axis, with the action of each step.")
+
+    def start(self, *, key: Key) -> Memory:
+        return jnp.zeros((), jnp.int32)
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        action = jax.tree.map(lambda x: x[jnp.minimum(memory, len(x) - 1)], self.actions)
+        return action, memory + 1, None
+
+
 def as_policy(policy: Any, function: str) -> AbstractPolicy:
     """`policy` behind the policy interface. Errors speak of the caller as `function`."""
     if isinstance(policy, AbstractPolicy):
@@ -58,6 +81,13 @@ def as_policy(policy: Any, function: str) -> AbstractPolicy:
             f", got a {type(policy).__name__}. If that is a run, pass `run.agent`."
         )
     return _Stateless(policy)
+
+
+def weights_of(policy: AbstractPolicy, obs: Obs) -> Tree:
+    """A tree with the arrays that `policy` depends on, those that a function closes over too."""
+    if not isinstance(policy, _Stateless):
+        return policy
+    return jax.make_jaxpr(lambda obs, key: policy.function(obs, key=key))(obs, jr.key(0)).consts
 
 
 def check_single(policy: AbstractPolicy, function: str) -> None:

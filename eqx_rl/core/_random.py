@@ -87,6 +87,19 @@ def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
     return jr.wrap_key_data(_split(jr.key_data(key), shape), impl="threefry2x32")
 
 
+def shuffled(key: Key, n: int) -> Array:
+    """A random order of 0 to `n - 1`, from one sort of words that hold their own index.
+
+    That is several times as fast on a CPU as `jr.permutation`, to which it gives way where the
+    index would leave fewer than 16 random bits. Ties keep their order.
+    """
+    if n > 2**16:
+        return jr.permutation(fused(key), n)
+    index = np.uint32(2 ** (n - 1).bit_length() - 1)
+    words = jr.bits(fused(key), (n,), jnp.uint32) & ~index | _counts((n,))
+    return (lax.sort(words, is_stable=False) & index).astype(jnp.int32)
+
+
 def below(key: Key, n: Any, shape: tuple[int, ...] = ()) -> Array:
     """Uniform int32s from 0 to `n - 1` (0 if `n` is 0), for half the work of `jr.randint`.
 

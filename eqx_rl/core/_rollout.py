@@ -11,21 +11,33 @@ from jaxtyping import Array, Float
 from ._arguments import as_count
 from ._data import Transition
 from ._env import AbstractEnv, agent_axes, check_is_env
-from ._policy import AbstractPolicy, as_policy, check_single
+from ._gradients import refuse_gradient
+from ._policy import AbstractPolicy, as_policy, check_single, weights_of
 from ._random import split
 from ._spaces import zeros
 from ._structure import conform
-from ._tree import as_arrays, scan, select
-from ._types import Count, Key, Memory, Obs, State, default_float
+from ._tree import any_member, as_arrays, replace, scan, select
+from ._types import Count, Flag, Key, Memory, Obs, State, default_float
+
+_DISCRETE = (
+    "The actions are discrete, so the environment gives no gradient with respect to the policy. To "
+    "treat the steps as data, as in REINFORCE, use `jax.lax.stop_gradient` on them."
+)
 
 
 @final
 class Carry(eqx.Module):
-    """Where a rollout stopped: the environment's state, its observation, the policy's memory."""
+    """Where a rollout starts or has stopped.
+
+    Attributes:
+        state: The environment's state.
+        obs: Its observation.
+        memory: The policy's memory, at first `policy.start(key=key)`.
+    """
 
     state: State
     obs: Obs
-    memory: Memory
+    memory: Memory = None
 
 
 def begin(policy: AbstractPolicy, env: AbstractEnv, key: Key) -> Carry:
@@ -44,31 +56,36 @@ def rollout(
     steps: Count,
     key: Key,
     explore: bool = True,
+    remat: bool = True,
 ) -> tuple[Transition, Carry]:
     """Runs one policy in one environment; `jax.vmap` it for more.
 
     When an episode ends, the environment and the policy's memory start afresh from a new key. The
-    result is differentiable wherever the environment is, and no gradient crosses a reset.
+    result is differentiable wherever the environment is, and no gradient crosses a reset. A
+    gradient with respect to a policy whose actions are discrete is an error.
 
     Args:
         policy: An `AbstractPolicy`, or a callable `policy(obs, key=key) -> action`.
         env: An `AbstractEnv`.
-        carry: What an earlier call returned, to go on from there. `None` starts an episode.
+        carry: A `Carry` to go on from, such as an earlier call's. `None` starts an episode.
         steps: How many steps to take.
         key: Randomness for the policy, the environment and its resets.
         explore: Passed to the policy.
+        remat: Whether a gradient keeps only each step's carry and computes the rest again, which
+            takes far less memory and somewhat more time.
 
     Returns:
-        Transitions with a leading axis `[steps]`, and the carry to go on from. The carry has the
-        attributes `state`, `obs` and `memory`.
+        Transitions with a leading axis `[steps]`, and the `Carry` to go on from.
     """
     policy = as_policy(policy, "rollout")
     check_single(policy, "rollout")
     check_is_env(env)
+    steps = as_count(steps, "steps")
     if carry is None:
         key, begin_key = split(key)
         carry = begin(policy, env, begin_key)
-    agents = agent_axes(env, carry.obs)
+    first: Carry = as_arrays(carry)
+    agents = agent_axes(env, first.obs)
 
     def step(carry: Carry, key: Key) -> tuple[Carry, Transition]:
         policy_key, env_key, reset_key = split(key, 3)
@@ -88,10 +105,26 @@ def rollout(
             extras=extras,
         )
         done = transition.terminated | transition.truncated
-        return select(done, begin(policy, env, reset_key), moved), transition
+        return _restart_if(done, policy, env, moved, reset_key), transition
 
-    carry, transitions = scan(step, carry, as_count(steps, "steps"), key=key)
-    return transitions, carry
+    body = jax.checkpoint(step, prevent_cse=False) if remat and steps > 1 else step
+    last, transitions = scan(body, first, steps, key=key)
+    if any(map(eqx.is_inexact_array, jax.tree.leaves(transitions.action))):
+        return transitions, last
+    outcomes = replace(transitions, extras=None), replace(last, memory=None)
+    outcomes = refuse_gradient(outcomes, weights_of(policy, first.obs), _DISCRETE)
+    return replace(outcomes[0], extras=transitions.extras), replace(outcomes[1], memory=last.memory)
+
+
+def _restart_if(
+    done: Flag, policy: AbstractPolicy, env: AbstractEnv, carry: Carry, key: Key
+) -> Carry:
+    def restart() -> Carry:
+        return select(done, begin(policy, env, key), carry)
+
+    if env.costly_reset:
+        return jax.lax.cond(any_member(done), restart, lambda: carry)
+    return restart()
 
 
 def track_returns(

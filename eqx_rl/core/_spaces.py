@@ -129,6 +129,20 @@ def unmask(obs: Obs) -> tuple[Obs, Any]:
     return (obs.obs, obs.legal) if isinstance(obs, Masked) else (obs, None)
 
 
+def check_mask(obs: Obs, actions: int) -> None:
+    legal = unmask(obs)[1]
+    if legal is not None and (legal.shape, legal.dtype) != ((actions,), bool):
+        raise ValueError(
+            f"The space of `legal` must be `rl.Box(False, True, ({actions},), bool)`, got one of "
+            f"shape {legal.shape} and dtype {legal.dtype}."
+        )
+
+
+def mask_logits(logits: Array, legal: Any) -> Array:
+    """`logits` with no probability for illegal actions. They stay finite, and so do gradients."""
+    return logits if legal is None else jnp.where(legal, logits, -1e30)
+
+
 def is_leaf_space(space: Any) -> bool:
     return isinstance(space, Box | Discrete)
 

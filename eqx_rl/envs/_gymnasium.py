@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core._arguments import as_count
 from ..core._data import Step
+from ..core._extras import import_extra
 from ..core._types import Action, Count, Obs, Tree, default_float
 from ._gymnasium_spaces import convert, decode, encode
 
@@ -34,13 +35,7 @@ class GymnasiumEnv:
     """
 
     def __init__(self, env: Any, *, num_envs: Count | None = None):
-        try:
-            import gymnasium
-        except ImportError as error:
-            raise ImportError(
-                'Gymnasium environments need the extra: `pip install ".[gymnasium]"` in a clone of '
-                "eqx_rl."
-            ) from error
+        gymnasium = import_extra("gymnasium", "gymnasium", "A Gymnasium environment")
         if isinstance(env, str):
             count = as_count(1 if num_envs is None else num_envs, "num_envs")
             env = gymnasium.make(env) if count == 1 else gymnasium.make_vec(env, count, "sync")

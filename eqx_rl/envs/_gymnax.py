@@ -1,10 +1,9 @@
 """The adapter for gymnax. Importing gymnax starts JAX's backend, so it is imported on first use."""
 
-import contextlib
 import dataclasses
-import difflib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, final
 
 import equinox as eqx
@@ -15,13 +14,15 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._data import Step
-from ..core._env import AbstractEnv
-from ..core._random import fused
+from ..core._env import AbstractEnv, check_suffix
+from ..core._extras import import_extra
+from ..core._gradients import refuse_gradient
 from ..core._spaces import Box, Discrete, zeros
 from ..core._structure import conform
 from ..core._tracing import known_values
 from ..core._tree import as_arrays
 from ..core._types import Action, Key, Obs, Space, State, default_float
+from ._foreign import check_one_env, freeze, key_for, lenient, suggest
 
 # Parameters that gymnax keeps although they follow from others: name -> (inputs, formula).
 _DERIVED = {
@@ -30,6 +31,12 @@ _DERIVED = {
         "polemass_length": (("masspole", "length"), jnp.multiply),
     }
 }
+_DRAWN_BY_GYMNASIUM = ("Acrobot", "CartPole", "MountainCar", "Pendulum")
+_DRAWN = (*_DRAWN_BY_GYMNASIUM, "Catch", "FourRooms", "MetaMaze", "MinAtar", "PointRobot", "Pong")
+_NO_GRADIENTS = (
+    "gymnax gives no gradients through {}. It does through Pendulum, MountainCarContinuous, "
+    "Reacher, Swimmer and PointRobot. To treat the steps as data, use `jax.lax.stop_gradient`."
+)
 
 
 @final
@@ -62,11 +69,11 @@ class GymnaxEnv(AbstractEnv):
         arrays = {k: v for k, v in options.items() if isinstance(v, jax.Array) or _is_old_key(v)}
         self.name = name
         self._array_options = as_arrays(arrays)
-        self._options = tuple((k, _freeze(options[k])) for k in sorted(options.keys() - arrays))
+        self._options = tuple((k, freeze(options[k])) for k in sorted(options.keys() - arrays))
         env = _make(name, self._options, self._array_options)
         self.params = _as_params(name, env.default_params, params or {})
         # What gymnax declares is not always what it returns.
-        with _lenient():
+        with lenient():
             obs, _ = jax.eval_shape(env.reset_env, jr.key(0), _pack(name, env, self.params))
         self._obs_dtypes = tuple(np.dtype(x.dtype) for x in jax.tree.leaves(obs))
 
@@ -75,7 +82,7 @@ class GymnaxEnv(AbstractEnv):
         return env, _pack(self.name, env, self.params)
 
     def _space(self, which: str) -> Space:
-        with jax.ensure_compile_time_eval(), _lenient():
+        with jax.ensure_compile_time_eval(), lenient():
             env, params = self._unwrap()
             dtypes = self._obs_dtypes if which == "observation_space" else ()
             return _convert(getattr(env, which)(params), iter(dtypes))
@@ -89,54 +96,50 @@ class GymnaxEnv(AbstractEnv):
         return self._space("action_space")
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
-        if shape := jnp.shape(self.params["max_steps_in_episode"]):
-            raise ValueError(
-                f"This is a population of environments, of shape {shape}. Give `evaluate` "
-                "`env_per_member=True`, map the call with `eqx.filter_vmap`, or use `rl.member`."
-            )
+        check_one_env(self.params["max_steps_in_episode"])
         env, params = self._unwrap()
-        with _lenient():
-            obs, state = env.reset_env(_key_for(env, key), params)
+        with lenient():
+            obs, state = env.reset_env(key_for(env, key), params)
         return as_arrays((state, obs))
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         env, params = self._unwrap()
         action = conform(action, zeros(self.action_space), "action")
-        with _lenient():
+        with lenient():
             obs, new_state, reward, terminated, _ = env.step_env(
-                _key_for(env, key), state, action, params
+                key_for(env, key), state, action, params
             )
             truncated = env.is_truncated(new_state, params)
         new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, state)
         leaves, structure = jax.tree.flatten(obs)
-        return new_state, Step(
-            obs=structure.unflatten(list(map(jnp.asarray, leaves, self._obs_dtypes))),
-            reward=jnp.asarray(reward, default_float()),
-            terminated=jnp.asarray(terminated, bool),
-            truncated=jnp.asarray(truncated, bool),
+        result = (
+            new_state,
+            Step(
+                obs=structure.unflatten(list(map(jnp.asarray, leaves, self._obs_dtypes))),
+                reward=jnp.asarray(reward, default_float()),
+                terminated=jnp.asarray(terminated, bool),
+                truncated=jnp.asarray(truncated, bool),
+            ),
         )
+        if env.supports_transition_gradients:
+            return result
+        return refuse_gradient(result, (self, state, action), _NO_GRADIENTS.format(self.name))
 
-
-def _key_for(env: Any, key: Key) -> Key:
-    """gymnax's own environments take the faster form of a key; a user's might not."""
-    return fused(key) if type(env).__module__.startswith("gymnax.") else key
-
-
-@contextlib.contextmanager
-def _lenient() -> Iterator[None]:
-    """gymnax relies on implicit promotion, which the caller may have switched off."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
+    def draw(self, states: list[State], path: Path) -> None:
+        """Writes a GIF with gymnax's visualiser."""
+        if not any(task in self.name for task in _DRAWN):
+            raise TypeError(f"gymnax cannot draw {self.name}. It draws {', '.join(_DRAWN)}.")
+        check_suffix(path, ".gif", "gymnax")
+        if self.name.startswith(_DRAWN_BY_GYMNASIUM):
+            import_extra("pygame", "render", f"Drawing {self.name}")
+        visualize = import_extra("gymnax.visualize", "render", f"Drawing {self.name}")
+        with lenient():
+            states = jax.tree.map(jnp.asarray, states)
+            visualize.Visualizer(*self._unwrap(), states).animate(str(path))
 
 
 def _is_old_key(option: Any) -> bool:
     return isinstance(option, np.ndarray) and (option.shape, option.dtype) == ((2,), np.uint32)
-
-
-def _freeze(option: Any) -> Any:
-    if isinstance(option, np.ndarray | np.generic):
-        option = option.tolist()
-    return tuple(map(_freeze, option)) if isinstance(option, list | tuple) else option
 
 
 def _make(name: str, options: tuple[tuple[str, Any], ...], arrays: dict[str, Array]) -> Any:
@@ -157,10 +160,10 @@ def _construct(name: str, options: dict[str, Any]) -> Any:
 
     if name not in gymnax.registered_envs:
         raise ValueError(
-            f"gymnax has no environment {name!r}. {_suggest(name, gymnax.registered_envs)}"
+            f"gymnax has no environment {name!r}. {suggest(name, gymnax.registered_envs)}"
         )
     try:
-        with _lenient():
+        with lenient():
             env, _ = gymnax.make(name, **options)
     except TypeError as error:
         raise TypeError(
@@ -168,13 +171,6 @@ def _construct(name: str, options: dict[str, Any]) -> Any:
             "`EnvParams` go in `params`."
         ) from error
     return env.with_transition_gradients() if env.supports_transition_gradients else env
-
-
-def _suggest(name: str, known: Iterable[str]) -> str:
-    stems = {option: option.lower().split("-")[0] for option in known}
-    near = difflib.get_close_matches(name.lower().split("-")[0], set(stems.values()))
-    matches = [repr(option) for stem in near for option in stems if stems[option] == stem]
-    return f"Did you mean {' or '.join(matches)}?" if matches else f"Choose from {sorted(stems)}."
 
 
 def _as_params(name: str, defaults: Any, given: Mapping[str, Any]) -> dict[str, Array]:
@@ -187,7 +183,7 @@ def _as_params(name: str, defaults: Any, given: Mapping[str, Any]) -> dict[str, 
             raise ValueError(f"{name}'s `{key}` is computed from {inputs}: set those instead.")
         if key not in params:
             raise ValueError(
-                f"{name} has no parameter {key!r}. {_suggest(key, params)} Arguments of its "
+                f"{name} has no parameter {key!r}. {suggest(key, params)} Arguments of its "
                 "constructor go in `options`."
             )
     params |= {f.name: 1.0 * params[f.name] for f in fields if f.type is float}

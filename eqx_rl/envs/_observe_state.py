@@ -1,5 +1,6 @@
 """Showing a policy the true state."""
 
+from pathlib import Path
 from typing import Any, final
 
 import equinox as eqx
@@ -32,6 +33,13 @@ class ObserveState(AbstractEnv):
     @property
     def action_space(self) -> Space:
         return self.env.action_space
+
+    @property
+    def costly_reset(self) -> bool:
+        return self.env.costly_reset
+
+    def draw(self, states: list[State], path: Path) -> None:
+        self.env.draw(states, path)
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         state = as_arrays(self.env.reset(key=key)[0])

@@ -1,5 +1,6 @@
 """Truncating the episodes of an environment."""
 
+from pathlib import Path
 from typing import Any, final
 
 import jax.numpy as jnp
@@ -31,6 +32,13 @@ class TimeLimit(AbstractEnv):
     @property
     def action_space(self) -> Space:
         return self.env.action_space
+
+    @property
+    def costly_reset(self) -> bool:
+        return self.env.costly_reset
+
+    def draw(self, states: list[State], path: Path) -> None:
+        self.env.draw([state for state, _ in states], path)
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         state, obs = self.env.reset(key=key)

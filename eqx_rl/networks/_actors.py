@@ -68,6 +68,22 @@ class GaussianActor(eqx.Module):
         unit, log_prob = squash(mean, std, jr.normal(fused(key), mean.shape, mean.dtype))
         return self._bounds.from_unit(unit), log_prob
 
+    def propose(self, obs: Obs, *, key: Key) -> tuple[Array, Float[Array, " size"], Scalar]:
+        """An action, the Gaussian draw that was squashed into it, and that draw's log-density.
+
+        A ratio of two such densities is that of the action's, and stays exact where tanh saturates.
+        """
+        mean, std = self._gaussian(obs)
+        noise = jr.normal(fused(key), mean.shape, mean.dtype)
+        draw = mean + std * noise
+        return self._bounds.from_unit(jnp.tanh(draw)), draw, _log_density((draw - mean) / std, std)
+
+    def assess(self, obs: Obs, draw: Float[Array, " size"]) -> tuple[Scalar, Scalar]:
+        """The log-density of an earlier `draw`, and an estimate of the action's entropy from it."""
+        mean, std = self._gaussian(obs)
+        noise = (draw - mean) / std
+        return _log_density(noise, std), -squash(mean, std, jax.lax.stop_gradient(noise))[1]
+
 
 def squash(
     mean: Float[Array, " size"], std: Float[Array, " size"], noise: Float[Array, " size"]
@@ -76,8 +92,11 @@ def squash(
     import distrax  # It takes seconds to import.
 
     unit, log_slope = distrax.Tanh().forward_and_log_det(mean + std * noise)
-    log_prob = distrax.Normal(jnp.zeros_like(noise), jnp.ones_like(noise)).log_prob(noise)
-    return jnp.asarray(unit), jnp.sum(log_prob - jnp.log(std) - log_slope)
+    return jnp.asarray(unit), _log_density(noise, std) - jnp.sum(log_slope)
+
+
+def _log_density(noise: Array, std: Array) -> Scalar:
+    return jnp.sum(jax.scipy.stats.norm.logpdf(noise) - jnp.log(std))
 
 
 @final

@@ -78,3 +78,9 @@ class MLP(eqx.Module):
                 x = self._norms[i](x)
             x = self.activation(x)
         return self.layers[-1](x, key=next(keys, None))
+
+
+def with_small_output(mlp: MLP) -> MLP:
+    """`mlp` with its last layer a hundred times smaller, so that a softmax of it starts uniform."""
+    small = jax.tree.map(lambda x: x / 100, mlp.layers[-1])
+    return eqx.tree_at(lambda mlp: mlp.layers[-1], mlp, small)

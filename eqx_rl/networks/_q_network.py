@@ -26,6 +26,7 @@ class QNetwork(eqx.Module):
         dueling: Whether to form `Q = V + A - mean(A)` from a state value and advantages (Wang et
             al., 2016). Unlike in the paper, the two share all hidden layers.
         noisy: Whether the `MLP` has learned noise, which is drawn when a call is given a key.
+        layer_norm: Whether the hidden layers are normalised.
         num_atoms: If given, each action has this many outputs, which `CategoricalDQN` reads as
             logits and `QuantileDQN` as quantiles.
         activation: Applied after each hidden layer.
@@ -45,6 +46,7 @@ class QNetwork(eqx.Module):
         hidden: Any = (128, 128),
         dueling: bool = False,
         noisy: bool = False,
+        layer_norm: bool = False,
         num_atoms: Count | None = None,
         activation: Callable[[Array], Array] = jax.nn.relu,
         key: Key,
@@ -60,6 +62,7 @@ class QNetwork(eqx.Module):
             hidden=hidden,
             activation=activation,
             noisy=noisy,
+            layer_norm=layer_norm,
             key=mlp_key,
         )
 

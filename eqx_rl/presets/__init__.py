@@ -7,7 +7,10 @@ with that environment's own `num_envs`.
 
 from ._bootstrapped_dqn import bootstrapped_dqn as bootstrapped_dqn
 from ._dqn import dqn as dqn
+from ._pathwise import apg as apg, shac as shac
 from ._pets import pets as pets
+from ._ppo import ppo as ppo
+from ._pqn import pqn as pqn
 from ._quantile_dqn import quantile_dqn as quantile_dqn
 from ._rainbow import rainbow as rainbow
 from ._sac import droq as droq, redq as redq, sac as sac

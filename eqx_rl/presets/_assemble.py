@@ -1,8 +1,8 @@
-"""The parts that all presets of replay agents share."""
+"""The parts that all presets share."""
 
 from typing import Any, TypeAlias
 
-from ..agents._base import AbstractReplayAgent
+from ..agents._base import AbstractAgent
 from ..agents._normalized import Normalized
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
@@ -12,6 +12,7 @@ from ..core._types import Count
 from ..envs._gymnasium import GymnasiumEnv, adapt
 from ..training._gymnasium_run import GymnasiumRun
 from ..training._off_policy import OffPolicyRun
+from ..training._on_policy import OnPolicyRun
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
 
@@ -24,7 +25,7 @@ def as_env(env: Any) -> Any:
 
 
 def assemble(
-    agent: AbstractReplayAgent,
+    agent: AbstractAgent,
     env: Any,
     *,
     normalize: bool,
@@ -42,3 +43,10 @@ def assemble(
         example_transition(env, agent), capacity, num_envs=env.num_envs if on_host else num_envs
     )
     return (GymnasiumRun if on_host else OffPolicyRun)(agent, env, buffer, **run_arguments)
+
+
+def assemble_on_policy(
+    agent: AbstractAgent, env: Any, *, normalize: bool, **run_arguments: Any
+) -> OnPolicyRun:
+    agent = Normalized(agent, env.observation_space) if normalize else agent
+    return OnPolicyRun(agent, env, **run_arguments)

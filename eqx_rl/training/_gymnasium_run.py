@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from ..agents._base import AbstractReplayAgent
+from ..agents._base import AbstractAgent
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_count, as_key, as_period
 from ..core._counter import Counter
@@ -27,7 +27,7 @@ class GymnasiumRun(AbstractReplayRun):
     since, `evaluate` included, it ends them as truncated and starts new ones.
     """
 
-    agent: AbstractReplayAgent
+    agent: AbstractAgent
     env: GymnasiumEnv
     buffer: AbstractBuffer
     warmup_steps: Integer[Array, ""]

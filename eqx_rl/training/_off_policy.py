@@ -3,25 +3,21 @@
 from typing import Any, final
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
-import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from ..agents._base import AbstractReplayAgent
-from ..agents._team import Team
+from ..agents._base import AbstractAgent
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_count, as_period
 from ..core._counter import Counter
-from ..core._data import Transition
-from ..core._env import AbstractEnv, agent_axes, check_is_env
-from ..core._policy import AbstractPolicy, check_single
+from ..core._env import AbstractEnv
+from ..core._policy import check_single
 from ..core._random import split
-from ..core._rollout import Carry, begin, rollout
+from ..core._rollout import Carry
 from ..core._tree import copy, replace
-from ..core._types import Count, Key, Number, default_float
-from ._replay_run import AbstractReplayRun, check_parts, resumed, team_shape
+from ..core._types import Count, Key, Number
+from ._collection import begin_all, collect, world_shape
+from ._replay_run import AbstractReplayRun, check_parts, resumed
 from ._run import Report
 
 
@@ -45,7 +41,7 @@ class OffPolicyRun(AbstractReplayRun):
         key: Seeds all of the run's randomness.
     """
 
-    agent: AbstractReplayAgent | Team
+    agent: AbstractAgent
     env: AbstractEnv
     buffer: AbstractBuffer
     warmup_steps: Integer[Array, "*members"]
@@ -70,18 +66,14 @@ class OffPolicyRun(AbstractReplayRun):
         update_period: Count = 1,
         key: Key,
     ):
-        check_is_env(env)
-        world = agent_axes(env, eqx.filter_eval_shape(env.reset, key=jr.key(0))[1])
-        check_parts("OffPolicyRun", agent, env, buffer, world)
+        check_parts("OffPolicyRun", agent, env, buffer, world_shape(env))
         self.agent, self.env, self.buffer = copy((agent, env, resumed(buffer)))
         self.batch_size = as_count(batch_size, "batch_size")
         self.warmup_steps = as_period(warmup_steps, "warmup_steps", minimum=0)
         self.updates_per_step = as_count(updates_per_step, "updates_per_step")
         self.update_period = as_count(update_period, "update_period")
         self._key, begin_key = split(key)
-        keys = split(begin_key, buffer.num_envs or 1)
-        self._carry = _begin(agent, env, keys)
-        self._returns = jnp.zeros((len(keys), *team_shape(agent)), default_float())
+        self._carry, self._returns = begin_all(agent, env, buffer.num_envs or 1, begin_key)
         self._made, self._asked = Counter(), Counter()
 
     def _in_lockstep(self) -> bool:
@@ -102,15 +94,5 @@ class OffPolicyRun(AbstractReplayRun):
         """
         check_single(self.agent, "step")
         policy, key = self._behaviour(self.env)
-
-        def collect(carry: Carry, key: Key) -> tuple[Transition, Carry]:
-            return rollout(policy, self.env, carry, steps=self.update_period, key=key)
-
-        keys = split(key, len(self._returns))
-        transitions, carry = jax.vmap(collect, out_axes=(1, 0))(self._carry, keys)
+        transitions, carry = collect(policy, self.env, self._carry, self.update_period, key)
         return replace(self, _carry=carry)._absorb(transitions, lockstep)
-
-
-@eqx.filter_jit
-def _begin(agent: AbstractPolicy, env: AbstractEnv, keys: Array) -> Carry:
-    return jax.vmap(lambda key: begin(agent, env, key))(keys)

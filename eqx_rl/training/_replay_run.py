@@ -8,19 +8,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from ..agents._base import AbstractReplayAgent
-from ..agents._team import Team, by_agent
+from ..agents._normalized import innermost
+from ..agents._team import Team, by_agent, team_shape
 from ..buffers._base import AbstractBuffer
-from ..core._data import Transition
+from ..core._data import Transition, in_one_row
 from ..core._memory import check_fits, tree_bytes
 from ..core._policy import AbstractPolicy, check_single, random_action
 from ..core._population import member, refuse_list
 from ..core._random import split
-from ..core._rollout import example_transition, track_returns
+from ..core._rollout import example_transition
 from ..core._spaces import Discrete
 from ..core._structure import conform, describe
 from ..core._tracing import is_traced, known_values
 from ..core._tree import any_member, as_arrays, loop, replace, select
 from ..core._types import Action, Extras, Flag, Key, Memory, Obs, Self, default_float
+from ._collection import count_episodes
 from ._run import AbstractRun, Report, scalar_fields
 
 
@@ -79,8 +81,8 @@ class AbstractReplayRun(AbstractRun):
     def _absorb(self, transitions: Transition, lockstep: bool) -> tuple[Self, Report]:
         """Ends an iteration: stores its transitions `[update_period, envs]`, and learns."""
         key, _, learn_key = split(self._key, 3)
-        returns, ended = jax.vmap(track_returns, (0, 1))(self._returns, transitions)
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), transitions)
+        returns, episodes, total = count_episodes(self._returns, transitions)
+        flat = in_one_row(transitions)
         run = replace(
             self,
             agent=self.agent.observe(flat),
@@ -90,8 +92,7 @@ class AbstractReplayRun(AbstractRun):
             _made=self._made.add(self.steps_per_iteration),
         )
         run, updates, metrics = run._learn(learn_key, lockstep)
-        episodes = jnp.sum(flat.terminated | flat.truncated, dtype=jnp.int32)
-        return run, Report(episodes, ended.sum((0, 1)).mean(), updates, metrics)
+        return run, Report(episodes, total, updates, metrics)
 
     def _store(self, transitions: Transition) -> AbstractBuffer:
         if isinstance(self.agent, Team):
@@ -130,10 +131,6 @@ class AbstractReplayRun(AbstractRun):
         return replace(self, agent=agent, buffer=buffer), updates, sums
 
 
-def team_shape(agent: Any) -> tuple[int, ...]:
-    return (agent.num_agents,) if isinstance(agent, Team) else ()
-
-
 def resumed(buffer: AbstractBuffer) -> AbstractBuffer:
     """`buffer`, or a team's buffers, ready for the steps of new episodes."""
     return eqx.filter_vmap(resumed)(buffer) if buffer.size.ndim else buffer._end_episodes()
@@ -143,10 +140,10 @@ def check_parts(run: str, agent: Any, env: Any, buffer: Any, world: tuple[int, .
     """Checks that the parts of a `run` fit, given the agent axes of its `world`."""
     refuse_list(agent, run)
     refuse_list(buffer, run)
-    learner = agent.agents if isinstance(agent, Team) else agent
-    if not isinstance(learner, AbstractReplayAgent):
+    if not isinstance(innermost(agent), AbstractReplayAgent):
         raise TypeError(
-            f"`agent` must be a replay agent such as `rl.DQN`, got {describe(learner)}."
+            f"`agent` must be a replay agent such as `rl.DQN`, got {describe(innermost(agent))}. "
+            "An agent that needs no buffer goes in an `rl.OnPolicyRun`."
         )
     if not isinstance(buffer, AbstractBuffer):
         raise TypeError(
@@ -161,7 +158,7 @@ def check_parts(run: str, agent: Any, env: Any, buffer: Any, world: tuple[int, .
             "a stack of as many buffers; for a population, map the run with `eqx.filter_vmap`."
         )
     agent.check_spaces(env.observation_space, env.action_space)
-    agent = member(learner, 0) if team else agent
+    agent = member(agent.agents, 0) if team else agent
     try:
         conform(example_transition(env, agent), buffer._ring.example, "transition")
     except (TypeError, ValueError) as error:

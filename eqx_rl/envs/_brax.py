@@ -1,0 +1,202 @@
+"""The adapter for brax, which is imported on first use."""
+
+import copy
+import functools
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, final
+
+import equinox as eqx
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Integer
+
+from ..core._arguments import as_key, as_period
+from ..core._data import Step
+from ..core._env import AbstractEnv, check_suffix
+from ..core._extras import import_extra
+from ..core._gradients import refuse_gradient
+from ..core._spaces import Box, zeros
+from ..core._structure import conform, describe
+from ..core._tree import as_arrays
+from ..core._types import Action, Key, Number, Obs, Space, State, default_float
+from ._foreign import check_one_env, freeze, key_for, lenient, suggest
+
+_BACKENDS = ("generalized", "mjx", "positional", "spring")
+_CONSTANT_REWARD = (
+    "This task's reward is a constant, so it has no gradient. Differentiate a function of the "
+    "observations instead, or use an agent that needs no gradients, such as `rl.PPO`."
+)
+_ITERATIVE_SOLVER = (
+    "The mjx back end solves constraints in a `while_loop`, which gives no reverse-mode gradients. "
+    'Use `backend="spring"`, "positional" or "generalized".'
+)
+
+
+@final
+class BraxEnv(AbstractEnv):
+    """A [brax](https://github.com/google/brax) environment, with a time limit.
+
+    Actions lie in [-1, 1]. The state is `(brax's State, steps taken)`.
+
+    Args:
+        name: Its registered name, such as `"reacher"`, or an instance of `brax.envs.Env` without
+            brax's training wrappers. Only adapters of the same instance stack.
+        backend: `"generalized"`, `"spring"`, `"positional"` or `"mjx"`. By default the task's own
+            choice, which for brax's tasks is the first and slowest.
+        params: New values for fields of its `System`, by dotted path: `"gravity"`,
+            `"actuator.gear"`, `"link.inertia.mass"`. They become the array leaves `env.params`, so
+            members may differ in them, and gradients reach them. The rest stay constants.
+        options: Further arguments of its constructor, such as ant's `ctrl_cost_weight`.
+        max_steps: The number of steps after which an episode is truncated.
+    """
+
+    params: dict[str, Array]
+    max_steps: Integer[Array, "*members"]
+    _task: Any = eqx.field(static=True)
+    _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        name: Any,
+        *,
+        backend: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        max_steps: Number = 1_000,
+    ):
+        options = dict(options or {}) | ({} if backend is None else {"backend": backend})
+        _check_task(name, options)
+        self._task, self._options = name, tuple((k, freeze(options[k])) for k in sorted(options))
+        env = _make(self._task, self._options, default_float())
+        self.params = {path: _as_param(env, path, x) for path, x in (params or {}).items()}
+        self.max_steps = as_period(max_steps, "max_steps")
+
+    @property
+    def _env(self) -> Any:
+        return _make(self._task, self._options, default_float())
+
+    @property
+    def system(self) -> Any:
+        """brax's `System`, with `params` applied: the place to look up a parameter's default."""
+        return _with_params(self._env, self.params).sys
+
+    @property
+    def observation_space(self) -> Space:
+        obs = _first_state(self._env, default_float()).obs
+        return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), obs)
+
+    @property
+    def action_space(self) -> Space:
+        return Box(-1, 1, self._env.action_size, default_float())
+
+    @property
+    def costly_reset(self) -> bool:
+        return True
+
+    def reset(self, *, key: Key) -> tuple[State, Obs]:
+        check_one_env(self.max_steps)
+        state = _reset(self._env, self.params, as_key(key))
+        return (state, jnp.zeros((), jnp.int32)), state.obs
+
+    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
+        action = conform(action, zeros(self.action_space), "action")
+        inner, steps = _step(self._env, self.params, state[0], action), state[1] + 1
+        reward = inner.reward.astype(default_float())
+        return (inner, steps), Step(inner.obs, reward, inner.done != 0, steps >= self.max_steps)
+
+    def draw(self, states: list[State], path: Path) -> None:
+        """Writes a page of brax's HTML viewer, which loads its script from the web."""
+        check_suffix(path, ".html", "brax")
+        html = import_extra("brax.io.html", "brax", "Drawing")
+        system = self.system.tree_replace({"opt.timestep": _with_params(self._env, self.params).dt})
+        page = html.render(system, [state.pipeline_state for state, _ in states], height="100vh")
+        path.write_text(page, encoding="utf-8")
+
+
+def _check_task(task: Any, options: dict[str, Any]) -> None:
+    envs = import_extra("brax.envs", "brax", "`rl.BraxEnv`")
+    if isinstance(task, str):
+        if task not in envs._envs:
+            raise ValueError(f"brax has no environment {task!r}. {suggest(task, envs._envs)}")
+        if (backend := options.get("backend", "spring")) not in _BACKENDS:
+            raise ValueError(f"brax has no back end {backend!r}. {suggest(backend, _BACKENDS)}")
+    elif not isinstance(task, envs.Env):
+        raise TypeError(f"`name` must be a name or a `brax.envs.Env`, got {describe(task)}.")
+    elif options:
+        raise ValueError(f"{sorted(options)} go with a name: pass them to your own constructor.")
+    env: Any = task
+    while isinstance(env, envs.Wrapper):
+        if type(env).__module__ == envs.training.__name__:
+            raise ValueError(
+                f"brax's {type(env).__name__} hides how episodes start and end, or adds an axis. "
+                "Pass `env.unwrapped`, and give `max_steps`."
+            )
+        env = env.env
+
+
+@functools.cache
+def _make(task: Any, options: tuple[tuple[str, Any], ...], precision: np.dtype) -> Any:
+    """The brax object, made once: those compare by identity."""
+    if not isinstance(task, str):
+        return task
+    envs = import_extra("brax.envs", "brax", "`rl.BraxEnv`")
+    try:
+        with jax.ensure_compile_time_eval(), lenient():
+            return envs.get_environment(task, **dict(options))
+    except TypeError as error:
+        raise TypeError(
+            f"{task} cannot be built with the options {sorted(dict(options))}: {error}. Fields of "
+            "its `System` go in `params`."
+        ) from error
+
+
+def _as_param(env: Any, path: str, value: Any) -> Array:
+    leaves = jax.tree.leaves_with_path(env.sys)
+    known = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+    if path not in known:
+        raise ValueError(f"brax's `System` has no array {path!r}. {suggest(path, known)}")
+    default = jnp.asarray(operator.attrgetter(path)(env.sys))
+    return as_arrays(conform(jnp.asarray(value), default, f"params[{path!r}]"))
+
+
+def _with_params(env: Any, params: dict[str, Array]) -> Any:
+    """A shallow copy of `env`, and of its wrappers, with other physical parameters."""
+    if not params:
+        return env
+    env = copy.copy(env)
+    if env.unwrapped is env:
+        env.sys = env.sys.tree_replace(params)
+    else:
+        env.env = _with_params(env.env, params)
+    return env
+
+
+@functools.cache
+def _first_state(env: Any, precision: np.dtype) -> Any:
+    return jax.eval_shape(functools.partial(_reset, env), {}, jr.key(0))
+
+
+# The physics takes seconds to trace, and `jit` remembers the result.
+@jax.jit(static_argnums=0)
+def _reset(env: Any, params: dict[str, Array], key: Key) -> Any:
+    with lenient():
+        return as_arrays(_with_params(env, params).reset(key_for(env, key)))
+
+
+@jax.jit(static_argnums=0)
+def _step(env: Any, params: dict[str, Array], state: Any, action: Array) -> Any:
+    with lenient():
+        new = _with_params(env, params).step(state, action)
+    is_constant = isinstance(new.reward, int | float)
+    new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)
+    if is_constant:
+        reward = refuse_gradient(new.reward, (params, state, action), _CONSTANT_REWARD)
+        new = new.replace(reward=reward)
+    if env.backend == "mjx" and env.sys.opt.iterations != 1:
+        new = eqxi.nondifferentiable_backward(new, msg=_ITERATIVE_SOLVER)
+    return new

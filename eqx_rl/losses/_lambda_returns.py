@@ -1,0 +1,59 @@
+"""Returns that mix all numbers of steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from ..core._data import Transition, in_one_row
+from ..core._types import Number, default_float
+
+
+def lambda_returns(
+    transitions: Transition, next_values: ArrayLike, gamma: Number, lambda_: Number
+) -> Float[Array, " steps"]:
+    """`G = reward + gamma * ((1 - lambda_) * V(next_obs) + lambda_ * G')`, for each step.
+
+    After a truncation and after the last step, `V(next_obs)` stands in for `G'`; after a
+    termination nothing follows. The generalised advantage estimate (Schulman et al., 2016) is
+    `G - V(obs)`. Gradients flow through it.
+
+    Args:
+        transitions: Consecutive steps of one environment, with a leading axis `[steps]`.
+        next_values: The value of each `next_obs`.
+        gamma: The discount of one step.
+        lambda_: 0 gives one-step targets, and 1 the discounted return.
+    """
+    rewards, values = (jnp.asarray(x, default_float()) for x in (transitions.reward, next_values))
+    terminated = jnp.asarray(transitions.terminated, bool)
+    truncated = jnp.asarray(transitions.truncated, bool)
+    shapes = [x.shape for x in (rewards, terminated, truncated, values)]
+    if rewards.ndim != 1 or rewards.size == 0 or len(set(shapes)) > 1:
+        raise ValueError(
+            "`lambda_returns` takes one environment's steps, whose reward, terminated, truncated "
+            f"and next values all have shape (steps,), but got {shapes}. Map it with `jax.vmap`."
+        )
+    values = jnp.where(terminated, 0, values)
+
+    def prepend(later: Array, step: Any) -> tuple[Array, Array]:
+        reward, value, ends = step
+        now = reward + gamma * jnp.where(ends, value, (1 - lambda_) * value + lambda_ * later)
+        return now, now
+
+    steps = rewards, values, terminated | truncated
+    return jax.lax.scan(prepend, values[-1], steps, reverse=True)[1]
+
+
+def returns_of_envs(
+    transitions: Transition, value: Any, gamma: Number, lambda_: Number
+) -> Float[Array, "steps envs"]:
+    """`lambda_returns` of transitions `[steps, envs]`, under the function `value(obs)`."""
+    if jnp.ndim(transitions.reward) != 2:
+        raise ValueError(
+            "`update` takes transitions with leading axes [steps, envs], but the rewards are "
+            f"{jnp.shape(transitions.reward)}. Map `rollout` over keys with `out_axes=(1, 0)`."
+        )
+    next_values = jax.vmap(value)(in_one_row(transitions.next_obs))
+    next_values = next_values.reshape(transitions.reward.shape)
+    return jax.vmap(lambda_returns, (1, 1, None, None), 1)(transitions, next_values, gamma, lambda_)

@@ -1,0 +1,73 @@
+"""The presets of APG and SHAC."""
+
+from typing import Any
+
+import jax
+
+from ..agents._apg import APG
+from ..agents._shac import SHAC
+from ..core._env import check_is_env
+from ..core._random import split
+from ..core._schedules import Schedule
+from ..core._types import Count, Key, Number
+from ..networks._actors import GaussianActor
+from ..networks._value_network import ValueNetwork
+from ..training._on_policy import OnPolicyRun
+from ._assemble import assemble_on_policy
+
+
+def apg(
+    env: Any,
+    *,
+    hidden: Any = (64, 64),
+    learning_rate: Schedule = 3e-3,
+    gamma: Number = 0.99,
+    normalize: bool = True,
+    num_envs: Count = 16,
+    horizon: Count = 32,
+    key: Key,
+) -> OnPolicyRun:
+    """APG. Its `horizon` must be long enough for an action to pay off within it."""
+    actor_key, run_key = split(key)
+    agent = APG(_actor(env, hidden, actor_key), learning_rate=learning_rate, gamma=gamma)
+    return assemble_on_policy(
+        agent, env, normalize=normalize, num_envs=num_envs, horizon=horizon, key=run_key
+    )
+
+
+def shac(
+    env: Any,
+    *,
+    hidden: Any = (64, 64),
+    learning_rate: Schedule = 3e-3,
+    gamma: Number = 0.99,
+    lambda_: Number = 0.95,
+    tau: Number = 0.8,
+    num_epochs: Count = 4,
+    num_minibatches: Count = 4,
+    normalize: bool = True,
+    num_envs: Count = 32,
+    horizon: Count = 16,
+    key: Key,
+) -> OnPolicyRun:
+    """SHAC."""
+    actor_key, critic_key, run_key = split(key, 3)
+    agent = SHAC(
+        _actor(env, hidden, actor_key),
+        ValueNetwork(env.observation_space, hidden=hidden, activation=jax.nn.silu, key=critic_key),
+        learning_rate=learning_rate,
+        gamma=gamma,
+        lambda_=lambda_,
+        tau=tau,
+        num_epochs=num_epochs,
+        num_minibatches=num_minibatches,
+    )
+    return assemble_on_policy(
+        agent, env, normalize=normalize, num_envs=num_envs, horizon=horizon, key=run_key
+    )
+
+
+def _actor(env: Any, hidden: Any, key: Key) -> GaussianActor:
+    check_is_env(env)
+    spaces = env.observation_space, env.action_space
+    return GaussianActor(*spaces, hidden=hidden, activation=jax.nn.silu, key=key)
