@@ -5,18 +5,21 @@ The seeds and the evaluation keys here were not used in tuning the presets.
 
 import argparse
 import functools
+import itertools
 import sys
 import time
 from pathlib import Path
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 
 import eqx_rl as rl
 
 TRAIN_SEED, TEST_SEED, EPISODES = 2026, 2027, 128
+BRAX_EPISODES = {"ant": 1_000, "inverted_pendulum": 1_000, "reacher": 100}
 
 
 def interquartile_mean(scores):
@@ -39,11 +42,45 @@ def show(scores):
     return f"interquartile mean {interquartile_mean(scores):.4g}; seeds {each}"
 
 
-def final(preset, task, steps, seeds, episodes=EPISODES, **settings):
-    env = rl.GymnaxEnv(task)
-    runs = population(lambda key: preset(env, **settings, key=key), seeds)
-    runs, _ = rl.train(runs, steps, progress=False, donate=True)
-    return f"after {steps:,} steps, {show(score(runs, episodes))}"
+def final(preset, task, steps, seeds, episodes=EPISODES, also=None, **settings):
+    """`steps` may be several totals, at each of which the runs are scored."""
+    env = make_env(task)
+    runs, lines = population(lambda key: preset(env, **settings, key=key), seeds), []
+    for before, total in itertools.pairwise([0, *np.atleast_1d(steps)]):
+        runs, _ = rl.train(runs, total - before, progress=False, donate=True)
+        lines.append(f"after {total:,} steps, {show(score(runs, episodes))}")
+        lines += [also(runs.agent, env, episodes)] if also else []
+    return "\n    ".join(lines)
+
+
+@eqx.filter_jit
+@eqx.filter_vmap(in_axes=(0, None, None))
+def prior_returns(normalized, env, episodes):
+    def policy(obs, key):
+        return normalized.agent.prior_action(normalized.normalize(obs))
+
+    return rl.evaluate(policy, env, episodes=episodes, key=jr.key(TEST_SEED)).mean()
+
+
+def without_search(agents, env, episodes):
+    return f"  without search, {show(np.asarray(prior_returns(agents, env, episodes)))}"
+
+
+def make_env(task):
+    if task not in BRAX_EPISODES:
+        return rl.GymnaxEnv(task)
+    return rl.BraxEnv(task, backend="spring", max_steps=BRAX_EPISODES[task])
+
+
+def standing_still(task):
+    env = make_env(task)
+    policy = rl.OpenLoop(np.zeros((1, *env.action_space.shape), np.float32))
+    return f"{rl.evaluate(policy, env, episodes=32, key=jr.key(TEST_SEED)).mean():.4g}"
+
+
+def falling(rate, updates):
+    """A learning rate that reaches 0 after so many updates."""
+    return lambda count: rate * jnp.maximum(1 - count / updates, 0)
 
 
 def steps_to_solve(preset, steps):
@@ -124,6 +161,30 @@ MINATAR = {
     "num_envs": 32,
     "warmup_steps": 5e3,
 }
+PPO_BREAKOUT = {
+    "hidden": (64,),
+    "learning_rate": falling(2e-3, 750),
+    "num_epochs": 2,
+    "normalize": False,
+    "num_envs": 64,
+}
+PPO_POLE = {"episodes": 16, "learning_rate": falling(3e-4, 600)}
+PPO_ANT = {
+    "episodes": 16,
+    "learning_rate": falling(1e-3, 750),
+    "gamma": 0.97,
+    "entropy_weight": 0.0,
+    "num_envs": 64,
+}
+MUZERO_REACHER = {
+    "num_bins": 11,
+    "max_reward": 3,
+    "max_value": 50,
+    "gamma": 0.98,
+    "learning_rate": 1e-3,
+    "capacity": 50_000,
+}
+muzero = partial(final, presets.muzero, seeds=4, episodes=64)
 EXPERIMENTS = {
     "dqn-cartpole": partial(final, presets.dqn, "CartPole-v1", 100_000, 16),
     "dqn-acrobot": partial(final, presets.dqn, "Acrobot-v1", 100_000, 16),
@@ -146,6 +207,25 @@ EXPERIMENTS = {
     "icem-pendulum": partial(control, rl.iCEM),
     "mppi-pendulum": partial(control, rl.MPPI),
     "pets-pendulum": partial(final, presets.pets, "Pendulum-v1", 3_000, 5, episodes=32),
+    "ppo-cartpole": partial(final, presets.ppo, "CartPole-v1", 150_000, 16),
+    "pqn-cartpole": partial(final, presets.pqn, "CartPole-v1", 400_000, 16),
+    "ppo-breakout": partial(final, presets.ppo, "Breakout-MinAtar", 1_500_000, 4, **PPO_BREAKOUT),
+    "shac-pendulum": partial(final, presets.shac, "Pendulum-v1", 300_000, 8),
+    "ppo-pole": partial(final, presets.ppo, "inverted_pendulum", 600_000, 4, **PPO_POLE),
+    "ppo-reacher": partial(final, presets.ppo, "reacher", [100_000, 500_000], 4),
+    "apg-reacher": partial(final, presets.apg, "reacher", [20_000, 60_000], 4),
+    "ppo-ant": partial(final, presets.ppo, "ant", 1_500_000, 2, **PPO_ANT),
+    "still-reacher": partial(standing_still, "reacher"),
+    "still-ant": partial(standing_still, "ant"),
+    "muzero-cartpole": partial(
+        muzero, "CartPole-v1", [10_000, 20_000, 100_000], also=without_search
+    ),
+    "muzero-reacher": partial(muzero, "reacher", 120_000, **MUZERO_REACHER),
+    "muzero-ant": partial(muzero, "ant", 10_000, seeds=2, episodes=2),
+    "muzero-catch": partial(muzero, "Catch-bsuite", 30_000),
+    "muzero-pendulum": partial(
+        muzero, "Pendulum-v1", [10_000, 20_000, 50_000], also=without_search
+    ),
 }
 
 

@@ -12,6 +12,7 @@ from .agents._categorical_dqn import CategoricalDQN as CategoricalDQN
 from .agents._dqn import DQN as DQN
 from .agents._exploration import epsilon_greedy as epsilon_greedy
 from .agents._learned_model import DynamicsEnsemble as DynamicsEnsemble
+from .agents._muzero import MuZero as MuZero
 from .agents._normalized import Normalized as Normalized
 from .agents._pets import PETS as PETS
 from .agents._ppo import PPO as PPO
@@ -51,6 +52,7 @@ from .losses._distributional import (
 from .losses._lambda_returns import lambda_returns as lambda_returns
 from .losses._n_step import n_step as n_step
 from .losses._td import double_q_value as double_q_value, td_loss as td_loss, td_target as td_target
+from .losses._two_hot import compress as compress, decompress as decompress, two_hot as two_hot
 from .networks._actors import (
     DeterministicActor as DeterministicActor,
     GaussianActor as GaussianActor,
@@ -58,6 +60,11 @@ from .networks._actors import (
 from .networks._categorical_actor import CategoricalActor as CategoricalActor
 from .networks._critics import CriticEnsemble as CriticEnsemble
 from .networks._encoder import Encoder as Encoder
+from .networks._latent import (
+    LatentDynamics as LatentDynamics,
+    Prediction as Prediction,
+    Representation as Representation,
+)
 from .networks._mlp import MLP as MLP
 from .networks._q_network import QNetwork as QNetwork
 from .networks._value_network import ValueNetwork as ValueNetwork
@@ -66,6 +73,7 @@ from .planners._icem import iCEM as iCEM
 from .planners._mpc import MPC as MPC
 from .planners._mppi import MPPI as MPPI
 from .planners._score import model_score as model_score
+from .planners._tree_search import TreeSearch as TreeSearch
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate
 from .training._gymnasium_run import GymnasiumRun as GymnasiumRun

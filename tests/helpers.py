@@ -14,6 +14,8 @@ import eqx_rl as rl
 
 ROOT = Path(__file__).parent.parent
 KEY = jr.key(0)
+# For a fresh interpreter that would spend longer on compiling than on running.
+QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 def keys(n, seed=0):

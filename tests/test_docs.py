@@ -5,7 +5,7 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import ROOT, run_code
+from .helpers import QUICK, ROOT, run_code
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -17,7 +17,8 @@ def snippets(page):
 
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page):
-    assert run_code(snippets(page) + "\nprint('ran')").endswith("ran\n")
+    environment = {} if page.name == "README.md" else QUICK
+    assert run_code(snippets(page) + "\nprint('ran')", **environment).endswith("ran\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

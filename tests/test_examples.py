@@ -2,16 +2,16 @@ import re
 
 import pytest
 
-from .helpers import ROOT, python
+from .helpers import QUICK, ROOT, python
 
 
-def example(name, folder, *args):
-    return python(ROOT / "examples" / name, *args, cwd=folder)
+def example(name, folder, *args, **environment):
+    return python(ROOT / "examples" / name, *args, cwd=folder, **environment)
 
 
 def test_ensemble_dqn(tmp_path):
     flags = "--env Acrobot-v1 --members 3 --steps 2e3 --seed 1 --sweep 1e-4 1e-2"
-    output = example("ensemble_dqn.py", tmp_path, *flags.split())
+    output = example("ensemble_dqn.py", tmp_path, *flags.split(), **QUICK)
     assert re.findall(r"\d\.00e-0\d", output) == ["1.00e-04", "1.00e-03", "1.00e-02"]
     assert "by vote" in output and (tmp_path / "ensemble_dqn.png").stat().st_size > 5000
 
@@ -33,7 +33,7 @@ def test_custom_loss_learns(tmp_path):
 
 @pytest.mark.parametrize("name", ["sac_prioritized", "gymnasium_sac"])
 def test_sac_examples(tmp_path, name):
-    output = example(f"{name}.py", tmp_path, "--steps", 500)
+    output = example(f"{name}.py", tmp_path, "--steps", 500, **QUICK)
     assert -2000 < float(re.findall(r"return (-?[\d.]+)", output)[-1]) < 0
     assert (tmp_path / f"{name}.png").exists()
 
@@ -47,3 +47,24 @@ def test_cem_control_swings_up(tmp_path):
 def test_pets(tmp_path):
     output = example("pets.py", tmp_path, "--steps", 400, "--members", 2, "--known-reward")
     assert len(re.findall(r"return -[\d.]+", output)) == 2 and (tmp_path / "pets.png").exists()
+
+
+def test_ppo(tmp_path):
+    output = example("ppo.py", tmp_path, "--members", 2, "--steps", 2e4, "--plot", "curves.png")
+    returns = [float(x) for x in re.findall(r"return ([\d.]+)", output)]
+    assert len(returns) == 2 and min(returns) > 50 and (tmp_path / "curves.png").exists()
+
+
+@pytest.mark.slow
+def test_brax_gradients(tmp_path):
+    flags = ["--horizon", 3, "--num-envs", 1, "--updates", 2]
+    output = example("brax_gradients.py", tmp_path, *flags, **QUICK)
+    assert len(re.findall(r"return -\d\.\d+", output)) == 2
+    assert (tmp_path / "brax_gradients.html").stat().st_size > 2000
+
+
+def test_muzero(tmp_path):
+    flags = ["--members", 1, "--steps", 2100, "--simulations", 2]
+    output = example("muzero.py", tmp_path, *flags, **QUICK)
+    assert re.search(r"return [\d.]+, and [\d.]+ without", output)
+    assert (tmp_path / "muzero.png").exists()

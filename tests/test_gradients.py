@@ -37,7 +37,9 @@ def test_rematerialisation_keeps_the_gradient_and_saves_memory():
 
         weights = eqx.filter(actor, eqx.is_inexact_array)
         compiled = jax.jit(jax.grad(total)).lower(weights).compile()
-        return compiled(weights).mlp.layers[1].bias, compiled.memory_analysis().temp_size_in_bytes
+        return float(
+            compiled(weights).mlp.layers[1].bias[0]
+        ), compiled.memory_analysis().temp_size_in_bytes
 
     (kept, large), (recomputed, small) = gradient(False), gradient(True)
     assert recomputed == pytest.approx(kept, rel=1e-3) and small < large / 5

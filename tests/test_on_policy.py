@@ -95,7 +95,7 @@ def test_gaussian_draws_keep_their_density_at_saturation():
     assert action == 5 and log_prob == pytest.approx(stats.norm.logpdf(draw[0], 20), abs=1e-5)
     again, entropy = actor.assess(jnp.zeros(1), draw)
     assert again == log_prob
-    assert entropy == pytest.approx(-log_prob + np.log(4) - 2 * draw[0], rel=1e-5)
+    assert entropy == pytest.approx(float(-log_prob + np.log(4) - 2 * draw[0]), rel=1e-5)
 
 
 def population(name, env, **settings):
@@ -127,6 +127,22 @@ def test_the_first_pass_sees_the_steps_as_the_actor_did():
     run = rl.presets.ppo(Aim(), **SMALL | {"num_epochs": 1, "num_minibatches": 1}, key=KEY)
     _, report = eqx.filter_jit(lambda run: run.step())(run)
     assert abs(report.metrics["kl"]) < 1e-6 and report.metrics["clipped"] == 0
+
+
+@pytest.mark.parametrize("name", ["ppo", "pqn", "apg", "shac"])
+def test_runs_built_apart_stack_donate_and_trace_once(name):
+    traces = []
+
+    @eqx.filter_jit(donate="all")
+    def step(run):
+        traces.append(1)
+        return run.step()[0]
+
+    env, sizes = Lock() if name == "pqn" else Aim(), {"hidden": (4,), "num_envs": 2, "horizon": 4}
+    preset = getattr(rl.presets, name)
+    runs = [preset(env, **sizes, learning_rate=rate, key=KEY) for rate in (1e-3, 1e-2)]
+    assert rl.stack([step(step(run)) for run in runs]).agent.updates.tolist() == [2, 2]
+    assert len(traces) == 1
 
 
 class Duet(rl.AbstractEnv):

@@ -30,7 +30,8 @@ def test_import_starts_no_backend_and_loads_no_heavy_library():
     output = run_code("""
         import sys
         import eqx_rl as rl
-        print(sorted({"gymnax", "gymnasium", "distrax", "matplotlib"} & set(sys.modules)))
+        heavy = "brax distrax gymnasium gymnax matplotlib mctx pandas tensorboardX".split()
+        print(sorted(sys.modules.keys() & heavy))
         rl.use_cpu_cores(3)
         import jax
         print(len(jax.devices("cpu")))

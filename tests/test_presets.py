@@ -50,10 +50,13 @@ def test_continuous_agents_learn_to_aim(name):
     assert rl.evaluate(runs.agent, Aim(), episodes=64, key=KEY).mean(1).min() > -0.2
 
 
-@pytest.mark.parametrize("name", DISCRETE | CONTINUOUS)
+REPLAY = DISCRETE | CONTINUOUS | {"muzero": {"num_simulations": 2, "latent_size": 4}}
+
+
+@pytest.mark.parametrize("name", REPLAY)
 def test_agents_stack_scan_donate_and_trace_once(name):
     def make(key):
-        env, settings = Lock() if name in DISCRETE else Aim(), (DISCRETE | CONTINUOUS)[name]
+        env, settings = Lock() if name in DISCRETE else Aim(), REPLAY[name]
         return getattr(rl.presets, name)(env, **SMALL | settings, key=key)
 
     traces = []

@@ -78,6 +78,12 @@ def fused(key: Key) -> Key:
     return jr.wrap_key_data(jr.key_data(key), impl=_FUSED) if _is_default(key) else key
 
 
+def unfused(key: Key) -> Key:
+    """The ordinary form of a key that may have come from `fused`."""
+    is_fused = jr.key_impl(key) == _FUSED
+    return jr.wrap_key_data(jr.key_data(key), impl="threefry2x32") if is_fused else key
+
+
 def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
     """`jax.random.split`, giving ordinary typed keys."""
     key = as_key(key)

@@ -1,5 +1,6 @@
 """Networks that choose continuous actions."""
 
+import math
 from collections.abc import Callable
 from typing import Any, final
 
@@ -9,12 +10,12 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_key
+from ..core._arguments import as_coefficient, as_key
 from ..core._random import fused
-from ..core._types import Key, Obs, Scalar, Space
+from ..core._types import Key, Number, Obs, Scalar, Space
 from ._bounds import Bounds
 from ._encoder import Encoder
-from ._mlp import MLP
+from ._mlp import MLP, with_small_output
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 
@@ -28,6 +29,8 @@ class GaussianActor(eqx.Module):
         action_space: A `Box` of floats, of any shape and with any finite bounds.
         hidden: The widths of the hidden layers.
         activation: Applied after each hidden layer.
+        std: If given, the Gaussian starts near mean 0 and this deviation in every observation.
+            Otherwise its mean is that of a random network, and its deviation is near 1.
         key: For the initial weights.
     """
 
@@ -42,13 +45,15 @@ class GaussianActor(eqx.Module):
         *,
         hidden: Any = (256, 256),
         activation: Callable[[Array], Array] = jax.nn.relu,
+        std: Number | None = None,
         key: Key,
     ):
         encoder_key, mlp_key = jr.split(as_key(key))
         self._bounds = Bounds(action_space, "GaussianActor")
         self.encoder = Encoder(observation_space, key=encoder_key)
         sizes = self.encoder.size, 2 * self._bounds.size
-        self.mlp = MLP(*sizes, hidden=hidden, activation=activation, key=mlp_key)
+        mlp = MLP(*sizes, hidden=hidden, activation=activation, key=mlp_key)
+        self.mlp = mlp if std is None else _starting_at(mlp, std)
 
     def _gaussian(self, obs: Obs) -> tuple[Array, Array]:
         mean, log_std = jnp.split(self.mlp(self.encoder(obs)), 2)
@@ -85,6 +90,12 @@ class GaussianActor(eqx.Module):
         return _log_density(noise, std), -squash(mean, std, jax.lax.stop_gradient(noise))[1]
 
 
+def _starting_at(mlp: MLP, std: Number) -> MLP:
+    std = as_coefficient(std, "std", *map(math.exp, _LOG_STD_RANGE))
+    bias = jnp.repeat(jnp.stack([0, jnp.log(std)]), len(mlp.layers[-1].bias) // 2)
+    return eqx.tree_at(lambda mlp: mlp.layers[-1].bias, with_small_output(mlp), bias)
+
+
 def squash(
     mean: Float[Array, " size"], std: Float[Array, " size"], noise: Float[Array, " size"]
 ) -> tuple[Float[Array, " size"], Scalar]:
@@ -103,7 +114,7 @@ def _log_density(noise: Array, std: Array) -> Scalar:
 class DeterministicActor(eqx.Module):
     """A network whose output is squashed by tanh and scaled to the bounds of the actions.
 
-    Its arguments are those of `GaussianActor`.
+    Its arguments are those of `GaussianActor`, without `std`.
     """
 
     encoder: Encoder

@@ -7,6 +7,7 @@ with that environment's own `num_envs`.
 
 from ._bootstrapped_dqn import bootstrapped_dqn as bootstrapped_dqn
 from ._dqn import dqn as dqn
+from ._muzero import muzero as muzero
 from ._pathwise import apg as apg, shac as shac
 from ._pets import pets as pets
 from ._ppo import ppo as ppo

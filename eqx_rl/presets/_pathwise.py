@@ -20,16 +20,17 @@ def apg(
     env: Any,
     *,
     hidden: Any = (64, 64),
-    learning_rate: Schedule = 3e-3,
+    std: Number = 0.1,
+    learning_rate: Schedule = 1e-3,
     gamma: Number = 0.99,
     normalize: bool = True,
-    num_envs: Count = 16,
-    horizon: Count = 32,
+    num_envs: Count = 4,
+    horizon: Count = 100,
     key: Key,
 ) -> OnPolicyRun:
     """APG. Its `horizon` must be long enough for an action to pay off within it."""
     actor_key, run_key = split(key)
-    agent = APG(_actor(env, hidden, actor_key), learning_rate=learning_rate, gamma=gamma)
+    agent = APG(_actor(env, hidden, std, actor_key), learning_rate=learning_rate, gamma=gamma)
     return assemble_on_policy(
         agent, env, normalize=normalize, num_envs=num_envs, horizon=horizon, key=run_key
     )
@@ -39,8 +40,9 @@ def shac(
     env: Any,
     *,
     hidden: Any = (64, 64),
+    std: Number = 1.0,
     learning_rate: Schedule = 3e-3,
-    gamma: Number = 0.99,
+    gamma: Number = 0.97,
     lambda_: Number = 0.95,
     tau: Number = 0.8,
     num_epochs: Count = 4,
@@ -53,7 +55,7 @@ def shac(
     """SHAC."""
     actor_key, critic_key, run_key = split(key, 3)
     agent = SHAC(
-        _actor(env, hidden, actor_key),
+        _actor(env, hidden, std, actor_key),
         ValueNetwork(env.observation_space, hidden=hidden, activation=jax.nn.silu, key=critic_key),
         learning_rate=learning_rate,
         gamma=gamma,
@@ -67,7 +69,7 @@ def shac(
     )
 
 
-def _actor(env: Any, hidden: Any, key: Key) -> GaussianActor:
+def _actor(env: Any, hidden: Any, std: Number, key: Key) -> GaussianActor:
     check_is_env(env)
     spaces = env.observation_space, env.action_space
-    return GaussianActor(*spaces, hidden=hidden, activation=jax.nn.silu, key=key)
+    return GaussianActor(*spaces, hidden=hidden, activation=jax.nn.silu, std=std, key=key)

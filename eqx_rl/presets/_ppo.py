@@ -24,7 +24,7 @@ def ppo(
     *,
     hidden: Any = (64, 64),
     activation: Callable[[Array], Array] = jax.nn.relu,
-    learning_rate: Schedule = 1e-3,
+    learning_rate: Schedule = 3e-4,
     gamma: Number = 0.99,
     lambda_: Number = 0.95,
     clip: Schedule = 0.2,

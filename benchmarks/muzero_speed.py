@@ -1,0 +1,18 @@
+"""The cost of MuZero's acting beside bare mctx with the same networks."""
+
+import argparse
+
+from harness import Contender, describe_machine, race
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rounds", type=int, default=9)
+args = parser.parse_args()
+
+describe_machine()
+for envs, simulations in [(16, 8), (128, 32)]:
+    work = {"envs": envs, "simulations": simulations}
+    contenders = [
+        Contender(f"mctx, {envs} by {simulations}", "muzero_acting.py", work | {"bare": True}),
+        Contender("eqx_rl", "muzero_acting.py", work | {"bare": False}),
+    ]
+    race(contenders, rounds=args.rounds, unit="action")

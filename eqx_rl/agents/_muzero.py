@@ -1,0 +1,282 @@
+"""MuZero."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_coefficient, as_count
+from ..core._data import Batch, Transition, windows_of
+from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._policy import check_single
+from ..core._random import split
+from ..core._schedules import Schedule, as_schedule
+from ..core._spaces import Discrete, Masked, check_mask, unmask, zeros
+from ..core._structure import conform, describe
+from ..core._target import Target
+from ..core._tracing import is_traced
+from ..core._tree import copy, replace
+from ..core._types import (
+    Action,
+    Coefficient,
+    Count,
+    Extras,
+    Flag,
+    Key,
+    Leaf,
+    Memory,
+    Number,
+    Obs,
+    Scalar,
+    Space,
+)
+from ..losses._two_hot import scalar_of, two_hot_loss
+from ..losses._unroll import unroll_targets
+from ..planners._tree_search import SearchResult, TreeSearch
+from ._base import AbstractReplayAgent
+from ._descent import AbstractDescending, bare_learner
+from ._latent_model import LatentModel
+
+
+@final
+class MuZeroInfo(eqx.Module):
+    """The report on one update.
+
+    Attributes:
+        priorities: The absolute error of each sample's first value.
+        loss: The weighted mean of the whole loss. The other fields are the means of its parts.
+    """
+
+    priorities: Float[Array, "..."]
+    loss: Float[Array, "*members"]
+    reward_loss: Float[Array, "*members"]
+    value_loss: Float[Array, "*members"]
+    policy_loss: Float[Array, "*members"]
+    consistency_loss: Float[Array, "*members"]
+    entropy: Float[Array, "*members"]
+
+
+@final
+class MuZero(AbstractReplayAgent, AbstractDescending):
+    """MuZero (Schrittwieser et al., 2020): it acts by searching a model of latent states.
+
+    The model is unrolled along recorded actions, and learns the rewards, the n-step returns and the
+    search's policies. Each step stores the extras `{"policy": ..., "value": ...}` of its search.
+
+    Args:
+        representation: `Representation`, or any module from an observation to a latent array.
+        dynamics: `LatentDynamics`, or any from `(latent, action)` to `(latent, reward logits)`.
+        prediction: `Prediction`, or any from a latent to `(policy logits, value logits)`.
+        search: A `TreeSearch`.
+        learning_rate: A number or a schedule. Schedules count calls of `update`.
+        gamma: The discount, from 0 to 1.
+        unroll_steps: How many steps the model is unrolled.
+        n_steps: The length of the returns.
+        max_reward: The reward's logits are over `[-max_reward, max_reward]`, and targets outside
+            are clipped. A range that is far too wide learns slowly.
+        max_value: Likewise for the value.
+        value_weight: The weight of the value's loss.
+        consistency_weight: The weight of the squared distance between each unrolled latent and the
+            target network's latent of the true observation (after Ye et al., 2021).
+        entropy_weight: The weight of a bonus for the policy's entropy.
+        fresh_values: Whether all returns end on the target network's value, rather than on the
+            stored value of the search, which grows stale.
+        reanalyze: The share of each batch whose policies are searched anew, and whose values are
+            fresh. It is a size. Each such sample costs `unroll_steps + 1` searches.
+        tau: How far the target networks move towards the networks at each update.
+        optimizer: A function from the learning rate to an optax transformation.
+        max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+    """
+
+    search: TreeSearch
+    _learner: Learner
+    _target: Target
+    learning_rate: Schedule
+    max_grad_norm: Coefficient | None
+    gamma: Coefficient
+    max_reward: Coefficient
+    max_value: Coefficient
+    value_weight: Coefficient
+    consistency_weight: Coefficient
+    entropy_weight: Coefficient
+    unroll_steps: int = eqx.field(static=True)
+    n_steps: int = eqx.field(static=True)
+    fresh_values: bool = eqx.field(static=True)
+    reanalyze: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        representation: Callable[..., Any],
+        dynamics: Callable[..., Any],
+        prediction: Callable[..., Any],
+        search: Any,
+        *,
+        learning_rate: Schedule = 1e-3,
+        gamma: Number = 0.99,
+        unroll_steps: Count = 5,
+        n_steps: Count = 5,
+        max_reward: Number = 20.0,
+        max_value: Number = 1_000.0,
+        value_weight: Number = 0.25,
+        consistency_weight: Number = 0.0,
+        entropy_weight: Number = 0.0,
+        fresh_values: bool = False,
+        reanalyze: Number = 0.0,
+        tau: Number = 0.05,
+        optimizer: Optimizer = optax.adam,
+        max_grad_norm: Number | None = 5.0,
+    ):
+        if not isinstance(search, TreeSearch):
+            raise TypeError(f"`search` must be an `rl.TreeSearch`, got {describe(search)}.")
+        networks = representation, dynamics, prediction
+        self.search = copy(search)
+        self._learner, self._target = bare_learner(networks, optimizer), Target(networks, tau=tau)
+        self.learning_rate = as_schedule(learning_rate, "learning_rate")
+        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.max_reward = as_coefficient(max_reward, "max_reward", 1e-30, 1e30)
+        self.max_value = as_coefficient(max_value, "max_value", 1e-30, 1e30)
+        self.value_weight = as_coefficient(value_weight, "value_weight")
+        self.consistency_weight = as_coefficient(consistency_weight, "consistency_weight")
+        self.entropy_weight = as_coefficient(entropy_weight, "entropy_weight")
+        self.unroll_steps = as_count(unroll_steps, "unroll_steps")
+        self.n_steps = as_count(n_steps, "n_steps")
+        self.fresh_values, self.reanalyze = fresh_values, _as_share(reanalyze)
+
+    @property
+    def representation(self) -> Any:
+        return self._learner.model[0]
+
+    @property
+    def dynamics(self) -> Any:
+        return self._learner.model[1]
+
+    @property
+    def prediction(self) -> Any:
+        return self._learner.model[2]
+
+    @property
+    def tau(self) -> Leaf:
+        return self._target.tau
+
+    @property
+    def updates(self) -> Leaf:
+        """The number of updates made."""
+        return self._learner.updates
+
+    @property
+    def window(self) -> int:
+        return self.unroll_steps + self.n_steps + 1
+
+    def _model(self, networks: Any) -> LatentModel:
+        return LatentModel(networks, self.max_reward, self.max_value)
+
+    def prior_action(self, obs: Obs) -> Action:
+        """The likeliest action of the policy network: the cheap way to act, without a search."""
+        check_single(self, "prior_action")
+        model = self._model(self._learner.model)
+        return self.search._branches.likeliest(model.predict(model.encode(obs))[0], unmask(obs)[1])
+
+    def _search(self, obs: Obs, key: Key, explore: bool) -> SearchResult:
+        model, legal = self._model(self._learner.model), unmask(obs)[1]
+        latent = model.encode(obs)
+        root = latent if legal is None else Masked(latent, legal)
+        settings = {"predict": model.predict, "gamma": self.gamma, "explore": explore}
+        return self.search.optimize(model.step, latent, root, **settings, key=key)
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        check_single(self, "step")
+        found = self._search(obs, key, explore)
+        return found.action, None, {"policy": found.policy, "value": found.value}
+
+    def update(self, batch: Batch, *, key: Key) -> tuple["MuZero", MuZeroInfo]:
+        """One gradient step on the weighted mean loss of `batch`, and one move of the targets."""
+        check_single(self, "update")
+        windows, mask = windows_of(batch, self.window)
+        if not isinstance(windows.extras, dict) or not {"policy", "value"} <= windows.extras.keys():
+            raise ValueError(
+                "MuZero needs the `extras` of its own `step`: build the buffer from "
+                "`rl.example_transition(env, agent)`."
+            )
+        renewed = math.ceil(self.reanalyze * len(mask))
+        policies = self._policies(windows, renewed, key)
+        fresh = (jnp.arange(len(mask)) < renewed) | self.fresh_values
+
+        def loss(networks: Any) -> tuple[Scalar, MuZeroInfo]:
+            sample_loss = functools.partial(self._sample_loss, self._model(networks))
+            each = jax.vmap(sample_loss)(windows, mask, policies, fresh)
+            total = jnp.mean(batch.weights * each.loss)
+            return total, replace(
+                jax.tree.map(jnp.mean, each), priorities=each.priorities, loss=total
+            )
+
+        learner, info = self._descend(self._learner, loss)
+        return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
+
+    def _policies(self, windows: Transition, renewed: int, key: Key) -> Array:
+        """The policy's targets, searched anew for the first `renewed` windows."""
+        positions = self.unroll_steps + 1
+        policies = windows.extras["policy"][:, :positions]
+        if not renewed:
+            return policies
+        obs = jax.tree.map(lambda x: x[:renewed, :positions], windows.obs)
+        search = jax.vmap(jax.vmap(lambda obs, key: self._search(obs, key, True).policy))
+        return policies.at[:renewed].set(search(obs, split(key, (renewed, positions))))
+
+    def _sample_loss(
+        self, model: LatentModel, window: Transition, mask: Array, policies: Array, fresh: Flag
+    ) -> MuZeroInfo:
+        slow, steps = self._model(self._target.model), self.unroll_steps
+        settings = {"fresh": fresh, "gamma": self.gamma, "n_steps": self.n_steps}
+        targets = unroll_targets(window, mask, window.extras["value"], slow.value, **settings)
+        taken = jax.tree.map(lambda x: x[:steps], window)
+        first = jax.tree.map(lambda x: x[0], window.obs)
+        latents, rewards, logits, values = model.unroll(first, taken.action)
+
+        def total(losses: Array, counted: Array) -> Scalar:
+            """The first position counts fully, and the unrolled ones share as much again."""
+            losses = jnp.where(counted, losses.reshape(len(losses), -1).sum(1), 0)
+            return losses[-steps:].mean() + losses[:-steps].sum()
+
+        scalar_loss, log_probs = jax.vmap(two_hot_loss, (0, 0, None)), jax.nn.log_softmax(logits)
+        reward = total(
+            scalar_loss(rewards, targets.reward[:-1], self.max_reward), targets.known[:-1]
+        )
+        value = total(scalar_loss(values, targets.value, self.max_value), targets.known)
+        policy = total(-policies * log_probs, targets.real)
+        entropy = total(-jnp.exp(log_probs) * log_probs, targets.real)
+        distances = (latents - jax.vmap(slow.encode)(taken.next_obs)) ** 2 / latents[0].size
+        consistency = total(distances, targets.real[:-1])
+        loss = reward + self.value_weight * value + policy - self.entropy_weight * entropy
+        loss += self.consistency_weight * consistency
+        error = jnp.abs(scalar_of(values[0], self.max_value) - targets.value[0])
+        return MuZeroInfo(error, loss, reward, value, policy, consistency, entropy)
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        obs, action = zeros(observation_space), zeros(action_space)
+        if isinstance(action_space, Discrete):
+            check_mask(obs, action_space.n)
+        own = self.search._branches
+        if isinstance(action_space, Discrete) and own.uniform().shape != (action_space.n,):
+            raise ValueError(
+                f"`search` is not over the environment's {action_space.n} actions: build it from "
+                "`env.action_space`."
+            )
+        jax.eval_shape(lambda: conform(self.prior_action(obs), action, "action"))
+
+
+def _as_share(value: Any) -> float:
+    if is_traced(value) or jnp.shape(value) != () or not 0 <= value <= 1:
+        raise ValueError(
+            f"`reanalyze` must be a plain number in [0, 1], got {value!r}. It is a size, so it "
+            "cannot differ between members."
+        )
+    return float(value)

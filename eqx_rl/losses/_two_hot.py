@@ -1,0 +1,50 @@
+"""Learning a scalar of any size as a distribution over a few atoms."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from ..core._types import Number, Scalar, default_float
+
+
+def compress(value: ArrayLike, eps: Number = 1e-3) -> Array:
+    """`sign(x) * (sqrt(|x| + 1) - 1) + eps * x` (Pohlen et al., 2018), elementwise."""
+    x = jnp.asarray(value, default_float())
+    return x / (jnp.sqrt(jnp.abs(x) + 1) + 1) + eps * x
+
+
+def decompress(value: ArrayLike, eps: Number = 1e-3) -> Array:
+    """The inverse of `compress`, in a form that subtracts nothing and so loses no digits."""
+    y, slope = jnp.asarray(value, default_float()), 1 + 2 * eps
+    root = 2 * y / (slope + jnp.sqrt(slope**2 + 4 * eps * jnp.abs(y)))
+    return root * (jnp.abs(root) + 2)
+
+
+def two_hot(value: Number, atoms: ArrayLike) -> Float[Array, " atoms"]:
+    """The weights on the two nearest `atoms` whose mean is `value`, or all on the nearest end.
+
+    The atoms must be increasing and evenly spaced.
+    """
+    atoms = jnp.asarray(atoms, default_float())
+    if jnp.shape(value) != () or atoms.ndim != 1 or len(atoms) < 2:
+        raise ValueError(
+            f"`two_hot` takes a scalar and at least 2 atoms, got shapes {jnp.shape(value)} and "
+            f"{atoms.shape}. Map it over a batch with `jax.vmap`."
+        )
+    last = len(atoms) - 1
+    position = jnp.clip((value - atoms[0]) * last / (atoms[-1] - atoms[0]), 0, last)
+    return jnp.maximum(1 - jnp.abs(position - jnp.arange(len(atoms), dtype=atoms.dtype)), 0)
+
+
+def _atoms(logits: Array, limit: Scalar) -> Array:
+    return compress(limit) * jnp.linspace(-1, 1, len(logits), dtype=logits.dtype)
+
+
+def scalar_of(logits: Float[Array, " atoms"], limit: Scalar) -> Scalar:
+    """The number in `[-limit, limit]` that `logits` stand for."""
+    return decompress(jnp.sum(jax.nn.softmax(logits) * _atoms(logits, limit)))
+
+
+def two_hot_loss(logits: Float[Array, " atoms"], target: Scalar, limit: Scalar) -> Scalar:
+    """The cross-entropy that is least when `scalar_of(logits, limit)` is `target`."""
+    return -jnp.sum(two_hot(compress(target), _atoms(logits, limit)) * jax.nn.log_softmax(logits))

@@ -1,0 +1,132 @@
+"""The three networks of a model that plans on latent states."""
+
+import math
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_count, as_key
+from ..core._spaces import Discrete
+from ..core._types import Action, Count, Key, Obs, Space
+from ._bounds import Bounds
+from ._encoder import Encoder
+from ._mlp import MLP, with_small_output
+
+
+@final
+class Representation(eqx.Module):
+    """From an observation to a latent vector: an `Encoder` and an `MLP`.
+
+    Args:
+        observation_space: Any space.
+        latent_size: The length of the vector.
+        hidden: The widths of the hidden layers.
+        key: For the initial weights.
+    """
+
+    encoder: Encoder
+    mlp: MLP
+
+    def __init__(
+        self, observation_space: Space, *, latent_size: Count = 32, hidden: Any = (64,), key: Key
+    ):
+        encoder_key, mlp_key = jr.split(as_key(key))
+        self.encoder = Encoder(observation_space, key=encoder_key)
+        size = as_count(latent_size, "latent_size")
+        self.mlp = MLP(self.encoder.size, size, hidden=hidden, key=mlp_key)
+
+    def __call__(self, obs: Obs) -> Float[Array, " latent"]:
+        return self.mlp(self.encoder(obs))
+
+
+@final
+class LatentDynamics(eqx.Module):
+    """From a latent vector and an action to the next vector, and logits of the reward.
+
+    One `MLP` gives the change of the vector and the logits.
+
+    Args:
+        action_space: A `Discrete` space, or a bounded `Box` of floats.
+        num_atoms: The number of logits.
+
+    The other arguments are those of `Representation`.
+    """
+
+    mlp: MLP
+    _bounds: Bounds | None
+    _action_size: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        action_space: Space,
+        *,
+        latent_size: Count = 32,
+        hidden: Any = (64, 64),
+        num_atoms: Count = 21,
+        key: Key,
+    ):
+        if isinstance(action_space, Discrete):
+            self._bounds, self._action_size = None, action_space.n
+        else:
+            self._bounds = Bounds(action_space, "LatentDynamics")
+            self._action_size = self._bounds.size
+        size, atoms = as_count(latent_size, "latent_size"), as_count(num_atoms, "num_atoms", 2)
+        mlp = MLP(size + self._action_size, size + atoms, hidden=hidden, key=key)
+        self.mlp = with_small_output(mlp)
+
+    def __call__(
+        self, latent: Float[Array, " latent"], action: Action
+    ) -> tuple[Float[Array, " latent"], Float[Array, " atoms"]]:
+        if self._bounds is None:
+            code = jax.nn.one_hot(action, self._action_size, dtype=latent.dtype)
+        else:
+            code = self._bounds.to_unit(action)
+        # The action is a few numbers beside many, and would be slow to make itself heard.
+        gain = math.sqrt(len(latent) / len(code))
+        outputs = self.mlp(jnp.concatenate([latent, gain * code]))
+        return latent + outputs[: len(latent)], outputs[len(latent) :]
+
+
+@final
+class Prediction(eqx.Module):
+    """From a latent vector to logits of the policy and of the value, by one `MLP`.
+
+    The policy's are `[actions]`, or `[dimensions, num_bins]` for continuous actions.
+
+    Args:
+        num_bins: Into how many evenly spaced values each dimension of a `Box` is divided.
+
+    The other arguments are those of `LatentDynamics`.
+    """
+
+    mlp: MLP
+    _policy_shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        action_space: Space,
+        *,
+        latent_size: Count = 32,
+        hidden: Any = (64, 64),
+        num_atoms: Count = 41,
+        num_bins: Count = 7,
+        key: Key,
+    ):
+        if isinstance(action_space, Discrete):
+            self._policy_shape = (action_space.n,)
+        else:
+            dimensions = Bounds(action_space, "Prediction").size
+            self._policy_shape = dimensions, as_count(num_bins, "num_bins", 2)
+        outputs = math.prod(self._policy_shape) + as_count(num_atoms, "num_atoms", 2)
+        size = as_count(latent_size, "latent_size")
+        self.mlp = with_small_output(MLP(size, outputs, hidden=hidden, key=key))
+
+    def __call__(
+        self, latent: Float[Array, " latent"]
+    ) -> tuple[Float[Array, "..."], Float[Array, " atoms"]]:
+        policy, value = jnp.split(self.mlp(latent), [math.prod(self._policy_shape)])
+        return policy.reshape(self._policy_shape), value

@@ -1,0 +1,220 @@
+"""Monte Carlo tree search, on mctx."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_coefficient, as_count
+from ..core._env import AbstractEnv
+from ..core._extras import import_extra
+from ..core._random import fused, split, unfused
+from ..core._spaces import Discrete, unmask
+from ..core._structure import conform, describe
+from ..core._tree import as_arrays, select
+from ..core._types import (
+    Action,
+    Coefficient,
+    Count,
+    Flag,
+    Key,
+    Number,
+    Obs,
+    Scalar,
+    Space,
+    State,
+    default_float,
+)
+from ..envs._foreign import lenient
+from ..networks._bounds import Bounds
+from ._branches import AbstractBranches, AllActions, SampledBins
+
+Predict = Callable[[Obs], tuple[Any, Any]]
+
+
+@final
+class SearchResult(eqx.Module):
+    """What a search found.
+
+    Attributes:
+        action: The action to take.
+        policy: The improved policy, as probabilities of the shape of the prior's logits.
+        value: The mean, under that policy, of the values of the actions that were tried.
+    """
+
+    action: Action
+    policy: Float[Array, "..."]
+    value: Float[Array, "*batch"]
+
+
+@final
+class TreeSearch(eqx.Module):
+    """Gumbel search (Danihelka et al., 2022), or PUCT (Schrittwieser et al., 2020).
+
+    Args:
+        action_space: A `Discrete` space, or a bounded `Box` of floats. For the latter, each node
+            draws its own `num_samples` actions, so the cost grows linearly with their dimension.
+        num_simulations: The number of steps of the model in one search.
+        puct: Whether to use PUCT, which needs more simulations to improve on its prior.
+        num_samples: The branches of a node, for continuous actions.
+        max_depth: If given, the most steps that the search looks ahead.
+        value_scale: For Gumbel search, how much values count against the prior.
+        exploration: For PUCT, how much the prior counts against values.
+        noise: For PUCT when it explores, the share of Dirichlet noise in the root's prior.
+        temperature: For PUCT when it explores: actions are drawn in proportion to
+            `visits ** (1 / temperature)`.
+    """
+
+    _branches: AbstractBranches
+    value_scale: Coefficient
+    exploration: Coefficient
+    noise: Coefficient
+    temperature: Coefficient
+    num_simulations: int = eqx.field(static=True)
+    puct: bool = eqx.field(static=True)
+    max_depth: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        action_space: Space,
+        *,
+        num_simulations: Count = 16,
+        puct: bool = False,
+        num_samples: Count = 8,
+        max_depth: Count | None = None,
+        value_scale: Number = 0.1,
+        exploration: Number = 1.25,
+        noise: Number = 0.25,
+        temperature: Number = 1.0,
+    ):
+        _mctx()
+        if isinstance(action_space, Discrete):
+            self._branches = AllActions(action_space.n)
+        else:
+            count = as_count(num_samples, "num_samples", minimum=2)
+            self._branches = SampledBins(Bounds(action_space, "TreeSearch"), count)
+        self.num_simulations, self.puct = as_count(num_simulations, "num_simulations"), puct
+        self.max_depth = None if max_depth is None else as_count(max_depth, "max_depth")
+        self.value_scale = as_coefficient(value_scale, "value_scale")
+        self.exploration = as_coefficient(exploration, "exploration")
+        self.noise = as_coefficient(noise, "noise", high=1.0)
+        self.temperature = as_coefficient(temperature, "temperature")
+
+    def optimize(
+        self,
+        model: Any,
+        state: State,
+        obs: Obs,
+        *,
+        predict: Predict | None = None,
+        gamma: Number = 1.0,
+        explore: bool = False,
+        key: Key,
+    ) -> SearchResult:
+        """Searches from one state. It stops at terminations, and ignores time limits.
+
+        Args:
+            model: An `AbstractEnv`, true or learned, or a function like its `step`. Each branch is
+                stepped once, so a model with randomness is judged by one outcome.
+            state: A state of `model`.
+            obs: Its observation. Wherever one is `Masked`, only legal actions are tried.
+            predict: From an observation, without its mask, to `(logits, value)`. The logits are
+                `[actions]`, or `[dimensions, bins]` for bins spread evenly between the bounds. By
+                default they are uniform, over 5 bins, and the value is 0.
+            gamma: The discount, from 0 to 1.
+            explore: Whether the choice of action is noisy.
+            key: For that noise, the model, and the draws of continuous actions.
+
+        Returns:
+            An object with the `action`, the improved `policy`, and the `value`.
+        """
+        step = model.step if isinstance(model, AbstractEnv) else model
+        if not callable(step):
+            raise TypeError(f"`model` must be an `rl.AbstractEnv`, got {describe(model)}.")
+        tree = _Tree(self._branches, step, predict, as_coefficient(gamma, "gamma", high=1.0))
+        root_key, search_key = split(key)
+        logits, value = tree.predict_at(obs)
+        legal = unmask(obs)[1]
+        prior, table = self._branches.open(logits, legal, root_key, explore)
+        node = as_arrays((state, table, False))
+        root = _mctx().RootFnOutput(prior_logits=prior, value=value, embedding=node)
+        illegal = None if legal is None else jnp.logical_not(legal)
+        # mctx wants a batch axis.
+        root, illegal = jax.tree.map(lambda x: x[None], (root, illegal))
+        with lenient():
+            found = self._policy(explore)(
+                None, fused(search_key), root, tree.expand, invalid_actions=illegal
+            )
+            summary = found.search_tree.summary()
+        weights = found.action_weights[0].astype(value.dtype)
+        tried = jnp.where(summary.visit_counts[0] > 0, weights + 1e-12, 0)
+        return SearchResult(
+            action=self._branches.action(table, found.action[0]),
+            policy=self._branches.policy(table, weights, logits),
+            value=jnp.sum(tried * summary.qvalues[0]) / tried.sum(),
+        )
+
+    def _policy(self, explore: bool) -> Callable[..., Any]:
+        mctx, sizes = (
+            _mctx(),
+            {"num_simulations": self.num_simulations, "max_depth": self.max_depth},
+        )
+        if self.puct:
+            return functools.partial(
+                mctx.muzero_policy,
+                **sizes,
+                pb_c_init=self.exploration,
+                dirichlet_fraction=self.noise if explore else 0.0,
+                temperature=self.temperature if explore else 0.0,
+            )
+        values = mctx.qtransform_completed_by_mix_value
+        return functools.partial(
+            mctx.gumbel_muzero_policy,
+            **sizes,
+            qtransform=functools.partial(values, value_scale=self.value_scale),
+            gumbel_scale=float(explore),
+        )
+
+
+@final
+class _Tree(eqx.Module):
+    """How one search grows. A node holds a state, its table of branches, and whether it is over."""
+
+    branches: AbstractBranches
+    step: Any
+    predict: Predict | None
+    gamma: Scalar
+
+    def predict_at(self, obs: Obs) -> tuple[Array, Scalar]:
+        zero = jnp.zeros((), default_float())
+        if self.predict is None:
+            return self.branches.uniform(), zero
+        logits, value = self.predict(unmask(obs)[0])
+        return jnp.asarray(logits, zero.dtype), conform(value, zero, "predict(obs)[1]")
+
+    def expand(self, params: None, key: Key, branch: Array, node: Any) -> Any:
+        branch, node = jax.tree.map(lambda x: x[0], (branch, node))
+        return jax.tree.map(lambda x: x[None], self._child(unfused(key), branch, *node))
+
+    def _child(self, key: Key, branch: Array, state: State, table: Any, was_over: Flag) -> Any:
+        step_key, open_key = split(key)
+        moved, step = self.step(state, self.branches.action(table, branch), key=step_key)
+        logits, value = self.predict_at(step.obs)
+        prior, table = self.branches.open(logits, unmask(step.obs)[1], open_key, True)
+        # mctx goes on below a termination, where a model may give anything, even NaN.
+        over = was_over | step.terminated
+        output = _mctx().RecurrentFnOutput(
+            reward=jnp.where(was_over, 0, conform(step.reward, value, "reward")),
+            discount=jnp.where(over, 0, self.gamma),
+            prior_logits=jnp.where(over, 0, prior),
+            value=jnp.where(over, 0, value),
+        )
+        return output, (select(over, state, conform(moved, state, "state")), table, over)
+
+
+def _mctx() -> Any:
+    return import_extra("mctx", "mctx", "Tree search")
