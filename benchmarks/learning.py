@@ -19,7 +19,11 @@ import numpy as np
 import eqx_rl as rl
 
 TRAIN_SEED, TEST_SEED, EPISODES = 2026, 2027, 128
-BRAX_EPISODES = {"ant": 1_000, "inverted_pendulum": 1_000, "reacher": 100}
+BRAX = {
+    "ant": {"backend": "spring"},
+    "inverted_pendulum": {"backend": "generalized"},
+    "reacher": {"backend": "spring", "max_steps": 100},
+}
 
 
 def interquartile_mean(scores):
@@ -67,9 +71,7 @@ def without_search(agents, env, episodes):
 
 
 def make_env(task):
-    if task not in BRAX_EPISODES:
-        return rl.GymnaxEnv(task)
-    return rl.BraxEnv(task, backend="spring", max_steps=BRAX_EPISODES[task])
+    return rl.BraxEnv(task, **BRAX[task]) if task in BRAX else rl.GymnaxEnv(task)
 
 
 def standing_still(task):
@@ -168,7 +170,7 @@ PPO_BREAKOUT = {
     "normalize": False,
     "num_envs": 64,
 }
-PPO_POLE = {"episodes": 16, "learning_rate": falling(3e-4, 600)}
+PPO_POLE = {"episodes": 16, "learning_rate": falling(3e-4, 400)}
 PPO_ANT = {
     "episodes": 16,
     "learning_rate": falling(1e-3, 750),
@@ -211,7 +213,7 @@ EXPERIMENTS = {
     "pqn-cartpole": partial(final, presets.pqn, "CartPole-v1", 400_000, 16),
     "ppo-breakout": partial(final, presets.ppo, "Breakout-MinAtar", 1_500_000, 4, **PPO_BREAKOUT),
     "shac-pendulum": partial(final, presets.shac, "Pendulum-v1", 300_000, 8),
-    "ppo-pole": partial(final, presets.ppo, "inverted_pendulum", 600_000, 4, **PPO_POLE),
+    "ppo-pole": partial(final, presets.ppo, "inverted_pendulum", 400_000, 4, **PPO_POLE),
     "ppo-reacher": partial(final, presets.ppo, "reacher", [100_000, 500_000], 4),
     "apg-reacher": partial(final, presets.apg, "reacher", [20_000, 60_000], 4),
     "ppo-ant": partial(final, presets.ppo, "ant", 1_500_000, 2, **PPO_ANT),

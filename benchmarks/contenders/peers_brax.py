@@ -48,12 +48,13 @@ def train_apg(steps, **settings):
 with tempfile.TemporaryDirectory() as cache:  # Otherwise each seed compiles anew.
     jax.config.update("jax_compilation_cache_dir", cache)
     for train, task, length, steps in [
-        (train_ppo, "inverted_pendulum", 1_000, 600_000),
+        (train_ppo, "inverted_pendulum", 1_000, 400_000),
         (train_ppo, "reacher", 100, 500_000),
         (train_apg, "reacher", 100, 60_000),
     ]:
         for seed in range(2):
-            env = envs.get_environment(task, backend="spring")
+            backend = "spring" if task == "reacher" else "generalized"
+            env = envs.get_environment(task, backend=backend)
             *_, metrics = train(steps, environment=env, episode_length=length, seed=seed, **SHARED)
             score = metrics["eval/episode_reward"]
             print(
