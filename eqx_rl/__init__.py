@@ -49,9 +49,19 @@ from .planners._icem import iCEM as iCEM
 from .planners._mpc import MPC as MPC
 from .planners._mppi import MPPI as MPPI
 from .planners._score import model_score as model_score
+from .reporting._loggers import CSVLogger as CSVLogger, TensorBoardLogger as TensorBoardLogger
+from .reporting._plots import plot_curves as plot_curves, plot_sweep as plot_sweep
+from .reporting._statistics import (
+    bootstrap_interval as bootstrap_interval,
+    interquartile_mean as interquartile_mean,
+)
+from .training._checkpoints import Checkpoints as Checkpoints
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate
+from .training._files import load as load, save as save
 from .training._gymnasium_run import GymnasiumRun as GymnasiumRun
 from .training._history import History as History
 from .training._off_policy import OffPolicyRun as OffPolicyRun
+from .training._pbt import PBT as PBT
+from .training._sweep import grid as grid, random_draw as random_draw, sweep as sweep
 from .training._train import train as train

@@ -5,10 +5,21 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
+from eqx_rl.training import _engine
 from eqx_rl.training._devices import Layout
-from eqx_rl.training._engine import _go_in_turn
 
-from .helpers import KEY, Count, assert_close, differ, dqn_run, keys, python, run_code, train
+from .helpers import (
+    KEY,
+    Count,
+    assert_close,
+    assert_same,
+    differ,
+    dqn_run,
+    keys,
+    python,
+    run_code,
+    train,
+)
 
 
 def make(key, learning_rate, gravity, warmup_steps):
@@ -124,5 +135,30 @@ def test_large_agents_that_go_in_turn_match_themselves_alone():
         return rl.presets.dqn(Count(), hidden=(300, 300), capacity=64, warmup_steps=16, key=key)
 
     runs = eqx.filter_jit(eqx.filter_vmap(make))(keys(3))
-    assert _go_in_turn(runs, Layout.of((3,))) == (jax.default_backend() == "cpu")
+    assert _engine._block_size(runs, Layout.of((3,))) == 1 or jax.default_backend() != "cpu"
     assert_close(rl.member(train(runs, 32)[0], 2), train(make(keys(3)[2]), 32)[0])
+
+
+@pytest.mark.parametrize("block", [1, 2, 3, 4, 7])
+def test_every_member_is_updated_once_whatever_the_block(block):
+    layout = Layout.of((7 * jax.device_count(),))
+    tree = {"x": jnp.arange(layout.members), "key": keys(layout.members)}
+
+    def advance(member, amount):
+        return {"x": member["x"] + amount, "key": jax.random.fold_in(member["key"], member["x"])}
+
+    update = jax.jit(lambda tree: layout.update(advance, tree, jnp.array(100), block=block))
+    assert_same(update(layout.place(tree, consume=False)), jax.vmap(advance, (0, None))(tree, 100))
+
+
+def test_a_large_population_goes_in_blocks_that_fit_the_cache(monkeypatch):
+    runs = eqx.filter_jit(eqx.filter_vmap(dqn_run))(keys(26))
+    one_agent = sum(leaf.nbytes for leaf in jax.tree.leaves(rl.member(runs.agent, 0)))
+    monkeypatch.setattr(_engine, "_CACHE_BYTES", 3 * one_agent)
+    on_cpus = Layout((26,), tuple(jax.devices("cpu")[:2]))
+    assert _engine._block_size(runs, on_cpus) == 3
+    trained, history = train(runs, 120, records=4)
+    for i in (0, 11, 12, 25):
+        alone, own_history = train(dqn_run(keys(26)[i]), 120, records=4)
+        assert_close(rl.member(trained, i), alone)
+        assert_close(history.metrics["loss"][i], own_history.metrics["loss"])

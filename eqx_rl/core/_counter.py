@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Integer, UInt32
 
+from ._processes import to_host
 from ._tree import replace
 from ._types import Flag
 
@@ -30,5 +31,5 @@ class Counter(eqx.Module):
         return (self.words[1] > 0) | (self.words[0] >= jnp.asarray(amount, jnp.uint32))
 
     def on_host(self) -> np.ndarray:
-        words = np.asarray(self.words).astype(np.int64)
+        words = to_host(self.words).astype(np.int64)
         return np.asarray(words[..., 0] + words[..., 1] * 2**32)

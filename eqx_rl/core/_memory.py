@@ -5,16 +5,16 @@ import math
 import os
 from pathlib import Path
 
-import equinox as eqx
 import jax
 
+from ._structure import _is_shaped
 from ._types import Tree
 
 
 def tree_bytes(tree: Tree) -> int:
-    """The size of all arrays in `tree`."""
-    leaves = jax.tree.leaves(tree)
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if eqx.is_array(leaf))
+    """The size of all arrays in `tree`, and of those that its shapes stand for."""
+    leaves = filter(_is_shaped, jax.tree.leaves(tree))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
 def device_bytes() -> float:

@@ -8,9 +8,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from ._processes import to_local
 from ._structure import first_difference
 from ._tracing import is_traced
-from ._tree import map_arrays, to_one_device
+from ._tree import map_arrays
 from ._types import Tree
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ def stack(modules: Iterable[T]) -> T:
                 "Members may differ only in the values of their arrays: give them the same sizes, "
                 "dtypes and functions."
             )
-    return map_arrays(lambda *arrays: jnp.stack([to_one_device(x) for x in arrays]), *members)
+    return map_arrays(lambda *arrays: jnp.stack([to_local(x) for x in arrays]), *members)
 
 
 def member(population: T, i: Any) -> T:
@@ -54,7 +55,7 @@ def member(population: T, i: Any) -> T:
         for j, size in zip(index, array.shape):
             if not is_traced(j) and not -size <= operator.index(j) < size:
                 raise IndexError(f"There is no member {j} in a population of {size}.")
-        return to_one_device(jnp.asarray(array)[index])
+        return to_local(jnp.asarray(array)[index])
 
     return jax.tree.map_with_path(pick, population)
 

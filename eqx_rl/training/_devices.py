@@ -1,6 +1,7 @@
 """Spreading the members of a population over devices."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from ..core._arguments import as_count
-from ..core._tree import is_key, map_arrays
+from ..core._processes import is_alone, to_host
+from ..core._tree import is_key, map_arrays, select
 from ..core._types import Count, Tree
 
 _MEMBERS = PartitionSpec("members")
@@ -51,7 +53,8 @@ class Layout:
     """How a population of some shape lies on the devices.
 
     Placed, its member axes are joined into one, and that is padded with copies of the last member
-    until every device has an equal share. A lone member has no such axis.
+    until every device has an equal share. A lone member has no such axis. A population spans
+    several processes only if their devices divide it; otherwise each process has all of it.
     """
 
     shape: tuple[int, ...]
@@ -60,6 +63,8 @@ class Layout:
     @staticmethod
     def of(shape: tuple[int, ...]) -> "Layout":
         members, devices = math.prod(shape), jax.devices()
+        if not is_alone() and members % len(devices):
+            devices = jax.local_devices()
         share = -(-members // len(devices))
         return Layout(shape, tuple(devices[: -(-members // share)]))
 
@@ -72,15 +77,30 @@ class Layout:
         return (self.members + -self.members % len(self.devices),) if self.shape else ()
 
     @property
-    def _sharding(self) -> NamedSharding:
+    def share(self) -> int:
+        """The members on each device."""
+        return -(-self.members // len(self.devices))
+
+    @property
+    def sharding(self) -> NamedSharding | None:
+        """That of every placed array; `None` on a single device."""
+        if len(self.devices) == 1:
+            return None
         mesh = jax.sharding.Mesh(np.array(self.devices), ("members",), axis_types=(AxisType.Auto,))
         return NamedSharding(mesh, _MEMBERS)
 
-    def map(self, f: Callable[..., Tree], tree: Tree, *shared: Tree, in_turn: bool = False) -> Tree:
-        """`f(member, *shared)` for each member of a placed `tree`. It returns arrays alone.
+    def map(self, f: Callable[..., Tree], tree: Tree, *shared: Tree) -> Tree:
+        """`f(member, *shared)` for each member of a placed `tree`. It returns arrays alone."""
+        return self._on_devices(_at_once, f, tree, shared)
 
-        Each device takes its members all at once, or with `in_turn` one after another.
-        """
+    def update(self, f: Callable[..., Tree], tree: Tree, *shared: Tree, block: int) -> Tree:
+        """`map` for an `f` that returns a member's new arrays, in place and `block` at a time."""
+        each = _at_once if block >= self.share else functools.partial(_in_blocks, size=block)
+        return self._on_devices(each, f, tree, shared)
+
+    def _on_devices(
+        self, each: Callable[..., Tree], f: Callable[..., Tree], tree: Tree, shared: Tree
+    ) -> Tree:
         if not self.shape:
             return f(tree, *shared)
         arrays, static = eqx.partition((tree, shared), eqx.is_array)
@@ -89,16 +109,11 @@ class Layout:
             tree, shared = eqx.combine(arrays, static)
             return f(tree, *shared)
 
-        def share(own: Tree, shared: Tree) -> Tree:
-            if in_turn:
-                return jax.lax.map(lambda member: one(member, shared), own)
-            return jax.vmap(one, in_axes=(0, None))(own, shared)
-
-        if len(self.devices) == 1:
-            return share(*arrays)
+        if self.sharding is None:
+            return each(one, *arrays)
         return jax.shard_map(
-            share,
-            mesh=self._sharding.mesh,
+            functools.partial(each, one),
+            mesh=self.sharding.mesh,
             in_specs=(_MEMBERS, PartitionSpec()),
             out_specs=_MEMBERS,
             check_vma=False,  # With the check, a scan whose carry starts as a constant raises.
@@ -122,7 +137,7 @@ class Layout:
             data = self._place(jr.key_data(array), consume=False)
             return jr.wrap_key_data(data, impl=jr.key_impl(array))
         shape = (*self.padded_shape, *array.shape[len(self.shape) :])
-        sharding = self._sharding if len(self.devices) > 1 else None
+        sharding = self.sharding
         if not isinstance(array, jax.Array):
             array, consume = jnp.array(array), True
         if array.shape == shape and not array.weak_type and _lies_on(array, sharding):
@@ -138,7 +153,7 @@ class Layout:
         return placed
 
     def _move(self, array: Array, shape: tuple[int, ...], sharding: NamedSharding | None) -> Array:
-        host = np.asarray(array)
+        host = to_host(array)
         if sharding is None:
             return jnp.array(host.reshape(shape)).block_until_ready()
         host = host.reshape(self.members, *shape[1:])
@@ -147,6 +162,7 @@ class Layout:
         shards = [
             jnp.copy(jax.device_put(host[share], device)).block_until_ready()
             for share, device in zip(rows, self.devices)
+            if device in sharding.addressable_devices
         ]
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
@@ -167,8 +183,40 @@ class Layout:
 
     def to_host(self, array: Any) -> np.ndarray:
         """One placed array in NumPy, with the population's own member axes."""
-        host = np.asarray(array)
+        host = to_host(array)
         return host[: self.members].reshape(self.shape + host.shape[1:]) if self.shape else host
+
+    def pad(self, array: np.ndarray) -> np.ndarray:
+        """The inverse of `to_host`, for one number a member."""
+        if not self.shape:
+            return array
+        return np.pad(array.ravel(), (0, self.padded_shape[0] - self.members), "edge")
+
+
+def _at_once(f: Callable[..., Tree], own: Tree, shared: Tree) -> Tree:
+    return jax.vmap(f, in_axes=(0, None))(own, shared)
+
+
+def _in_blocks(f: Callable[..., Tree], own: Tree, shared: Tree, *, size: int) -> Tree:
+    """`_at_once` on `size` members after another, each block written back where it came from."""
+    members = len(jax.tree.leaves(own)[0])
+
+    def update(i: Array, own: Tree) -> Tree:
+        # A last block that would be short reaches back, and discards its work on the overlap.
+        start = jnp.minimum(i * size, members - size)
+        is_due = start + jnp.arange(size) >= i * size
+        old = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), own)
+        if size == 1:
+            new = jax.tree.map(lambda x: x[None], f(jax.tree.map(lambda x: x[0], old), shared))
+        else:
+            new = _at_once(f, old, shared)
+        if members % size:
+            new = jax.vmap(select)(is_due, new, old)
+        return jax.tree.map(
+            lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), own, new
+        )
+
+    return jax.lax.fori_loop(0, -(-members // size), update, own)
 
 
 def _lies_on(array: Array, sharding: NamedSharding | None) -> bool:

@@ -12,39 +12,47 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._memory import check_fits, tree_bytes
-from ..core._tree import copy, has_nan, loop
+from ..core._processes import is_global, to_host, to_local, tree_to_host
+from ..core._tree import copy, has_nan, loop, map_arrays
 from ..core._types import Tree
 from ._devices import Layout
 from ._run import AbstractRun, Report
 
 _CACHE_BYTES, _COPY_BYTES = 2**20, 2**26
+_CHUNK_SECONDS, _BYTES_PER_CHUNK_SECOND = 0.5, 2**28
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
-def advance(run: Any, report: Report, count: Any, layout: Layout, lockstep: bool) -> Tree:
+def advance(
+    run: Any, report: Report, count: Any, layout: Layout, block: int, lockstep: bool
+) -> Tree:
     """`count` iterations of a placed run. The count is an array, so one program serves for all."""
 
     def iterate(carry: tuple[Any, Report]) -> tuple[AbstractRun, Report]:
         run, report = carry[0].step(lockstep=lockstep)
         return run, jax.tree.map(jnp.add, carry[1], report)
 
-    def chunk(carry: tuple[AbstractRun, Report], count: Array) -> Tree:
-        run, report = loop(count, iterate, carry)
+    def chunk(carry: tuple[AbstractRun, Report, Array], count: Array) -> Tree:
+        run, report = loop(count, iterate, carry[:2])
         return eqx.filter(run, eqx.is_array), report, has_nan(run.agent)
 
-    arrays, report, nan = layout.map(chunk, (run, report), count, in_turn=_go_in_turn(run, layout))
+    carry = run, report, jnp.zeros(layout.padded_shape, bool)
+    arrays, report, nan = layout.update(chunk, carry, count, block=block)
     return eqx.combine(arrays, run), report, nan
 
 
-def _go_in_turn(run: AbstractRun, layout: Layout) -> bool:
-    """Whether a CPU does better to make a whole chunk of one member before the next.
+def _block_size(run: AbstractRun, layout: Layout) -> int:
+    """How many members a device takes through a whole chunk before it turns to the next ones.
 
-    That pays for agents too large to share a core's cache. It copies each member once a chunk, so
-    it is kept to populations for which that costs little.
+    A CPU does best with as many agents as fit a core's cache. A block is copied out and back once
+    a chunk, so it has to be small, or a small part of the population.
     """
-    large_agents = tree_bytes(run.agent) > _CACHE_BYTES * layout.members
-    cheap_to_copy = tree_bytes(run) <= _COPY_BYTES * len(layout.devices)
-    return layout.devices[0].platform == "cpu" and large_agents and cheap_to_copy
+    fitting = max(_CACHE_BYTES * layout.members // max(tree_bytes(run.agent), 1), 1)
+    cheap_to_copy = fitting == 1 and tree_bytes(run) <= _COPY_BYTES * len(layout.devices)
+    if layout.devices[0].platform != "cpu" or not (cheap_to_copy or layout.share >= 4 * fitting):
+        return layout.share
+    sizes = range(fitting, fitting // 2, -1)
+    return next((size for size in sizes if layout.share % size == 0), fitting)
 
 
 @functools.cache
@@ -75,23 +83,29 @@ class AbstractEngine(abc.ABC):
         iterations: How many have been made.
         whole: False while the run has been donated to a call that has not returned.
         metrics: The names of the scalars that the agent reports.
+        chunk_seconds: How long one call of `advance` should last.
     """
 
     iterations: int = 0
     whole: bool = True
     metrics: list[str]
+    chunk_seconds: float = _CHUNK_SECONDS
 
     @abc.abstractmethod
     def advance(self, iterations: int) -> None:
         """Makes further iterations. 0 of them compiles."""
 
     @abc.abstractmethod
-    def take_report(self) -> tuple[Report, np.ndarray]:
-        """The report on all iterations since the last call, and which agents hold a NaN."""
+    def report(self) -> tuple[Report, np.ndarray]:
+        """The report on all iterations since `restart_report`, and which agents hold a NaN."""
 
     @abc.abstractmethod
-    def run(self, *, last: bool) -> AbstractRun:
-        """The run so far. Unless it was donated, later iterations leave this one usable.
+    def restart_report(self, report: Report | None = None) -> None:
+        """Begins the next report, from nothing or from one that `report` gave."""
+
+    @abc.abstractmethod
+    def run(self, *, last: bool = False, lasting: bool = False) -> AbstractRun:
+        """The run so far. If it is `lasting` and was not donated, later iterations leave it usable.
 
         After a call with `last`, the engine is spent.
         """
@@ -107,21 +121,27 @@ def check_copy_fits(run: AbstractRun) -> None:
 
 @final
 class Engine(AbstractEngine):
-    """The engine of runs in JAX environments, whose chunks never leave the devices."""
+    """The engine of runs in JAX environments, whose chunks never leave the devices.
 
-    def __init__(self, run: AbstractRun, *, donate: bool):
-        self._layout = Layout.of(run.population_shape)
-        self._lockstep = run._in_lockstep()
+    With `consume`, it takes over the arrays of `run`.
+    """
+
+    def __init__(self, run: AbstractRun, *, donate: bool, consume: bool):
+        self._layout = layout = Layout.of(run.population_shape)
+        self._block, self._lockstep = _block_size(run, layout), _in_lockstep(run)
         self._donate, self._lent = donate, False
-        if not donate:
+        if self._block < layout.share:  # A chunk must be long enough to pay for its copying.
+            seconds = tree_bytes(run) / len(layout.devices) / _BYTES_PER_CHUNK_SECOND
+            self.chunk_seconds = max(seconds, _CHUNK_SECONDS)
+        if not consume:
             check_copy_fits(run)
         # Tracing first brings out any error before a donated run has been touched.
         placed = jax.tree.map(self._placed_shape, run)
-        shapes = eqx.filter_eval_shape(_step, placed, self._layout)
+        shapes = eqx.filter_eval_shape(_step, placed, layout)
         self.metrics = list(shapes.metrics)
         self._nothing = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        self._report, self._has_nan = self._nothing, np.zeros(self._layout.padded_shape, bool)
-        self._run = self._layout.place(run, consume=donate)
+        self._report, self._has_nan = self._nothing, np.zeros(layout.padded_shape, bool)
+        self._run = layout.place(run, consume=consume)
 
     def _placed_shape(self, leaf: Any) -> Any:
         if not eqx.is_array(leaf):
@@ -129,21 +149,47 @@ class Engine(AbstractEngine):
         shape = self._layout.padded_shape + leaf.shape[len(self._layout.shape) :]
         return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
-    def advance(self, iterations: int) -> None:
+    def _donated(self) -> AbstractRun:
+        """The placed run, for a call that updates it in place."""
         if self._lent:
             self._run, self._lent = copy(self._run), False
-        count, self.whole = np.asarray(iterations, np.int32), False
+        self.whole = False
+        return self._run
+
+    def advance(self, iterations: int) -> None:
+        count = np.asarray(iterations, np.int32)
         self._run, *results = _compiled_advance()(
-            self._run, self._report, count, self._layout, self._lockstep
+            self._donated(), self._report, count, self._layout, self._block, self._lockstep
         )
-        self._report, self._has_nan = jax.device_get(results)
+        self._report, self._has_nan = tree_to_host(results)
         self.iterations, self.whole = self.iterations + iterations, True
 
-    def take_report(self) -> tuple[Report, np.ndarray]:
-        results = jax.tree.map(self._layout.to_host, (self._report, self._has_nan))
-        self._report = self._nothing
-        return results
+    def change(self, f: Callable[[Any, Layout], tuple[Any, Any]]) -> np.ndarray:
+        """Donates the placed run to `f(run, layout) -> (run, array)`, and returns that array."""
+        self._run, result = f(self._donated(), self._layout)
+        self._lockstep, self.whole = _in_lockstep(self._run), True
+        return to_host(result)
 
-    def run(self, *, last: bool) -> AbstractRun:
-        self._lent = not self._donate
+    def read(self, where: Callable[[Any], Any]) -> np.ndarray:
+        """The array `where(run)`, without the cost of putting the whole run together."""
+        return self._layout.to_host(where(self._run)).copy()
+
+    def report(self) -> tuple[Report, np.ndarray]:
+        return jax.tree.map(self._layout.to_host, (self._report, self._has_nan))
+
+    def restart_report(self, report: Report | None = None) -> None:
+        self._report = self._nothing if report is None else jax.tree.map(self._layout.pad, report)
+
+    def run(self, *, last: bool = False, lasting: bool = False) -> AbstractRun:
+        self._lent |= lasting and not self._donate
         return self._layout.restore(self._run, consume=last)
+
+
+def _in_lockstep(run: AbstractRun) -> bool:
+    """A run decides that from the numbers of all its members, which other processes may hold."""
+
+    def gather(array: Any) -> Any:
+        is_needed = is_global(array) and array.shape == run.population_shape
+        return to_local(array) if is_needed else array
+
+    return map_arrays(gather, run)._in_lockstep()

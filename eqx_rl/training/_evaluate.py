@@ -14,10 +14,12 @@ from ..core._arguments import as_count
 from ..core._env import AbstractEnv, agent_axes, check_is_env
 from ..core._policy import AbstractPolicy, as_policy
 from ..core._population import check_population, member
+from ..core._processes import to_host, to_local
 from ..core._random import split
 from ..core._rollout import begin, rollout
+from ..core._structure import describe
 from ..core._tracing import is_traced, known_values
-from ..core._tree import any_member, has_nan, map_arrays, to_one_device
+from ..core._tree import any_member, has_nan, map_arrays
 from ..core._types import Count, Flag, Key, default_float
 from ..envs._gymnasium import GymnasiumEnv, adapt
 from ._devices import Layout
@@ -36,7 +38,8 @@ def evaluate(
     """The undiscounted returns of whole episodes without exploration, `[*members, episodes]`.
 
     Every member gets the same episode keys, so differences between members are their own. A
-    `Team` is one member, and its returns have a last axis for its agents.
+    `Team` is one member, and its returns have a last axis for its agents. Under `jax.distributed`
+    all processes call it, and each gets all the returns.
 
     Args:
         policy: A policy or a callable, or a population of agents.
@@ -65,6 +68,17 @@ def evaluate(
     return returns
 
 
+def mean_scores(scores: Any, shape: tuple[int, ...], function: str) -> np.ndarray:
+    """Each member's mean of the scores that a user's `function` gave."""
+    scores = np.asarray(to_host(scores) if eqx.is_array(scores) else scores)
+    if scores.dtype.kind in "OUS" or scores.shape[: len(shape)] != shape or not scores.size:
+        raise ValueError(
+            f"`{function}` must give an array of scores that starts with the member axes {shape}, "
+            f"as `rl.evaluate(run.agent, ...)` does. Got {describe(scores)}."
+        )
+    return np.asarray(scores.astype(np.float64).reshape(*shape, -1).mean(-1))
+
+
 def _play_in_jax(
     policy: AbstractPolicy, env: Any, keys: Array, max_steps: int, env_per_member: bool
 ) -> Any:
@@ -76,7 +90,7 @@ def _play_in_jax(
     if is_traced((policy, env, keys)):
         return _play_all(own, shared, keys, max_steps, shape)
     layout = Layout.of(shape)
-    placed, shared = layout.place(own, consume=False), map_arrays(to_one_device, shared)
+    placed, shared = layout.place(own, consume=False), map_arrays(to_local, shared)
     results = _play_placed(placed, shared, keys, max_steps, layout)
     return [jnp.array(layout.to_host(x)) for x in results]
 

@@ -1,11 +1,16 @@
 """What `train` records."""
 
 import dataclasses
-from typing import final
+from collections.abc import Mapping
+from typing import Any, final
 
 import numpy as np
 
+from ..core._extras import import_extra
+from ..core._processes import is_global, to_host
 from ._run import Report
+
+_GROUPS = "metrics", "settings"
 
 
 @final
@@ -22,6 +27,12 @@ class History:
         metrics: By name, the mean of each scalar that the agent reported from its updates since
             the record before; NaN if it made none.
         interrupted: One boolean: whether Ctrl-C ended the call.
+        evaluation: The mean of each member's scores from `evaluate`, or `None` without it. It is
+            NaN in a last record that Ctrl-C or an error cut short.
+        settings: By name, each setting of a `sweep`, or each coefficient that `PBT` explores as it
+            was since the record before.
+        parent: Under `PBT`, the member that each one went on from after the record before: itself,
+            unless it was replaced. Otherwise `None`.
     """
 
     steps: np.ndarray
@@ -30,48 +41,149 @@ class History:
     diverged: np.ndarray
     metrics: dict[str, np.ndarray]
     interrupted: bool = False
+    evaluation: np.ndarray | None = None
+    settings: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    parent: np.ndarray | None = None
+
+    @property
+    def lineage(self) -> np.ndarray:
+        """For each member as it ended, the member that its ancestor was at each record.
+
+        `np.take_along_axis(history.settings[name], history.lineage, -2)` is thus the schedule
+        that each one was trained with.
+        """
+        if self.parent is None:
+            raise ValueError("Only a history from `train(..., pbt=...)` has a lineage.")
+        lineage = np.empty_like(self.parent)
+        ancestor = np.broadcast_to(np.arange(lineage.shape[-2]), lineage.shape[:-1])
+        for i in reversed(range(lineage.shape[-1])):
+            lineage[..., i] = ancestor
+            ancestor = np.take_along_axis(self.parent[..., i], ancestor, -1)
+        return lineage
+
+    def to_pandas(self, labels: Mapping[str, Any] | None = None) -> Any:
+        """A `DataFrame` with one row for each member and record. It needs the extra `pandas`.
+
+        Args:
+            labels: Further columns by name: each one value, or one for each member.
+        """
+        columns = table(self, labels or {})
+        pandas = import_extra("pandas", "pandas", "`History.to_pandas`")
+        return pandas.DataFrame({name: column.ravel() for name, column in columns.items()})
+
+
+def columns_of(history: History) -> dict[str, np.ndarray]:
+    """Every array of `history` by name, such as `steps` or `metrics.loss`."""
+    columns = {name: x for name, x in vars(history).items() if isinstance(x, np.ndarray)}
+    for group in _GROUPS:
+        columns |= {f"{group}.{name}": x for name, x in getattr(history, group).items()}
+    return columns
+
+
+def from_columns(columns: Mapping[str, np.ndarray], *, interrupted: bool = False) -> History:
+    """The inverse of `columns_of`."""
+    fields: dict[str, Any] = {name: x for name, x in columns.items() if "." not in name}
+    fields |= {group: under(f"{group}.", columns) for group in _GROUPS}
+    return History(**fields, interrupted=interrupted)
+
+
+def under(prefix: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}
+
+
+def measures(history: History) -> dict[str, np.ndarray]:
+    """The arrays of `history` under their shortest names: `loss`, unless that is taken."""
+    short: dict[str, np.ndarray] = {}
+    for name, column in columns_of(history).items():
+        bare = name.split(".", 1)[-1]
+        short[name if bare in short or bare == "member" else bare] = column
+    return short
+
+
+def table(history: History, labels: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Columns `[*members, records]`: each member's number, its labels, and what was recorded."""
+    shape, recorded = history.steps.shape[:-1], measures(history)
+    own = {"member": np.arange(np.prod(shape, dtype=int)).reshape(shape)}
+    for name, label in labels.items():
+        if name in recorded or name in own:
+            raise ValueError(f"The label {name!r} has the name of another column: rename it.")
+        own[name] = _as_label(name, label, shape)
+    repeated = {name: np.broadcast_to(x[..., None], history.steps.shape) for name, x in own.items()}
+    return repeated | recorded
+
+
+def _as_label(name: str, label: Any, shape: tuple[int, ...]) -> np.ndarray:
+    label = to_host(label) if is_global(label) else np.asarray(label)
+    if label.ndim > len(shape) or any(a not in (1, b) for a, b in zip(label.shape, shape)):
+        raise ValueError(
+            f"The label {name!r} has shape {label.shape}, in a population of shape {shape}. Give "
+            "one value, or one for each member."
+        )
+    return np.broadcast_to(label.reshape(label.shape + (1,) * (len(shape) - label.ndim)), shape)
 
 
 @final
 class Recorder:
-    """Builds a `History`, one record at a time."""
+    """Builds a `History` one record at a time, after those of an `earlier` one.
 
-    def __init__(self, shape: tuple[int, ...], metrics: list[str], most: int):
-        def column(dtype: type) -> np.ndarray:
-            return np.zeros((*shape, most), dtype)
+    Args:
+        shape: That of the population.
+        metrics: The names of the agent's metrics.
+        extras: The dtype of each further column.
+        most: How many records will be added, at most.
+        earlier: The columns of the history so far, if there is one.
+    """
 
-        self._count = 0
-        self._all = History(
-            steps=column(np.int64),
-            episode_return=column(np.float64),
-            episodes=column(np.int64),
-            diverged=column(np.bool_),
-            metrics={name: column(np.float64) for name in metrics},
-        )
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        metrics: list[str],
+        extras: Mapping[str, Any],
+        most: int,
+        earlier: Mapping[str, np.ndarray],
+    ):
+        dtypes = {
+            "steps": np.int64,
+            "episode_return": float,
+            "episodes": np.int64,
+            "diverged": bool,
+        }
+        dtypes |= {f"metrics.{name}": float for name in metrics} | dict(extras)
+        self._count = earlier["steps"].shape[-1] if earlier else 0
+        self._all = {name: np.zeros((*shape, self._count + most), x) for name, x in dtypes.items()}
+        for name, column in self._all.items() if earlier else ():
+            column[..., : self._count] = earlier.get(name, np.nan)  # An agent may gain a metric.
 
-    def record(self, steps: np.ndarray, report: Report, has_nan: np.ndarray) -> None:
+    def record(
+        self, steps: np.ndarray, report: Report, has_nan: np.ndarray, extras: Mapping[str, Any]
+    ) -> None:
         """Adds a record from the report on the stretch since the last one."""
-        history, i = self._all, self._count
-        history.steps[..., i] = steps
-        history.episodes[..., i] = report.episodes
-        before = history.episode_return[..., i - 1] if i else np.nan
-        history.episode_return[..., i] = _mean(report.total_return, report.episodes, before)
-        history.diverged[..., i] = has_nan | history.diverged[..., i - 1]
+        parent = extras.get("parent")
+        before = self._last("episode_return", parent, np.nan)
+        record = {
+            "steps": steps,
+            "episodes": report.episodes,
+            "episode_return": _mean(report.total_return, report.episodes, before),
+            "diverged": has_nan | self._last("diverged", parent, False),
+            **extras,
+        }
         for name, total in report.metrics.items():
-            history.metrics[name][..., i] = _mean(total, report.updates, np.nan)
-            history.diverged[..., i] |= ~np.isfinite(total)
+            record[f"metrics.{name}"] = _mean(total, report.updates, np.nan)
+            record["diverged"] = record["diverged"] | ~np.isfinite(total)
+        for name, value in record.items():
+            self._all[name][..., self._count] = value
         self._count += 1
 
+    def _last(self, name: str, parent: np.ndarray | None, otherwise: Any) -> Any:
+        """The last record's value. A member that was replaced has its parent's."""
+        if not self._count:
+            return otherwise
+        last = self._all[name][..., self._count - 1]
+        return last if parent is None else np.take_along_axis(last, parent, -1)
+
     def history(self, *, interrupted: bool = False) -> History:
-        full, n = self._all, self._count
-        return History(
-            steps=full.steps[..., :n],
-            episode_return=full.episode_return[..., :n],
-            episodes=full.episodes[..., :n],
-            diverged=full.diverged[..., :n],
-            metrics={name: values[..., :n] for name, values in full.metrics.items()},
-            interrupted=interrupted,
-        )
+        columns = {name: column[..., : self._count] for name, column in self._all.items()}
+        return from_columns(columns, interrupted=interrupted)
 
 
 def _mean(total: object, count: object, otherwise: object) -> np.ndarray:

@@ -46,14 +46,14 @@ def _restart(packed: Packed) -> Packed:
 class HostEngine(AbstractEngine):
     """The engine of a `GymnasiumRun`: a compiled call to act, and one to store and learn."""
 
-    def __init__(self, run: GymnasiumRun, *, donate: bool):
+    def __init__(self, run: GymnasiumRun, *, donate: bool, consume: bool):
         if run.population_shape:
             raise ValueError(
                 "There are no populations of a `GymnasiumRun`, since its environment cannot be "
                 "vmapped. Train one run for each member."
             )
-        self._env, self._donate, self._lent = run.env, donate, not donate
-        if not donate:
+        self._env, self._donate, self._lent = run.env, donate, not consume
+        if not consume:
             check_copy_fits(run)
         spaces = copy(Spaces(run.env.observation_space, run.env.action_space))
         self._run = Packed.of(replace(run, env=spaces))
@@ -82,10 +82,12 @@ class HostEngine(AbstractEngine):
             self.iterations, self.whole = self.iterations + 1, True
         self._env._pause(self._run.unpack()._returns, episodes)
 
-    def take_report(self) -> tuple[Report, np.ndarray]:
-        report, self._report = self._report, self._nothing
-        return jax.device_get((report, eqx.filter_jit(has_nan)(self._run.unpack().agent)))
+    def report(self) -> tuple[Report, np.ndarray]:
+        return jax.device_get((self._report, eqx.filter_jit(has_nan)(self._run.unpack().agent)))
 
-    def run(self, *, last: bool) -> GymnasiumRun:
-        self._lent = not self._donate
+    def restart_report(self, report: Report | None = None) -> None:
+        self._report = self._nothing if report is None else jax.tree.map(jnp.asarray, report)
+
+    def run(self, *, last: bool = False, lasting: bool = False) -> GymnasiumRun:
+        self._lent |= lasting and not self._donate
         return replace(self._run.unpack(), env=self._env)

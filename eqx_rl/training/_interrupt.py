@@ -7,15 +7,16 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[None]:
+def deferred_interrupt() -> Iterator[list[bool]]:
     """Raises the `KeyboardInterrupt` of a Ctrl-C only once the block is done.
 
     In mid-chunk the old run has been donated and the new one is not yet in hand. A second Ctrl-C
-    raises at once, and a handler that the user installed is left alone.
+    raises at once, and a handler that the user installed is left alone. The list that it
+    gives is empty until a Ctrl-C.
     """
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
+        yield []
         return
     pressed = []
 
@@ -26,7 +27,7 @@ def deferred_interrupt() -> Iterator[None]:
 
     signal.signal(signal.SIGINT, note)
     try:
-        yield
+        yield pressed
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if pressed:

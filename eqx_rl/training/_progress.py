@@ -5,6 +5,7 @@ from typing import final
 import numpy as np
 from tqdm.auto import tqdm
 
+from ..core._processes import is_first
 from ._history import History
 
 
@@ -12,18 +13,20 @@ from ._history import History
 class Progress:
     """Shows steps per member, their rate, the time left, and the members' latest returns."""
 
-    def __init__(self, steps: int, *, show: bool):
+    def __init__(self, steps: int, label: str, *, show: bool):
+        self._label, show = label, show and is_first()
         self._bar = tqdm(
             total=steps, desc="compiling", unit=" steps", unit_scale=True, disable=not show
         )
 
-    def compiled(self) -> None:
-        """Restarts the clock, so that compilation does not count towards the rate."""
-        self._bar.set_description_str("training", refresh=False)
+    def compiled(self, made: int) -> None:
+        """Restarts the clock, so that neither compilation nor the steps `made` count as speed."""
+        self._bar.set_description_str(self._label, refresh=False)
         self._bar.reset()
+        self._bar.initial = self._bar.n = self._bar.last_print_n = made
 
-    def advance(self, steps: int) -> None:
-        self._bar.update(steps)
+    def reach(self, made: int) -> None:
+        self._bar.update(made - self._bar.n)
 
     def show(self, history: History) -> None:
         returns = history.episode_return[..., -1].ravel()
@@ -32,6 +35,8 @@ class Progress:
         if returns.size:
             spread = f" ({returns.min():.4g} to {returns.max():.4g})" if returns.size > 1 else ""
             parts.append(f"return {returns.mean():.4g}{spread}")
+        if history.evaluation is not None and np.isfinite(history.evaluation[..., -1]).any():
+            parts.append(f"evaluation {np.nanmean(history.evaluation[..., -1]):.4g}")
         if diverged := history.diverged[..., -1].sum():
             parts.append(f"{diverged} diverged")
         self._bar.set_postfix_str(", ".join(parts), refresh=False)

@@ -1,0 +1,95 @@
+"""The folder from which `train` resumes."""
+
+import math
+import re
+import tempfile
+from pathlib import Path
+from typing import TypeAlias, final
+
+import numpy as np
+
+from ..core._arguments import as_count
+from ..core._processes import from_each, is_first, together
+from ..core._types import Count
+from ._files import PathLike, as_path, save_with_notes
+from ._run import AbstractRun
+from ._tensors import UNFINISHED
+
+Notes: TypeAlias = dict[str, np.ndarray]
+_NAME = re.compile(r"step-(\d+)\.safetensors")
+_DEFAULT_SECONDS = 300.0
+
+
+@final
+class Checkpoints:
+    """Where and how often `train` saves its run and history, so that the same call resumes them.
+
+    A call whose folder holds checkpoints goes on from the newest whole one, and returns what an
+    uninterrupted call would have. Give each call of `train` in a script a folder of its own.
+
+    Args:
+        folder: It is made if it is missing. Several processes must share it.
+        every_steps: Save whenever the run's steps pass a multiple of this.
+        every_seconds: Save this long after the last time. Without either, every 300 seconds.
+            There is always a checkpoint at the end, and at a Ctrl-C.
+        keep: How many checkpoints to keep. Older ones are deleted once the newest is on disk.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        every_steps: Count | None = None,
+        every_seconds: float | int | None = None,
+        keep: Count = 3,
+    ):
+        self.folder, self._keep = as_path(folder, "folder"), as_count(keep, "keep")
+        self._steps = None if every_steps is None else as_count(every_steps, "every_steps")
+        if every_seconds is None:
+            every_seconds = _DEFAULT_SECONDS if every_steps is None else math.inf
+        if not every_seconds >= 0:
+            raise ValueError(f"`every_seconds` must be at least 0, got {every_seconds}.")
+        self._seconds = every_seconds
+
+    def latest(self) -> Path | None:
+        """The newest checkpoint, from which `load` reads the run; `None` if there is none."""
+        return next(iter(self._files()), None)
+
+    def _files(self) -> list[Path]:
+        """Newest first."""
+        names = filter(None, (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*")))
+        return [self.folder / name[0] for name in sorted(names, key=lambda name: -int(name[1]))]
+
+    def _within(self, name: str) -> "Checkpoints":
+        return Checkpoints(
+            self.folder / name,
+            every_steps=self._steps,
+            every_seconds=self._seconds,
+            keep=self._keep,
+        )
+
+    def _prepare(self) -> list[Path]:
+        """The checkpoints in a folder that has been found fit to write to."""
+        with together("Opening the folder of checkpoints"):
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.folder).close()
+            except OSError as error:
+                error.add_note(f"Checkpoints cannot be written to {self.folder}: name another.")
+                raise
+            for draft in self.folder.glob(f".step-*{UNFINISHED}") if is_first() else ():
+                draft.unlink()
+        files = self._files()
+        if np.ptp(from_each(len(files))):
+            raise RuntimeError(
+                f"The processes see different files in {self.folder}: put it on a file system "
+                "that all of them share."
+            )
+        return files
+
+    def _write(self, run: AbstractRun, notes: Notes) -> None:
+        path = self.folder / f"step-{run.steps.max():012d}.safetensors"
+        save_with_notes(path, run, notes)
+        with together("Deleting old checkpoints"):
+            for old in self._files()[self._keep :] if is_first() else ():
+                old.unlink(missing_ok=True)

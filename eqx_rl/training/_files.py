@@ -1,0 +1,292 @@
+"""Saving and loading any tree. `docs/files.md` specifies the format."""
+
+import contextlib
+import dataclasses
+import math
+import operator
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, final
+
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+
+from ..core._processes import is_alone, is_first, is_global, to_host, together
+from ..core._structure import _is_shaped, describe
+from ..core._tracing import is_traced
+from ..core._tree import is_key
+from ..core._types import Tree
+from ._names import Outline, outline, spell
+from ._tensors import Reader, Tensor, dtype_code, storage_order, write
+
+T = TypeVar("T")
+PathLike: TypeAlias = str | os.PathLike
+_NOTE = "@"  # Starts the names of arrays that are stored beside the tree.
+_STORED = bool, int, float, str
+
+
+def save(path: PathLike, tree: Tree) -> None:
+    """Writes a module, a population or any other PyTree to one safetensors file.
+
+    The write is atomic: `path` holds either what it held before, or all of `tree`. Under
+    `jax.distributed` all processes call it, and the first one writes.
+
+    Args:
+        path: The file, conventionally `*.safetensors`. Missing folders are made.
+        tree: Its arrays are stored, and so are leaves that are Python numbers or strings. Of
+            static fields and functions only a description is kept, to check `like` against.
+    """
+    save_with_notes(as_path(path), tree, {})
+
+
+def load(path: PathLike, like: T, *, member: Any = None) -> T:
+    """Reads what `save` wrote, or the run in a checkpoint. No code is run from the file.
+
+    Args:
+        path: The file.
+        like: A tree built as the saved one was. Its values do not matter, so it may come from
+            `eqx.filter_eval_shape`. An array that is spread over devices is loaded likewise.
+        member: If the file holds a population, the one member to read: an index, or a tuple of
+            them for several leading axes. `like` is then one member.
+
+    Raises:
+        ValueError: If the file is cut short, corrupted, foreign or from a newer release, or if
+            `like` differs from what was saved in a shape, a dtype, a class or a static field.
+    """
+    with together("Loading"), opened(as_path(path)) as file:
+        return file.load(like, member)
+
+
+def as_path(path: Any, name: str = "path") -> Path:
+    if not isinstance(path, PathLike):
+        raise TypeError(f"`{name}` must be a path, and comes first. Got {describe(path)}.")
+    return Path(path).expanduser()
+
+
+def save_with_notes(path: Path, tree: Tree, notes: Mapping[str, np.ndarray]) -> None:
+    found = outline(tree)
+    for name, leaf in found.leaves.items():
+        _check_leaf(name, leaf)
+    arrays = {name: leaf for name, leaf in found.leaves.items() if _is_shaped(leaf)}
+    arrays |= {_NOTE + name: note for name, note in notes.items()}
+    description = {
+        "arrays": {name: _entry(array) for name, array in arrays.items()},
+        "values": {name: _value(x) for name, x in found.leaves.items() if name not in arrays},
+        "static": found.static,
+    }
+    tensors = storage_order({name: _tensor(x) for name, x in description["arrays"].items()})
+    contents = (_pieces(arrays[name]) for name in tensors)
+    with together("Saving"):
+        try:
+            if is_first():
+                _refuse_folder(path)
+                write(path, tensors, contents, description)
+        finally:  # The first process gathers each array, which takes all of them.
+            for _ in () if is_alone() else contents:
+                pass
+
+
+def _refuse_folder(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(
+            f"{path} is a folder: name a file. The newest of a folder of checkpoints is "
+            "`rl.Checkpoints(folder).latest()`."
+        )
+
+
+def _check_leaf(name: str, leaf: Any) -> None:
+    where = f"`{name or 'tree'}`"
+    if is_traced(leaf):
+        raise TypeError(f"{where} is traced: call `save` outside `jit` and `vmap`.")
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise TypeError(f"{where} is only a shape: save the tree itself, not its `like`.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError(f"{where} has been donated: save the one that took its place.")
+    if _is_shaped(leaf) and not is_key(leaf):
+        dtype_code(name, leaf.dtype)
+    if _hides_arrays(leaf):
+        raise TypeError(
+            f"{where} is a {type(leaf).__name__}, which holds arrays but is no PyTree, so they "
+            "would be lost. Make it an `eqx.Module`, or save `dataclasses.asdict` of it."
+        )
+
+
+def _hides_arrays(leaf: Any) -> bool:
+    if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
+        return False
+    fields = [getattr(leaf, field.name) for field in dataclasses.fields(leaf)]
+    return any(map(_is_shaped, jax.tree.leaves(fields)))
+
+
+def _entry(array: Any) -> dict[str, Any]:
+    """What a file says of an array."""
+    entry = {"dtype": array.dtype.name, "shape": list(array.shape)}
+    if is_key(array):
+        return entry | {"impl": str(jr.key_impl(array))}
+    return entry if isinstance(array, jax.Array) else entry | {"numpy": True}
+
+
+def _value(leaf: Any) -> Any:
+    """What a file says of a leaf that is no array."""
+    if type(leaf) is float and not math.isfinite(leaf):
+        return {"float": str(leaf)}
+    return leaf if type(leaf) in _STORED else {"object": spell(leaf)}
+
+
+def _from_value(value: Any) -> Any:
+    return float(value["float"]) if isinstance(value, dict) and "float" in value else value
+
+
+def _tensor(entry: dict[str, Any]) -> Tensor:
+    if "impl" not in entry:
+        return Tensor(tuple(entry["shape"]), jnp.dtype(entry["dtype"]))
+    data = jax.eval_shape(lambda: jr.key_data(jr.key(0, impl=entry["impl"])))
+    return Tensor((*entry["shape"], *data.shape), data.dtype)
+
+
+def _pieces(array: Any) -> list[np.ndarray]:
+    """The rows of `array` in order. On a CPU these are views of its shards."""
+    if isinstance(array, jax.Array) and not is_key(array) and not is_global(array) and array.ndim:
+        shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+        if all(shard.shape[1:] == array.shape[1:] for shard in shards.values()):
+            return [np.asarray(shards[start]) for start in sorted(shards)]
+    return [to_host(array)]
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator["SavedTree"]:
+    _refuse_folder(path)
+    with path.open("rb") as file:
+        yield SavedTree(Reader(path, file))
+
+
+@final
+class SavedTree:
+    """An open file, as the tree and the notes that it holds."""
+
+    def __init__(self, reader: Reader):
+        self._reader, self._static = reader, reader.tree["static"]
+        self._arrays = reader.tree["arrays"]
+        self._values = {name: _from_value(x) for name, x in reader.tree["values"].items()}
+
+    def notes(self) -> dict[str, np.ndarray]:
+        names = [name for name in self._arrays if name.startswith(_NOTE)]
+        return {name.removeprefix(_NOTE): self._read(name, ()) for name in names}
+
+    def check_data(self) -> None:
+        for name, entry in self._arrays.items():
+            self._reader.check(name, _tensor(entry))
+
+    def check_like(self, like: Outline, index: tuple[int, ...] = (), name: str = "`like`") -> None:
+        if not (difference := next(self._differences(like, len(index)), None)):
+            return
+        leaf, saved, given = difference
+        remedy = "Build it with the arguments that the saved one was built with."
+        if self._has_more_axes(leaf, like.leaves.get(leaf), len(index)) and name == "`like`":
+            remedy += " To take one member of a population, pass `member=`."
+        if ("float64" in saved) != ("float64" in given):
+            remedy += " `jax_enable_x64` must be as it was, too."
+        raise ValueError(
+            f"{name} does not match {self._reader.path}: `{leaf or 'the whole'}` is {saved} in the "
+            f"file{', for one member' * bool(index)}, but {given} in {name}. {remedy}"
+        )
+
+    def _has_more_axes(self, name: str, leaf: Any, axes: int) -> bool:
+        saved = self._arrays.get(name)
+        return saved is not None and _is_shaped(leaf) and len(saved["shape"]) - axes > leaf.ndim
+
+    def _differences(self, like: Outline, axes: int) -> Iterator[tuple[str, str, str]]:
+        """Static fields count only where both have them, so that a class can gain or lose one."""
+        for name, given in like.static.items():
+            if self._static.get(name, given) != given:
+                yield name, self._static[name], given
+        saved = {name: _kind(value) for name, value in self._values.items()}
+        for name, entry in self._arrays.items():
+            if not name.startswith(_NOTE):
+                saved[name] = f"{entry['dtype']}{entry['shape'][axes:]}"
+        given = {name: _leaf_kind(leaf) for name, leaf in like.leaves.items()}
+        for name in given | saved:
+            if saved.get(name) != given.get(name):
+                in_file, in_like = self._static | saved, like.static | given
+                yield name, in_file.get(name, "missing"), in_like.get(name, "missing")
+
+    def load(self, like: T, member: Any = None) -> T:
+        found, index = outline(like), self._as_index(member)
+        self.check_like(found, index)
+        leaves = [self._leaf(name, leaf, index) for name, leaf in found.leaves.items()]
+        return jax.tree.structure(like).unflatten(leaves)
+
+    def _as_index(self, member: Any) -> tuple[int, ...]:
+        if member is None:
+            return ()
+        index = tuple(map(operator.index, member if isinstance(member, tuple) else (member,)))
+        entries = [entry for name, entry in self._arrays.items() if not name.startswith(_NOTE)]
+        shapes = {tuple(entry["shape"][: len(index)]) for entry in entries}
+        if len(shapes) != 1 or len(shape := shapes.pop()) != len(index):
+            raise ValueError(
+                f"{self._reader.path} does not hold a population with {len(index)} leading "
+                f"ax{'i' if len(index) == 1 else 'e'}s, so it has no member {member}."
+            )
+        if not all(-size <= i < size for i, size in zip(index, shape)):
+            raise IndexError(f"There is no member {member} in a population of shape {shape}.")
+        return tuple(i % size for i, size in zip(index, shape))
+
+    def _leaf(self, name: str, like: Any, index: tuple[int, ...]) -> Any:
+        if name in self._values:
+            return like if isinstance(self._values[name], dict) else self._values[name]
+        entry = self._arrays[name]
+        if entry.get("numpy") and not isinstance(like, jax.Array):
+            return self._read(name, index).copy()
+        if "impl" in entry:
+            keys = jr.wrap_key_data(_on_device(self._read(name, index)), impl=entry["impl"])
+            return _spread(like, lambda rows: keys[rows]) if _is_spread(like) else keys
+        if jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:  # JAX would round it.
+            return self._read(name, index).copy()
+        if _is_spread(like):
+            return _spread(like, lambda rows: self._read(name, index, rows))
+        return _on_device(self._read(name, index))
+
+    def _read(self, name: str, index: tuple[int, ...], rows: slice | None = None) -> np.ndarray:
+        """`array[index][rows]`, for the cost of reading only that."""
+        tensor = _tensor(self._arrays[name])
+        members, shape = tensor.shape[: len(index)], tensor.shape[len(index) :]
+        start = int(np.ravel_multi_index(index, members)) * math.prod(shape) if index else 0
+        if rows is not None:
+            first, last, _ = rows.indices(shape[0])
+            start, shape = start + first * math.prod(shape[1:]), (last - first, *shape[1:])
+        return self._reader.read(name, tensor, start, start + math.prod(shape)).reshape(shape)
+
+
+def _kind(value: Any) -> str:
+    return value["object"] if isinstance(value, dict) else f"a Python {type(value).__name__}"
+
+
+def _leaf_kind(leaf: Any) -> str:
+    if _is_shaped(leaf):
+        return f"{leaf.dtype.name}{list(leaf.shape)}"
+    return _kind(_from_value(_value(leaf)))
+
+
+def _is_spread(like: Any) -> bool:
+    sharding = None if is_traced(like) else getattr(like, "sharding", None)
+    return sharding is not None and sharding.num_devices > 1 and like.ndim > 0
+
+
+def _spread(like: Any, rows_of: Any) -> jax.Array:
+    """An array laid out as `like`, of which each process reads its own rows."""
+    places = like.sharding.addressable_devices_indices_map(like.shape)
+    shards = [
+        _on_device(rows_of(index[0])[(slice(None), *index[1:])], device)
+        for device, index in places.items()
+    ]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+
+def _on_device(host: Any, device: Any = None) -> jax.Array:
+    array = jax.device_put(host, device)
+    if next(iter(array.devices())).platform == "cpu":  # It borrows memory, which cannot be donated.
+        array = jax.device_put(array, device, may_alias=False)
+    return array.block_until_ready()

@@ -1,0 +1,159 @@
+"""What a file calls each part of a tree, and how it spells the parts that are not arrays.
+
+Files last, so nothing here may depend on the process, or on the version of Python or a library.
+"""
+
+import dataclasses
+import dis
+import enum
+import functools
+import json
+import types
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
+
+from ..core._processes import to_host
+from ..core._structure import describe
+from ..core._types import Tree
+
+_PLAIN = bool | int | float | complex | str | bytes | range | slice | None
+_LIBRARIES = ("jax", "equinox", "optax")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """A tree by name.
+
+    Attributes:
+        leaves: Every leaf, in the order of `jax.tree.leaves`.
+        static: The spelling of every static field, of every `None`, and of each module's class.
+    """
+
+    leaves: dict[str, Any]
+    static: dict[str, str]
+
+
+def outline(tree: Tree) -> Outline:
+    found = Outline({}, {})
+    _visit(tree, "", found)
+    return found
+
+
+def _visit(node: Any, name: str, found: Outline) -> None:
+    if node is None:
+        found.static.setdefault(name, "None")
+        return
+    children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    if (data := structure.node_data()) is None:
+        if name in found.leaves:
+            raise ValueError(f"Two leaves are both named `{name}`: change a field's `saved_as`.")
+        found.leaves[name] = node
+        return
+    keys = [path[0] for path, _ in children]
+    fields = _field_names(node)
+    if fields and all(isinstance(key, GetAttrKey) for key in keys):
+        found.static.setdefault(name, _class_name(type(node)))
+        for field in sorted(fields.keys() - {key.name for key in keys}):
+            found.static[_join(name, fields[field])] = spell(getattr(node, field, None))
+    elif not isinstance(node, tuple | list | Mapping):
+        found.static.setdefault(name, f"{_class_name(type(node))}({spell(data[1])})")
+    for key, (_, child) in zip(keys, children):
+        _visit(child, _join(name, _segment(key, fields)), found)
+
+
+def _join(name: str, segment: str) -> str:
+    return ".".join(filter(None, [name, segment]))
+
+
+def _field_names(node: Any) -> dict[str, str]:
+    """The saved name of each field: its `saved_as`, or else its own without leading underscores."""
+    if not dataclasses.is_dataclass(node):
+        return {}
+    fields = dataclasses.fields(node)
+    names = {field.name for field in fields}
+
+    def default(name: str) -> str:
+        return name if name.lstrip("_") in names else name.lstrip("_")
+
+    return {field.name: field.metadata.get("saved_as", default(field.name)) for field in fields}
+
+
+def _class_name(kind: type) -> str:
+    return vars(kind).get("__saved_as__", kind.__name__.lstrip("_"))
+
+
+def _segment(key: Any, fields: dict[str, str]) -> str:
+    if isinstance(key, GetAttrKey):
+        name: str = key.name
+        return fields.get(name, name)
+    if not isinstance(key, DictKey):
+        return jax.tree_util.keystr((key,), simple=True)
+    if not isinstance(key.key, str):
+        return spell(key.key)
+    is_plain = key.key.isascii() and key.key.isidentifier() and not key.key.startswith("__")
+    return key.key if is_plain else json.dumps(key.key)
+
+
+def spell(value: Any) -> str:
+    """`value` as text that is the same in every process. Unknown objects give only their class."""
+    if isinstance(value, enum.Enum):
+        return f"{_class_name(type(value))}.{value.name}"
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, _PLAIN):
+        return ascii(value)
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return describe(value)
+    if eqx.is_array(value):
+        return f"{describe(value)} with CRC {zlib.crc32(to_host(value).tobytes()):08x}"
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, type):
+        return _class_name(value)
+    if isinstance(value, PyTreeDef):
+        return spell(value.unflatten([0] * value.num_leaves))
+    if isinstance(value, functools.partial):
+        return f"partial{spell((value.func, value.args, value.keywords))}"
+    return _spell_collection(value) or _spell_object(value)
+
+
+def _spell_collection(value: Any) -> str | None:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{spell(k)}: {spell(v)}" for k, v in value.items())) + "}"
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(spell, value))) + "}"
+    if isinstance(value, tuple | list):
+        return "(" + ", ".join(map(spell, value)) + ")"
+    if fields := _field_names(value):
+        parts = [f"{saved}={spell(getattr(value, name, None))}" for name, saved in fields.items()]
+        return f"{_class_name(type(value))}({', '.join(sorted(parts))})"
+    return None
+
+
+def _spell_object(value: Any) -> str:
+    """A function goes by its bare name, since the module that defines it may move."""
+    name = getattr(value, "__name__", None)
+    if not callable(value) or not isinstance(name, str):
+        return _class_name(type(value))
+    if name != "<lambda>":
+        return name
+    if not isinstance(value, types.FunctionType) or value.__module__.split(".")[0] in _LIBRARIES:
+        return "lambda"
+    return f"lambda({', '.join(sorted(set(_ingredients(value))))})"
+
+
+def _ingredients(function: types.FunctionType) -> Iterator[str]:
+    """The names and numbers that a lambda uses. Its bytecode differs between versions of Python."""
+    yield from function.__code__.co_names
+    constants = [op.argval for op in dis.get_instructions(function) if op.opname in _CONSTANTS]
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    values = [*constants, *captured, *(function.__defaults__ or ())]
+    yield from (spell(value) for value in values if isinstance(value, int | float))

@@ -1,0 +1,196 @@
+"""Population-based training."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Float, Integer
+
+from ..core._arguments import as_count, as_key
+from ..core._structure import describe
+from ..core._tree import has_nan, map_arrays, replace
+from ..core._types import Count, Key
+from ._devices import Layout
+from ._evaluate import evaluate, mean_scores
+from ._run import AbstractRun
+
+_EPISODES = 8
+
+
+@final
+class PBT(eqx.Module):
+    """Population-based training (Jaderberg et al., 2017), for `train(..., pbt=...)`.
+
+    In each round the members are scored. Each of the worst `fraction` becomes a copy of a random
+    one of the best `fraction`, if that one did better, with its own key and new coefficients.
+    A member that holds a NaN is worst. Members compete along the population's last axis, so any
+    axes before it are independent repeats.
+
+    Args:
+        coefficients: What to explore, by its path in the run, such as `"agent.learning_rate"`.
+            Each has bounds `(low, high)`, within which it is multiplied by one of `factors`, or
+            its own function `explore(value, key) -> value`.
+        every_steps: There is a round whenever the run's steps pass a multiple of this.
+        fraction: The share of the members that is replaced; at least one, and at most half.
+        factors: What a coefficient with bounds may be multiplied by.
+        score: `score(runs, key) -> [*members, ...]`, of which each member's mean counts, and
+            higher is better. By default it is `evaluate` on 8 episodes.
+        key: Seeds all rounds. Each round's key follows from its steps, so resuming is exact.
+    """
+
+    _key: Key
+    _coefficients: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+    _score: Callable[..., Any] | None = eqx.field(static=True)
+    every_steps: int = eqx.field(static=True)
+    fraction: float = eqx.field(static=True)
+    factors: tuple[float, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        coefficients: Mapping[str, Any],
+        *,
+        every_steps: Count,
+        fraction: float | int = 0.25,
+        factors: Any = (0.8, 1.25),
+        score: Callable[..., Any] | None = None,
+        key: Key,
+    ):
+        if not isinstance(coefficients, Mapping):
+            raise TypeError(
+                '`coefficients` must be a dict such as `{"agent.learning_rate": (1e-5, 1e-2)}`, '
+                f"got {describe(coefficients)}."
+            )
+        self._coefficients = tuple((name, _as_rule(name, x)) for name, x in coefficients.items())
+        self._key, self._score = as_key(key), score
+        self.every_steps = as_count(every_steps, "every_steps")
+        self.fraction, self.factors = float(fraction), tuple(map(float, np.ravel(factors)))
+        if not 0 < self.fraction <= 0.5:
+            raise ValueError(f"`fraction` must be above 0 and at most 0.5, got {fraction}.")
+        if not self.factors or not all(0 < factor < np.inf for factor in self.factors):
+            raise ValueError(f"`factors` must be positive, such as (0.8, 1.25), got {factors}.")
+        if score is not None and not callable(score):
+            raise TypeError(f"`score` must be a function of `(runs, key)`, got {describe(score)}.")
+
+    def _getters(self) -> dict[str, Callable[[Any], Any]]:
+        return {name: functools.partial(_follow, name) for name, _ in self._coefficients}
+
+    def _check(self, run: AbstractRun) -> None:
+        """Raises if a round would, before any training."""
+        shape = run.population_shape
+        if shape[-1:] < (2,):
+            raise ValueError(
+                f"PBT needs at least 2 members on the population's last axis, got shape {shape}."
+            )
+        if np.ptp(run.steps):
+            raise ValueError("PBT needs members that have all made the same number of steps.")
+        leaves = [id(leaf) for leaf in jax.tree.leaves(run)]
+        for name, rule in self._coefficients:
+            value = _coefficient(run, name)
+            if id(value) not in leaves:
+                raise ValueError(f"`{name}` is computed from the run's fields: name one of those.")
+            one = jax.ShapeDtypeStruct((), value.dtype)
+            jax.eval_shape(functools.partial(self._explore, name, rule), one, self._key)
+
+    def _round(self, run: Any, steps: int) -> Callable[[Any, Layout], tuple[Any, Array]]:
+        """Scores `run`, and gives the change to make to it once it is placed."""
+        number = steps // self.every_steps
+        score_key, key = jr.split(jr.fold_in(self._key, np.uint32(number % 2**32)))
+        if self._score is None:
+            scores = evaluate(
+                run.agent, run.env, episodes=_EPISODES, key=score_key, env_per_member=True
+            )
+        else:
+            scores = self._score(run, score_key)
+        scores = jnp.asarray(mean_scores(scores, run.population_shape, "score"))
+        return functools.partial(_evolve, (self, scores, key))
+
+    def _choose(
+        self, scores: Float[Array, " members"], key: Key
+    ) -> tuple[Integer[Array, " replaced"], Integer[Array, " replaced"]]:
+        """The worst members, and the parent of each: itself, if it is to stay."""
+        count = max(int(self.fraction * len(scores) + 1e-9), 1)
+        order = jnp.argsort(scores, descending=True)
+        worst, best = order[-count:], order[:count]
+        best = jnp.where(scores[best] > -jnp.inf, best, best[0])
+        parents = jr.choice(key, best, (count,))
+        return worst, jnp.where(scores[parents] > scores[worst], parents, worst)
+
+    def _explore(self, name: str, rule: Any, value: Array, key: Key) -> Array:
+        whole = jnp.issubdtype(value.dtype, jnp.integer)
+        if callable(rule):
+            new = jnp.asarray(rule(value, key))
+            if new.shape != ():
+                raise ValueError(
+                    f"The function for `{name}` must give one number, got {new.shape}."
+                )
+        else:
+            factor = jr.choice(key, jnp.array(self.factors))
+            new = value.astype(factor.dtype) * factor
+            if whole:  # Rounding to the nearest would leave small numbers stuck.
+                new = jnp.where(factor > 1, jnp.ceil(new), jnp.floor(new))
+            new = jnp.clip(new, *rule)
+        return (jnp.round(new) if whole else new).astype(value.dtype)
+
+
+@eqx.filter_jit(donate="all-except-first")
+def _evolve(given: tuple[PBT, Array, Key], run: Any, layout: Layout) -> tuple[Any, Array]:
+    """Exploits and explores in a placed run. Also gives each member's parent, `[*members]`."""
+    pbt, scores, key = given
+    choice_key, *explore_keys = jr.split(key, 1 + len(pbt._coefficients))
+    diverged = layout.map(has_nan, run.agent)[: layout.members].reshape(scores.shape)
+    scores = jnp.where(diverged | jnp.isnan(scores), -jnp.inf, scores).reshape(-1, layout.shape[-1])
+    members = jnp.arange(layout.members, dtype=jnp.int32).reshape(scores.shape)
+    chosen = jax.vmap(pbt._choose)(scores, jr.split(choice_key, len(scores)))
+    worst, parents = (jnp.take_along_axis(members, x, 1).ravel() for x in chosen)
+
+    new = replace(map_arrays(lambda x: x.at[worst].set(x[parents]), run), _key=run._key)
+    for (name, rule), explore_key in zip(pbt._coefficients, explore_keys):
+        values = _follow(name, new)
+        explore = jax.vmap(functools.partial(pbt._explore, name, rule))
+        explored = explore(values[worst], jr.split(explore_key, len(worst)))
+        values = values.at[worst].set(jnp.where(parents == worst, values[worst], explored))
+        new = eqx.tree_at(functools.partial(_follow, name), new, values)
+    if layout.sharding is not None:
+        new = eqx.filter_shard(new, layout.sharding)
+    return new, members.ravel().at[worst].set(parents).reshape(layout.shape) % layout.shape[-1]
+
+
+def _as_rule(name: str, rule: Any) -> Any:
+    if callable(rule):
+        return rule
+    if np.shape(rule) != (2,) or not rule[0] <= rule[1]:
+        raise ValueError(
+            f"{name!r} needs bounds `(low, high)` or a function of `(value, key)`, got {rule!r}."
+        )
+    return float(rule[0]), float(rule[1])
+
+
+def _follow(path: str, node: Any) -> Any:
+    for step in path.split("."):
+        if isinstance(node, Mapping):
+            node = node[step]
+        else:
+            node = node[int(step)] if step.isdecimal() else getattr(node, step)
+    return node
+
+
+def _coefficient(run: AbstractRun, name: str) -> Any:
+    try:
+        value = _follow(name, run)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(
+            f"The run has no `{name}` ({error}). Give the path from the run, such as "
+            "`agent.learning_rate`, `buffer.alpha` or `env.params.gravity`."
+        ) from error
+    is_array = eqx.is_array(value) and jnp.issubdtype(value.dtype, jnp.number)
+    if not is_array or value.shape != run.population_shape:
+        raise TypeError(
+            f"`{name}` is {describe(value)}, but PBT can explore only an array of one number for "
+            "each member. Sizes cannot differ; of a schedule, name a part such as its `end`."
+        )
+    return value

@@ -1,0 +1,85 @@
+"""The settings that a sweep tries: by name, an array with one value for each."""
+
+import itertools
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax.random as jr
+import numpy as np
+
+from ..core._arguments import as_count, as_key
+from ..core._types import Count, Key
+
+
+def grid(**values: Any) -> dict[str, np.ndarray]:
+    """Every combination of the values, with the last name's changing fastest.
+
+    `grid(a=[1, 2], b=[3, 4])` is `{"a": [1, 1, 2, 2], "b": [3, 4, 3, 4]}`, as NumPy arrays.
+    """
+    columns = {name: as_values(name, x) for name, x in values.items()}
+    combinations = zip(*itertools.product(*columns.values()))
+    return {name: np.array(x) for name, x in zip(columns, combinations)}
+
+
+def random_draw(
+    count: Count,
+    *,
+    uniform: Mapping[str, Any] | None = None,
+    log_uniform: Mapping[str, Any] | None = None,
+    choice: Mapping[str, Any] | None = None,
+    key: Key,
+) -> dict[str, np.ndarray]:
+    """Settings drawn independently, in the form that `grid` gives.
+
+    Args:
+        count: How many to draw.
+        uniform: By name, bounds `(low, high)` to draw evenly between.
+        log_uniform: By name, positive bounds to draw between evenly in the logarithm.
+        choice: By name, values to choose among.
+        key: Each name's draws follow from this and the name, whatever else is drawn.
+    """
+    count, key = as_count(count, "count"), as_key(key)
+    kinds = (uniform, _between), (log_uniform, _between_logarithms), (choice, _among)
+    settings = {}
+    for ranges, draw in kinds:
+        for name, values in (ranges or {}).items():
+            if name in settings:
+                raise ValueError(f"`{name}` has two distributions: give it one.")
+            own_key = jr.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+            fractions = np.asarray(jr.uniform(own_key, (count,)), np.float64)
+            settings[name] = draw(name, as_values(name, values), fractions)
+    return settings
+
+
+def _between(name: str, bounds: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    if len(bounds) != 2 or not np.isfinite(bounds).all() or bounds[0] > bounds[1]:
+        raise ValueError(f"`{name}` needs finite bounds `(low, high)`, got {bounds.tolist()}.")
+    return bounds[0] + fractions * (bounds[1] - bounds[0])
+
+
+def _between_logarithms(name: str, bounds: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    _between(name, bounds, fractions)
+    if bounds[0] <= 0:
+        raise ValueError(
+            f"`log_uniform` needs positive bounds, but `{name}` has {bounds.tolist()}."
+        )
+    return bounds[0] * (bounds[1] / bounds[0]) ** fractions
+
+
+def _among(name: str, values: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    return values[(fractions * len(values)).astype(int)]
+
+
+def as_values(name: str, values: Any) -> np.ndarray:
+    """A setting's values as a vector. A lone number stands for a list of one."""
+    try:
+        array = np.atleast_1d(np.asarray(values))
+    except ValueError:
+        array = np.array([None])
+    if array.ndim != 1 or array.dtype.kind not in "biuf" or not array.size:
+        raise ValueError(
+            f"`{name}` must be a list of numbers, got {values!r}. Members differ only in arrays: "
+            "for sizes, names or functions, make one sweep for each."
+        )
+    return array

@@ -1,0 +1,193 @@
+"""Training every setting with every seed."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+
+from ..core._arguments import as_count, as_key
+from ..core._memory import check_fits, device_bytes, tree_bytes
+from ..core._processes import is_alone, to_local
+from ..core._structure import describe
+from ..core._tree import map_arrays
+from ..core._types import Count, Key, Tree
+from ._checkpoints import Checkpoints
+from ._devices import Layout
+from ._driver import Driver
+from ._gymnasium_run import GymnasiumRun
+from ._history import History, columns_of, from_columns
+from ._run import AbstractRun
+from ._settings import as_values, grid as grid, random_draw as random_draw
+from ._train import as_options, check_run, warn
+
+_SHARE_OF_MEMORY = 0.4  # Building a block, or evaluating one, may briefly hold it twice.
+
+
+def sweep(
+    make: Callable[..., Any],
+    settings: Mapping[str, Any],
+    steps: Count,
+    *,
+    seeds: Count,
+    key: Key,
+    progress: bool = True,
+    records: Count = 100,
+    evaluate: Callable[[Any], Any] | None = None,
+    checkpoints: Checkpoints | None = None,
+    block_size: Count | None = None,
+) -> tuple[Any, History]:
+    """Trains every setting with every seed, as one compiled population.
+
+    A population that is too large for memory goes in blocks, one after another, which share one
+    compilation. Only agents and histories are kept.
+
+    Args:
+        make: Builds one run, as `make(key=key, **setting)`.
+        settings: By name, one value for each setting, as from `grid` or `random_draw`.
+        steps: Environment steps for each member.
+        seeds: How many members have each setting.
+        key: Split into one key for each seed. All settings get the same keys.
+        progress: As for `train`.
+        records: As for `train`.
+        evaluate: As for `train`. It is given one block of runs at a time.
+        checkpoints: As for `train`. Each block has a folder inside this one.
+        block_size: The most members to train at once. By default, as many as fit in memory.
+
+    Returns:
+        The agents, as a population `[settings, seeds]`, and their `History`, whose `settings` say
+        which is which. After a Ctrl-C, the records that a member did not reach hold NaN.
+    """
+    steps, seeds = as_count(steps, "steps", minimum=0), as_count(seeds, "seeds")
+    options = as_options(records, True, (), evaluate, checkpoints, None)
+    settings, keys = _as_settings(settings), jr.split(as_key(key), seeds)
+    shape = len(next(iter(settings.values()))), seeds
+    one, members = _try_out(make, settings, keys[0]), shape[0] * seeds
+    size = _choose_size(one, members, block_size, checkpoints)
+    agents, histories, count = [], [], -(-members // size)
+    for block in range(count):
+        # The last block is filled up with copies, so that it needs no compilation of its own.
+        setting, seed = np.divmod(np.minimum(block * size + np.arange(size), members - 1), seeds)
+        runs = _build(make, keys[seed], {name: x[setting] for name, x in settings.items()})
+        stopped = any(history.interrupted for history in histories)
+        folder = checkpoints._within(_folder(size, block)) if checkpoints and not stopped else None
+        driver = Driver(
+            runs, steps * (not stopped), dataclasses.replace(options, checkpoints=folder)
+        )
+        label = f"block {block + 1} of {count}" if count > 1 else "training"
+        runs, history = driver.drive(progress and not stopped, lambda _: None, label)
+        agents.append(map_arrays(to_local, runs.agent))
+        histories.append(history)
+        del runs, driver  # The next block needs their memory.
+    history = _join_histories(histories, settings, shape)
+    warn(history, stacklevel=3)
+    return map_arrays(lambda *blocks: _join(jnp, blocks, shape), *agents), history
+
+
+def _as_settings(settings: Any) -> dict[str, np.ndarray]:
+    if not isinstance(settings, Mapping) or not settings or "key" in settings:
+        raise TypeError(
+            "`settings` must be a dict of values by name, as `rl.grid` and `rl.random_draw` give, "
+            f"with at least one name and without `key`. Got {describe(settings)}."
+        )
+    columns = {name: as_values(name, values) for name, values in settings.items()}
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"Every name needs one value for each setting, but their numbers are {lengths}. For "
+            "all combinations, pass `rl.grid(**settings)`."
+        )
+    return columns
+
+
+def _try_out(make: Callable[..., Any], settings: dict[str, np.ndarray], key: Key) -> AbstractRun:
+    """The shapes of one run. Compiled constructors cannot see values, so they see extremes here."""
+    extremes = {int(pick(x)) for x in settings.values() for pick in (np.argmin, np.argmax)}
+    rows = [{name: x[i] for name, x in settings.items()} for i in sorted(extremes)]
+    runs = [eqx.filter_eval_shape(lambda row=row: make(key=key, **row)) for row in rows]
+    run = runs[0]
+    if not isinstance(run, AbstractRun) or isinstance(run, GymnasiumRun) or run.population_shape:
+        raise TypeError(
+            f"`make` must give one run in a JAX environment, not a population. Got {describe(run)}."
+        )
+    return run
+
+
+def _folder(size: int, block: int) -> str:
+    return f"block-{block}-of-size-{size}"
+
+
+def _choose_size(
+    one: AbstractRun, members: int, most: Count | None, checkpoints: Checkpoints | None
+) -> int:
+    """The members in a block: what the checkpoints have, or else even blocks that fit."""
+    most = None if most is None else as_count(most, "block_size")
+    for folder in checkpoints.folder.glob("block-0-of-size-*") if checkpoints else ():
+        size = int(folder.name.rpartition("-")[2])
+        if Checkpoints(folder).latest() is None:
+            continue
+        if most is not None and size > max(most, jax.device_count()):
+            raise ValueError(
+                f"The checkpoints in {folder.parent} are of blocks of {size} members, which is "
+                f"above `block_size={most}`: raise it, or name another folder."
+            )
+        return size
+    if most is None:
+        agents, needed = 2 * members * tree_bytes(one.agent), tree_bytes(one)
+        check_fits(agents + needed, f"The agents of {members:,} members", "try fewer at once")
+        most = max(int(min(_SHARE_OF_MEMORY * (device_bytes() - agents) / needed, members)), 1)
+    unit = jax.device_count() if not is_alone() or most >= jax.device_count() else 1
+    blocks = -(-members // max(most // unit * unit, unit)) if most < members else 1
+    size = -(-members // blocks)
+    return size if blocks == 1 and is_alone() else -(-size // unit) * unit
+
+
+def _build(make: Callable[..., Any], keys: Any, settings: dict[str, np.ndarray]) -> AbstractRun:
+    """A block of runs, each built on the device that will train it."""
+    layout = Layout.of(keys.shape)
+    placed = _build_placed(make, layout.place((keys, settings), consume=False), layout)
+    return check_run(layout.restore(placed, consume=True))
+
+
+@eqx.filter_jit
+def _build_placed(make: Callable[..., Any], arguments: Tree, layout: Layout) -> AbstractRun:
+    rest = []
+
+    def build(arguments: Tree) -> Tree:
+        arrays, others = eqx.partition(make(key=arguments[0], **arguments[1]), eqx.is_array)
+        rest.append(others)
+        return arrays
+
+    return eqx.combine(layout.map(build, arguments), rest[-1])
+
+
+def _join(xp: Any, blocks: Any, shape: tuple[int, int]) -> Any:
+    joined = xp.concatenate(blocks)[: shape[0] * shape[1]]
+    return joined.reshape(*shape, *joined.shape[1:])
+
+
+def _join_histories(
+    histories: list[History], settings: dict[str, np.ndarray], shape: tuple[int, int]
+) -> History:
+    records = max(history.steps.shape[-1] for history in histories)
+    blocks = [_lengthened(history, records) for history in histories]
+    columns = {name: _join(np, [block[name] for block in blocks], shape) for name in blocks[0]}
+    for name, values in settings.items():
+        columns[f"settings.{name}"] = np.broadcast_to(values[:, None, None], (*shape, records))
+    return from_columns(columns, interrupted=any(history.interrupted for history in histories))
+
+
+def _lengthened(history: History, records: int) -> dict[str, np.ndarray]:
+    """The columns of a history that stopped early: it made no more steps, and measured nothing."""
+    width = (0, 0), (0, records - history.steps.shape[-1])
+    columns = {}
+    for name, x in columns_of(history).items():
+        if name in ("steps", "diverged") and x.size:
+            columns[name] = np.pad(x, width, "edge")
+        else:
+            columns[name] = np.pad(x, width, constant_values=np.nan if x.dtype.kind == "f" else 0)
+    return columns

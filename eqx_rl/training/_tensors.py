@@ -1,0 +1,252 @@
+"""Safetensors files with checksums, streamed so that no array has to exist twice.
+
+The library checks a file's layout. It would copy what it reads, and wants all that it writes in
+memory at once, so the bytes are moved here.
+"""
+
+import contextlib
+import dataclasses
+import io
+import json
+import math
+import os
+import secrets
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, final
+
+import numpy as np
+import safetensors
+
+FORMAT, VERSION = "eqx_rl", 1
+UNFINISHED = ".unfinished"
+_BLOCK = 2**20  # The bytes under one checksum, which is 8 hexadecimal digits.
+_ALIGNMENT = 64  # A CPU device can read memory in place if it is aligned to this.
+_MAX_HEADER = 100_000_000  # The limit of safetensors.
+
+
+class DamagedFileError(ValueError):
+    """The bytes of a file are not those that `save` wrote."""
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """The shape and dtype of an array as it is stored."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def storage_order(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Widest dtypes first, so that every array starts at a multiple of its item size."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def dtype_code(name: str, dtype: np.dtype) -> str:
+    try:
+        return safetensors.TensorSpec(dtype=dtype.name, shape=[], data_ptr=0, data_len=0).dtype
+    except safetensors.SafetensorError:
+        raise TypeError(
+            f"`{name}` has dtype {dtype}, which safetensors cannot hold: cast it, or leave it out."
+        ) from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[io.BufferedIOBase]:
+    """A file that takes the place of `path` once it is whole and on disk, or else never."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}{UNFINISHED}")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Windows and some file systems cannot sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write(
+    path: Path, tensors: dict[str, Tensor], contents: Iterable[list[np.ndarray]], tree: Any
+) -> None:
+    """Writes `tensors`, whose `contents` come one by one as consecutive pieces.
+
+    `tree` is the description that goes with them, as anything that JSON can hold.
+    """
+    sums = {name: "0" * 8 * -(-tensor.nbytes // _BLOCK) for name, tensor in tensors.items()}
+    with replacing(path) as file, ThreadPoolExecutor(1) as helper:
+        file.write(_header(tensors, tree, sums))
+        for name, pieces in zip(tensors, contents, strict=True):
+            views = [_bytes_of(piece) for piece in pieces]
+            summing = helper.submit(_checksums, views)
+            file.writelines(views)
+            sums[name] = summing.result()
+        file.seek(0)
+        file.write(_header(tensors, tree, sums))
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    array = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _checksums(views: list[memoryview]) -> str:
+    """The CRC-32 of each block of the views joined."""
+    sums, room = [], 0
+    for view in views:
+        while len(view):
+            if not room:
+                sums.append(0)
+                room = _BLOCK
+            part, view = view[:room], view[room:]
+            sums[-1], room = zlib.crc32(part, sums[-1]), room - len(part)
+    return "".join(f"{crc:08x}" for crc in sums)
+
+
+def _text_checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _header(tensors: dict[str, Tensor], tree: Any, sums: dict[str, str]) -> bytes:
+    text = _compact(tree)
+    metadata = {"format": FORMAT, "version": str(VERSION), "tree": text}
+    metadata |= {"tree_crc32": _text_checksum(text), "crc32": _compact(sums)}
+    header, start = {"__metadata__": metadata}, 0
+    for name, tensor in tensors.items():
+        span, start = [start, start + tensor.nbytes], start + tensor.nbytes
+        code = dtype_code(name, tensor.dtype)
+        header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": span}  # pyright: ignore
+    encoded = _compact(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded
+
+
+@final
+class Reader:
+    """An open file whose header has been checked. Data is checked as it is read.
+
+    Attributes:
+        tree: The description that was written with the tensors.
+    """
+
+    def __init__(self, path: Path, file: io.BufferedIOBase):
+        self.path, self._file = path, file
+        size = os.fstat(file.fileno()).st_size
+        self._entries = self._read_header(size)
+        self._data_start = file.tell()
+        metadata = self._entries.pop("__metadata__", None)
+        self._check_version(metadata)
+        try:
+            self._check_length(size)
+            with safetensors.safe_open(path, "numpy", backend="pread"):
+                pass
+            if _text_checksum(metadata["tree"]) != metadata["tree_crc32"]:
+                raise self._corrupted("its header fails its checksum")
+            self.tree, self._sums = json.loads(metadata["tree"]), json.loads(metadata["crc32"])
+        except (KeyError, IndexError, TypeError, json.JSONDecodeError) as error:
+            raise self._corrupted("its header is malformed") from error
+        except safetensors.SafetensorError as error:
+            raise self._corrupted(f"safetensors reports {str(error)!r}") from error
+
+    def _damaged(self, state: str) -> DamagedFileError:
+        return DamagedFileError(f"{self.path} {state}. Use another copy, or an earlier checkpoint.")
+
+    def _corrupted(self, cause: str) -> DamagedFileError:
+        return self._damaged(f"is corrupted: {cause}")
+
+    def _read_header(self, size: int) -> dict[str, Any]:
+        length, opening = int.from_bytes(self._file.read(8), "little"), self._file.read(1)
+        if length > _MAX_HEADER or opening not in (b"", b"{"):
+            raise DamagedFileError(
+                f"{self.path} is not a safetensors file, so `rl.save` did not write it, or its "
+                "start is corrupted. Open it with the program that wrote it."
+            )
+        if size < 9 or size < 8 + length:
+            raise self._damaged(f"is cut short: its {size:,} bytes end within the header")
+        self._file.seek(8)
+        try:
+            return json.loads(self._file.read(length))
+        except ValueError as error:
+            raise self._corrupted("its header is not JSON") from error
+
+    def _check_version(self, metadata: Any) -> None:
+        if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
+            raise DamagedFileError(
+                f"{self.path} is a safetensors file that `rl.save` did not write. Read its arrays "
+                "with `safetensors.numpy.load_file`."
+            )
+        version = str(metadata.get("version"))
+        if not version.isdecimal() or int(version) < 1:
+            raise self._corrupted(f"its format version is {version!r}")
+        if int(version) > VERSION:
+            raise ValueError(
+                f"{self.path} has format version {version}, from a newer eqx_rl than this one, "
+                f"which reads up to version {VERSION}. Upgrade eqx_rl."
+            )
+
+    def _check_length(self, size: int) -> None:
+        ends = {name: self._data_start + x["data_offsets"][1] for name, x in self._entries.items()}
+        if missing := [name for name, end in ends.items() if end > size]:
+            raise self._damaged(
+                f"is cut short: it has {size:,} of {max(ends.values()):,} bytes, and lacks data "
+                f"from `{min(missing, key=ends.__getitem__)}` on"
+            )
+
+    def read(self, name: str, tensor: Tensor, start: int, stop: int) -> np.ndarray:
+        """The items from `start` to `stop` of a flattened tensor."""
+        offset = self._offset(name, tensor)
+        low, high = start * tensor.dtype.itemsize, stop * tensor.dtype.itemsize
+        first = low // _BLOCK * _BLOCK
+        data = _aligned(min(-(-high // _BLOCK) * _BLOCK, tensor.nbytes) - first)
+        blocks = [data[i : i + _BLOCK].data for i in range(0, len(data), _BLOCK)]
+        self._file.seek(offset + first)
+        if len(blocks) > 1:
+            with ThreadPoolExecutor(1) as helper:
+                summing = [helper.submit(_checksums, [self._fill(name, x)]) for x in blocks]
+            sums = "".join(future.result() for future in summing)
+        else:
+            sums = _checksums([self._fill(name, block) for block in blocks])
+        if not self._sums[name].startswith(sums, 8 * first // _BLOCK):
+            raise self._corrupted(f"`{name}` fails its checksum")
+        return data[low - first : high - first].view(tensor.dtype)
+
+    def check(self, name: str, tensor: Tensor) -> None:
+        """Reads through a tensor, and keeps none of it."""
+        size, step = math.prod(tensor.shape), 64 * _BLOCK // tensor.dtype.itemsize
+        for start in range(0, max(size, 1), step):
+            self.read(name, tensor, start, min(start + step, size))
+
+    def _offset(self, name: str, tensor: Tensor) -> int:
+        entry = self._entries.get(name, {})
+        stored = entry.get("dtype"), entry.get("shape"), type(self._sums.get(name))
+        if stored != (dtype_code(name, tensor.dtype), list(tensor.shape), str):
+            raise self._corrupted(f"its header contradicts itself on `{name}`")
+        return self._data_start + entry["data_offsets"][0]
+
+    def _fill(self, name: str, block: memoryview) -> memoryview:
+        if self._file.readinto(block) != len(block):
+            raise self._damaged(f"is cut short within `{name}`")
+        return block
+
+
+def _aligned(nbytes: int) -> np.ndarray:
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes]
