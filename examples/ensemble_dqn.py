@@ -26,12 +26,24 @@ parser.add_argument(
     metavar=("LOW", "HIGH"),
     help="spread the members' learning rates over this range, evenly in the logarithm",
 )
+parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save the training here")
+parser.add_argument(
+    "--checkpoint-every", type=float, default=20_000, metavar="STEPS", help="steps per member"
+)
+parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint")
 parser.add_argument("--plot", type=Path, default="ensemble_dqn.png")
 args = parser.parse_args()
-if args.members < 1 or args.steps < 1 or min(args.sweep) <= 0:
-    parser.error("--members, --steps and --sweep must be positive")
+if min(args.members, args.steps, args.checkpoint_every) < 1 or min(args.sweep) <= 0:
+    parser.error("--members, --steps, --checkpoint-every and --sweep must be positive")
 if not args.plot.parent.is_dir():
     parser.error(f"--plot: there is no folder {args.plot.parent}")
+every = int(args.checkpoint_every)
+checkpoints = args.checkpoints and rl.Checkpoints(args.checkpoints, every_steps=every)
+latest = checkpoints and checkpoints.latest()
+if args.resume and not latest:
+    parser.error("--resume needs --checkpoints, with a folder that holds some")
+if latest and not args.resume:
+    parser.error(f"there is already {latest}: pass --resume, or name another folder")
 
 rl.use_cpu_cores()
 train_key, test_key = jr.split(jr.key(args.seed))
@@ -56,8 +68,8 @@ def vote(obs, key):
 try:
     env = rl.GymnaxEnv(args.env)
     runs = make(jr.split(train_key, args.members), rates)
-    runs, history = rl.train(runs, args.steps, donate=True)
-except (MemoryError, TypeError, ValueError) as error:
+    runs, history = rl.train(runs, args.steps, donate=True, checkpoints=checkpoints)
+except (MemoryError, OSError, TypeError, ValueError) as error:
     parser.error(str(error))
 
 returns = rl.evaluate(runs.agent, env, episodes=32, key=test_key).mean(1)

@@ -143,9 +143,11 @@ def test_checkpoints_of_another_call_are_refused_and_nothing_is_lost(runs, tmp_p
     checkpoints = rl.Checkpoints(tmp_path)
     train(runs, 40, checkpoints=checkpoints)
     faster = eqx.tree_at(lambda run: run.agent.learning_rate, runs, jnp.array([1e-3, 0.5]))
+    weight = lambda run: run.agent.q_network.mlp.layers[0].weight  # noqa: E731
     for run, steps, settings, message in [
+        (eqx.tree_at(weight, runs, 2 * weight(runs)), 40, {}, "another experiment.*0.weight`"),
         (faster, 40, {}, "another experiment.*learning_rate` was 0.001, but this run has 0.5"),
-        (eqx.filter_vmap(dqn_run)(keys(2, seed=1)), 40, {}, "another experiment.*`key`"),
+        (eqx.filter_vmap(dqn_run)(keys(2, seed=1)), 40, {}, "another experiment.*`key` was"),
         (rl.member(runs, 0), 40, {}, r"the run does not match.*float32\[2, "),
         (runs, 20, {}, "has made 40 steps, but this call ends at 20"),
         (runs, 40, {"evaluate": lambda run: run.steps}, "lacks `evaluation`"),

@@ -158,6 +158,10 @@ def scaled(by):
     return lambda x: by * x
 
 
+def wrapped(f):
+    return lambda x: f(x)
+
+
 class Other(Count):
     pass
 
@@ -170,6 +174,7 @@ def test_classes_functions_and_extra_leaves_count_as_differences(path):
         (mlp(lambda x: jnp.sin(x)), mlp(lambda x: jnp.cos(x))),
         (mlp(lambda x: 2 * x), mlp(lambda x: 3 * x)),
         (mlp(scaled(2)), mlp(scaled(3))),
+        (mlp(wrapped(jnp.sin)), mlp(wrapped(jnp.cos))),
         (mlp(leaky(negative_slope=0.1)), mlp(leaky(negative_slope=0.2))),
         (eqx.nn.MLP(1, 1, 1, 1, key=KEY), eqx.nn.MLP(1, 1, 1, 1, jnp.tanh, key=KEY)),
         (jax.tree_util.Partial(jnp.add, KEY), jax.tree_util.Partial(jnp.multiply, KEY)),

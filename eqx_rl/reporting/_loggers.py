@@ -82,15 +82,16 @@ class CSVLogger:
             return []
         with self._path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             text = file.read()
-        # A process that was killed may have left part of a line.
-        rows = list(csv.reader(io.StringIO(text[: text.rfind("\n") + 1], newline="")))
-        if rows[:1] != [header]:
+        first_line = _encode([header]).decode()
+        if not text.startswith((first_line, first_line.removesuffix("\r\n") + "\n")):
             raise FileExistsError(
                 f"{self._path} is not a log with the columns {header}, and would be overwritten: "
                 "delete it, or name another file."
             )
         first, at = history.steps[..., 0].ravel(), header.index("steps")
-        rows = [row for row in rows[1:] if len(row) == len(header) and row[0].isdecimal()]
+        # A process that was killed may have left part of a line.
+        rows = csv.reader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
+        rows = [row for row in rows if len(row) == len(header) and row[0].isdecimal()]
         return [r for r in rows if int(r[0]) < len(first) and float(r[at]) < first[int(r[0])]]
 
 

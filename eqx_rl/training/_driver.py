@@ -55,7 +55,9 @@ class Driver:
         marks = {self._iterations * (i + 1) // records for i in range(records)}
         self._marks = sorted(marks.union(self._rounds()))
         self._resumed = self._recorded = self._saved = 0
+        self._chunk, self._saved_at = 1, time.monotonic()
         self._started = self._interrupted = False
+        self._course, self._parent = Course({}), None
         self._pressed: list[bool] = []
         self._result: tuple[AbstractRun, History] | None = None
         if np.ptp(from_each(self._iterations, len(self._marks), self._start.size), axis=0).any():
@@ -99,7 +101,7 @@ class Driver:
                 self._save()
 
     def _begin(self) -> None:
-        run, options, self._course = self._given, self._options, Course({})
+        run, options = self._given, self._options
         extras = self._extra_columns()
         with deferred_interrupt():
             if options.checkpoints is not None:
@@ -123,16 +125,14 @@ class Driver:
     def _extra_columns(self) -> dict[str, Any]:
         columns: dict[str, Any] = {"evaluation": float} if self._options.evaluate else {}
         if (pbt := self._options.pbt) is not None:
-            getters = pbt._getters().items()
-            columns |= {f"settings.{name}": get(self._given).dtype for name, get in getters}
-            columns["parent"] = np.int64
+            columns |= {f"settings.{name}": float for name in pbt._getters()} | {"parent": np.int64}
         return columns
 
     def _loop(self, bar: Progress) -> None:
         with deferred_interrupt():
             self._engine.advance(0)
         bar.compiled(self._done * self._stride)
-        self._chunk, self._saved_at = 1, time.monotonic()
+        self._saved_at = time.monotonic()
         # A run that resumes at a record shows it to the callbacks, which may not have seen it.
         for mark in (mark for mark in self._marks if mark >= self._resumed):
             while self._done < mark:
@@ -212,8 +212,9 @@ class Driver:
             return {}
         assert isinstance(engine, Engine)
         parent = np.indices(shape)[-1] if self._parent is None else self._parent
-        getters = pbt._getters().items()
-        return {f"settings.{name}": engine.read(get) for name, get in getters} | {"parent": parent}
+        values = {f"settings.{name}": engine.read(get) for name, get in pbt._getters().items()}
+        means = {name: x.reshape(*shape, -1).mean(-1) for name, x in values.items()}
+        return means | {"parent": parent}
 
     def _should_stop(self, history: History) -> bool:
         if not self._options.callbacks:

@@ -172,7 +172,7 @@ class Engine(AbstractEngine):
 
     def read(self, where: Callable[[Any], Any]) -> np.ndarray:
         """The array `where(run)`, without the cost of putting the whole run together."""
-        return self._layout.to_host(where(self._run)).copy()
+        return self._layout.to_host(where(self._run))
 
     def report(self) -> tuple[Report, np.ndarray]:
         return jax.tree.map(self._layout.to_host, (self._report, self._has_nan))

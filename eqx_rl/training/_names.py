@@ -138,14 +138,17 @@ def _spell_collection(value: Any) -> str | None:
     return None
 
 
+def _bare_name(value: Any) -> str:
+    """A function's name without its module, which may move; for other objects, their class."""
+    name = getattr(value, "__name__", None) if callable(value) else None
+    return name if isinstance(name, str) else _class_name(type(value))
+
+
 def _spell_object(value: Any) -> str:
-    """A function goes by its bare name, since the module that defines it may move."""
-    name = getattr(value, "__name__", None)
-    if not callable(value) or not isinstance(name, str):
-        return _class_name(type(value))
-    if name != "<lambda>":
+    if (name := _bare_name(value)) != "<lambda>":
         return name
-    if not isinstance(value, types.FunctionType) or value.__module__.split(".")[0] in _LIBRARIES:
+    package = str(value.__module__).partition(".")[0]
+    if not isinstance(value, types.FunctionType) or package in _LIBRARIES:
         return "lambda"
     return f"lambda({', '.join(sorted(set(_ingredients(value))))})"
 
@@ -155,5 +158,8 @@ def _ingredients(function: types.FunctionType) -> Iterator[str]:
     yield from function.__code__.co_names
     constants = [op.argval for op in dis.get_instructions(function) if op.opname in _CONSTANTS]
     captured = [cell.cell_contents for cell in function.__closure__ or ()]
-    values = [*constants, *captured, *(function.__defaults__ or ())]
-    yield from (spell(value) for value in values if isinstance(value, int | float))
+    for value in [*constants, *captured, *(function.__defaults__ or ())]:
+        if isinstance(value, int | float):
+            yield spell(value)
+        elif callable(value):
+            yield _bare_name(value)

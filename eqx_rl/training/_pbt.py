@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_count, as_key
 from ..core._structure import describe
-from ..core._tree import has_nan, map_arrays, replace
+from ..core._tree import has_nan, map_arrays, replace, select
 from ..core._types import Count, Key
 from ._devices import Layout
 from ._evaluate import evaluate, mean_scores
@@ -93,7 +93,7 @@ class PBT(eqx.Module):
             value = _coefficient(run, name)
             if id(value) not in leaves:
                 raise ValueError(f"`{name}` is computed from the run's fields: name one of those.")
-            one = jax.ShapeDtypeStruct((), value.dtype)
+            one = jax.ShapeDtypeStruct(value.shape[len(shape) :], value.dtype)
             jax.eval_shape(functools.partial(self._explore, name, rule), one, self._key)
 
     def _round(self, run: Any, steps: int) -> Callable[[Any, Layout], tuple[Any, Array]]:
@@ -124,9 +124,9 @@ class PBT(eqx.Module):
         whole = jnp.issubdtype(value.dtype, jnp.integer)
         if callable(rule):
             new = jnp.asarray(rule(value, key))
-            if new.shape != ():
+            if new.shape != value.shape:
                 raise ValueError(
-                    f"The function for `{name}` must give one number, got {new.shape}."
+                    f"The function for `{name}` must give shape {value.shape}, got {new.shape}."
                 )
         else:
             factor = jr.choice(key, jnp.array(self.factors))
@@ -153,7 +153,7 @@ def _evolve(given: tuple[PBT, Array, Key], run: Any, layout: Layout) -> tuple[An
         values = _follow(name, new)
         explore = jax.vmap(functools.partial(pbt._explore, name, rule))
         explored = explore(values[worst], jr.split(explore_key, len(worst)))
-        values = values.at[worst].set(jnp.where(parents == worst, values[worst], explored))
+        values = values.at[worst].set(jax.vmap(select)(parents == worst, values[worst], explored))
         new = eqx.tree_at(functools.partial(_follow, name), new, values)
     if layout.sharding is not None:
         new = eqx.filter_shard(new, layout.sharding)
@@ -187,10 +187,9 @@ def _coefficient(run: AbstractRun, name: str) -> Any:
             f"The run has no `{name}` ({error}). Give the path from the run, such as "
             "`agent.learning_rate`, `buffer.alpha` or `env.params.gravity`."
         ) from error
-    is_array = eqx.is_array(value) and jnp.issubdtype(value.dtype, jnp.number)
-    if not is_array or value.shape != run.population_shape:
+    if not eqx.is_array(value) or not jnp.issubdtype(value.dtype, jnp.number):
         raise TypeError(
-            f"`{name}` is {describe(value)}, but PBT can explore only an array of one number for "
-            "each member. Sizes cannot differ; of a schedule, name a part such as its `end`."
+            f"`{name}` is {describe(value)}, but PBT can explore only an array of numbers. Sizes "
+            "cannot differ between members; of a schedule, name a part such as its `end`."
         )
     return value

@@ -20,14 +20,22 @@ from ._names import outline
 from ._run import AbstractRun, Report
 from ._tensors import DamagedFileError
 
-_STEPS = "@steps"
-
 
 def identity(run: AbstractRun) -> Notes:
-    """What tells one experiment from another: each member's steps, key and other single numbers."""
-    shape, leaves = run.population_shape, outline(run).leaves
-    single = {name: x for name, x in leaves.items() if eqx.is_array(x) and x.shape == shape}
-    return {name: to_host(x).copy() for name, x in single.items()} | {_STEPS: run.steps}
+    """What tells one experiment from another, on any machine.
+
+    That is each member's steps, its key and other single numbers, and the mean magnitude of each
+    array of its agent. A checksum would change with the rounding of the initial weights.
+    """
+    shape, found = run.population_shape, {"steps": run.steps}
+    for name, leaf in outline(run).leaves.items():
+        if eqx.is_array(leaf) and leaf.shape == shape:
+            found[name] = to_host(leaf).copy()
+    for name, leaf in outline(run.agent).leaves.items():
+        if eqx.is_inexact_array(leaf) and leaf.shape != shape and leaf.size:
+            magnitudes = np.abs(to_host(leaf)).reshape(*shape, -1)
+            found[f"magnitude.agent.{name}"] = np.asarray(magnitudes.mean(-1, np.float64))
+    return found
 
 
 @final
@@ -88,7 +96,7 @@ def resume(
         if not in_any(found is None) and found is not None:  # Each reads only its own part.
             _set_aside(files, causes)
             resumed, course = found
-            return resumed or call.trade_for(path), course
+            return call.trade_for(path) if resumed is None else resumed, course
         causes.append(cause or f"Another process found {path} damaged.")
     if files:
         raise ValueError(
@@ -164,14 +172,13 @@ class _Call:
             )
 
     def _check_start(self, path: Path, course: Course) -> None:
-        for name, given in reversed(self.identity.items()):
+        for name, given in self.identity.items():
             saved = course.start.get(name, given)
-            # Another machine may round a computed coefficient differently.
-            tolerance = 1e-5 if given.dtype.kind == "f" else 0
+            tolerance = 1e-4 if given.dtype.kind == "f" else 0
             differs = ~np.isclose(given, saved, tolerance, 0, equal_nan=True)
             if differs.any():
                 raise ValueError(
-                    f"{path} is from another experiment: at its start `{name.lstrip('@')}` was "
+                    f"{path} is from another experiment: at its start `{name}` was "
                     f"{saved[differs][0]!s}, but this run has {given[differs][0]!s}. Build the run "
                     "as before to resume, or give this call of `train` a folder of its own."
                 )

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..core._arguments import as_count, as_key
 from ..core._memory import check_fits, device_bytes, tree_bytes
-from ..core._processes import is_alone, to_local
-from ..core._structure import describe
+from ..core._processes import from_each, is_alone, to_local
+from ..core._structure import describe, first_difference
 from ..core._tree import map_arrays
 from ..core._types import Count, Key, Tree
 from ._checkpoints import Checkpoints
@@ -72,7 +72,7 @@ def sweep(
     for block in range(count):
         # The last block is filled up with copies, so that it needs no compilation of its own.
         setting, seed = np.divmod(np.minimum(block * size + np.arange(size), members - 1), seeds)
-        runs = _build(make, keys[seed], {name: x[setting] for name, x in settings.items()})
+        runs = _build(make, keys[seed], _arguments(settings, setting))
         stopped = any(history.interrupted for history in histories)
         folder = checkpoints._within(_folder(size, block)) if checkpoints and not stopped else None
         driver = Driver(
@@ -107,13 +107,23 @@ def _as_settings(settings: Any) -> dict[str, np.ndarray]:
 def _try_out(make: Callable[..., Any], settings: dict[str, np.ndarray], key: Key) -> AbstractRun:
     """The shapes of one run. Compiled constructors cannot see values, so they see extremes here."""
     extremes = {int(pick(x)) for x in settings.values() for pick in (np.argmin, np.argmax)}
-    rows = [{name: x[i] for name, x in settings.items()} for i in sorted(extremes)]
+    # A constructor may build less for a plain 0.0, which it will not do for a traced one.
+    rows = [
+        {name: np.asarray(x[i]) if x.dtype.kind == "f" else x[i] for name, x in settings.items()}
+        for i in sorted(extremes)
+    ]
     runs = [eqx.filter_eval_shape(lambda row=row: make(key=key, **row)) for row in rows]
     run = runs[0]
     if not isinstance(run, AbstractRun) or isinstance(run, GymnasiumRun) or run.population_shape:
         raise TypeError(
             f"`make` must give one run in a JAX environment, not a population. Got {describe(run)}."
         )
+    for other in runs[1:]:
+        if difference := first_difference(run, other):
+            raise ValueError(
+                "`run{}` is {} for one setting and {} for another. ".format(*difference)
+                + "Members differ only in arrays: for sizes or switches, make one sweep for each."
+            )
     return run
 
 
@@ -139,14 +149,24 @@ def _choose_size(
     if most is None:
         agents, needed = 2 * members * tree_bytes(one.agent), tree_bytes(one)
         check_fits(agents + needed, f"The agents of {members:,} members", "try fewer at once")
-        most = max(int(min(_SHARE_OF_MEMORY * (device_bytes() - agents) / needed, members)), 1)
+        most = max(
+            int(
+                min(_SHARE_OF_MEMORY * (from_each(device_bytes()).min() - agents) / needed, members)
+            ),
+            1,
+        )
     unit = jax.device_count() if not is_alone() or most >= jax.device_count() else 1
     blocks = -(-members // max(most // unit * unit, unit)) if most < members else 1
     size = -(-members // blocks)
     return size if blocks == 1 and is_alone() else -(-size // unit) * unit
 
 
-def _build(make: Callable[..., Any], keys: Any, settings: dict[str, np.ndarray]) -> AbstractRun:
+def _arguments(settings: dict[str, np.ndarray], rows: Any) -> dict[str, Any]:
+    """The settings in `rows`. One that never varies is a plain number, so it may be a size."""
+    return {name: x[rows] if (x != x[0]).any() else x[0].item() for name, x in settings.items()}
+
+
+def _build(make: Callable[..., Any], keys: Any, settings: dict[str, Any]) -> AbstractRun:
     """A block of runs, each built on the device that will train it."""
     layout = Layout.of(keys.shape)
     placed = _build_placed(make, layout.place((keys, settings), consume=False), layout)
