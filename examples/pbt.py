@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 import eqx_rl as rl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--env", default="CartPole-v1", help="a gymnax task with discrete actions")
+parser.add_argument("--env", default="Catch-bsuite", help="a gymnax task with discrete actions")
 parser.add_argument("--members", type=int, default=8)
 parser.add_argument("--steps", type=float, default=40_000, help="environment steps per member")
 parser.add_argument("--every", type=float, default=2_000, help="steps between rounds of PBT")
@@ -39,12 +39,12 @@ def make(key, learning_rate):
 
 
 def score(runs, key=choice_key):
-    return rl.evaluate(runs.agent, env, episodes=16, key=key)
+    return rl.evaluate(runs.agent, env, episodes=32, key=key)
 
 
 try:
     env = rl.GymnaxEnv(args.env)
-    start = make(jr.split(train_key, args.members), jnp.geomspace(1e-6, 1e-4, args.members))
+    start = make(jr.split(train_key, args.members), jnp.geomspace(1e-6, 1e-5, args.members))
     pbt = rl.PBT(
         {RATE: (1e-6, 1e-2)}, every_steps=args.every, factors=(0.5, 2), score=score, key=pbt_key
     )
@@ -58,7 +58,7 @@ for name, method in {"fixed": None, "PBT": pbt}.items():
         raise SystemExit(130)
     best = histories[name].evaluation[:, -1].argmax()  # Scored again, on episodes it has not met.
     rate, returns = runs.agent.learning_rate[best], score(runs, test_key)[best]
-    print(f"{name}: member {best} is best, with return {returns.mean():.1f} at rate {rate:.1e}")
+    print(f"{name}: member {best} is best, with return {returns.mean():.2f} at rate {rate:.1e}")
 
 history = histories["PBT"]
 steps, rates = history.steps[0], history.settings[RATE]

@@ -25,6 +25,7 @@ from ._resume import Course, position, resume, sums_of
 from ._run import AbstractRun
 
 Callback: TypeAlias = Callable[[Any, History], Any]
+_NOTE = "The run and history so far are this exception's `run` and `history`."
 
 
 @final
@@ -76,20 +77,17 @@ class Driver:
             if self._whole:
                 trained, history = self._finish()
                 vars(error).update(run=trained, history=history)
-                error.add_note(
-                    "The run and history so far are this exception's `run` and `history`."
-                )
+                error.add_note(_NOTE)
             raise
         finally:
             bar.close()
         return trained, history
 
     def _until_interrupted(self, bar: Progress) -> None:
+        # Several processes must stop at the same point, so they put Ctrl-C off until they meet.
+        interrupts = contextlib.nullcontext([]) if is_alone() else deferred_interrupt()
         try:
-            # Several processes must stop at the same point, so they put Ctrl-C off until they meet.
-            with (
-                contextlib.nullcontext([]) if is_alone() else deferred_interrupt() as self._pressed
-            ):
+            with interrupts as self._pressed:
                 self._begin()
                 self._loop(bar)
                 self._save()
@@ -132,17 +130,17 @@ class Driver:
         with deferred_interrupt():
             self._engine.advance(0)
         bar.compiled(self._done * self._stride)
-        self._saved_at = time.monotonic()
+        self._saved_at, is_due = time.monotonic(), False
         # A run that resumes at a record shows it to the callbacks, which may not have seen it.
         for mark in (mark for mark in self._marks if mark >= self._resumed):
             while self._done < mark:
                 is_due = self._advance(mark)
                 bar.reach(self._done * self._stride)
-                if self._done == mark:
-                    self._record(evaluate=self._options.evaluate)
-                if is_due:
+                if is_due and self._done < mark:
                     self._save()
             self._record(evaluate=self._options.evaluate)
+            if is_due:  # After the record, so that resuming need not evaluate again.
+                self._save()
             history = self._recorder.history()
             bar.show(history)
             if self._should_stop(history):
@@ -166,9 +164,7 @@ class Driver:
             raise KeyboardInterrupt
         fitting = count * self._engine.chunk_seconds / max(seconds, 1e-6)
         self._chunk = max(1, min(int(fitting), 8 * self._chunk, 2**30))
-        return checkpoints is not None and bool(
-            self._done == due or unsaved >= checkpoints._seconds
-        )
+        return bool(checkpoints and (self._done == due or unsaved >= checkpoints._seconds))
 
     def _passing(self, period: int | None, after: int) -> int:
         """The next iteration at whose end the steps have passed a multiple of `period`."""

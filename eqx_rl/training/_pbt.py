@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_count, as_key
 from ..core._structure import describe
-from ..core._tree import has_nan, map_arrays, replace, select
+from ..core._tree import has_nan, loop, map_arrays, replace, select
 from ..core._types import Count, Key
 from ._devices import Layout
 from ._evaluate import evaluate, mean_scores
@@ -148,7 +148,7 @@ def _evolve(given: tuple[PBT, Array, Key], run: Any, layout: Layout) -> tuple[An
     chosen = jax.vmap(pbt._choose)(scores, jr.split(choice_key, len(scores)))
     worst, parents = (jnp.take_along_axis(members, x, 1).ravel() for x in chosen)
 
-    new = replace(map_arrays(lambda x: x.at[worst].set(x[parents]), run), _key=run._key)
+    new = replace(_copy_members(run, parents, worst), _key=run._key)
     for (name, rule), explore_key in zip(pbt._coefficients, explore_keys):
         values = _follow(name, new)
         explore = jax.vmap(functools.partial(pbt._explore, name, rule))
@@ -158,6 +158,16 @@ def _evolve(given: tuple[PBT, Array, Key], run: Any, layout: Layout) -> tuple[An
     if layout.sharding is not None:
         new = eqx.filter_shard(new, layout.sharding)
     return new, members.ravel().at[worst].set(parents).reshape(layout.shape) % layout.shape[-1]
+
+
+def _copy_members(run: Any, sources: Array, targets: Array) -> Any:
+    """One at a time, since every device holds all the members that are on their way."""
+
+    def copy_next(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        i, run = carry
+        return i + 1, map_arrays(lambda x: x.at[targets[i, None]].set(x[sources[i, None]]), run)
+
+    return loop(len(targets), copy_next, (jnp.int32(0), run))[1]
 
 
 def _as_rule(name: str, rule: Any) -> Any:
