@@ -10,7 +10,7 @@ import eqx_rl as rl
 from eqx_rl.training import _sweep
 from eqx_rl.training._history import columns_of
 
-from .helpers import KEY, assert_close, assert_same, dqn_run, train
+from .helpers import KEY, Count, assert_close, assert_same, dqn_run, train
 
 SETTINGS = {"learning_rate": [1e-3, 1e-2, 3e-2]}
 
@@ -92,6 +92,17 @@ def test_ctrl_c_keeps_all_so_far_and_the_same_call_resumes(tmp_path):
     assert len(calls) == 5 + 2 + 3
     expected, whole = sweep(block_size=2, evaluate=score)
     assert_same((agents, columns_of(history)), (expected, columns_of(whole)))
+
+
+def test_make_may_define_functions_and_build_less_for_a_plain_zero():
+    def make(key, dropout):
+        network = rl.MLP(1, 2, hidden=(2,), activation=lambda x: x, dropout=dropout, key=key)
+        buffer = rl.ReplayBuffer(rl.example_transition(Count()), 4)
+        return rl.OffPolicyRun(
+            rl.DQN(network), Count(), buffer, batch_size=1, warmup_steps=0, key=key
+        )
+
+    assert _sweep._try_out(make, rl.grid(dropout=[0.0, 0.5]), KEY).population_shape == ()
 
 
 def test_bad_sweeps_are_refused(without_type_checks):

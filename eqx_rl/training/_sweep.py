@@ -13,7 +13,7 @@ import numpy as np
 from ..core._arguments import as_count, as_key
 from ..core._memory import check_fits, device_bytes, tree_bytes
 from ..core._processes import from_each, is_alone, to_local
-from ..core._structure import describe, first_difference
+from ..core._structure import describe
 from ..core._tree import map_arrays
 from ..core._types import Count, Key, Tree
 from ._checkpoints import Checkpoints
@@ -21,6 +21,7 @@ from ._devices import Layout
 from ._driver import Driver
 from ._gymnasium_run import GymnasiumRun
 from ._history import History, columns_of, from_columns
+from ._names import outline, spell
 from ._run import AbstractRun
 from ._settings import as_values, grid as grid, random_draw as random_draw
 from ._train import as_options, check_run, warn
@@ -75,9 +76,8 @@ def sweep(
         runs = _build(make, keys[seed], _arguments(settings, setting))
         stopped = any(history.interrupted for history in histories)
         folder = checkpoints._within(_folder(size, block)) if checkpoints and not stopped else None
-        driver = Driver(
-            runs, steps * (not stopped), dataclasses.replace(options, checkpoints=folder)
-        )
+        options = dataclasses.replace(options, checkpoints=folder)
+        driver = Driver(runs, 0 if stopped else steps, options)
         label = f"block {block + 1} of {count}" if count > 1 else "training"
         runs, history = driver.drive(progress and not stopped, lambda _: None, label)
         agents.append(map_arrays(to_local, runs.agent))
@@ -119,12 +119,19 @@ def _try_out(make: Callable[..., Any], settings: dict[str, np.ndarray], key: Key
             f"`make` must give one run in a JAX environment, not a population. Got {describe(run)}."
         )
     for other in runs[1:]:
-        if difference := first_difference(run, other):
-            raise ValueError(
-                "`run{}` is {} for one setting and {} for another. ".format(*difference)
-                + "Members differ only in arrays: for sizes or switches, make one sweep for each."
-            )
+        _check_same_form(run, other)
     return run
+
+
+def _check_same_form(*runs: AbstractRun) -> None:
+    """By name, since each call of `make` may define its functions anew."""
+    a, b = (x.static | {k: spell(leaf) for k, leaf in x.leaves.items()} for x in map(outline, runs))
+    for name in a | b:
+        if a.get(name) != b.get(name):
+            raise ValueError(
+                f"`{name}` is {a.get(name)} for one setting and {b.get(name)} for another. Members "
+                "differ only in arrays: for sizes or switches, make one sweep for each."
+            )
 
 
 def _folder(size: int, block: int) -> str:
@@ -146,19 +153,19 @@ def _choose_size(
                 f"above `block_size={most}`: raise it, or name another folder."
             )
         return size
-    if most is None:
-        agents, needed = 2 * members * tree_bytes(one.agent), tree_bytes(one)
-        check_fits(agents + needed, f"The agents of {members:,} members", "try fewer at once")
-        most = max(
-            int(
-                min(_SHARE_OF_MEMORY * (from_each(device_bytes()).min() - agents) / needed, members)
-            ),
-            1,
-        )
+    most = most or _fitting(one, members)
     unit = jax.device_count() if not is_alone() or most >= jax.device_count() else 1
     blocks = -(-members // max(most // unit * unit, unit)) if most < members else 1
     size = -(-members // blocks)
     return size if blocks == 1 and is_alone() else -(-size // unit) * unit
+
+
+def _fitting(one: AbstractRun, members: int) -> int:
+    """How many runs fit beside the agents of all members, which are copied once at the end."""
+    agents, each = 2 * members * tree_bytes(one.agent), tree_bytes(one)
+    check_fits(agents + each, f"The agents of {members:,} members", "sweep over fewer at once")
+    room = _SHARE_OF_MEMORY * (from_each(device_bytes()).min() - agents)
+    return max(int(min(room / each, members)), 1)
 
 
 def _arguments(settings: dict[str, np.ndarray], rows: Any) -> dict[str, Any]:
