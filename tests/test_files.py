@@ -17,6 +17,7 @@ import safetensors
 import safetensors.numpy
 
 import eqx_rl as rl
+from eqx_rl.training import _stored
 from eqx_rl.training._devices import Layout
 
 from .helpers import KEY, Count, assert_same, dqn_run, keys
@@ -118,10 +119,21 @@ def test_spread_arrays_are_saved_whole_and_loaded_as_like_is_spread(path):
     loaded = rl.load(path, spread)
     assert_same(loaded, tree)
     assert all(loaded[name].sharding == spread[name].sharding for name in tree)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("all",))
+    array = jnp.arange(3.0 * mesh.size).reshape(3, -1)
+    for axes in [(), (None, "all")]:
+        other = jax.device_put(array, jax.NamedSharding(mesh, jax.P(*axes)))
+        assert_same(loaded := again(path, other, other), array)
+        assert loaded.sharding == other.sharding
 
 
-def test_loaded_arrays_can_be_updated_in_place(path):
-    loaded = again(path, jnp.ones(2**16))
+@pytest.mark.parametrize("piece", [2**30, 2**18])
+def test_loaded_arrays_can_be_updated_in_place_however_many_their_pieces(path, monkeypatch, piece):
+    monkeypatch.setattr(_stored, "_PIECE", piece)
+    array = jnp.arange(6.0 * 100_003).reshape(2, 3, -1)
+    assert_same(loaded := again(path, array), array)
+    assert_same(rl.load(path, array[1], member=1), array[1])
+    assert_same(rl.load(path, Layout.of((2,)).place(array, consume=False)), array)
     address = loaded.unsafe_buffer_pointer()
     assert jax.jit(lambda x: x + 1, donate_argnums=0)(loaded).unsafe_buffer_pointer() == address
 

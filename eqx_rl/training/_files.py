@@ -20,6 +20,7 @@ from ..core._tracing import is_traced
 from ..core._tree import is_key
 from ..core._types import Tree
 from ._names import Outline, outline, spell
+from ._stored import Stored, is_spread, spread_as
 from ._tensors import Reader, Tensor, dtype_code, storage_order, write
 
 T = TypeVar("T")
@@ -174,11 +175,11 @@ class SavedTree:
 
     def notes(self) -> dict[str, np.ndarray]:
         names = [name for name in self._arrays if name.startswith(_NOTE)]
-        return {name.removeprefix(_NOTE): self._read(name, ()) for name in names}
+        return {name.removeprefix(_NOTE): self._stored(name).to_numpy() for name in names}
 
     def check_data(self) -> None:
-        for name, entry in self._arrays.items():
-            self._reader.check(name, _tensor(entry))
+        for name in self._arrays:
+            self._stored(name).check()
 
     def check_like(self, like: Outline, index: tuple[int, ...] = (), name: str = "`like`") -> None:
         if not (difference := next(self._differences(like, len(index)), None)):
@@ -237,27 +238,22 @@ class SavedTree:
     def _leaf(self, name: str, like: Any, index: tuple[int, ...]) -> Any:
         if name in self._values:
             return like if isinstance(self._values[name], dict) else self._values[name]
-        entry = self._arrays[name]
-        if entry.get("numpy") and not isinstance(like, jax.Array):
-            return self._read(name, index).copy()
+        entry, stored = self._arrays[name], self._stored(name)
+        for i in index:
+            stored = stored.row(i)
         if "impl" in entry:
-            keys = jr.wrap_key_data(_on_device(self._read(name, index)), impl=entry["impl"])
-            return _spread(like, lambda rows: keys[rows]) if _is_spread(like) else keys
-        if jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:  # JAX would round it.
-            return self._read(name, index).copy()
-        if _is_spread(like):
-            return _spread(like, lambda rows: self._read(name, index, rows))
-        return _on_device(self._read(name, index))
+            keys = jr.wrap_key_data(stored.to_device(), impl=entry["impl"])
+            return spread_as(like, lambda rows, _: keys[rows]) if is_spread(like) else keys
+        would_round = jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype
+        if would_round or (entry.get("numpy") and not isinstance(like, jax.Array)):
+            return stored.to_numpy()
+        if is_spread(like):
+            return spread_as(like, lambda rows, device: stored.rows(rows).to_device(device))
+        return stored.to_device()
 
-    def _read(self, name: str, index: tuple[int, ...], rows: slice | None = None) -> np.ndarray:
-        """`array[index][rows]`, for the cost of reading only that."""
+    def _stored(self, name: str) -> Stored:
         tensor = _tensor(self._arrays[name])
-        members, shape = tensor.shape[: len(index)], tensor.shape[len(index) :]
-        start = int(np.ravel_multi_index(index, members)) * math.prod(shape) if index else 0
-        if rows is not None:
-            first, last, _ = rows.indices(shape[0])
-            start, shape = start + first * math.prod(shape[1:]), (last - first, *shape[1:])
-        return self._reader.read(name, tensor, start, start + math.prod(shape)).reshape(shape)
+        return Stored(self._reader, name, tensor, 0, tensor.shape)
 
 
 def _kind(value: Any) -> str:
@@ -268,25 +264,3 @@ def _leaf_kind(leaf: Any) -> str:
     if _is_shaped(leaf):
         return f"{leaf.dtype.name}{list(leaf.shape)}"
     return _kind(_from_value(_value(leaf)))
-
-
-def _is_spread(like: Any) -> bool:
-    sharding = None if is_traced(like) else getattr(like, "sharding", None)
-    return sharding is not None and sharding.num_devices > 1 and like.ndim > 0
-
-
-def _spread(like: Any, rows_of: Any) -> jax.Array:
-    """An array laid out as `like`, of which each process reads its own rows."""
-    places = like.sharding.addressable_devices_indices_map(like.shape)
-    shards = [
-        _on_device(rows_of(index[0])[(slice(None), *index[1:])], device)
-        for device, index in places.items()
-    ]
-    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
-
-
-def _on_device(host: Any, device: Any = None) -> jax.Array:
-    array = jax.device_put(host, device)
-    if next(iter(array.devices())).platform == "cpu":  # It borrows memory, which cannot be donated.
-        array = jax.device_put(array, device, may_alias=False)
-    return array.block_until_ready()

@@ -228,12 +228,6 @@ class Reader:
             raise self._corrupted(f"`{name}` fails its checksum")
         return data[low - first : high - first].view(tensor.dtype)
 
-    def check(self, name: str, tensor: Tensor) -> None:
-        """Reads through a tensor, and keeps none of it."""
-        size, step = math.prod(tensor.shape), 64 * _BLOCK // tensor.dtype.itemsize
-        for start in range(0, max(size, 1), step):
-            self.read(name, tensor, start, min(start + step, size))
-
     def _offset(self, name: str, tensor: Tensor) -> int:
         entry = self._entries.get(name, {})
         stored = entry.get("dtype"), entry.get("shape"), type(self._sums.get(name))

@@ -1,0 +1,87 @@
+"""Bringing an array, or some rows of it, from a file to where it is needed."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ..core._arguments import INT32_MAX
+from ..core._tracing import is_traced
+from ._tensors import Reader, Tensor
+
+_PIECE = 2**24  # The bytes of a large array that are on the host at once.
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """The items of a stored tensor from `start` on, as an array of some `shape`."""
+
+    reader: Reader
+    name: str
+    tensor: Tensor
+    start: int
+    shape: tuple[int, ...]
+
+    def rows(self, rows: slice) -> "Stored":
+        (first, last, _), rest = rows.indices(self.shape[0]), self.shape[1:]
+        start = self.start + first * math.prod(rest)
+        return dataclasses.replace(self, start=start, shape=(last - first, *rest))
+
+    def row(self, i: int) -> "Stored":
+        return dataclasses.replace(self.rows(slice(i, i + 1)), shape=self.shape[1:])
+
+    def _read(self, offset: int, count: int) -> np.ndarray:
+        first = self.start + offset
+        return self.reader.read(self.name, self.tensor, first, first + count)
+
+    def _pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each with its offset. The last reaches back, so that all have one size."""
+        size = math.prod(self.shape)
+        count = min(_PIECE // self.tensor.dtype.itemsize, size)
+        for offset in range(0, size, count) if size else [0]:
+            offset = min(offset, size - count)
+            yield offset, self._read(offset, count)
+
+    def check(self) -> None:
+        for _ in self._pieces():
+            pass
+
+    def to_numpy(self) -> np.ndarray:
+        return self._read(0, math.prod(self.shape)).reshape(self.shape)
+
+    def to_device(self, device: Any = None) -> Array:
+        """An array that owns its memory. One that borrowed NumPy's could not be donated."""
+        size = math.prod(self.shape)
+        if size * self.tensor.dtype.itemsize <= _PIECE or size > INT32_MAX:
+            borrowed = jax.device_put(self.to_numpy(), device)
+            return jax.device_put(borrowed, device, may_alias=False).block_until_ready()
+        array = jnp.empty(self.shape, self.tensor.dtype, device=device)
+        for offset, piece in self._pieces():
+            array = _insert(array.block_until_ready(), piece, np.int32(offset))
+        return array.block_until_ready()
+
+
+@jax.jit(donate_argnums=0)
+def _insert(array: Array, piece: Array, offset: Array) -> Array:
+    return jax.lax.dynamic_update_slice(array.reshape(-1), piece, (offset,)).reshape(array.shape)
+
+
+def is_spread(like: Any) -> bool:
+    sharding = None if is_traced(like) else getattr(like, "sharding", None)
+    return sharding is not None and sharding.num_devices > 1 and like.ndim > 0
+
+
+def spread_as(like: Any, read: Callable[[slice, Any], Array]) -> Array:
+    """An array laid out as `like`. Each process calls `read(rows, device)` for its own devices."""
+    shards = []
+    for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
+        rows = jax.device_put(read(index[0], device), device)
+        is_whole = rows.shape == like.sharding.shard_shape(like.shape)
+        shards.append(rows if is_whole else rows[(slice(None), *index[1:])])
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
