@@ -1,6 +1,7 @@
 """PBT beside a fixed population, from the same poor learning rates, keys and steps."""
 
 import argparse
+import functools
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -45,13 +46,14 @@ def best_members(pbt):
     return test[best], np.asarray(runs.agent.learning_rate)[best]
 
 
-explored = {"agent.learning_rate": (1e-6, 1e-2)}
+pbt = functools.partial(
+    rl.PBT, {"agent.learning_rate": (1e-6, 1e-2)}, every_steps=args.every, key=pbt_key
+)
 contenders = {
     "fixed": None,
-    "PBT": rl.PBT(explored, every_steps=args.every, key=pbt_key),
-    "PBT, `factors=(0.5, 2)`": rl.PBT(
-        explored, every_steps=args.every, factors=(0.5, 2), key=pbt_key
-    ),
+    "PBT": pbt(),
+    "`resample=0`": pbt(resample=0),
+    "`resample=0, factors=(0.5, 2)`": pbt(resample=0, factors=(0.5, 2)),
 }
 results = {name: best_members(pbt) for name, pbt in contenders.items()}
 print("| | Best member's return in each repeat | Mean | Repeats won | Its median rate |")

@@ -45,9 +45,7 @@ def score(runs, key=choice_key):
 try:
     env = rl.GymnaxEnv(args.env)
     start = make(jr.split(train_key, args.members), jnp.geomspace(1e-6, 1e-5, args.members))
-    pbt = rl.PBT(
-        {RATE: (1e-6, 1e-2)}, every_steps=args.every, factors=(0.5, 2), score=score, key=pbt_key
-    )
+    pbt = rl.PBT({RATE: (1e-6, 1e-2)}, every_steps=args.every, score=score, key=pbt_key)
 except (MemoryError, TypeError, ValueError) as error:
     parser.error(str(error))
 

@@ -18,7 +18,7 @@ def by_rate(runs, key):
 
 
 def pbt(coefficients=BOUNDS, **settings):
-    defaults = {"every_steps": 40, "factors": 2, "score": by_rate}
+    defaults = {"every_steps": 40, "factors": 2, "resample": 0, "score": by_rate}
     return rl.PBT(coefficients, key=KEY, **defaults | settings)
 
 
@@ -99,11 +99,22 @@ def test_parents_are_drawn_from_the_best_fraction():
     assert set(parents.ravel().tolist()) == {2, 5} and 0.4 < (parents == 2).mean() < 0.6
 
 
+@pytest.mark.parametrize(("bounds", "median"), [((1e-2, 1e2), 1), ((0.0, 100.0), 50)])
+def test_a_share_of_the_coefficients_is_drawn_anew(bounds, median):
+    explore = lambda key: pbt(resample=0.25)._explore(RATE, bounds, jnp.array(3.0), key)  # noqa: E731
+    values = np.asarray(jax.jit(jax.vmap(explore))(keys(40_000)))
+    drawn = values[values != 6]
+    assert len(drawn) == pytest.approx(10_000, abs=300)
+    assert np.median(drawn) == pytest.approx(median, rel=0.15)
+    assert [drawn.min(), drawn.max()] == pytest.approx(bounds, abs=0.5)
+
+
 def test_bad_setups_are_refused_before_training(runs, without_type_checks):
     ages = eqx.tree_at(lambda run: run._made.words, runs, replace_fn=lambda x: x.at[0, 0, 0].set(4))
     for call, message in [
         (lambda: pbt([RATE]), "must be a dict"),
-        (lambda: pbt({RATE: (1, 0)}), "needs bounds"),
+        (lambda: pbt({RATE: (1, 0)}), "needs finite bounds"),
+        (lambda: pbt(resample=2), "a probability"),
         (lambda: pbt(fraction=0.6), "at most 0.5"),
         (lambda: pbt(factors=(0, 1)), "must be positive"),
         (lambda: train(runs, 0, pbt=pbt({"learning_rate": (0, 1)})), "such as `agent.learning"),

@@ -33,11 +33,13 @@ class PBT(eqx.Module):
 
     Args:
         coefficients: What to explore, by its path in the run, such as `"agent.learning_rate"`.
-            Each has bounds `(low, high)`, within which it is multiplied by one of `factors`, or
-            its own function `explore(value, key) -> value`.
+            Each has bounds `(low, high)` that it stays within, or its own function
+            `explore(value, key) -> value`.
         every_steps: There is a round whenever the run's steps pass a multiple of this.
         fraction: The share of the members that is replaced; at least one, and at most half.
         factors: What a coefficient with bounds may be multiplied by.
+        resample: The probability that it is drawn anew between its bounds instead: evenly in the
+            logarithm if both are positive. Only that escapes values at which nothing learns.
         score: `score(runs, key) -> [*members, ...]`, of which each member's mean counts, and
             higher is better. By default it is `evaluate` on 8 episodes.
         key: Seeds all rounds. Each round's key follows from its steps, so resuming is exact.
@@ -49,6 +51,7 @@ class PBT(eqx.Module):
     every_steps: int = eqx.field(static=True)
     fraction: float = eqx.field(static=True)
     factors: tuple[float, ...] = eqx.field(static=True)
+    resample: float = eqx.field(static=True)
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class PBT(eqx.Module):
         every_steps: Count,
         fraction: float | int = 0.25,
         factors: Any = (0.8, 1.25),
+        resample: float | int = 0.25,
         score: Callable[..., Any] | None = None,
         key: Key,
     ):
@@ -73,6 +77,9 @@ class PBT(eqx.Module):
             raise ValueError(f"`fraction` must be above 0 and at most 0.5, got {fraction}.")
         if not self.factors or not all(0 < factor < np.inf for factor in self.factors):
             raise ValueError(f"`factors` must be positive, such as (0.8, 1.25), got {factors}.")
+        self.resample = float(resample)
+        if not 0 <= self.resample <= 1:
+            raise ValueError(f"`resample` must be a probability, got {resample}.")
         if score is not None and not callable(score):
             raise TypeError(f"`score` must be a function of `(runs, key)`, got {describe(score)}.")
 
@@ -133,6 +140,8 @@ class PBT(eqx.Module):
             new = value.astype(factor.dtype) * factor
             if whole:  # Rounding to the nearest would leave small numbers stuck.
                 new = jnp.where(factor > 1, jnp.ceil(new), jnp.floor(new))
+            draw_key, coin_key = jr.split(jr.fold_in(key, 1))
+            new = jnp.where(jr.bernoulli(coin_key, self.resample), _draw(*rule, draw_key), new)
             new = jnp.clip(new, *rule)
         return (jnp.round(new) if whole else new).astype(value.dtype)
 
@@ -170,12 +179,17 @@ def _copy_members(run: Any, sources: Array, targets: Array) -> Any:
     return loop(len(targets), copy_next, (jnp.int32(0), run))[1]
 
 
+def _draw(low: float, high: float, key: Key) -> Array:
+    fraction = jr.uniform(key)
+    return low * (high / low) ** fraction if low > 0 else low + (high - low) * fraction
+
+
 def _as_rule(name: str, rule: Any) -> Any:
     if callable(rule):
         return rule
-    if np.shape(rule) != (2,) or not rule[0] <= rule[1]:
+    if np.shape(rule) != (2,) or not -np.inf < rule[0] <= rule[1] < np.inf:
         raise ValueError(
-            f"{name!r} needs bounds `(low, high)` or a function of `(value, key)`, got {rule!r}."
+            f"{name!r} needs finite bounds `(low, high)` or a function `(value, key)`, got {rule!r}."
         )
     return float(rule[0]), float(rule[1])
 

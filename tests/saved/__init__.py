@@ -104,7 +104,12 @@ def train_dqn(steps, folder):
     """The call whose checkpoint is kept, with every column that a history can have."""
     score = lambda runs, *_: runs.agent.learning_rate  # noqa: E731
     pbt = rl.PBT(
-        {"agent.learning_rate": (0, 1)}, every_steps=4, factors=2, score=score, key=jr.key(0)
+        {"agent.learning_rate": (0, 1)},
+        every_steps=4,
+        factors=2,
+        resample=0,
+        score=score,
+        key=jr.key(0),
     )
     runs = _dqn_runs(jax.vmap(jr.key)(jnp.arange(2)), jnp.array([0.125, 0.25]))
     checkpoints = rl.Checkpoints(folder, every_steps=6, keep=9)
