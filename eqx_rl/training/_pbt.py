@@ -189,7 +189,7 @@ def _as_rule(name: str, rule: Any) -> Any:
         return rule
     if np.shape(rule) != (2,) or not -np.inf < rule[0] <= rule[1] < np.inf:
         raise ValueError(
-            f"{name!r} needs finite bounds `(low, high)` or a function `(value, key)`, got {rule!r}."
+            f"{name!r} needs finite bounds `(low, high)` or `explore(value, key)`, got {rule!r}."
         )
     return float(rule[0]), float(rule[1])
 
