@@ -115,7 +115,7 @@ def test_bad_sweeps_are_refused(without_type_checks):
         (lambda: sweep({}), "at least one name"),
         (lambda: sweep({"a": [1, 2], "b": [1]}), r"rl\.grid"),
         (lambda: sweep({"learning_rate": [0.1, -1, 0.2]}), "must be at least 0, got -1"),
-        (lambda: sweep({"capacity": [100, 200]}), r"is float32\[100, 4\] for one setting"),
+        (lambda: sweep({"capacity": [100, 200]}), "capacity` is 100 for one setting and 200"),
         (lambda: sweep(make=lambda **setting: make(**setting).agent), "one run.*a DQN"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

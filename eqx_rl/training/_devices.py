@@ -202,16 +202,19 @@ def _in_blocks(f: Callable[..., Tree], own: Tree, shared: Tree, *, size: int) ->
     members = len(jax.tree.leaves(own)[0])
 
     def update(i: Array, own: Tree) -> Tree:
-        # A last block that would be short reaches back, and discards its work on the overlap.
         start = jnp.minimum(i * size, members - size)
-        is_due = start + jnp.arange(size) >= i * size
         old = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), own)
+        last = jax.tree.map(lambda x: x[-1], old)
         if size == 1:
-            new = jax.tree.map(lambda x: x[None], f(jax.tree.map(lambda x: x[0], old), shared))
-        else:
+            new = jax.tree.map(lambda x: x[None], f(last, shared))
+        elif members % size == 0:
             new = _at_once(f, old, shared)
-        if members % size:
-            new = jax.vmap(select)(is_due, new, old)
+        else:
+            # A short last block reaches back over members that are done. They are ahead, which
+            # would sway what the block decides together, so its last member stands in for them.
+            is_due = start + jnp.arange(size) >= i * size
+            due = jax.vmap(select, (0, 0, None))(is_due, old, last)
+            new = jax.vmap(select)(is_due, _at_once(f, due, shared), old)
         return jax.tree.map(
             lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), own, new
         )
