@@ -31,7 +31,7 @@ def score(runs, key=KEY):
 
 
 def options():
-    pbt = rl.PBT({"agent.learning_rate": (0, 1)}, every_steps=40, key=KEY)
+    pbt = rl.PBT({"agent.learning_rate": (0, 1)}, every_steps=40, resample=0, key=KEY)
     return {"records": 1, "evaluate": score, "pbt": pbt}
 
 
