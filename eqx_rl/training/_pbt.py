@@ -141,7 +141,7 @@ class PBT(eqx.Module):
             if whole:  # Rounding to the nearest would leave small numbers stuck.
                 new = jnp.where(factor > 1, jnp.ceil(new), jnp.floor(new))
             draw_key, coin_key = jr.split(jr.fold_in(key, 1))
-            new = jnp.where(jr.bernoulli(coin_key, self.resample), _draw(*rule, draw_key), new)
+            new = jnp.where(jr.bernoulli(coin_key, self.resample), _draw(rule, draw_key), new)
             new = jnp.clip(new, *rule)
         return (jnp.round(new) if whole else new).astype(value.dtype)
 
@@ -179,8 +179,8 @@ def _copy_members(run: Any, sources: Array, targets: Array) -> Any:
     return loop(len(targets), copy_next, (jnp.int32(0), run))[1]
 
 
-def _draw(low: float, high: float, key: Key) -> Array:
-    fraction = jr.uniform(key)
+def _draw(bounds: tuple[float, float], key: Key) -> Array:
+    (low, high), fraction = bounds, jr.uniform(key)
     return low * (high / low) ** fraction if low > 0 else low + (high - low) * fraction
 
 
