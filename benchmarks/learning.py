@@ -26,11 +26,6 @@ BRAX = {
 }
 
 
-def interquartile_mean(scores):
-    scores, cut = np.sort(scores), len(scores) // 4
-    return scores[cut : len(scores) - cut].mean()
-
-
 def population(make, seeds):
     return eqx.filter_jit(eqx.filter_vmap(make))(jr.split(jr.key(TRAIN_SEED), seeds))
 
@@ -43,7 +38,7 @@ def score(runs, episodes=EPISODES):
 
 def show(scores):
     each = " ".join(f"{x:.4g}" for x in scores)
-    return f"interquartile mean {interquartile_mean(scores):.4g}; seeds {each}"
+    return f"interquartile mean {rl.interquartile_mean(scores):.4g}; seeds {each}"
 
 
 def final(preset, task, steps, seeds, episodes=EPISODES, also=None, **settings):
@@ -91,7 +86,7 @@ def steps_to_solve(preset, steps):
     runs = population(lambda key: preset(env, key=key), 8)
     for done in range(100, steps + 1, 100):
         runs, _ = rl.train(runs, 100, progress=False, donate=True, records=1)
-        if interquartile_mean(scores := score(runs)) >= -200:
+        if rl.interquartile_mean(scores := score(runs)) >= -200:
             return f"-200 reached at {done:,} steps, {show(scores)}"
     return f"-200 not reached in {steps:,} steps, {show(scores)}"
 

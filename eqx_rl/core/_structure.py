@@ -15,16 +15,16 @@ from ._types import Tree
 
 def describe(value: Any) -> str:
     """`float32[4, 2]` for an array, and a short `repr` for anything else."""
-    if _is_shaped(value):
+    if is_shaped(value):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, dict):
         return f"a dict with keys {sorted(value, key=str)}"
-    if isinstance(value, list | tuple) and any(map(_is_shaped, jax.tree.leaves(value))):
+    if isinstance(value, list | tuple) and any(map(is_shaped, jax.tree.leaves(value))):
         return f"a {type(value).__name__} of {len(value)}"
     return f"a {type(value).__name__}" if dataclasses.is_dataclass(value) else repr(value)
 
 
-def _is_shaped(value: Any) -> bool:
+def is_shaped(value: Any) -> bool:
     return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
 
 
@@ -32,7 +32,7 @@ def _children(node: Any) -> dict[str, Any] | None:
     """One level of a tree, static fields included; `None` for a leaf."""
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {f".{f.name}": getattr(node, f.name, None) for f in dataclasses.fields(node)}
-    if node is None or _is_shaped(node) or jax.tree_util.all_leaves([node]):
+    if node is None or is_shaped(node) or jax.tree_util.all_leaves([node]):
         return None
     children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
     return {jax.tree_util.keystr(path): child for path, child in children}
@@ -49,7 +49,7 @@ def first_difference(
     if a_children is None and b_children is None:
         if not leaves:
             same = (a is None) == (b is None)
-        elif _is_shaped(a) or _is_shaped(b):
+        elif is_shaped(a) or is_shaped(b):
             same = describe(a) == describe(b)
         else:
             same = a == b

@@ -60,14 +60,12 @@ class WarmingUp(AbstractPolicy):
 class AbstractReplayRun(AbstractRun):
     """What runs that learn from replay do with the steps they collect, wherever those come from."""
 
-    env: eqx.AbstractVar[Any]
     buffer: eqx.AbstractVar[AbstractBuffer]
     warmup_steps: eqx.AbstractVar[Integer[Array, "*members"]]
     batch_size: eqx.AbstractVar[int]
     updates_per_step: eqx.AbstractVar[int]
     update_period: eqx.AbstractVar[int]
     _returns: eqx.AbstractVar[Float[Array, "..."]]
-    _key: eqx.AbstractVar[Key]
 
     @property
     def steps_per_iteration(self) -> int:

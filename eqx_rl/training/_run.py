@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from ..core._counter import Counter
-from ..core._types import default_float
+from ..core._types import Key, default_float
 
 
 @final
@@ -34,11 +34,14 @@ class AbstractRun(eqx.Module):
 
     Attributes:
         agent: The agent as trained so far.
+        env: Its environment.
         steps_per_iteration: The environment steps that one iteration makes.
     """
 
     agent: eqx.AbstractVar[Any]
+    env: eqx.AbstractVar[Any]
     steps_per_iteration: eqx.AbstractVar[int]
+    _key: eqx.AbstractVar[Key]
     _made: eqx.AbstractVar[Counter]
     _asked: eqx.AbstractVar[Counter]
 
