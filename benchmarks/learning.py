@@ -26,12 +26,12 @@ BRAX = {
 }
 
 
-def population(make, seeds):
-    return eqx.filter_jit(eqx.filter_vmap(make))(jr.split(jr.key(TRAIN_SEED), seeds))
+def population(make, seeds, shift=0):
+    return eqx.filter_jit(eqx.filter_vmap(make))(jr.split(jr.key(TRAIN_SEED + shift), seeds))
 
 
-def score(runs, episodes=EPISODES):
-    key = jr.key(TEST_SEED)
+def score(runs, episodes=EPISODES, shift=0):
+    key = jr.key(TEST_SEED + shift)
     returns = rl.evaluate(runs.agent, runs.env, episodes=episodes, key=key, env_per_member=True)
     return np.asarray(returns).reshape(len(returns), -1).mean(1)
 
@@ -41,13 +41,16 @@ def show(scores):
     return f"interquartile mean {rl.interquartile_mean(scores):.4g}; seeds {each}"
 
 
-def final(preset, task, steps, seeds, episodes=EPISODES, also=None, **settings):
-    """`steps` may be several totals, at each of which the runs are scored."""
+def final(preset, task, steps, seeds, episodes=EPISODES, also=None, shift=0, **settings):
+    """`steps` may be several totals, at each of which the runs are scored.
+
+    A `shift` gives other keys, for settings that were changed after a result on the usual ones.
+    """
     env = make_env(task)
-    runs, lines = population(lambda key: preset(env, **settings, key=key), seeds), []
+    runs, lines = population(lambda key: preset(env, **settings, key=key), seeds, shift), []
     for before, total in itertools.pairwise([0, *np.atleast_1d(steps)]):
         runs, _ = rl.train(runs, total - before, progress=False, donate=True)
-        lines.append(f"after {total:,} steps, {show(score(runs, episodes))}")
+        lines.append(f"after {total:,} steps, {show(score(runs, episodes, shift))}")
         lines += [also(runs.agent, env, episodes)] if also else []
     return "\n    ".join(lines)
 
@@ -65,7 +68,25 @@ def without_search(agents, env, episodes):
     return f"  without search, {show(np.asarray(prior_returns(agents, env, episodes)))}"
 
 
+class Flattened(rl.AbstractEnv):
+    """Images as vectors, so that networks have no convolution."""
+
+    env: rl.AbstractEnv
+    observation_space = property(lambda self: rl.Box(0, 1, self.env.observation_space.low.size))
+    action_space = property(lambda self: self.env.action_space)
+
+    def reset(self, *, key):
+        state, obs = self.env.reset(key=key)
+        return state, obs.ravel()
+
+    def step(self, state, action, *, key):
+        state, step = self.env.step(state, action, key=key)
+        return state, eqx.tree_at(lambda step: step.obs, step, replace_fn=jnp.ravel)
+
+
 def make_env(task):
+    if task.startswith("flat "):
+        return Flattened(make_env(task.removeprefix("flat ")))
     return rl.BraxEnv(task, **BRAX[task]) if task in BRAX else rl.GymnaxEnv(task)
 
 
@@ -159,13 +180,13 @@ MINATAR = {
     "warmup_steps": 5e3,
 }
 PPO_BREAKOUT = {
-    "hidden": (64,),
-    "learning_rate": falling(2e-3, 750),
-    "num_epochs": 2,
+    "learning_rate": falling(5e-3, 900),
     "normalize": False,
     "num_envs": 64,
+    "horizon": 128,
+    "shift": 2,
 }
-PPO_POLE = {"episodes": 16, "learning_rate": falling(3e-4, 400)}
+PPO_POLE = {"shift": 2, "episodes": 16, "learning_rate": falling(3e-4, 400)}
 PPO_ANT = {
     "episodes": 16,
     "learning_rate": falling(1e-3, 750),
@@ -180,6 +201,17 @@ MUZERO_REACHER = {
     "gamma": 0.98,
     "learning_rate": 1e-3,
     "capacity": 50_000,
+}
+MUZERO_POLE = {
+    "num_bins": 15,
+    "num_samples": 6,
+    "num_simulations": 12,
+    "n_steps": 10,
+    "max_reward": 2,
+    "max_value": 110,
+    "entropy_weight": 0.05,
+    "learning_rate": falling(1.5e-3, 5_000),
+    "num_envs": 32,
 }
 muzero = partial(final, presets.muzero, seeds=4, episodes=64)
 EXPERIMENTS = {
@@ -206,7 +238,14 @@ EXPERIMENTS = {
     "pets-pendulum": partial(final, presets.pets, "Pendulum-v1", 3_000, 5, episodes=32),
     "ppo-cartpole": partial(final, presets.ppo, "CartPole-v1", 150_000, 16),
     "pqn-cartpole": partial(final, presets.pqn, "CartPole-v1", 400_000, 16),
-    "ppo-breakout": partial(final, presets.ppo, "Breakout-MinAtar", 1_500_000, 4, **PPO_BREAKOUT),
+    "ppo-breakout": partial(
+        final,
+        presets.ppo,
+        "flat Breakout-MinAtar",
+        [2_000_000, 4_000_000, 7_000_000],
+        2,
+        **PPO_BREAKOUT,
+    ),
     "shac-pendulum": partial(final, presets.shac, "Pendulum-v1", 300_000, 8),
     "ppo-pole": partial(final, presets.ppo, "inverted_pendulum", 400_000, 4, **PPO_POLE),
     "ppo-reacher": partial(final, presets.ppo, "reacher", [100_000, 500_000], 4),
@@ -217,6 +256,7 @@ EXPERIMENTS = {
     "muzero-cartpole": partial(
         muzero, "CartPole-v1", [10_000, 20_000, 100_000], also=without_search
     ),
+    "muzero-pole": partial(muzero, "inverted_pendulum", 150_000, episodes=8, **MUZERO_POLE),
     "muzero-reacher": partial(muzero, "reacher", 120_000, **MUZERO_REACHER),
     "muzero-ant": partial(muzero, "ant", 10_000, seeds=2, episodes=2),
     "muzero-catch": partial(muzero, "Catch-bsuite", 30_000),

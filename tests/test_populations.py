@@ -10,6 +10,7 @@ from eqx_rl.training._devices import Layout
 
 from .helpers import (
     KEY,
+    QUICK,
     Count,
     assert_close,
     assert_same,
@@ -34,12 +35,12 @@ def test_members_match_the_same_runs_trained_alone(shape):
     population = make
     for _ in shape:
         population = eqx.filter_vmap(population)
-    runs = population(*(x.reshape(shape) for x in settings))
+    runs = eqx.filter_jit(population)(*(x.reshape(shape) for x in settings))
     runs, history = train(runs, 120, records=4, donate=True)
     assert runs.population_shape == shape and history.episode_return.shape == (*shape, 4)
     returns = rl.evaluate(runs.agent, runs.env, episodes=3, key=KEY, env_per_member=True)
     for i, index in enumerate(np.ndindex(shape)):
-        alone, own_history = train(make(*(x[i] for x in settings)), 120, records=4)
+        alone, own_history = train(eqx.filter_jit(make)(*(x[i] for x in settings)), 120, records=4)
         assert_close(rl.member(runs, index), alone)
         assert_close(history.episode_return[index], own_history.episode_return)
         assert_close(returns[index], rl.evaluate(alone.agent, alone.env, episodes=3, key=KEY))
@@ -94,7 +95,7 @@ def test_everything_works_in_float64():
         import eqx_rl as rl
         rl.use_cpu_cores(2)
         import equinox as eqx
-        from tests.helpers import KEY, Count, dqn_run, keys, train
+        from tests.helpers import KEY, QUICK, Count, dqn_run, keys, train
 
         for name in ["Pendulum-v1", "MountainCarContinuous-v0", "MountainCar-v0", "Acrobot-v1"]:
             rl.check_env(rl.GymnaxEnv(name), steps=5)
@@ -105,6 +106,7 @@ def test_everything_works_in_float64():
             print(returns.dtype, weight.dtype, history.diverged.any(), (returns > 0).all())
         """,
         JAX_ENABLE_X64="1",
+        **QUICK,
     )
     assert output.splitlines() == ["float64 float64 False True"] * 2
 

@@ -12,7 +12,7 @@ import pytest
 import eqx_rl as rl
 
 from . import two_processes
-from .helpers import ROOT, assert_close, train
+from .helpers import QUICK, ROOT, assert_close, train
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="JAX has no collectives on Windows")
 
@@ -31,7 +31,7 @@ def launch(folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "no_grpc_proxy": "127.0.0.1"}
+    environment = os.environ | QUICK | {"JAX_PLATFORMS": "cpu", "no_grpc_proxy": "127.0.0.1"}
     logs, processes = [folder / f"{i}.log" for i in range(2)], []
     try:
         for i, log in enumerate(logs):

@@ -6,7 +6,6 @@ from typing import final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..core._data import Transition
@@ -62,7 +61,7 @@ def unroll_targets(
         next_value = jnp.where(followed, stored, fresh_value(obs))
         return td_target(ahead.reward, ahead.discount, next_value)
 
-    values = jax.vmap(value_from)(np.arange(positions)[:, None] + np.arange(n_steps))
+    values = jax.vmap(value_from)(jnp.arange(positions)[:, None] + jnp.arange(n_steps)[None])
     real, absorbed, rewards = real[:positions], absorbed[:positions], window.reward[:positions]
     return UnrollTargets(
         jnp.where(real, values, 0), jnp.where(real, rewards, 0), real, real | absorbed

@@ -90,7 +90,7 @@ class GaussianActor(eqx.Module):
         return _log_density(noise, std), -squash(mean, std, jax.lax.stop_gradient(noise))[1]
 
 
-def _starting_at(mlp: MLP, std: Number) -> MLP:
+def _starting_at(mlp: Any, std: Number) -> MLP:
     std = as_coefficient(std, "std", *map(math.exp, _LOG_STD_RANGE))
     bias = jnp.repeat(jnp.stack([0, jnp.log(std)]), len(mlp.layers[-1].bias) // 2)
     return eqx.tree_at(lambda mlp: mlp.layers[-1].bias, with_small_output(mlp), bias)
