@@ -40,7 +40,7 @@ def gradients(task, horizon, remat):
 
 describe_machine()
 if "rollout" in args.parts:
-    for task, steps in [("reacher", 500), ("ant", 100)]:
+    for task, steps in [("ant", 100), ("reacher", 500)]:
         work = {"task": task, "steps": steps}
         contenders = [
             Contender(f"{task}: `scan` over raw brax, no resets", "brax_rollout.py", work),
@@ -52,6 +52,6 @@ if "rollout" in args.parts:
         race(contenders, rounds=args.rounds, unit="step")
 if "gradients" in args.parts:
     print("\n| Task | Horizon | `remat` | Working memory, MiB | Norm |\n|---|---|---|---|---|")
-    for case in [("reacher", n, remat) for remat in (True, False) for n in (50, 500)]:
-        gradients(*case)
+    for horizon, remat in [(50, True), (500, True), (500, False)]:
+        gradients("reacher", horizon, remat)
     gradients("ant", 10, True)

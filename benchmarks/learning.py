@@ -190,6 +190,7 @@ PPO_POLE = {"shift": 2, "episodes": 16, "learning_rate": falling(3e-4, 400)}
 PPO_ANT = {
     "episodes": 16,
     "learning_rate": falling(1e-3, 750),
+    "std": 0.4,
     "gamma": 0.97,
     "entropy_weight": 0.0,
     "num_envs": 64,

@@ -96,6 +96,13 @@ def test_other_back_ends_start_and_can_be_planned_on(backend):
     assert steps.action.shape == (2, 2) and env.system.num_links() == 3
 
 
+def test_a_task_that_writes_into_its_state():
+    env = rl.BraxEnv("ant", backend="spring")
+    policy = rl.OpenLoop(jnp.zeros((1, 8)))
+    steps, _ = jax.eval_shape(lambda: rl.rollout(policy, env, steps=2, key=KEY))
+    assert steps.next_obs.shape == (2, 27)
+
+
 @pytest.mark.parametrize("name", ["sac", "td3", "pets", "muzero", "shac"])
 def test_continuous_agents_trace_a_step(name):
     def step():

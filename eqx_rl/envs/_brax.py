@@ -190,8 +190,9 @@ def _reset(env: Any, params: dict[str, Array], key: Key) -> Any:
 
 @jax.jit(static_argnums=0)
 def _step(env: Any, params: dict[str, Array], state: Any, action: Array) -> Any:
+    own = jax.tree.map(lambda x: x, state)  # Tasks write into the dicts of the state they get.
     with lenient():
-        new = _with_params(env, params).step(state, action)
+        new = _with_params(env, params).step(own, action)
     is_constant = isinstance(new.reward, int | float)
     new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)
     if is_constant:

@@ -1,5 +1,6 @@
 """The preset of PPO."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ def ppo(
     *,
     hidden: Any = (64, 64),
     activation: Callable[[Array], Array] = jax.nn.relu,
+    std: Number | None = None,
     learning_rate: Schedule = 3e-4,
     gamma: Number = 0.99,
     lambda_: Number = 0.95,
@@ -36,10 +38,11 @@ def ppo(
     horizon: Count = 32,
     key: Key,
 ) -> OnPolicyRun:
-    """PPO, with the actor that suits the action space."""
+    """PPO, with the actor that suits the action space. `std` is for continuous actions."""
     check_is_env(env)
     actor_key, critic_key, run_key = split(key, 3)
-    kind = CategoricalActor if isinstance(env.action_space, Discrete) else GaussianActor
+    discrete = isinstance(env.action_space, Discrete)
+    kind = CategoricalActor if discrete else functools.partial(GaussianActor, std=std)
     layers = {"hidden": hidden, "activation": activation}
     agent = PPO(
         kind(env.observation_space, env.action_space, **layers, key=actor_key),
