@@ -15,6 +15,7 @@ import eqx_rl as rl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", help="by default CartPole-v1, or with --brax inverted_pendulum")
 parser.add_argument("--brax", action="store_true", help="--env is a brax task")
+parser.add_argument("--backend", default="generalized", help="of brax")
 parser.add_argument("--members", type=int, default=2)
 parser.add_argument("--steps", type=float, default=60_000, help="environment steps per member")
 parser.add_argument("--simulations", type=int, default=8)
@@ -47,7 +48,7 @@ def without_search(normalized):
 
 
 try:
-    env = rl.BraxEnv(name, backend="spring") if args.brax else rl.GymnaxEnv(name)
+    env = rl.BraxEnv(name, backend=args.backend) if args.brax else rl.GymnaxEnv(name)
     runs, history = rl.train(make(jr.split(train_key, args.members)), args.steps, donate=True)
 except (ImportError, TypeError, ValueError) as error:
     parser.error(str(error))

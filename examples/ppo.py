@@ -12,6 +12,7 @@ import eqx_rl as rl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default="CartPole-v1")
 parser.add_argument("--brax", action="store_true", help="--env is a brax task, such as ant")
+parser.add_argument("--backend", default="generalized", help="of brax")
 parser.add_argument("--members", type=int, default=8)
 parser.add_argument("--steps", type=float, default=200_000, help="environment steps per member")
 parser.add_argument("--seed", type=int, default=0)
@@ -27,7 +28,7 @@ for path in filter(None, [args.plot, args.render]):
 rl.use_cpu_cores()
 train_key, test_key = jr.split(jr.key(args.seed))
 try:
-    env = rl.BraxEnv(args.env, backend="spring") if args.brax else rl.GymnaxEnv(args.env)
+    env = rl.BraxEnv(args.env, backend=args.backend) if args.brax else rl.GymnaxEnv(args.env)
     make = eqx.filter_jit(eqx.filter_vmap(lambda key: rl.presets.ppo(env, key=key)))
     runs, history = rl.train(make(jr.split(train_key, args.members)), args.steps, donate=True)
 except (ImportError, TypeError, ValueError) as error:

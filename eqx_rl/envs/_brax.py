@@ -198,6 +198,6 @@ def _step(env: Any, params: dict[str, Array], state: Any, action: Array) -> Any:
     if is_constant:
         reward = refuse_gradient(new.reward, (params, state, action), _CONSTANT_REWARD)
         new = new.replace(reward=reward)
-    if env.backend == "mjx" and env.sys.opt.iterations != 1:
+    if getattr(env, "backend", None) == "mjx" and env.sys.opt.iterations != 1:
         new = eqxi.nondifferentiable_backward(new, msg=_ITERATIVE_SOLVER)
     return new
