@@ -111,6 +111,7 @@ def test_continuous_agents_trace_a_step(name):
     assert "loss" in (metrics := jax.eval_shape(step).metrics) or "grad_norm" in metrics
 
 
+@pytest.mark.slow
 def test_a_population_of_physical_parameters_trains(optimized):
     @eqx.filter_jit
     @eqx.filter_vmap

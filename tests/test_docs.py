@@ -16,6 +16,7 @@ def snippets(page):
 
 
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_snippets_run(page):
     environment = {} if page.name == "README.md" else QUICK
     assert run_code(snippets(page) + "\nprint('ran')", **environment).endswith("ran\n")

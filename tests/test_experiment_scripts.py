@@ -12,6 +12,7 @@ def example(name, folder, flags):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
+@pytest.mark.slow
 def test_a_process_killed_in_a_write_resumes_to_the_same_bits():
     script = ROOT / "benchmarks" / "kill_and_resume.py"
     output = python(script, "--kills=1", "--steps=4000", JAX_PLATFORMS="cpu", **QUICK)
@@ -26,6 +27,7 @@ def test_ensemble_dqn_resumes_only_when_asked(tmp_path):
         example("ensemble_dqn.py", tmp_path, "--checkpoints .")
 
 
+@pytest.mark.slow
 def test_sweep(tmp_path):
     output = example("sweep.py", tmp_path, "--rates 1e-4 1e-2 --periods 20 --seeds 2 --steps 1600")
     assert sorted(re.findall(r"\d\.00e-0\d", output)) == ["1.00e-02", "1.00e-04"]
@@ -33,6 +35,7 @@ def test_sweep(tmp_path):
     assert len(rows) == 2 * 2 * 20 and (tmp_path / "sweep.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
 def test_pbt(tmp_path):
     output = example("pbt.py", tmp_path, "--members 2 --steps 1600 --every 400")
     assert re.findall(r"(\w+): member \d is best", output) == ["fixed", "PBT"]

@@ -146,6 +146,7 @@ def test_an_agent_with_memory_and_extras():
     assert 0.4 < run.buffer._ring.items.extras[:100].mean() < 0.6
 
 
+@pytest.mark.slow
 def test_sac_improves_on_mujoco(optimized):
     env = rl.GymnasiumEnv("InvertedPendulum-v5")
     run, _ = train(rl.presets.sac(env, batch_size=64, key=KEY), 5000, donate=True)

@@ -86,6 +86,7 @@ def closeness(obs, action, next_obs):
 
 
 @pytest.mark.parametrize("reward", [None, closeness])
+@pytest.mark.slow
 def test_pets_learns_the_dynamics_their_noise_and_the_task(reward, optimized):
     env = rl.TimeLimit(Slide(), 8)
     settings = {"horizon": 3, "hidden": (32,), "num_models": 3, "num_samples": 32, "capacity": 600}

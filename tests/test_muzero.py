@@ -136,6 +136,7 @@ def population(env, **settings):
     return eqx.filter_jit(eqx.filter_vmap(make))(keys(4))
 
 
+@pytest.mark.slow
 def test_a_sharded_population_learns_within_its_masks(optimized):
     runs, history = train(population(Lock(), prioritized=True), 2000, donate=True)
     assert rl.evaluate(runs.agent, Lock(), episodes=2, key=KEY).tolist() == [[1, 1]] * 4
@@ -145,6 +146,7 @@ def test_a_sharded_population_learns_within_its_masks(optimized):
     assert agent.agent.prior_action(agent.normalize(Lock().observe(0))) == 1
 
 
+@pytest.mark.slow
 def test_continuous_actions_are_learned(optimized):
     runs, _ = train(population(Aim(), num_bins=11, puct=True, fresh_values=False), 4000)
     assert rl.evaluate(runs.agent, Aim(), episodes=64, key=KEY).mean(1).min() > -0.3  # Of -0.5.

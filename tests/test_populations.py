@@ -50,6 +50,7 @@ def test_members_match_the_same_runs_trained_alone(shape):
 
 
 @pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.slow
 def test_other_numbers_of_devices(devices):
     test = f"{__file__}::test_members_match_the_same_runs_trained_alone"
     output = python("-m", "pytest", "-q", test, TEST_CPU_DEVICES=str(devices), JAX_PLATFORMS="cpu")
@@ -89,6 +90,7 @@ def test_evaluate_does_not_hang_on_an_endless_episode():
         rl.evaluate(lambda obs, key: 0, Count(10**9), episodes=1, key=KEY)
 
 
+@pytest.mark.slow
 def test_everything_works_in_float64():
     output = run_code(
         """

@@ -88,6 +88,7 @@ def test_a_continuous_task_is_refused(name):
         getattr(rl.presets, name)(rl.GymnaxEnv("Pendulum-v1"), key=KEY)
 
 
+@pytest.mark.slow
 def test_dqn_learns_cartpole(optimized):
     env = rl.GymnaxEnv("CartPole-v1")
     make = eqx.filter_jit(eqx.filter_vmap(lambda key: rl.presets.dqn(env, key=key)))

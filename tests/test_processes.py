@@ -47,6 +47,7 @@ def launch(folder):
     return [json.loads((folder / f"{i}.json").read_text()) for i in range(2)]
 
 
+@pytest.mark.slow
 def test_two_processes_do_what_one_does(tmp_path):
     first, second = launch(tmp_path)
     assert (first.pop("members"), second.pop("members")) == ([0, 1], [2, 3])

@@ -103,7 +103,9 @@ def test_a_training_chunk_lowers_for_accelerators_without_a_callback(platform):
     leaves, structure = jax.tree.flatten((runs, jax.eval_shape(report, runs)))
 
     def chunk(leaves, count):
-        return jax.tree.leaves(advance(*structure.unflatten(leaves), count, layout, True))
+        return jax.tree.leaves(
+            advance(*structure.unflatten(leaves), count, layout, layout.share, True)
+        )
 
     text = jax.export.export(jax.jit(chunk), platforms=[platform])(
         leaves, jnp.int32(1)

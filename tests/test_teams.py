@@ -48,6 +48,7 @@ def team_run(key, make_agent=dqn, env=None, agents=3, buffers=3):
 
 
 @pytest.mark.parametrize("make_agent", [dqn, bootstrapped])
+@pytest.mark.slow
 def test_each_agent_learns_its_own_task_in_every_seed(make_agent):
     rl.check_env(Guesses(), steps=4)
     runs = eqx.filter_vmap(lambda key: team_run(key, make_agent))(keys(3))
