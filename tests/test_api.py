@@ -5,23 +5,26 @@ After adding one, run `python -m tests.test_api`. It only ever adds lines to `ap
 
 import dataclasses
 import inspect
+import sys
 from pathlib import Path
+from unittest import mock
 
 import equinox as eqx
+import jax.random as jr
 
 import eqx_rl as rl
 
 PINNED = Path(__file__).with_name("api.txt")
 
 
-def parameters(name, function, *, defaults=True):
+def parameters(name, function):
     """A line for each parameter, so that a new keyword changes no other line."""
     found = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     required = [p.name for p in found if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
     yield f"{name} needs ({', '.join(required)})"
     for i, p in enumerate(found):
         place = f"{i}:" if p.kind is p.POSITIONAL_OR_KEYWORD else "**" * (p.kind is p.VAR_KEYWORD)
-        shown = defaults and p.default is not p.empty
+        shown = p.default is not p.empty
         default = f"={getattr(p.default, '__name__', None) or repr(p.default)}" if shown else ""
         yield f"{name} takes {place}{p.name}{default}"
 
@@ -64,8 +67,13 @@ def surface():
             yield from parameters(name, x)
     for cls in results():
         yield from members(f"returned {cls.__name__}", cls)
-    for name, preset in public(rl.presets).items():  # Their tuned values may change.
-        yield from parameters(f"presets.{name}", preset, defaults=False)
+    for name, preset in public(rl.presets).items():
+        yield from parameters(f"presets.{name}", preset)
+    for name in ("redq", "droq"):  # They set keywords of `sac`, which no signature shows.
+        with mock.patch.object(sys.modules[rl.presets.sac.__module__], "sac") as sac:
+            getattr(rl.presets, name)(None, key=jr.key(0))
+        fixed = {k: x for k, x in sac.call_args.kwargs.items() if k != "key"}
+        yield from (f"presets.{name} sets {k}={x!r}" for k, x in fixed.items())
 
 
 def test_nothing_that_was_public_has_changed():

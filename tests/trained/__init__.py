@@ -1,0 +1,94 @@
+"""Checkpoint folders in mid-run, which every later release must resume. Never rewrite one.
+
+Each folder also has `expected.json`: what the code that wrote it did with the checkpoint.
+"""
+
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+
+import eqx_rl as rl
+
+from .scripts import STOP
+
+FOLDER = Path(__file__).parent
+CHECKPOINT = f"step-{STOP:012d}.safetensors"
+# The public names of the networks that are not learned, but follow those that are.
+TARGETS = ("target_network", "target_critics", "target_actor")
+
+
+def behaviour(agent, env):
+    """What the first member does in three observations, and the weights of its targets."""
+    if agent.population_shape:
+        agent = rl.member(agent, (0,) * len(agent.population_shape))
+    shape = (agent.num_agents,) if isinstance(agent, rl.Team) else ()
+    shape += env.observation_space.shape
+    observations = np.sin(np.arange(3 * np.prod(shape), dtype=np.float32)).reshape(3, *shape)
+    if env.observation_space.dtype == np.int32:
+        observations = (2 * observations + 2).astype(np.int32)
+    found = _behave(agent, observations)
+    inner = agent.agent if isinstance(agent, rl.Normalized) else agent
+    found |= {name: getattr(inner, name) for name in TARGETS if hasattr(inner, name)}
+    return {name: _numbers(x) for name, x in found.items()}
+
+
+@eqx.filter_jit
+@eqx.filter_vmap(in_axes=(None, 0))
+def _behave(agent, obs):
+    key = jr.key(0)
+    action, _, extras = agent.step(obs, agent.start(key=key), key=key)
+    found = {"action": action, "extras": extras}
+    if isinstance(agent, rl.Team):
+        return found | {"each": eqx.filter_vmap(_values)(agent.agents, obs)}
+    return found | {"values": _values(agent, obs)}
+
+
+def _values(agent, obs):
+    if isinstance(agent, rl.Normalized):
+        return _values(agent.agent, agent.normalize(obs))
+    if isinstance(agent, rl.SAC | rl.TD3):
+        return agent.critics(obs, jnp.ones(1))
+    methods = [getattr(agent, name) for name in ("q_values", "value") if hasattr(agent, name)]
+    return [method(obs) for method in methods]
+
+
+def outcome(history):
+    """The last record depends on the sums, weights, moments and buffer in the checkpoint."""
+    columns = {name: getattr(history, name) for name in ("steps", "episodes", "episode_return")}
+    return {name: _numbers(x) for name, x in (columns | history.metrics).items()}
+
+
+def _numbers(tree):
+    return [float(x) for leaf in jax.tree.leaves(tree) for x in np.ravel(leaf)]
+
+
+def rerun(script, folder):
+    """Runs a script on its folder, and gives all that `expected.json` holds."""
+    like = []
+    train, sweep = rl.train, rl.sweep
+
+    def note_run(run, *args, **kwargs):
+        like.append(run)
+        return train(run, *args, **kwargs)
+
+    def note_block(make, settings, *args, **kwargs):
+        like.append(eqx.filter_vmap(make)(jr.split(jr.key(0)), jnp.zeros(2)))
+        return sweep(make, settings, *args, **kwargs)
+
+    rl.train, rl.sweep = note_run, note_block
+    try:
+        result, history = script(folder)
+    finally:
+        rl.train, rl.sweep = train, sweep
+    loaded = rl.load(sorted(folder.rglob(CHECKPOINT))[-1], like[0])
+    env = like[0].env
+    env = rl.member(env, 0) if loaded.population_shape else env
+    return {
+        "loaded": behaviour(loaded.agent, env),
+        "resumed": behaviour(result if isinstance(result, rl.DQN) else result.agent, env),
+        "history": outcome(history),
+    }

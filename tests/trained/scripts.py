@@ -1,0 +1,204 @@
+"""The scripts that wrote the folders beside this file. Each stands for a user's: never edit one.
+
+A script is called with its folder, and trains to the end. `__main__.py` keeps what a job that was
+killed after `STOP` steps would have left.
+"""
+
+import equinox as eqx
+import gymnasium
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+
+import eqx_rl as rl
+
+STOP, STEPS = 32, 48  # Records come every 24 steps, so the stop is in the middle of one.
+REPLAY = {"hidden": (4,), "capacity": 24, "num_envs": 2, "batch_size": 4, "warmup_steps": 8}
+ON_POLICY = {"hidden": (4,), "num_envs": 2, "horizon": 4}
+MINIBATCHES = {"num_epochs": 1, "num_minibatches": 2}
+
+
+def cartpole():
+    return rl.GymnaxEnv("CartPole-v1", params={"max_steps_in_episode": 7})
+
+
+def pendulum():
+    return rl.GymnaxEnv("Pendulum-v1", params={"max_steps_in_episode": 7})
+
+
+class Pair(rl.AbstractEnv):
+    """Two walkers on a line, each of which pays for its distance from a goal of its own."""
+
+    goals: jax.Array
+    stride: float
+
+    observation_space = property(lambda self: rl.Box(-9, 9, (1,)))
+    action_space = property(lambda self: rl.Discrete(2))
+
+    def reset(self, *, key):
+        places = jr.uniform(key, (2, 1))
+        return places, places
+
+    def step(self, state, action, *, key):
+        places = state + self.stride * (2 * action[:, None] - 1)
+        return places, rl.Step(places, -abs(places[:, 0] - self.goals), False, False)
+
+
+def pair():
+    return rl.TimeLimit(Pair(jnp.array([1.0, -1.0]), 0.25), 7)
+
+
+def train(run, folder, **settings):
+    checkpoints = rl.Checkpoints(folder, every_steps=STOP)
+    return rl.train(run, STEPS, progress=False, records=2, checkpoints=checkpoints, **settings)
+
+
+def preset(name, env, **settings):
+    def script(folder):
+        build = getattr(rl.presets, name)
+        return train(build(env(), learning_rate=0.02, **settings, key=jr.key(1)), folder)
+
+    return script
+
+
+def dqn(key, learning_rate):
+    return rl.presets.dqn(
+        cartpole(), **REPLAY, learning_rate=learning_rate, target_period=5, key=key
+    )
+
+
+def logged_population(folder):
+    runs = eqx.filter_vmap(dqn)(jr.split(jr.key(1)), jnp.array([0.02, 0.01]))
+    loggers = [rl.CSVLogger(folder / "log.csv", labels={"task": "CartPole"})]
+    return train(runs, folder, callbacks=loggers)
+
+
+def pbt(folder):
+    def score(runs, key=None):
+        return runs.agent.learning_rate
+
+    runs = eqx.filter_vmap(dqn)(jr.split(jr.key(1)), jnp.array([0.02, 0.01]))
+    rule = rl.PBT({"agent.learning_rate": (1e-3, 0.1)}, every_steps=20, score=score, key=jr.key(2))
+    return train(runs, folder, pbt=rule, evaluate=score)
+
+
+def sweep(folder):
+    return rl.sweep(
+        dqn,
+        {"learning_rate": [0.02, 0.01]},
+        STEPS,
+        seeds=2,
+        key=jr.key(1),
+        progress=False,
+        records=2,
+        checkpoints=rl.Checkpoints(folder, every_steps=STOP),
+        block_size=2,
+    )
+
+
+def networks_of_a_team(env):
+    spaces = env.observation_space, env.action_space
+    make = eqx.filter_vmap(lambda key: rl.QNetwork(*spaces, hidden=(4,), key=key))
+    return make(jr.split(jr.key(1)))
+
+
+def replay_team(folder):
+    env = pair()
+
+    @eqx.filter_vmap
+    def make(network):
+        agent = rl.DQN(network, learning_rate=0.02, target_period=5)
+        buffer = rl.ReplayBuffer(rl.example_transition(env), 24, num_envs=2)
+        return rl.Normalized(agent, env.observation_space), buffer
+
+    agents, buffers = make(networks_of_a_team(env))
+    sizes = {"batch_size": 4, "warmup_steps": 8}
+    return train(rl.OffPolicyRun(rl.Team(agents), env, buffers, **sizes, key=jr.key(2)), folder)
+
+
+def on_policy_team(folder):
+    env = pair()
+    make = eqx.filter_vmap(lambda network: rl.PQN(network, learning_rate=0.02, **MINIBATCHES))
+    team = rl.Team(make(networks_of_a_team(env)))
+    return train(rl.OnPolicyRun(team, env, num_envs=2, horizon=4, key=jr.key(2)), folder)
+
+
+def on_gymnasium(folder):
+    env = gymnasium.wrappers.ClipReward(gymnasium.make("Pendulum-v1", max_episode_steps=7), -5, 0)
+    sizes = REPLAY | {"num_envs": 1}
+    return train(rl.presets.td3(env, **sizes, normalize=True, key=jr.key(1)), folder)
+
+
+def own_optimizer(folder):
+    """A schedule of optax's, and an optimiser that keeps its rate in its state."""
+    env = cartpole()
+    network = rl.QNetwork(env.observation_space, env.action_space, hidden=(4,), key=jr.key(1))
+    agent = rl.PQN(
+        network,
+        learning_rate=optax.linear_schedule(0.02, 0.01, 10),
+        optimizer=lambda rate: optax.inject_hyperparams(optax.adamw)(rate),
+        **MINIBATCHES,
+    )
+    return train(rl.OnPolicyRun(agent, env, num_envs=2, horizon=4, key=jr.key(2)), folder)
+
+
+class Counts(rl.AbstractEnv):
+    """Shows large integers, in a shape that reads as an image in more than one way."""
+
+    observation_space = property(lambda self: rl.Box(0, 1000, (3, 4, 4), jnp.int32))
+    action_space = property(lambda self: rl.Discrete(2))
+
+    def reset(self, *, key):
+        return 0, jr.randint(key, (3, 4, 4), 0, 3)
+
+    def step(self, state, action, *, key):
+        return state, rl.Step(self.reset(key=key)[1], 1.0 * action, False, False)
+
+
+def bfloat16(folder):
+    env = rl.TimeLimit(Counts(), 7)
+    network = rl.QNetwork(env.observation_space, env.action_space, hidden=(5,), key=jr.key(1))
+    network = jax.tree.map(lambda x: x.astype(jnp.bfloat16), network)
+    agent = rl.DQN(network, learning_rate=0.02, tau=0.1, target_period=1)
+    agent = rl.Normalized(agent, env.observation_space)
+    buffer = rl.ReplayBuffer(rl.example_transition(env), 24, num_envs=2)
+    run = rl.OffPolicyRun(agent, env, buffer, batch_size=4, warmup_steps=8, key=jr.key(2))
+    return train(run, folder, callbacks=rl.TensorBoardLogger(folder / "events"))
+
+
+def rprop(folder):
+    env = cartpole()
+    network = rl.QNetwork(env.observation_space, env.action_space, hidden=(4,), key=jr.key(1))
+    agent = rl.PQN(network, learning_rate=0.02, optimizer=optax.rprop, **MINIBATCHES)
+    return train(rl.OnPolicyRun(agent, env, num_envs=2, horizon=4, key=jr.key(2)), folder)
+
+
+PLANNING = {"horizon": 2, "num_samples": 10, "num_elites": 3, "num_iterations": 1}
+SCRIPTS = {
+    "dqn": logged_population,
+    "rainbow": preset("rainbow", cartpole, **REPLAY, num_atoms=3, target_period=5),
+    "quantile_dqn": preset("quantile_dqn", cartpole, **REPLAY, num_atoms=3, target_period=5),
+    "bootstrapped_dqn": preset("bootstrapped_dqn", cartpole, **REPLAY, num_heads=2),
+    "sac": preset("sac", pendulum, **REPLAY, tau=0.1, normalize=True),
+    "redq": preset("redq", pendulum, **REPLAY, num_critics=3, updates_per_step=2, actor_period=2),
+    "droq": preset("droq", pendulum, **REPLAY, updates_per_step=2, actor_period=2),
+    "td3": preset("td3", pendulum, **REPLAY, tau=0.1),
+    "pets": preset("pets", pendulum, **REPLAY, **PLANNING, num_models=2, updates_per_step=1),
+    "muzero": preset(
+        "muzero", cartpole, **REPLAY, latent_size=3, num_simulations=2, unroll_steps=1, n_steps=1
+    ),
+    "ppo": preset("ppo", pendulum, **ON_POLICY, **MINIBATCHES),
+    "discrete_ppo": preset("ppo", cartpole, **ON_POLICY, **MINIBATCHES),
+    "pqn": preset("pqn", cartpole, **ON_POLICY, **MINIBATCHES),
+    "apg": preset("apg", pendulum, **ON_POLICY),
+    "shac": preset("shac", pendulum, **ON_POLICY, **MINIBATCHES),
+    "pbt": pbt,
+    "sweep": sweep,
+    "replay_team": replay_team,
+    "on_policy_team": on_policy_team,
+    "gymnasium": on_gymnasium,
+    "own_optimizer": own_optimizer,
+    "bfloat16": bfloat16,
+    "rprop": rprop,
+}
