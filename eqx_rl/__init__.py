@@ -74,12 +74,13 @@ from .planners._mpc import MPC as MPC
 from .planners._mppi import MPPI as MPPI
 from .planners._score import model_score as model_score
 from .planners._tree_search import TreeSearch as TreeSearch
-from .reporting._loggers import CSVLogger as CSVLogger, TensorBoardLogger as TensorBoardLogger
+from .reporting._csv import CSVLogger as CSVLogger
 from .reporting._plots import plot_curves as plot_curves, plot_sweep as plot_sweep
 from .reporting._statistics import (
     bootstrap_interval as bootstrap_interval,
     interquartile_mean as interquartile_mean,
 )
+from .reporting._tensorboard import TensorBoardLogger as TensorBoardLogger
 from .training._checkpoints import Checkpoints as Checkpoints
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate

@@ -1,15 +1,10 @@
-import csv
 import dataclasses
-import struct
 import sys
 
 import numpy as np
-import pandas
 import pytest
-from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 import eqx_rl as rl
-from eqx_rl.training._history import columns_of, from_columns
 
 from .helpers import KEY
 
@@ -77,11 +72,6 @@ def swept(**settings):
     return history_of((count, 4), settings=columns)
 
 
-def grow(logger, history, start=1):
-    for n in range(start, history.steps.shape[-1] + 1):
-        logger(None, from_columns({name: x[..., :n] for name, x in columns_of(history).items()}))
-
-
 def test_pandas_gets_a_row_for_each_member_and_record():
     table = swept(rate=[0.1, 0.2]).to_pandas({"task": "a", "group": ["x", "y"]})
     assert len(table) == 24
@@ -96,72 +86,6 @@ def test_pandas_gets_a_row_for_each_member_and_record():
     for labels, message in [({"loss": 1}, "rename it"), ({"a": [1, 2, 3]}, "one for each member")]:
         with pytest.raises(ValueError, match=message):
             history.to_pandas(labels)
-
-
-def rows_of(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def test_the_csv_file_is_the_pandas_table(tmp_path):
-    path, history, labels = tmp_path / "new" / "log.csv", swept(rate=[0.1, 0.2]), {"shift": -1.5}
-    grow(rl.CSVLogger(path, labels=labels), history)
-    written = pandas.read_csv(path).sort_values(["member", "steps"], ignore_index=True)
-    pandas.testing.assert_frame_equal(written, history.to_pandas(labels))
-
-
-def test_labels_stay_text_in_a_spreadsheet(tmp_path):
-    risky = ["=1+1", "+a", "-a", "@SUM(A1)", " =a", "\t=a", "007", "1e5", "3/4", "SEPT2", "TRUE"]
-    plain = ["dqn", "64x64", 'a,"b"\n=c', "größe", "run-1", "may", ""]
-    logger = rl.CSVLogger(tmp_path / "log.csv", labels={"=name": risky + plain})
-    logger(None, history_of((len(risky + plain),), [10]))
-    written = [row["'=name"] for row in rows_of(tmp_path / "log.csv")]
-    assert written == ["'" + label for label in risky] + plain
-
-
-def test_the_csv_file_has_each_row_once_after_a_resume_a_further_call_or_a_new_start(tmp_path):
-    path = tmp_path / "log.csv"
-    steps = lambda: [int(row["steps"]) for row in rows_of(path)]  # noqa: E731
-    grow(rl.CSVLogger(path), history_of())
-    grow(logger := rl.CSVLogger(path), history_of(steps=[10, 20, 30, 40]), start=2)
-    assert steps() == [10, 10, 20, 20, 30, 30, 40, 40]
-    path.write_bytes(path.read_bytes() + b"0,4")
-    grow(logger, history_of(steps=[50]))
-    assert steps() == [10, 10, 20, 20, 30, 30, 40, 40, 50, 50]
-    grow(logger, history_of(steps=[5]))
-    assert steps() == [5, 5]
-
-
-def test_a_file_that_is_not_its_log_is_left_alone(tmp_path):
-    for content in [b"name,age\nAda,36\n", b"no line end", b"\xff\0" * 10**5 + b"\n"]:
-        (path := tmp_path / "data.csv").write_bytes(content)
-        with pytest.raises(FileExistsError, match="name another file"):
-            rl.CSVLogger(path)(None, history_of())
-        assert path.read_bytes() == content
-
-
-def events_in(path):
-    data = path.read_bytes()
-    while data:
-        (length,) = struct.unpack_from("<Q", data)
-        yield Event.FromString(data[12 : 12 + length])
-        data = data[16 + length :]
-
-
-def test_tensorboard_gets_a_run_for_each_member(tmp_path):
-    labels = {"name": ["a", "../b"]}
-    grow(rl.TensorBoardLogger(tmp_path, labels=labels), history_of(steps=[10, 20]))
-    grow(rl.TensorBoardLogger(tmp_path, labels=labels), history_of(), start=2)
-    runs = sorted(tmp_path.iterdir())
-    assert [run.name for run in runs] == ["member-0,name=a", "member-1,name=.._b"]
-    _, resumed = sorted(runs[1].iterdir())
-    version, restart, *records = events_in(resumed)
-    assert version.file_version == "brain.Event:2"
-    assert (restart.session_log.status, restart.step) == (SessionLog.START, 10)
-    scalars = {e.step: {x.tag: x.simple_value for x in e.summary.value} for e in records}
-    assert [scalars[step]["episode_return"] for step in (10, 20, 30)] == [110, 120, 130]
-    assert len(records) == 3 and "loss" not in scalars[10]
-    assert scalars[20]["loss"] == pytest.approx(0.05)
 
 
 def legend(figure):

@@ -47,7 +47,7 @@ class APG(AbstractPathwiseActor):
         max_grad_norm: Number | None = 1.0,
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self._actor = bare_learner(actor, optimizer)
+        self._actor = bare_learner(actor, optimizer, learning_rate)
         self.updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         self.learning_rate = as_schedule(learning_rate, "learning_rate")
         self.max_grad_norm = as_max_grad_norm(max_grad_norm)

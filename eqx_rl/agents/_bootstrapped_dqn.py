@@ -21,7 +21,7 @@ from ..core._tree import copy
 from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Scalar
 from ..losses._n_step import NStep
 from ..losses._td import double_q_value, greedy, td_loss, td_target
-from ._q_learning import AbstractQAgent, as_epsilon, inputs, network_outputs
+from ._q_learning import AbstractQAgent, as_epsilon, inputs, keys_for_each, network_outputs
 
 
 @final
@@ -37,7 +37,7 @@ class BootstrappedDQN(AbstractQAgent):
     Args:
         q_network: A stack of networks, one for each head, each giving `[actions]`.
         priors: As many networks again, with weights of their own; or `None` for no priors.
-        prior_scale: Make it about as large as the returns that might be found.
+        prior_scale: Make it five times the returns that might be found, or more.
         mask_probability: The chance that a head may learn from a step.
 
     The other arguments are those of `DQN`, except that `epsilon` is 0 by default.
@@ -110,11 +110,13 @@ class BootstrappedDQN(AbstractQAgent):
         return self._explore(values, obs, action_key), memory, mask
 
     def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
-        def head(network: Any, prior: Any) -> Array:
+        def head(network: Any, prior: Any, key: Key | None) -> Array:
             values = network_outputs(network, obs, key, ("actions",))
             return values if prior is None else values + self.prior_scale * prior(obs)
 
-        return eqx.filter_vmap(head)(network, self.priors).T
+        keys, axis = keys_for_each(network, key, self.num_heads)
+        each = eqx.filter_vmap(head, in_axes=(eqx.if_array(0), eqx.if_array(0), axis))
+        return each(network, self.priors, keys).T
 
     def _value(self, output: Array) -> Scalar:
         return output.mean()

@@ -51,9 +51,10 @@ class AbstractDescending(AbstractAgent):
         return learner, aux, jnp.where(finite, norm, 0), ~finite
 
 
-def bare_learner(model: Any, optimizer: Optimizer) -> Learner:
-    """A learner without a rate of its own."""
-    return replace(Learner(model, optimizer=optimizer), learning_rate=None)
+def bare_learner(model: Any, optimizer: Optimizer, learning_rate: Schedule) -> Learner:
+    """A learner that keeps no rate of its own. Some optimisers read it when they start."""
+    learner = Learner(model, learning_rate=learning_rate, optimizer=optimizer)
+    return replace(learner, learning_rate=None)
 
 
 def over_minibatches(

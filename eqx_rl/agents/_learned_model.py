@@ -101,7 +101,7 @@ class DynamicsEnsemble(AbstractEnv):
     def _loss(self, network: GaussianMLP, step: Transition) -> tuple[Scalar, Scalar]:
         """One model's negative log-likelihood of one transition, and its squared error."""
         inputs, target = self._example(step)
-        mean, log_variance = network(self._inputs.standardize(inputs))
+        mean, log_variance = network(self._inputs.standardize_input(inputs))
         errors = (mean - self._targets.standardize(target)) ** 2
         return jnp.mean(errors * jnp.exp(-log_variance) + log_variance) / 2, errors.mean()
 
@@ -113,7 +113,7 @@ class DynamicsEnsemble(AbstractEnv):
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         model_key, noise_key = split(key)
         network = member(self.networks, below(model_key, self.num_models))
-        mean, log_variance = network(self._inputs.standardize(self._join(state, action)))
+        mean, log_variance = network(self._inputs.standardize_input(self._join(state, action)))
         noise = jr.normal(fused(noise_key), mean.shape, mean.dtype)
         outputs = self._targets.restore(mean + jnp.exp(log_variance / 2) * noise)
         flat, unflatten = ravel_pytree(state)

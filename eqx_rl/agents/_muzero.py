@@ -136,7 +136,8 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
             raise TypeError(f"`search` must be an `rl.TreeSearch`, got {describe(search)}.")
         networks = representation, dynamics, prediction
         self.search = copy(search)
-        self._learner, self._target = bare_learner(networks, optimizer), Target(networks, tau=tau)
+        self._learner = bare_learner(networks, optimizer, learning_rate)
+        self._target = Target(networks, tau=tau)
         self.learning_rate = as_schedule(learning_rate, "learning_rate")
         self.max_grad_norm = as_max_grad_norm(max_grad_norm)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)

@@ -1,10 +1,12 @@
 """Observation statistics that travel with an agent."""
 
+import warnings
 from typing import Any, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
@@ -12,8 +14,9 @@ from ..core._data import Batch, Transition
 from ..core._moments import Moments
 from ..core._policy import check_single
 from ..core._schedules import LinearSchedule
-from ..core._spaces import zeros
+from ..core._spaces import Box, Discrete, flatten_space, zeros
 from ..core._structure import conform, describe
+from ..core._tracing import known_values
 from ..core._tree import copy, replace
 from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Space, Tree
 from ._base import AbstractAgent
@@ -22,17 +25,20 @@ from ._team import Team
 
 @final
 class Normalized(AbstractAgent):
-    """Any agent, shown observations of mean 0 and variance 1.
+    """An agent, shown observations of mean 0 and variance 1.
 
     The statistics are those of all steps passed to `observe`, which a run calls with each step it
-    collects; replay does not change them. The buffer keeps raw observations. Only floating-point
-    parts are normalised: integers, bytes and booleans pass through.
+    collects; replay does not change them. The buffer keeps raw observations. An entry that has
+    never varied is centred but not scaled. Of a `Team`, wrap each agent.
 
     Args:
         agent: The agent inside, found as the attribute `agent`. Its coefficients, such as
             `gamma`, are attributes of this module too.
         observation_space: The space of its observations.
         obs_clip: Normalised values are kept within `[-obs_clip, obs_clip]`.
+        parts: `"floats"` normalises floating-point parts alone, and `"all"` integer `Box`es too.
+            `Discrete` parts, bytes and booleans always pass through. By default it is `"floats"`,
+            with a warning if that leaves integers that may exceed 255.
     """
 
     agent: AbstractAgent
@@ -41,7 +47,14 @@ class Normalized(AbstractAgent):
     _leaves: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
     _structure: Any = eqx.field(static=True)
 
-    def __init__(self, agent: Any, observation_space: Space, *, obs_clip: Number = 10.0):
+    def __init__(
+        self,
+        agent: Any,
+        observation_space: Space,
+        *,
+        obs_clip: Number = 10.0,
+        parts: str | None = None,
+    ):
         if not isinstance(agent, AbstractAgent):
             raise TypeError(f"`agent` must be an agent, got {describe(agent)}.")
         check_single(agent, "Normalized")
@@ -49,7 +62,10 @@ class Normalized(AbstractAgent):
         self.obs_clip = as_coefficient(obs_clip, "obs_clip")
         leaves, self._structure = jax.tree.flatten(zeros(observation_space))
         self._leaves = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-        self._moments = tuple(Moments(x.shape) if eqx.is_inexact_array(x) else None for x in leaves)
+        if parts not in (None, "floats", "all"):
+            raise ValueError(f'The parts to normalise must be "floats" or "all", got {parts!r}.')
+        spaces = flatten_space(observation_space)[0]
+        self._moments = tuple(Moments(x.shape) if _is_chosen(x, parts) else None for x in spaces)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "agent":
@@ -78,7 +94,7 @@ class Normalized(AbstractAgent):
     def _normalize(self, obs: Obs, leading: tuple[int, ...]) -> Tree:
         bounds = -self.obs_clip, self.obs_clip
         return self._structure.unflatten(
-            x if moments is None else jnp.clip(moments.standardize(x), *bounds)
+            x if moments is None else jnp.clip(moments.standardize_input(x), *bounds)
             for x, moments in zip(self._flatten(obs, leading), self._moments)
         )
 
@@ -123,6 +139,22 @@ class Normalized(AbstractAgent):
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         self._flatten(zeros(observation_space), ())
         self.agent.check_spaces(observation_space, action_space)
+
+
+def _is_chosen(space: Box | Discrete, parts: str | None) -> bool:
+    if isinstance(space, Discrete) or space.dtype in (np.uint8, bool):
+        return False
+    if jnp.issubdtype(space.dtype, jnp.inexact) or parts == "all":
+        return True
+    bounds = np.concatenate([known_values(space.low), known_values(space.high)], dtype=float)
+    if parts is None and (largest := np.abs(bounds).max(initial=0)) > 255:
+        warnings.warn(
+            f"An integer `Box` with values up to {largest:,.0f} is not normalised. To normalise "
+            'it, give `Normalized` `parts="all"`, or a preset `normalize="all"`. To leave it, give '
+            '"floats".',
+            stacklevel=2,
+        )
+    return False
 
 
 def innermost(agent: Any) -> Any:

@@ -118,7 +118,7 @@ class PPO(AbstractOnPolicyAgent, AbstractDescending):
     ):
         for method in ("propose", "assess"):
             check_method(actor, method, "actor", "rl.CategoricalActor")
-        self._learner = bare_learner((actor, critic), optimizer)
+        self._learner = bare_learner((actor, critic), optimizer, learning_rate)
         self._scale = Moments(())
         self.updates = jnp.zeros((), jnp.int32)
         self.learning_rate = as_schedule(learning_rate, "learning_rate")

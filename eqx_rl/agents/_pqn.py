@@ -84,7 +84,7 @@ class PQN(AbstractOnPolicyAgent, AbstractDescending):
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 10.0,
     ):
-        self._learner = bare_learner(q_network, optimizer)
+        self._learner = bare_learner(q_network, optimizer, learning_rate)
         self.updates = jnp.zeros((), jnp.int32)
         self.learning_rate = as_schedule(learning_rate, "learning_rate")
         self.max_grad_norm = as_max_grad_norm(max_grad_norm)

@@ -133,8 +133,9 @@ class AbstractQAgent(AbstractReplayAgent):
         windows, mask = windows_of(batch, self.window)
 
         def loss(network: Any) -> tuple[Scalar, QInfo]:
-            sample_loss = functools.partial(self._sample_loss, network, key=key)
-            losses, values = jax.vmap(sample_loss)(windows, mask)
+            sample_loss = functools.partial(self._sample_loss, network)
+            keys, axis = keys_for_each(network, key, len(mask))
+            losses, values = jax.vmap(sample_loss, (0, 0, axis))(windows, mask, keys)
             total = jnp.mean(batch.weights * losses)
             return total, QInfo(losses, total, values.mean())
 
@@ -142,7 +143,7 @@ class AbstractQAgent(AbstractReplayAgent):
         return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
 
     def _sample_loss(
-        self, network: Any, window: Transition, mask: Array, *, key: Key
+        self, network: Any, window: Transition, mask: Array, key: Key
     ) -> tuple[Scalar, Scalar]:
         """The summed n-step losses of one window, and the value of its first action."""
         key, chooser_key, target_key = split(key, 3)
@@ -178,13 +179,22 @@ def inputs(obs: Obs) -> Obs:
     return jax.tree.map(jnp.asarray, unmask(obs)[0])
 
 
-def _is_random(part: Any) -> bool:
-    return isinstance(part, NoisyLinear | Dropout)
+def _holds(network: Any, kind: Any) -> bool:
+    parts = jax.tree.leaves(network, is_leaf=lambda part: isinstance(part, kind))
+    return any(isinstance(part, kind) for part in parts)
+
+
+def keys_for_each(network: Any, key: Key | None, count: int) -> tuple[Any, int | None]:
+    """The keys for `count` mapped calls of `network`, and their axis for `vmap`.
+
+    Dropout draws a mask for each call. Noisy layers alone share one draw, as in their paper.
+    """
+    return (split(key, count), 0) if key is not None and _holds(network, Dropout) else (key, None)
 
 
 def network_outputs(network: Any, obs: Obs, key: Key | None, axes: tuple[str, ...]) -> Array:
     """`network(obs)`, checked to have `axes`. Only a network with random layers is given `key`."""
-    is_random = any(map(_is_random, jax.tree.leaves(network, is_leaf=_is_random)))
+    is_random = _holds(network, NoisyLinear | Dropout)
     outputs = network(obs, key=key) if is_random else network(obs)
     if jnp.ndim(outputs) != len(axes):
         raise ValueError(

@@ -85,10 +85,11 @@ class SAC(AbstractActorCritic):
         max_grad_norm: Number | None = None,
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self._actor = bare_learner(actor, optimizer)
-        self._critics = bare_learner(critics, optimizer)
+        self._actor = bare_learner(actor, optimizer, learning_rate)
+        self._critics = bare_learner(critics, optimizer, learning_rate)
         # Adam whatever `optimizer` is: a weight decay would pull the temperature towards 1.
-        self._temperature = bare_learner(jnp.zeros(()), optax.adam) if learn_temperature else None
+        temperature_learner = bare_learner(jnp.zeros(()), optax.adam, learning_rate)
+        self._temperature = temperature_learner if learn_temperature else None
         self._target = Target(critics, tau=tau)
         self._since_actor = jnp.zeros((), jnp.int32)
         self.learning_rate = as_schedule(learning_rate, "learning_rate")

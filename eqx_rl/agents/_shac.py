@@ -79,7 +79,8 @@ class SHAC(AbstractPathwiseActor):
         max_grad_norm: Number | None = 1.0,
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self._actor, self._critic = bare_learner(actor, optimizer), bare_learner(critic, optimizer)
+        self._actor = bare_learner(actor, optimizer, learning_rate)
+        self._critic = bare_learner(critic, optimizer, learning_rate)
         self._target, self._scale = Target(critic, tau=tau), Moments(())
         self.updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         self.learning_rate = as_schedule(learning_rate, "learning_rate")

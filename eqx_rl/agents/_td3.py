@@ -12,11 +12,22 @@ from jaxtyping import Array, Integer
 from ..core._arguments import as_coefficient, as_n_steps, as_period
 from ..core._data import Batch
 from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._precision import Remainders, zero_remainders
 from ..core._random import fused, split
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._target import Target, polyak
 from ..core._tree import copy, replace
-from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Scalar
+from ..core._types import (
+    SINCE_VERSION_2,
+    Action,
+    Coefficient,
+    Extras,
+    Key,
+    Memory,
+    Number,
+    Obs,
+    Scalar,
+)
 from ._actor_critic import AbstractActorCritic, ActorInfo
 from ._base import check_method
 from ._descent import bare_learner
@@ -45,6 +56,7 @@ class TD3(AbstractActorCritic):
     _target: Target
     _since_actor: Integer[Array, "*members"]
     target_actor: Any
+    _target_remainders: Remainders = eqx.field(metadata=SINCE_VERSION_2)
     learning_rate: Schedule
     max_grad_norm: Coefficient | None
     gamma: Coefficient
@@ -71,11 +83,11 @@ class TD3(AbstractActorCritic):
         max_grad_norm: Number | None = None,
     ):
         check_method(actor, "perturb", "actor", "rl.DeterministicActor")
-        self._actor = bare_learner(actor, optimizer)
-        self._critics = bare_learner(critics, optimizer)
+        self._actor = bare_learner(actor, optimizer, learning_rate)
+        self._critics = bare_learner(critics, optimizer, learning_rate)
         self._target = Target(critics, tau=tau)
         self._since_actor = jnp.zeros((), jnp.int32)
-        self.target_actor = copy(actor)
+        self.target_actor, self._target_remainders = copy(actor), zero_remainders(actor)
         self.learning_rate = as_schedule(learning_rate, "learning_rate")
         self.max_grad_norm = as_max_grad_norm(max_grad_norm)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
@@ -111,8 +123,8 @@ class TD3(AbstractActorCritic):
             return total, ActorInfo(total)
 
         actor, info = self._descend(self._actor, loss)
-        target_actor = polyak(self.target_actor, actor.model, self.tau)
-        return replace(self, _actor=actor, target_actor=target_actor), info
+        target, rest = polyak(self.target_actor, self._target_remainders, actor.model, self.tau)
+        return replace(self, _actor=actor, target_actor=target, _target_remainders=rest), info
 
     def _delayed_update(self, batch: Batch, key: Key) -> "TD3":
         return self.update_actor(batch, key=key)[0]

@@ -60,7 +60,7 @@ class AbstractBuffer(eqx.Module):
             raise TypeError(f"`fill` takes an `rl.Transition`, got a {type(transitions).__name__}.")
         ring, steps = self._ring, np.shape(transitions.reward)[:1] or (1,)
         ring.check_single()
-        transitions = conform(transitions, ring.example, "transitions", steps)
+        transitions = conform(transitions, ring.example, "transitions", steps, exact=True)
         rows = -(-steps[0] // ring.width)
         if not 0 < rows * ring.width <= ring.capacity:
             raise ValueError(

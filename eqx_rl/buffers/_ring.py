@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int32, Integer, UInt32
 
 from ..core._arguments import as_count
 from ..core._memory import check_fits, tree_bytes
+from ..core._storage import AbstractStorage
 from ..core._structure import conform
 from ..core._tracing import known_members
 from ..core._tree import as_arrays, replace
@@ -26,7 +27,7 @@ class Ids(eqx.Module):
 
 
 @final
-class Ring(eqx.Module):
+class Ring(AbstractStorage):
     """`capacity` slots, written in order and then over again.
 
     A step of all environments fills `width` consecutive slots, so the item that follows another in
@@ -76,7 +77,7 @@ class Ring(eqx.Module):
         """Checks items that have the leading axes `steps` and `num_envs`, and joins those axes."""
         self.check_single()
         leading = steps if self.num_envs is None else (*steps, self.num_envs)
-        items = conform(items, self.example, name, leading)
+        items = conform(items, self.example, name, leading, exact=True)
         count = self.width * (steps[0] if steps else 1)
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[len(leading) :]), items)
 

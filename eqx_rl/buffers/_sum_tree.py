@@ -3,12 +3,12 @@
 import itertools
 from typing import final
 
-import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Bool, Float32, Int32, Integer
 
 from ..core._random import fused
+from ..core._storage import AbstractStorage
 from ..core._tree import replace
 from ..core._types import Key
 
@@ -17,7 +17,7 @@ _FANOUT = 2**_BITS
 
 
 @final
-class SumTree(eqx.Module):
+class SumTree(AbstractStorage):
     """A 16-way tree over the masses of slots, in which each node is the sum of its children.
 
     `levels[0]` holds the slots' masses and `levels[-1]` the root's children, in rows of siblings.

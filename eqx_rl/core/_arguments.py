@@ -14,6 +14,7 @@ from ._tracing import is_traced, known_values
 from ._types import Key, Scalar, default_float
 
 INT32_MAX = 2**31 - 1
+_MAX_COUNT = 2**62  # The sum of two counts must fit an int64.
 
 
 def as_count(value: Any, name: str, minimum: int = 1) -> int:
@@ -28,7 +29,26 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
         raise TypeError(f"`{name}` must be a whole number, got {value!r}.")
     if number < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, got {int(number)}.")
+    if int(number) >= _MAX_COUNT:
+        raise ValueError(f"`{name}` must be below 2**62, got {int(number):,}.")
     return int(number)
+
+
+def canonical(values: Any, name: str = "An array") -> np.ndarray:
+    """`values` in the dtype that JAX gives them, unless that would wrap one or make it infinite."""
+    values = np.asarray(values)
+    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+    if dtype == values.dtype:
+        return values
+    with np.errstate(over="ignore"):
+        cast = values.astype(dtype)
+    lost = cast != values if values.dtype.kind in "iu" else np.isinf(cast) & np.isfinite(values)
+    if lost.any():
+        raise ValueError(
+            f"{name} holds {values[lost][0]}, which does not fit JAX's {dtype}. Use smaller "
+            "numbers, or turn on `jax_enable_x64`."
+        )
+    return cast
 
 
 def as_counts(values: Any, name: str) -> tuple[int, ...]:
@@ -46,6 +66,8 @@ def as_n_steps(n_steps: Any) -> tuple[int, ...]:
 def as_coefficient(value: Any, name: str, low: float = 0.0, high: float = math.inf) -> Scalar:
     """A float leaf of its own, checked against `[low, high]` wherever its value is known."""
     _check_scalar(value, name, low, high)
+    if not isinstance(value, jax.Array):
+        canonical(float(value), f"`{name}`")
     return jnp.array(value, default_float())
 
 
@@ -77,7 +99,7 @@ def _check_scalar(value: Any, name: str, low: float, high: float) -> None:
             "own, map the constructor over the values with `eqx.filter_vmap`."
         )
     for known in known_values(value):  # pyright: ignore[reportArgumentType]
-        if not low <= known <= high:
+        if not low <= known.item() <= high:
             unbounded = high == math.inf or (high == INT32_MAX and known < low)
             allowed = f"at least {low:g}" if unbounded else f"in [{low:g}, {high:.10g}]"
             raise ValueError(f"`{name}` must be {allowed}, got {known:g}.")

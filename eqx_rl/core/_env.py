@@ -1,6 +1,7 @@
 """The interface of an environment."""
 
 import abc
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,12 @@ import jax.numpy as jnp
 
 from ._data import Step
 from ._spaces import flatten_space
+from ._structure import describe
 from ._types import Action, Key, Obs, Space, State
+
+_STEP_FIELDS = "obs", "reward", "terminated", "truncated"
+# By `id`, the environments that came straight from a constructor, not out of `vmap` or `stack`.
+_CONSTRUCTED: "weakref.WeakValueDictionary[int, AbstractEnv]" = weakref.WeakValueDictionary()
 
 
 class AbstractEnv(eqx.Module):
@@ -25,6 +31,9 @@ class AbstractEnv(eqx.Module):
 
     observation_space: eqx.AbstractVar[Space]
     action_space: eqx.AbstractVar[Space]
+
+    def __check_init__(self) -> None:
+        _CONSTRUCTED[id(self)] = self
 
     @abc.abstractmethod
     def reset(self, *, key: Key) -> tuple[State, Obs]:
@@ -61,6 +70,43 @@ def check_is_env(env: object) -> None:
             f"`env` must be one `rl.AbstractEnv`, got a {type(env).__name__}. Use {remedy}, or "
             "subclass `rl.AbstractEnv`. A Gymnasium environment goes in an `rl.GymnasiumRun`."
         )
+
+
+def may_be_population(env: AbstractEnv, shape: tuple[int, ...]) -> bool:
+    """Whether `env` looks like one environment for each member of a population of `shape`.
+
+    Shapes alone cannot tell three members with a number each from one environment with a vector.
+    """
+    leaves = filter(eqx.is_array, jax.tree.leaves(env))
+    fits = {leaf.shape[: len(shape)] for leaf in leaves} == {shape}
+    return bool(shape) and fits and id(env) not in _CONSTRUCTED
+
+
+def checked_reset(env: AbstractEnv, key: Key) -> tuple[State, Obs]:
+    result: Any = env.reset(key=key)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"`{type(env).__name__}.reset` must return two values, `(state, obs)`, but returned "
+            f"{describe(result)}."
+        )
+    return result[0], result[1]
+
+
+def checked_step(env: AbstractEnv, state: State, action: Action, key: Key) -> tuple[State, Step]:
+    result: Any = env.step(state, action, key=key)
+    name, values = (
+        f"`{type(env).__name__}.step`",
+        result if isinstance(result, tuple | list) else (),
+    )
+    if len(values) != 2 or not all(field in dir(values[1]) for field in _STEP_FIELDS):
+        raise TypeError(
+            f"{name} must return two values, `(state, rl.Step(obs, reward, terminated, "
+            f"truncated))`, but returned {len(values) or 1}: {describe(result)}."
+        )
+    for field in _STEP_FIELDS:
+        if getattr(values[1], field) is None:
+            raise TypeError(f"{name} gave `None` as its `{field}`: give a value at every step.")
+    return values[0], values[1]
 
 
 def agent_axes(env: Any, obs: Obs) -> tuple[int, ...]:

@@ -10,9 +10,19 @@ import optax
 from jaxtyping import Array, Integer
 
 from ._arguments import as_coefficient
+from ._dependence import unused_inputs
+from ._functions import by_value
+from ._precision import (
+    Remainders,
+    has_narrow_floats,
+    narrow,
+    warn_if_cast_later,
+    widen,
+    zero_remainders,
+)
 from ._schedules import Schedule, as_schedule, value_at
 from ._tree import copy, replace
-from ._types import Coefficient, Number, Scalar, Tree
+from ._types import SINCE_VERSION_2, Coefficient, Number, Scalar, Tree
 
 Model = TypeVar("Model")
 
@@ -29,6 +39,7 @@ class Learner(eqx.Module, Generic[Model]):
         learning_rate: A number, or a schedule that counts calls of `step`.
         optimizer: A function from the learning rate to an optax transformation, such as
             `optax.adam`. Members of a population must share this one function, so define it once.
+            Its `update` is given gradients, state and parameters, and no `value`.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
 
     Attributes:
@@ -40,6 +51,7 @@ class Learner(eqx.Module, Generic[Model]):
     max_grad_norm: Coefficient | None
     updates: Integer[Array, "*members"]
     _state: Tree
+    _remainders: Remainders = eqx.field(metadata=SINCE_VERSION_2)
     optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
 
     def __init__(
@@ -60,9 +72,34 @@ class Learner(eqx.Module, Generic[Model]):
         self.learning_rate = as_schedule(learning_rate, "learning_rate")
         self.max_grad_norm = as_max_grad_norm(max_grad_norm)
         self.updates = jnp.zeros((), jnp.int32)
-        self.optimizer = optimizer
-        transformation = optimizer(value_at(self.learning_rate, self.updates))
-        self._state = copy(transformation.init(eqx.filter(self.model, eqx.is_inexact_array)))
+        self.optimizer = by_value(optimizer)
+        params, rate = eqx.filter(self.model, eqx.is_inexact_array), self._rate()
+        is_adam = optimizer is optax.adam  # It reads only shapes, and needs no checks.
+        self._state = copy(optimizer(rate).init(params if is_adam else _finite(params)))
+        is_narrow = has_narrow_floats(params)
+        self._remainders = zero_remainders((params, self._state)) if is_narrow else None
+        if not is_adam:
+            self._check_optimizer(params, rate)
+
+    def _rate(self) -> Scalar:
+        return value_at(self.learning_rate, self.updates)
+
+    def _check_optimizer(self, params: Tree, rate: Scalar) -> None:
+        try:
+            unused = unused_inputs(lambda x: self._apply(params, x["rate"], None), {"rate": rate})
+        except TypeError as error:
+            if "required keyword-only argument" not in str(error):
+                raise
+            raise TypeError(
+                f"`optimizer` needs more than gradients and parameters: its {error}. Line searches "
+                "and rules that read the loss are not supported: choose another, such as "
+                "`optax.adam` with a schedule."
+            ) from error
+        if unused and callable(self.learning_rate):
+            raise ValueError(
+                "`optimizer` reads its rate only at the start, if at all, so a schedule would have "
+                "no effect. Give `learning_rate` a number, or choose another optimiser."
+            )
 
     def step(self, loss: Callable[..., tuple[Any, Any]], *args: Any) -> tuple["Learner", Any]:
         """One gradient step on `loss(model, *args) -> (scalar, aux)`. Also returns `aux`."""
@@ -71,22 +108,40 @@ class Learner(eqx.Module, Generic[Model]):
 
     def apply(self, grads: Tree) -> "Learner":
         """One step along gradients that you have computed with `eqx.filter_grad`."""
-        return self._apply(grads, value_at(self.learning_rate, self.updates), self.max_grad_norm)
+        return self._apply(grads, self._rate(), self.max_grad_norm)
 
     def _apply(self, grads: Tree, rate: Scalar, max_norm: Scalar | None) -> "Learner":
-        params, static = eqx.partition(self.model, eqx.is_inexact_array)
+        stored, static = eqx.partition(self.model, eqx.is_inexact_array)
+        warn_if_cast_later(stored, self._remainders)
+        params, old_state = widen((stored, self._state), self._remainders)
         # Optax objects compare by identity and close over the rate, so one is never kept.
-        transformation = self.optimizer(rate)
-        state = _with_current_rate(self._state, lambda: transformation.init(params))
+        transformation, finite = self.optimizer(rate), _finite(params)
+        state = _with_current_rate(old_state, lambda: transformation.init(finite))
         with jax.numpy_dtype_promotion("standard"):
+            if self._remainders is not None:
+                grads = jax.tree.map(lambda g, p: g.astype(p.dtype), grads, params)
             if max_norm is not None:
                 norm = optax.tree.norm(grads)
                 scale = jnp.where(norm > max_norm, max_norm / norm, 1)
                 grads = jax.tree.map(lambda g: g * scale.astype(g.dtype), grads)
-            changes, state = transformation.update(grads, state, params)
-            model = eqx.combine(optax.apply_updates(params, changes), static)
-        state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, self._state)
-        return replace(self, model=model, _state=state, updates=optax.safe_increment(self.updates))
+            changes, state = transformation.update(grads, state, finite)
+            params = optax.apply_updates(params, changes)
+        state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, old_state)
+        (params, state), remainders = narrow(
+            (params, state), (stored, self._state), self._remainders
+        )
+        return replace(
+            self,
+            model=eqx.combine(params, static),
+            _state=state,
+            _remainders=remainders,
+            updates=optax.safe_increment(self.updates),
+        )
+
+
+def _finite(params: Tree) -> Tree:
+    """An optimiser sees 0 for a constant infinity, as in an attention mask: its decay is NaN."""
+    return jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), params)
 
 
 def _with_current_rate(state: Tree, fresh: Callable[[], Tree]) -> Tree:

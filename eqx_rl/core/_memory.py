@@ -17,11 +17,17 @@ def tree_bytes(tree: Tree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
+def accelerator_bytes() -> float | None:
+    """The memory of the smallest accelerator; `None` where the devices share the host's."""
+    stats = [device.memory_stats() or {} for device in jax.local_devices()]
+    limits = [float(x["bytes_limit"]) for x in stats if "bytes_limit" in x]
+    return min(limits, default=None)
+
+
 def device_bytes() -> float:
-    """The memory of all accelerators, or else of the host; infinite if it is unknown."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    if limit is not None:
-        return float(limit * jax.device_count())
+    """The memory that one device can use; infinite if it is unknown."""
+    if (limit := accelerator_bytes()) is not None:
+        return limit
     limits = [math.inf]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -31,9 +37,15 @@ def device_bytes() -> float:
 
 
 def check_fits(needed: int, what: str, remedy: str) -> None:
-    available = device_bytes()
+    """Refuses `needed` bytes on one device, or spread over the mesh of `jax.set_mesh`."""
+    available, place = device_bytes(), "there is"
+    if accelerator_bytes() is not None:
+        mesh = jax.sharding.get_abstract_mesh()
+        devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+        available *= devices
+        place = "one device has" if devices == 1 else f"the {devices} devices have"
     if needed > available:
         raise MemoryError(
-            f"{what} would take {needed / 2**30:,.1f} GiB, but there is only "
+            f"{what} would take {needed / 2**30:,.1f} GiB, but {place} only "
             f"{available / 2**30:,.1f} GiB of memory: {remedy}."
         )

@@ -6,32 +6,68 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ._sums import compensated_add
 from ._tree import replace
+from ._types import SINCE_VERSION_2
 
 
 @final
 class Moments(eqx.Module):
-    """The mean and variance of all values seen, or 0 and 1 before the first."""
+    """The mean and variance of all values seen, or 0 and 1 before the first.
+
+    All three sums are compensated: after a million values, one more changes them by less than
+    float32 can show.
+    """
 
     mean: Float[Array, "..."]
     variance: Float[Array, "..."]
     count: Float[Array, "*members"]
+    _mean_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
+    _variance_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
+    _count_error: Float[Array, "*members"] = eqx.field(metadata=SINCE_VERSION_2)
 
     def __init__(self, shape: tuple[int, ...]):
         self.mean, self.variance, self.count = jnp.zeros(shape), jnp.ones(shape), jnp.zeros(())
+        self._mean_error, self._variance_error = jnp.zeros(shape), jnp.zeros(shape)
+        self._count_error = jnp.zeros(())
 
     def add(self, values: Float[Array, "batch ..."]) -> "Moments":
         """Merges a batch in without subtracting large sums (Chan et al., 1979)."""
         values = values.astype(self.mean.dtype)
-        count = self.count + len(values)
-        share, shift = len(values) / count, values.mean(0) - self.mean
-        variance = (1 - share) * (self.variance + share * shift**2) + share * values.var(0)
-        return replace(self, mean=self.mean + share * shift, variance=variance, count=count)
+        count, count_error = compensated_add(self.count, self._count_error, len(values))
+        share = len(values) / count
+        # Measured from the first value, a constant has a variance of exactly 0.
+        offsets = values - values[:1]
+        shift = (values[0] - self.mean) + (offsets.mean(0) - self._mean_error)
+        mean, mean_error = compensated_add(self.mean, self._mean_error, share * shift)
+        old = jnp.where(self.count > 0, self.variance, 0)
+        change = share * (self.count / count * shift * shift + offsets.var(0) - old)
+        variance, variance_error = compensated_add(old, self._variance_error, change)
+        return replace(
+            self,
+            mean=mean,
+            variance=jnp.maximum(variance, 0),
+            count=count,
+            _mean_error=mean_error,
+            _variance_error=variance_error,
+            _count_error=count_error,
+        )
 
     def standardize(self, value: Array) -> Array:
         """`value` at mean 0 and variance 1. It may have leading axes."""
-        mean, std = (jnp.broadcast_to(x, value.shape) for x in (self.mean, self._std))
-        return (value - mean) / std
+        return self._rescale(value, self._std)
+
+    def standardize_input(self, value: Array) -> Array:
+        """`standardize`, except that an entry that has never varied is only centred.
+
+        Divided by a deviation near 0, its first change would swamp every other input of a network.
+        """
+        is_constant = self.variance <= (jnp.finfo(self.mean.dtype).eps * self.mean) ** 2
+        return self._rescale(value, jnp.where(is_constant, 1, self._std))
+
+    def _rescale(self, value: Array, std: Array) -> Array:
+        mean, std = (jnp.broadcast_to(x, value.shape) for x in (self.mean, std))
+        return (value.astype(mean.dtype) - mean) / std
 
     def restore(self, standard: Array) -> Array:
         """The inverse of `standardize`, for one value."""

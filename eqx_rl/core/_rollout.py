@@ -10,12 +10,13 @@ from jaxtyping import Array, Float
 
 from ._arguments import as_count
 from ._data import Transition
-from ._env import AbstractEnv, agent_axes, check_is_env
+from ._env import AbstractEnv, agent_axes, check_is_env, checked_reset, checked_step
 from ._gradients import refuse_gradient
 from ._policy import AbstractPolicy, as_policy, check_single, weights_of
 from ._random import split
 from ._spaces import zeros
 from ._structure import conform
+from ._sums import compensated_add
 from ._tree import any_member, as_arrays, replace, scan, select
 from ._types import Count, Flag, Key, Memory, Obs, State, default_float
 
@@ -43,7 +44,7 @@ class Carry(eqx.Module):
 def begin(policy: AbstractPolicy, env: AbstractEnv, key: Key) -> Carry:
     """The carry at the start of an episode."""
     env_key, policy_key = split(key)
-    state, obs = env.reset(key=env_key)
+    state, obs = checked_reset(env, env_key)
     obs = conform(obs, zeros(env.observation_space), "obs", agent_axes(env, obs))
     return as_arrays(Carry(state, obs, policy.start(key=policy_key)))
 
@@ -112,7 +113,7 @@ def take_step(
     agents = agent_axes(env, carry.obs)
     action, memory, extras = policy.step(carry.obs, carry.memory, key=policy_key, explore=explore)
     action = conform(action, zeros(env.action_space), "action", agents)
-    state, outcome = env.step(carry.state, action, key=env_key)
+    state, outcome = checked_step(env, carry.state, action, env_key)
     moved = conform(Carry(state, outcome.obs, memory), carry, "next")
     transition = Transition(
         obs=carry.obs,
@@ -141,20 +142,20 @@ def _restart_if(
 
 
 def track_returns(
-    running: Float[Array, "*agents"], transitions: Transition
-) -> tuple[Float[Array, "*agents"], Float[Array, "num_steps ..."]]:
-    """Adds a rollout's rewards to the `running` return of the episode under way.
+    running: Float[Array, "*agents"], error: Float[Array, "*agents"], transitions: Transition
+) -> tuple[tuple[Array, Array], Float[Array, "num_steps ..."]]:
+    """Adds a rollout's rewards to `running + error`, the return of the episode under way.
 
-    Returns the new running return and, for each step, that of the episode that ended there or 0.
+    Returns the new pair and, for each step, the return of the episode that ended there or 0.
     """
 
-    def step(running: Array, x: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(pair: tuple[Array, Array], x: tuple[Array, Array]) -> tuple[Any, Array]:
         reward, done = x
-        total = running + reward
-        return jnp.where(done, 0, total), jnp.where(done, total, 0)
+        total, error = compensated_add(*pair, reward)
+        return (jnp.where(done, 0, total), jnp.where(done, 0, error)), jnp.where(done, total, 0)
 
     done = transitions.terminated | transitions.truncated
-    return jax.lax.scan(step, running, (transitions.reward, done))
+    return jax.lax.scan(step, (running, error), (transitions.reward, done))
 
 
 def example_transition(env: Any, agent: Any = None) -> Transition:

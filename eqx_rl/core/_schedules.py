@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Integer
 
 from ._arguments import as_coefficient, as_period
+from ._functions import by_value
 from ._tree import copy
 from ._types import Coefficient, Number, Scalar, default_float
 
@@ -43,7 +44,7 @@ def as_schedule(value: Any, name: str, low: float = 0.0, high: float = math.inf)
     if isinstance(value, LinearSchedule):
         as_coefficient(value.start, f"{name}.start", low, high)
         as_coefficient(value.end, f"{name}.end", low, high)
-    return copy(value) if callable(value) else as_coefficient(value, name, low, high)
+    return copy(by_value(value)) if callable(value) else as_coefficient(value, name, low, high)
 
 
 def value_at(schedule: Schedule, count: Integer[Array, ""]) -> Scalar:

@@ -1,5 +1,6 @@
 """Spaces. Any PyTree whose leaves are a `Box` or a `Discrete` is a space too."""
 
+import math
 from typing import Any, final
 
 import equinox as eqx
@@ -9,10 +10,10 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
 
-from ._arguments import as_count, as_counts
+from ._arguments import INT32_MAX, as_count, as_counts
 from ._random import below, fused, split
 from ._tracing import is_traced, known_values
-from ._types import Count, Flag, Key, Obs, Space, Tree
+from ._types import SINCE_VERSION_2, Count, Flag, Key, Obs, Space, Tree
 
 
 @final
@@ -24,14 +25,29 @@ class Box(eqx.Module):
         high: Likewise.
         shape: By default, that of the bounds.
         dtype: A float, integer or boolean dtype.
+        layout: For images, a letter for each axis, which tells `Encoder` how to convolve them:
+            `H` and `W` for height and width, `C` for channels, and `T` for stacked frames. So
+            `"CHW"` or `"THWC"`. `"flat"` says that it is no image. By default `Encoder` goes by
+            the shape, and warns where that is ambiguous.
     """
 
     low: Shaped[ArrayLike, "*shape"]
     high: Shaped[ArrayLike, "*shape"]
     shape: tuple[int, ...] = eqx.field(static=True)
     dtype: np.dtype = eqx.field(static=True)
+    layout: str | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    # The largest upper bound of a uint8 box. An encoder needs it also where the bounds are traced.
+    _byte_limit: int | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
 
-    def __init__(self, low: Any, high: Any, shape: Any = None, dtype: Any = jnp.float32):
+    def __init__(
+        self,
+        low: Any,
+        high: Any,
+        shape: Any = None,
+        dtype: Any = jnp.float32,
+        *,
+        layout: str | None = None,
+    ):
         if shape is None:
             shape = np.broadcast_shapes(np.shape(low), np.shape(high))
         self.shape = as_counts(shape, "shape")
@@ -40,6 +56,9 @@ class Box(eqx.Module):
         self.high = _as_bound(high, "high", self.shape, self.dtype)
         if not known_values(self.low <= self.high).all():  # pyright: ignore[reportOperatorIssue]
             raise ValueError(f"`low` must not be above `high` or NaN, got {low} and {high}.")
+        self.layout = _as_layout(layout, self.shape)
+        is_known = self.dtype == np.uint8 and not is_traced(self.high)
+        self._byte_limit = int(np.max(self.high)) if is_known else None
 
     def sample(self, *, key: Key) -> Array:
         """A uniform draw. Where a bound is infinite, a normal draw folded into the box."""
@@ -61,6 +80,18 @@ class Box(eqx.Module):
         if value.shape != self.shape:
             return jnp.array(False)
         return jnp.all((self.low <= value) & (value <= self.high))
+
+
+def _as_layout(layout: str | None, shape: tuple[int, ...]) -> str | None:
+    if layout is None or layout == "flat":
+        return layout
+    letters = set(layout)
+    if not (len(layout) == len(letters) == len(shape) and set("HW") <= letters <= set("THWC")):
+        raise ValueError(
+            f'`layout` must be "flat", or have a letter for each axis of the shape {shape}: H, W, '
+            f'and perhaps C and T, as in "CHW". Got {layout!r}.'
+        )
+    return layout
 
 
 def is_bounded(bound: Any) -> Any:
@@ -91,6 +122,8 @@ class Discrete(eqx.Module):
 
     def __init__(self, n: Count):
         self.n = as_count(n, "n")
+        if self.n > INT32_MAX:
+            raise ValueError(f"`n` must fit an int32, got {self.n:,}: use a tuple of spaces.")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -180,7 +213,9 @@ def sample_legal(legal: Bool[ArrayLike, " actions"], *, key: Key) -> Integer[Arr
 def num_actions(action_space: Space, user: str) -> int:
     """The size of a discrete action space, which is the only kind that `user` can work with."""
     if not isinstance(action_space, Discrete):
-        kind = "a continuous `Box`" if isinstance(action_space, Box) else repr(action_space)
+        _refuse_parts(action_space, user)
+        is_float = jnp.issubdtype(action_space.dtype, jnp.floating)
+        kind = "a continuous `Box`" if is_float else "a `Box` of integers (or a `MultiBinary`)"
         raise TypeError(
             f"{user} needs a `Discrete` action space, got {kind}. Choose an environment with "
             "discrete actions, or wrap this one so that an integer picks from a list of actions."
@@ -188,8 +223,27 @@ def num_actions(action_space: Space, user: str) -> int:
     return action_space.n
 
 
+def _refuse_parts(action_space: Space, user: str) -> None:
+    if is_leaf_space(action_space):
+        return
+    parts = flatten_space(action_space)[0]
+    sizes = [part.n for part in parts if isinstance(part, Discrete)]
+    if len(sizes) == len(parts):
+        raise TypeError(
+            f"{user} takes one action at a time, but this action space has discrete parts of sizes "
+            f"{sizes}, as a Gymnasium `MultiDiscrete` does. Wrap the environment so that one "
+            f"`Discrete({math.prod(sizes)})` action picks a combination, and use `rl.DQN`."
+        )
+    raise TypeError(
+        f"{user} takes one action at a time, but this action space is a "
+        f"{type(action_space).__name__} of {len(parts)} parts. Wrap the environment so that they "
+        "are joined into one `Box` or one `Discrete`."
+    )
+
+
 def continuous_actions(action_space: Space, user: str) -> Box:
     """`action_space`, checked to be the bounded box of floats that `user` needs."""
+    _refuse_parts(action_space, user)
     if not isinstance(action_space, Box) or not jnp.issubdtype(action_space.dtype, jnp.floating):
         raise TypeError(
             f"{user} needs a continuous action space, a `Box` of floats, got {action_space!r}. For "

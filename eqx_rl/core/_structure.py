@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ._tracing import known_values
 from ._tree import is_key
 from ._types import Tree
 
@@ -80,7 +81,9 @@ def check_coefficients(tree: Tree, path: str) -> None:
         check_coefficients(child, path + name)
 
 
-def conform(tree: Tree, like: Tree, name: str, leading: tuple[int, ...] = ()) -> Tree:
+def conform(
+    tree: Tree, like: Tree, name: str, leading: tuple[int, ...] = (), *, exact: bool = False
+) -> Tree:
     """`tree` as JAX arrays with the dtypes of `like`, without a broadcast or a lossy cast.
 
     Args:
@@ -88,6 +91,8 @@ def conform(tree: Tree, like: Tree, name: str, leading: tuple[int, ...] = ()) ->
         like: Arrays or `jax.ShapeDtypeStruct`s of the expected structure, shapes and dtypes.
         name: What errors call `tree`.
         leading: Axes that each leaf of `tree` has in front of those of `like`.
+        exact: Whether to refuse values, where known, that a float dtype would make infinite, and
+            integers that it would round.
     """
     if jax.tree.structure(tree) != jax.tree.structure(like):
         path, given, expected = first_difference(tree, like, leaves=False) or (
@@ -99,7 +104,10 @@ def conform(tree: Tree, like: Tree, name: str, leading: tuple[int, ...] = ()) ->
 
     def leaf(path: Any, given: Any, expected: Any) -> Array:
         where = name + jax.tree_util.keystr(path)
-        return _conform_leaf(given, (*leading, *expected.shape), expected.dtype, where)
+        array = _conform_leaf(given, (*leading, *expected.shape), expected.dtype, where)
+        if exact:
+            _check_holds(expected.dtype, given, where)
+        return array
 
     return jax.tree.map_with_path(leaf, tree, like)
 
@@ -119,7 +127,24 @@ def _conform_leaf(given: Any, shape: tuple[int, ...], dtype: Any, name: str) -> 
             f"`{name}` has dtype {array.dtype}, but {dtype} was expected. Its values could change: "
             "cast it yourself if that is what you want."
         )
-    return jnp.asarray(array, dtype)
+    with np.errstate(over="ignore"):
+        return jnp.asarray(array, dtype)
+
+
+def _check_holds(dtype: Any, given: Any, name: str) -> None:
+    if getattr(given, "dtype", None) == dtype:
+        return
+    values = known_values(given)
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = values.astype(dtype)
+        is_whole = values.dtype.kind in "iu"
+        lost = cast.astype(values.dtype) != values if is_whole else False
+        lost = lost | (np.isinf(cast) & np.isfinite(values))
+    if lost.any():
+        raise ValueError(
+            f"`{name}` holds {values[lost][0]}, which {dtype} would store as {cast[lost][0]}. "
+            "Build the buffer from an example with a wider dtype, or cast the value yourself."
+        )
 
 
 def _casts_safely(array: Any, dtype: Any, weak: bool) -> bool:

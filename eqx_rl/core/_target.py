@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Integer
 
 from ._arguments import as_coefficient, as_period
+from ._precision import Remainders, narrow, warn_if_cast_later, widen, zero_remainders
 from ._tree import copy, replace, select
-from ._types import Coefficient, Number
+from ._types import SINCE_VERSION_2, Coefficient, Number
 
 Model = TypeVar("Model")
 
@@ -26,27 +27,33 @@ class Target(eqx.Module, Generic[Model]):
     tau: Coefficient
     period: Integer[Array, "*members"]
     _since_move: Integer[Array, "*members"]
+    _remainders: Remainders = eqx.field(metadata=SINCE_VERSION_2)
 
     def __init__(self, model: Model, *, tau: Number = 1.0, period: Number = 1):
         self.model = copy(model)
         self.tau = as_coefficient(tau, "tau", high=1.0)
         self.period = as_period(period, "period")
         self._since_move = jnp.zeros((), jnp.int32)
+        self._remainders = zero_remainders(self.model)
 
     def track(self, online: Model) -> "Target":
         """Counts one call, and moves towards `online` if that is due."""
         due = self._since_move + 1 >= self.period
-        model = select(due, polyak(self.model, online, self.tau), self.model)
-        return replace(self, model=model, _since_move=jnp.where(due, 0, self._since_move + 1))
+        old = self.model, self._remainders
+        model, remainders = select(due, polyak(*old, online, self.tau), old)
+        since_move = jnp.where(due, 0, self._since_move + 1)
+        return replace(self, model=model, _remainders=remainders, _since_move=since_move)
 
 
-def polyak(old: Model, new: Model, tau: Array) -> Model:
+def polyak(old: Model, remainders: Remainders, new: Model, tau: Array) -> tuple[Model, Remainders]:
     """`(1 - tau) * old + tau * new` for every floating-point array, and `old` for the rest."""
 
     def mix(old: Any, new: Any) -> Any:
         if not eqx.is_inexact_array(old):
             return old
-        share = jnp.asarray(tau, old.dtype)
-        return (1 - share) * old + share * new
+        share, new = jnp.asarray(tau, old.dtype), new.astype(old.dtype)
+        # A constant infinity, as in an attention mask, would be multiplied by 0.
+        return jnp.where(jnp.isinf(old), new, (1 - share) * old + share * new)
 
-    return jax.tree.map(mix, old, new)
+    warn_if_cast_later(old, remainders)
+    return narrow(jax.tree.map(mix, widen(old, remainders), new), old, remainders)

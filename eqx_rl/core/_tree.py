@@ -12,10 +12,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from ._arguments import as_count
+from ._arguments import as_count, canonical
 from ._random import split
 from ._tracing import is_traced
-from ._types import Count, Flag, Key, Tree
+from ._types import Count, Key, Tree
 
 T = TypeVar("T")
 
@@ -32,6 +32,8 @@ def is_key(array: Any) -> bool:
 def _strong_copy(leaf: Any) -> Array:
     if eqx.is_array(leaf) and is_key(leaf):
         return jnp.copy(leaf)
+    if isinstance(leaf, np.ndarray | np.generic):
+        leaf = canonical(leaf)
     return jnp.array(leaf, jnp.result_type(leaf))
 
 
@@ -81,12 +83,6 @@ def loop(count: Any, f: Callable[[T], T], carry: T) -> T:
         return _arrays_of(f(eqx.combine(arrays, static)), static)
 
     return eqx.combine(lax.fori_loop(0, count, body, arrays), static)
-
-
-def has_nan(tree: Tree) -> Flag:
-    leaves = jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
-    # One reduction, since one for each leaf would be a third of the kernels that `train` compiles.
-    return jnp.concatenate([jnp.zeros(0, bool), *(jnp.isnan(x).ravel() for x in leaves)]).any()
 
 
 def any_member(condition: Bool[Array, "..."]) -> Bool[Array, ""]:

@@ -38,6 +38,9 @@ Memory: TypeAlias = Any
 Extras: TypeAlias = Any
 Space: TypeAlias = Any
 
+SINCE_VERSION_2 = {"since_version": 2}
+"""The metadata of a field that files of format version 1 lack. Its arrays load as zeros."""
+
 
 def default_float() -> np.dtype:
     """float32, or float64 when `jax_enable_x64` is on."""

@@ -1,9 +1,8 @@
 """The adapter for brax, which is imported on first use."""
 
-import copy
 import functools
-import operator
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, final
 
@@ -17,6 +16,7 @@ from jaxtyping import Array, Integer
 
 from ..core._arguments import as_key, as_period
 from ..core._data import Step
+from ..core._dependence import unused_inputs
 from ..core._env import AbstractEnv, check_suffix
 from ..core._extras import import_extra
 from ..core._gradients import refuse_gradient
@@ -24,7 +24,8 @@ from ..core._spaces import Box, zeros
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays
 from ..core._types import Action, Key, Number, Obs, Space, State, default_float
-from ._foreign import check_one_env, freeze, key_for, lenient, suggest
+from ._brax_params import system_arrays, to_simulate, unread_options, with_params
+from ._foreign import as_array, check_one_env, freeze, key_for, lenient, suggest, without_effect
 
 _BACKENDS = ("generalized", "mjx", "positional", "spring")
 _CONSTANT_REWARD = (
@@ -53,6 +54,8 @@ class BraxEnv(AbstractEnv):
             members may differ in them, and gradients reach them. The rest stay constants.
         options: Further arguments of its constructor, such as ant's `ctrl_cost_weight`.
         max_steps: The number of steps after which an episode is truncated.
+        check_params: Whether to refuse a parameter or an option that this task and back end never
+            read. Turn it off to open a file that was saved with one.
     """
 
     params: dict[str, Array]
@@ -68,6 +71,7 @@ class BraxEnv(AbstractEnv):
         params: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
         max_steps: Number = 1_000,
+        check_params: bool = True,
     ):
         options = dict(options or {}) | ({} if backend is None else {"backend": backend})
         _check_task(name, options)
@@ -75,6 +79,8 @@ class BraxEnv(AbstractEnv):
         env = _make(self._task, self._options, default_float())
         self.params = {path: _as_param(env, path, x) for path, x in (params or {}).items()}
         self.max_steps = as_period(max_steps, "max_steps")
+        if check_params:
+            _check_effects(env, self.params, options.keys() - {"backend"})
 
     @property
     def _env(self) -> Any:
@@ -83,7 +89,7 @@ class BraxEnv(AbstractEnv):
     @property
     def system(self) -> Any:
         """brax's `System`, with `params` applied: the place to look up a parameter's default."""
-        return _with_params(self._env, self.params).sys
+        return with_params(self._env, self.params).sys
 
     @property
     def observation_space(self) -> Space:
@@ -113,7 +119,7 @@ class BraxEnv(AbstractEnv):
         """Writes a page of brax's HTML viewer, which loads its script from the web."""
         check_suffix(path, ".html", "brax")
         html = import_extra("brax.io.html", "brax", "Drawing")
-        system = self.system.tree_replace({"opt.timestep": _with_params(self._env, self.params).dt})
+        system = self.system.tree_replace({"opt.timestep": with_params(self._env, self.params).dt})
         page = html.render(system, [state.pipeline_state for state, _ in states], height="100vh")
         path.write_text(page, encoding="utf-8")
 
@@ -156,24 +162,47 @@ def _make(task: Any, options: tuple[tuple[str, Any], ...], precision: np.dtype) 
 
 
 def _as_param(env: Any, path: str, value: Any) -> Array:
-    leaves = jax.tree.leaves_with_path(env.sys)
-    known = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+    known = system_arrays(env.sys)
     if path not in known:
         raise ValueError(f"brax's `System` has no array {path!r}. {suggest(path, known)}")
-    default = jnp.asarray(operator.attrgetter(path)(env.sys))
-    return as_arrays(conform(jnp.asarray(value), default, f"params[{path!r}]"))
+    name = f"params[{path!r}]"
+    return as_arrays(conform(as_array(value, name), jnp.asarray(known[path]), name))
 
 
-def _with_params(env: Any, params: dict[str, Array]) -> Any:
-    """A shallow copy of `env`, and of its wrappers, with other physical parameters."""
-    if not params:
-        return env
-    env = copy.copy(env)
-    if env.unwrapped is env:
-        env.sys = env.sys.tree_replace(params)
-    else:
-        env.env = _with_params(env.env, params)
-    return env
+@functools.cache
+def _ignored_params(env: Any, precision: np.dtype) -> set[str]:
+    """The arrays of the `System` on which no observation, reward or end depends."""
+
+    def play(params: dict[str, Array]) -> Any:
+        def step(state: Any, _: None) -> Any:
+            state = _step(env, params, state, jnp.zeros(env.action_size))
+            return state, (state.obs, state.reward, state.done)
+
+        first = _reset(env, params, jr.key(0))
+        return first.obs, jax.lax.scan(step, first, length=2)[1]
+
+    arrays = system_arrays(env.sys).items()
+    shapes = {path: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for path, x in arrays}
+    return unused_inputs(play, shapes)
+
+
+def _check_effects(env: Any, params: Collection[str], options: Collection[str]) -> None:
+    name = type(env.unwrapped).__name__
+    if unread := sorted(unread_options(type(env), options)):
+        raise without_effect(f"brax's {name} never reads its option `{unread[0]}`.")
+    try:
+        ignored = _ignored_params(env, default_float()) if params else set()
+    except jax.errors.JAXTypeError:  # A user's task that needs some other array as a constant.
+        return
+    for path in sorted(ignored.intersection(params)):
+        read = system_arrays(env.sys).keys() - ignored
+        stem = re.split("[._]", path)[-1]
+        alike = [f"{x!r}" for x in sorted(read) if stem in re.split("[._]", x)]
+        hint = f"It reads {' and '.join(alike)}." if alike else f"It reads {sorted(read)}."
+        back_end = getattr(env, "backend", "own")
+        raise without_effect(
+            f"brax's {name} never reads {path!r} on the {back_end} back end. {hint}"
+        )
 
 
 @functools.cache
@@ -185,14 +214,14 @@ def _first_state(env: Any, precision: np.dtype) -> Any:
 @jax.jit(static_argnums=0)
 def _reset(env: Any, params: dict[str, Array], key: Key) -> Any:
     with lenient():
-        return as_arrays(_with_params(env, params).reset(key_for(env, key)))
+        return as_arrays(to_simulate(env, params).reset(key_for(env, key)))
 
 
 @jax.jit(static_argnums=0)
 def _step(env: Any, params: dict[str, Array], state: Any, action: Array) -> Any:
     own = jax.tree.map(lambda x: x, state)  # Tasks write into the dicts of the state they get.
     with lenient():
-        new = _with_params(env, params).step(own, action)
+        new = to_simulate(env, params).step(own, action)
     is_constant = isinstance(new.reward, int | float)
     new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)
     if is_constant:

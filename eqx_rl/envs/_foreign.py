@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core._arguments import canonical
 from ..core._random import fused
 from ..core._types import Key
 
@@ -37,6 +38,21 @@ def suggest(name: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(name.lower().split("-")[0], set(stems.values()))
     matches = [repr(option) for stem in near for option in stems if stems[option] == stem]
     return f"Did you mean {' or '.join(matches)}?" if matches else f"Choose from {sorted(stems)}."
+
+
+def as_array(value: Any, name: str) -> jax.Array:
+    """A parameter as it was given, unless JAX's 32 bits would change it."""
+    is_plain = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
+    if is_plain and np.asarray(value).dtype.kind in "iuf":
+        canonical(value, f"`{name}`")
+    return jnp.asarray(value)
+
+
+def without_effect(cause: str) -> ValueError:
+    return ValueError(
+        f"{cause} Setting it would have no effect: leave it out. To open a file that was saved "
+        "with it, pass `check_params=False`."
+    )
 
 
 def check_one_env(scalar_leaf: Any) -> None:

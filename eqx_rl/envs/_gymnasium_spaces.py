@@ -1,11 +1,14 @@
 """Translating Gymnasium's spaces, and values in them. Gymnasium is imported by the caller."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..core._spaces import Box, Discrete
+from ..core._structure import describe
 from ..core._types import Space, Tree
 
 
@@ -33,6 +36,37 @@ def convert(space: Any) -> Space:
     )
 
 
+def with_layout(space: Space, layout: str | Mapping[str, Any] | None) -> Space:
+    """A converted `space` whose image has a `layout`."""
+    if layout is None:
+        return space
+    if isinstance(space, Box) and isinstance(layout, str):
+        return Box(space.low, space.high, space.shape, space.dtype, layout=layout)
+    if isinstance(space, dict) and isinstance(layout, Mapping) and layout.keys() <= space.keys():
+        return {name: with_layout(part, layout.get(name)) for name, part in space.items()}
+    raise ValueError(
+        f"`layout` must be a text for a `Box`, or a dict with some of the keys of a `Dict`. Got "
+        f"{layout!r} for {describe(space)}."
+    )
+
+
+def warn_if_shifted(space: Any) -> None:
+    """Where raw and shifted values overlap, an agent cannot tell that it was given a raw one."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            warn_if_shifted(part)
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        if np.any((space.start != 0) & (np.abs(space.start) < sizes)):
+            warnings.warn(
+                f"Agents see observations of {space} shifted to start at 0. `train` and `evaluate` "
+                "do that for you; in a loop of your own, call `agent.act(env.encode(obs), ...)`.",
+                stacklevel=3,
+            )
+
+
 def encode(space: Any, value: Any, leading: tuple[int, ...], name: str = "obs") -> Tree:
     """A checked copy of a Gymnasium value, in the space that `convert` gives."""
     from gymnasium import spaces
@@ -51,8 +85,12 @@ def encode(space: Any, value: Any, leading: tuple[int, ...], name: str = "obs") 
         raise _misfit(name, f"shape {given.shape[len(leading) :]}", space)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _encode_discrete(space, given, leading, name)
-    array = given.astype(jax.dtypes.canonicalize_dtype(space.dtype))
-    if array.dtype.kind != "f" and not np.array_equal(array, given):
+    if given.dtype.kind not in "biuf":
+        raise _misfit(name, f"the value {value!r}", space)
+    with np.errstate(over="ignore"):
+        array = given.astype(jax.dtypes.canonicalize_dtype(space.dtype))
+    kept = np.isinf(array) == np.isinf(given) if array.dtype.kind == "f" else array == given
+    if not kept.all():
         raise _misfit(name, f"values of dtype {given.dtype} that {array.dtype} cannot hold", space)
     return array
 
@@ -80,6 +118,11 @@ def decode(space: Any, value: Tree) -> Any:
             return joined.reshape(*joined.shape[:-1], *space.shape) + space.start
         case spaces.Discrete():
             return np.asarray(value) + space.start
+        case spaces.Box() if space.dtype != value.dtype and space.dtype.kind == "f":
+            # Our bounds are the space's, rounded to 32 bits, which may have moved them outwards.
+            value = np.asarray(value)
+            exact = np.where(value == space.high.astype(value.dtype), space.high, value)
+            return np.where(value == space.low.astype(value.dtype), space.low, exact)
     return np.array(value, space.dtype)
 
 

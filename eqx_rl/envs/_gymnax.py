@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, final
 
@@ -14,15 +14,17 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._data import Step
+from ..core._dependence import unused_inputs
 from ..core._env import AbstractEnv, check_suffix
 from ..core._extras import import_extra
 from ..core._gradients import refuse_gradient
+from ..core._processes import is_global, to_host, to_local
 from ..core._spaces import Box, Discrete, zeros
 from ..core._structure import conform
 from ..core._tracing import known_values
-from ..core._tree import as_arrays
-from ..core._types import Action, Key, Obs, Space, State, default_float
-from ._foreign import check_one_env, freeze, key_for, lenient, suggest
+from ..core._tree import as_arrays, map_arrays, replace
+from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Space, State, default_float
+from ._foreign import as_array, check_one_env, freeze, key_for, lenient, suggest, without_effect
 
 # Parameters that gymnax keeps although they follow from others: name -> (inputs, formula).
 _DERIVED = {
@@ -37,6 +39,10 @@ _NO_GRADIENTS = (
     "gymnax gives no gradients through {}. It does through Pendulum, MountainCarContinuous, "
     "Reacher, Swimmer and PointRobot. To treat the steps as data, use `jax.lax.stop_gradient`."
 )
+_SPARSE = (
+    "PointRobot's reward is 0 or 1, so its gradient is 0 everywhere. Build it with "
+    '`params={"dense_reward": True}`, or use an agent that needs no gradients, such as `rl.PPO`.'
+)
 
 
 @final
@@ -44,12 +50,15 @@ class GymnaxEnv(AbstractEnv):
     """A [gymnax](https://github.com/RobertTLange/gymnax) environment, with its own time limit.
 
     Args:
-        name: Its registered name, such as `"CartPole-v1"`.
+        name: Its registered name, such as `"CartPole-v1"`, or an instance of gymnax's
+            `Environment`. Only adapters of the same instance stack.
         params: New values for fields of its `EnvParams`. All of them become array leaves of
             `env.params`, so members may differ in them. Fields that follow from others (CartPole's
             `total_mass` and `polemass_length`) are computed, and cannot be given.
         options: Arguments of its constructor, such as DeepSea's `size`. JAX arrays among them,
             such as DeepSea's `action_mapping_key`, become leaves; the rest are static.
+        check_params: Whether to refuse a new value for a parameter that the environment never
+            reads. Turn it off to open a file that was saved with one.
     """
 
     params: dict[str, Array]
@@ -57,28 +66,54 @@ class GymnaxEnv(AbstractEnv):
     name: str = eqx.field(static=True)
     _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
     _obs_dtypes: tuple[np.dtype, ...] = eqx.field(static=True)
+    _instance: Any = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    _checks_params: bool = eqx.field(static=True, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
-        name: str,
+        name: Any,
         *,
         params: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
+        check_params: bool = True,
     ):
         options = dict(options or {})
+        self._instance = None if isinstance(name, str) else _as_instance(name, options)
+        name = name if isinstance(name, str) else str(name.name)
         arrays = {k: v for k, v in options.items() if isinstance(v, jax.Array) or _is_old_key(v)}
-        self.name = name
+        self.name, self._checks_params = name, check_params
         self._array_options = as_arrays(arrays)
         self._options = tuple((k, freeze(options[k])) for k in sorted(options.keys() - arrays))
-        env = _make(name, self._options, self._array_options)
+        env = self._make()
         self.params = _as_params(name, env.default_params, params or {})
         # What gymnax declares is not always what it returns.
         with lenient():
             obs, _ = jax.eval_shape(env.reset_env, jr.key(0), _pack(name, env, self.params))
         self._obs_dtypes = tuple(np.dtype(x.dtype) for x in jax.tree.leaves(obs))
+        self._check_effects(params or {})
+
+    def _make(self) -> Any:
+        """The gymnax object. Those compare by identity, so none made here is kept in a field."""
+        if self._instance is not None:
+            return _differentiable(self._instance)
+        if self._array_options:
+            return _construct(self.name, dict(self._options) | self._array_options)
+        return _construct_once(self.name, self._options, default_float())
+
+    def _check_effects(self, names: Iterable[str]) -> None:
+        """Refuses those of these parameters that differ from their defaults, but are never read."""
+        if not names or not self._checks_params:
+            return
+        one, shape = self, self.params["max_steps_in_episode"].shape
+        if shape and self._array_options:
+            one = map_arrays(lambda x: to_local(x)[(0,) * len(shape)], self)
+        env = one._make()
+        changed = {x for x in names if _may_differ(self.params[x], getattr(env.default_params, x))}
+        if changed and (ignored := sorted(changed & _ignored_params(self.name, env))):
+            raise without_effect(f"gymnax's {self.name} never reads its parameter `{ignored[0]}`.")
 
     def _unwrap(self) -> tuple[Any, Any]:
-        env = _make(self.name, self._options, self._array_options)
+        env = self._make()
         return env, _pack(self.name, env, self.params)
 
     def _space(self, which: str) -> Space:
@@ -110,6 +145,9 @@ class GymnaxEnv(AbstractEnv):
                 key_for(env, key), state, action, params
             )
             truncated = env.is_truncated(new_state, params)
+        if self.name == "DiscountingChain-bsuite":  # It is over once its longest chain has paid.
+            terminated = truncated & (new_state.time >= params.reward_timestep.max())
+            truncated = truncated & ~terminated
         new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, state)
         leaves, structure = jax.tree.flatten(obs)
         result = (
@@ -121,6 +159,11 @@ class GymnaxEnv(AbstractEnv):
                 truncated=jnp.asarray(truncated, bool),
             ),
         )
+        if self.name == "PointRobot-misc":
+            reward = refuse_gradient(
+                result[1].reward, (self, state, action), _SPARSE, unless=params.dense_reward
+            )
+            return new_state, replace(result[1], reward=reward)
         if env.supports_transition_gradients:
             return result
         return refuse_gradient(result, (self, state, action), _NO_GRADIENTS.format(self.name))
@@ -140,13 +183,6 @@ class GymnaxEnv(AbstractEnv):
 
 def _is_old_key(option: Any) -> bool:
     return isinstance(option, np.ndarray) and (option.shape, option.dtype) == ((2,), np.uint32)
-
-
-def _make(name: str, options: tuple[tuple[str, Any], ...], arrays: dict[str, Array]) -> Any:
-    """The gymnax object. Those compare by identity, so one is never kept in a field."""
-    if arrays:
-        return _construct(name, dict(options) | arrays)
-    return _construct_once(name, options, default_float())
 
 
 @functools.cache
@@ -170,12 +206,31 @@ def _construct(name: str, options: dict[str, Any]) -> Any:
             f"{name} cannot be built with the options {sorted(options)}: {error}. Fields of its "
             "`EnvParams` go in `params`."
         ) from error
+    return _differentiable(env)
+
+
+def _differentiable(env: Any) -> Any:
     return env.with_transition_gradients() if env.supports_transition_gradients else env
+
+
+def _as_instance(env: Any, options: Mapping[str, Any]) -> Any:
+    from gymnax.environments.environment import Environment
+
+    if not isinstance(env, Environment):
+        remedy = " Of what `gymnax.make` gives, pass the first." * isinstance(env, tuple)
+        raise TypeError(
+            f"`name` must be a name or a gymnax `Environment`, got a {type(env).__name__}.{remedy}"
+        )
+    if options:
+        raise ValueError(f"{sorted(options)} go with a name: pass them to your own constructor.")
+    return env
 
 
 def _as_params(name: str, defaults: Any, given: Mapping[str, Any]) -> dict[str, Array]:
     derived = _DERIVED.get(name, {})
     fields = [field for field in dataclasses.fields(defaults) if field.name not in derived]
+    # A user's own parameters may have static fields, such as sizes, which stay as they are.
+    fields = [field for field in fields if field.metadata.get("pytree_node", True)]
     params = {field.name: getattr(defaults, field.name) for field in fields}
     for key in given:
         if key in derived:
@@ -192,13 +247,41 @@ def _as_params(name: str, defaults: Any, given: Mapping[str, Any]) -> dict[str, 
 
 
 def _as_param(value: Any, default: Array, name: str) -> Array:
-    value = as_arrays(jnp.asarray(value))
+    value = as_arrays(as_array(value, f"params[{name!r}]"))
     known = known_values(value)
     if known.size and np.array_equal(known.astype(default.dtype), known):  # Such as 1e3 steps.
         value = value.astype(default.dtype)
     if name == "max_steps_in_episode" and (known < 1).any():
         raise ValueError(f"`max_steps_in_episode` must be at least 1, got {known.min()}.")
     return conform(value, default, f"params[{name!r}]")
+
+
+def _may_differ(value: Array, default: Any) -> bool:
+    known = known_values(to_host(value) if is_global(value) else value)
+    default = known_values(default).astype(value.dtype)
+    if not known.size or not default.size:
+        return True
+    return bool((known.reshape(-1, default.size) != default).any())
+
+
+@functools.lru_cache(64)
+def _ignored_params(name: str, env: Any) -> set[str]:
+    """The parameters on which no observation, reward, end or bound on the actions depends."""
+
+    def play(arrays: dict[str, Array]) -> Any:
+        params, key = _pack(name, env, arrays), jr.key(0)
+        space = _convert(env.action_space(params), iter(()))
+
+        def step(old: Any, _: None) -> Any:
+            obs, state, reward, terminated, _ = env.step_env(key, old, zeros(space), params)
+            outcome = obs, reward, terminated, env.is_truncated(state, params)
+            return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), state, old), outcome
+
+        obs, state = env.reset_env(key, params)
+        return obs, space, jax.lax.scan(step, as_arrays(state), length=2)[1]
+
+    with lenient():
+        return unused_inputs(play, _as_params(name, env.default_params, {}))
 
 
 def _pack(name: str, env: Any, params: dict[str, Array]) -> Any:

@@ -8,9 +8,10 @@ from jaxtyping import Array, Integer
 
 from ..core._arguments import as_period
 from ..core._data import Step
-from ..core._env import AbstractEnv, check_is_env
+from ..core._env import AbstractEnv, check_is_env, checked_reset, checked_step
 from ..core._tree import copy, replace
 from ..core._types import Action, Key, Number, Obs, Space, State
+from ._foreign import check_one_env
 
 
 @final
@@ -41,11 +42,12 @@ class TimeLimit(AbstractEnv):
         self.env.draw([state for state, _ in states], path)
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
-        state, obs = self.env.reset(key=key)
+        check_one_env(self.max_steps)
+        state, obs = checked_reset(self.env, key)
         return (state, jnp.zeros((), jnp.int32)), obs
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         inner, steps = state
-        inner, step = self.env.step(inner, action, key=key)
+        inner, step = checked_step(self.env, inner, action, key)
         truncated = jnp.logical_or(step.truncated, steps + 1 >= self.max_steps)
         return (inner, steps + 1), replace(step, truncated=truncated)

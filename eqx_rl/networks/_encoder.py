@@ -14,7 +14,7 @@ from ..core._spaces import Box, Discrete, flatten_space, unmask
 from ..core._structure import conform
 from ..core._tracing import is_traced
 from ..core._types import Key, Obs, Space, default_float
-from ._conv import ConvEncoder, is_image
+from ._conv import ConvEncoder, layout_of
 
 
 @final
@@ -28,30 +28,37 @@ class _LeafEncoder(eqx.Module):
     def __init__(self, space: Box | Discrete, *, key: Key):
         self.shape = space.shape
         self.one_hot = isinstance(space, Discrete)
-        self.conv = ConvEncoder(space.shape, key=key) if is_image(space.shape) else None
+        layout = "flat" if isinstance(space, Discrete) else layout_of(space)
+        self.conv = None if layout == "flat" else ConvEncoder(space.shape, layout, key=key)
         if isinstance(space, Discrete):
             self.size, self.scale = space.n, 1.0
         else:
             self.size = math.prod(space.shape) if self.conv is None else self.conv.size
-            self.scale = 1 / max(int(np.max(space.high)), 1) if _holds_bytes(space) else 1.0
+            self.scale = 1 / max(_byte_limit(space), 1) if space.dtype == np.uint8 else 1.0
 
     def expected(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, jnp.int32 if self.one_hot else default_float())
 
     def __call__(self, x: Array) -> Float[Array, " size"]:
         if self.one_hot:
+            if not is_traced(x) and not 0 <= int(x) < self.size:
+                raise ValueError(
+                    f"The observation {int(x)} is not in `Discrete({self.size})`, which starts at "
+                    "0. Convert one that comes straight from Gymnasium with `env.encode(obs)`."
+                )
             return jax.nn.one_hot(x, self.size, dtype=default_float())
         x = x * self.scale
         return x.ravel() if self.conv is None else self.conv(x)
 
 
-def _holds_bytes(space: Box) -> bool:
-    if space.dtype == np.uint8 and is_traced(space.high):
+def _byte_limit(space: Box) -> int:
+    limit = space._byte_limit if is_traced(space.high) else int(np.max(space.high))
+    if limit is None:
         raise TypeError(
             "The scale of a uint8 observation comes from its upper bound, which is traced here. "
-            "Build the space outside `jit`, or make it a property of the environment."
+            "Give the `Box` a plain number or a NumPy array as `high`."
         )
-    return space.dtype == np.uint8
+    return limit
 
 
 @final
@@ -63,6 +70,7 @@ class Encoder(eqx.Module):
     | `Discrete` | one-hot |
     | `Box` of shape `[height, width, channels]`, at least 3 by 3 | convolutions |
     | `Box` of up to 16 frames `[channels, height, width]`, at least 36 by 36 | convolutions |
+    | `Box` with a `layout` | as that says; frames and channels are all input channels |
     | any other `Box` | flattened |
 
     uint8 values are first divided by their upper bound. Dicts are read in the order of their

@@ -17,6 +17,7 @@ from ..core._spaces import Discrete, unmask
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays, select
 from ..core._types import (
+    SINCE_VERSION_2,
     Action,
     Coefficient,
     Count,
@@ -62,6 +63,8 @@ class TreeSearch(eqx.Module):
         puct: Whether to use PUCT, which needs more simulations to improve on its prior.
         num_samples: The branches of a node, for continuous actions.
         max_depth: If given, the most steps that the search looks ahead.
+        num_candidates: For Gumbel search, the most actions that are tried at the root. By default
+            all, as far as there is a simulation for each. Fewer are searched more deeply.
         value_scale: For Gumbel search, how much values count against the prior.
         exploration: For PUCT, how much the prior counts against values.
         noise: For PUCT when it explores, the share of Dirichlet noise in the root's prior.
@@ -77,6 +80,7 @@ class TreeSearch(eqx.Module):
     num_simulations: int = eqx.field(static=True)
     puct: bool = eqx.field(static=True)
     max_depth: int | None = eqx.field(static=True)
+    num_candidates: int | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -86,6 +90,7 @@ class TreeSearch(eqx.Module):
         puct: bool = False,
         num_samples: Count = 8,
         max_depth: Count | None = None,
+        num_candidates: Count | None = None,
         value_scale: Number = 0.1,
         exploration: Number = 1.25,
         noise: Number = 0.25,
@@ -99,6 +104,11 @@ class TreeSearch(eqx.Module):
             self._branches = SampledBins(Bounds(action_space, "TreeSearch"), count)
         self.num_simulations, self.puct = as_count(num_simulations, "num_simulations"), puct
         self.max_depth = None if max_depth is None else as_count(max_depth, "max_depth")
+        if puct and num_candidates is not None:
+            raise ValueError("PUCT may try every action: leave `num_candidates` or `puct` out.")
+        self.num_candidates = (
+            None if num_candidates is None else as_count(num_candidates, "num_candidates")
+        )
         self.value_scale = as_coefficient(value_scale, "value_scale")
         self.exploration = as_coefficient(exploration, "exploration")
         self.noise = as_coefficient(noise, "noise", high=1.0)
@@ -146,7 +156,7 @@ class TreeSearch(eqx.Module):
         # mctx wants a batch axis.
         root, illegal = jax.tree.map(lambda x: x[None], (root, illegal))
         with lenient():
-            found = self._policy(explore)(
+            found = self._policy(explore, len(prior))(
                 None, fused(search_key), root, tree.expand, invalid_actions=illegal
             )
             summary = found.search_tree.summary()
@@ -158,11 +168,10 @@ class TreeSearch(eqx.Module):
             value=jnp.sum(tried * summary.qvalues[0]) / tried.sum(),
         )
 
-    def _policy(self, explore: bool) -> Callable[..., Any]:
-        mctx, sizes = (
-            _mctx(),
-            {"num_simulations": self.num_simulations, "max_depth": self.max_depth},
-        )
+    def _policy(self, explore: bool, branches: int) -> Callable[..., Any]:
+        mctx, simulations = _mctx(), self.num_simulations
+        depth = min(self.max_depth or simulations, simulations)
+        sizes = {"num_simulations": simulations, "max_depth": depth}
         if self.puct:
             return functools.partial(
                 mctx.muzero_policy,
@@ -175,6 +184,7 @@ class TreeSearch(eqx.Module):
         return functools.partial(
             mctx.gumbel_muzero_policy,
             **sizes,
+            max_num_considered_actions=min(self.num_candidates or max(simulations, 16), branches),
             qtransform=functools.partial(values, value_scale=self.value_scale),
             gumbel_scale=float(explore),
         )

@@ -10,7 +10,7 @@ from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._types import Count, Key, Number
 from ..networks._q_network import QNetwork
-from ._assemble import Run, as_env, assemble
+from ._assemble import Default, Run, as_env, assemble
 
 
 def bootstrapped_dqn(
@@ -24,10 +24,10 @@ def bootstrapped_dqn(
     num_heads: Count = 10,
     prior_scale: Number = 5.0,
     mask_probability: Number = 0.5,
-    normalize: bool = False,
+    normalize: bool | str = False,
     prioritized: bool = False,
     capacity: Count = 50_000,
-    num_envs: Count = 8,
+    num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 160,
     updates_per_step: Count = 1,

@@ -7,7 +7,7 @@ from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._types import Count, Key, Number
 from ..networks._q_network import QNetwork
-from ._assemble import Run, as_env, assemble
+from ._assemble import Default, Run, as_env, assemble
 
 
 def dqn(
@@ -20,10 +20,10 @@ def dqn(
     target_period: Number = 50,
     epsilon: Schedule | None = None,
     dueling: bool = False,
-    normalize: bool = False,
+    normalize: bool | str = False,
     prioritized: bool = True,
     capacity: Count = 100_000,
-    num_envs: Count = 8,
+    num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,

@@ -8,7 +8,7 @@ from ..core._schedules import Schedule
 from ..core._types import Count, Key, Number
 from ..networks._latent import LatentDynamics, Prediction, Representation
 from ..planners._tree_search import TreeSearch
-from ._assemble import Run, as_env, assemble
+from ._assemble import Default, Run, as_env, assemble
 
 
 def muzero(
@@ -32,10 +32,10 @@ def muzero(
     entropy_weight: Number = 0.01,
     fresh_values: bool = True,
     reanalyze: Number = 0.0,
-    normalize: bool = True,
+    normalize: bool | str = True,
     prioritized: bool = False,
     capacity: Count = 20_000,
-    num_envs: Count = 16,
+    num_envs: Count = Default(16),
     batch_size: Count = 128,
     warmup_steps: Number = 2_000,
     updates_per_step: Count = 1,

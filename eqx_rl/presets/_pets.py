@@ -11,7 +11,7 @@ from ..core._spaces import Discrete
 from ..core._types import Count, Key, Number
 from ..planners._cem import CEM
 from ..planners._icem import iCEM
-from ._assemble import Run, as_env, assemble
+from ._assemble import Default, Run, as_env, assemble
 
 
 def pets(
@@ -30,7 +30,7 @@ def pets(
     num_particles: Count = 4,
     prioritized: bool = False,
     capacity: Count = 100_000,
-    num_envs: Count = 1,
+    num_envs: Count = Default(1),
     batch_size: Count = 64,
     warmup_steps: Number = 200,
     updates_per_step: Count = 4,

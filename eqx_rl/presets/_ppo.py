@@ -34,7 +34,7 @@ def ppo(
     entropy_weight: Schedule = 0.01,
     num_epochs: Count = 4,
     num_minibatches: Count = 8,
-    normalize: bool = True,
+    normalize: bool | str = True,
     num_envs: Count = 32,
     horizon: Count = 32,
     key: Key,

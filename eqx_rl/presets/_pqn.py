@@ -22,7 +22,7 @@ def pqn(
     epsilon: Schedule | None = None,
     num_epochs: Count = 4,
     num_minibatches: Count = 8,
-    normalize: bool = True,
+    normalize: bool | str = True,
     num_envs: Count = 32,
     horizon: Count = 32,
     key: Key,

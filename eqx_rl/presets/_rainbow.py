@@ -7,7 +7,7 @@ from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._types import Count, Key, Number
 from ..networks._q_network import QNetwork
-from ._assemble import Run, as_env, assemble
+from ._assemble import Default, Run, as_env, assemble
 
 
 def rainbow(
@@ -22,10 +22,10 @@ def rainbow(
     num_atoms: Count = 51,
     v_min: Number = -100.0,
     v_max: Number = 100.0,
-    normalize: bool = False,
+    normalize: bool | str = False,
     prioritized: bool = True,
     capacity: Count = 100_000,
-    num_envs: Count = 8,
+    num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,

@@ -8,7 +8,7 @@ from ..core._schedules import Schedule
 from ..core._types import Count, Key, Number
 from ..networks._actors import GaussianActor
 from ..networks._critics import CriticEnsemble
-from ._assemble import Run, as_env, assemble
+from ._assemble import Default, Run, as_env, assemble
 
 
 def sac(
@@ -26,10 +26,10 @@ def sac(
     pessimistic_actor: bool = True,
     dropout: Number = 0.0,
     layer_norm: bool = False,
-    normalize: bool = False,
+    normalize: bool | str = False,
     prioritized: bool = False,
     capacity: Count = 100_000,
-    num_envs: Count = 1,
+    num_envs: Count = Default(1),
     batch_size: Count = 256,
     warmup_steps: Number = 200,
     updates_per_step: Count = 1,

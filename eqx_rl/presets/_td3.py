@@ -8,7 +8,7 @@ from ..core._schedules import Schedule
 from ..core._types import Count, Key, Number
 from ..networks._actors import DeterministicActor
 from ..networks._critics import CriticEnsemble
-from ._assemble import Run, as_env, assemble
+from ._assemble import Default, Run, as_env, assemble
 
 
 def td3(
@@ -21,10 +21,10 @@ def td3(
     tau: Number = 0.005,
     actor_period: Number = 2,
     exploration_noise: Schedule = 0.1,
-    normalize: bool = False,
+    normalize: bool | str = False,
     prioritized: bool = False,
     capacity: Count = 100_000,
-    num_envs: Count = 1,
+    num_envs: Count = Default(1),
     batch_size: Count = 256,
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,

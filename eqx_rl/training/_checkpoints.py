@@ -1,8 +1,10 @@
 """The folder from which `train` resumes."""
 
+import contextlib
 import math
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias, final
 
@@ -12,12 +14,16 @@ from ..core._arguments import as_count
 from ..core._processes import from_each, is_first, together
 from ..core._types import Count
 from ._files import PathLike, as_path, save_with_notes
+from ._lock import locked
 from ._run import AbstractRun
 from ._tensors import UNFINISHED
 
 Notes: TypeAlias = dict[str, np.ndarray]
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 _DEFAULT_SECONDS = 300.0
+# By folder, the notes of a checkpoint that could not be written. With them, the run that the error
+# carried can go on in that folder.
+_UNWRITTEN: dict[Path, Notes] = {}
 
 
 @final
@@ -25,13 +31,14 @@ class Checkpoints:
     """Where and how often `train` saves its run and history, so that the same call resumes them.
 
     A call whose folder holds checkpoints goes on from the newest whole one, and returns what an
-    uninterrupted call would have. Give each call of `train` in a script a folder of its own.
+    uninterrupted call would have. Give each call of `train` in a script a folder of its own. A
+    folder of another experiment is refused, and so is one that another job is using.
 
     Args:
         folder: It is made if it is missing. Several processes must share it.
         every_steps: Save whenever the run's steps pass a multiple of this.
         every_seconds: Save this long after the last time. Without either, every 300 seconds.
-            There is always a checkpoint at the end, and at a Ctrl-C.
+            There is always a checkpoint at the end, at a Ctrl-C or SIGTERM, and at an error.
         keep: How many checkpoints to keep. Older ones are deleted once the newest is on disk.
     """
 
@@ -68,15 +75,24 @@ class Checkpoints:
             keep=self._keep,
         )
 
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Makes the folder, and keeps other jobs out of it."""
+        with contextlib.ExitStack() as stack:
+            with together("Opening the folder of checkpoints"):
+                try:
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    tempfile.TemporaryFile(dir=self.folder).close()
+                except OSError as error:
+                    error.add_note(f"Checkpoints cannot be written to {self.folder}: name another.")
+                    raise
+                if is_first():
+                    stack.enter_context(locked(self.folder))
+            yield
+
     def _prepare(self) -> list[Path]:
-        """The checkpoints in a folder that has been found fit to write to."""
+        """The checkpoints in a folder that is locked, which this clears of unfinished ones."""
         with together("Opening the folder of checkpoints"):
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=self.folder).close()
-            except OSError as error:
-                error.add_note(f"Checkpoints cannot be written to {self.folder}: name another.")
-                raise
             for draft in self.folder.glob(f".step-*{UNFINISHED}") if is_first() else ():
                 draft.unlink()
         files = self._files()
@@ -87,9 +103,14 @@ class Checkpoints:
             )
         return files
 
+    def _unwritten(self) -> Notes | None:
+        return _UNWRITTEN.get(self.folder.resolve())
+
     def _write(self, run: AbstractRun, notes: Notes) -> None:
         path = self.folder / f"step-{run.steps.max():012d}.safetensors"
+        _UNWRITTEN[self.folder.resolve()] = notes
         save_with_notes(path, run, notes)
+        del _UNWRITTEN[self.folder.resolve()]
         with together("Deleting old checkpoints"):
             for old in self._files()[self._keep :] if is_first() else ():
                 old.unlink(missing_ok=True)

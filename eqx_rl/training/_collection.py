@@ -9,7 +9,7 @@ import jax.random as jr
 from jaxtyping import Array
 
 from ..core._data import Transition
-from ..core._env import AbstractEnv, agent_axes, check_is_env
+from ..core._env import AbstractEnv, agent_axes, check_is_env, checked_reset
 from ..core._policy import AbstractPolicy
 from ..core._random import split
 from ..core._rollout import Carry, begin, rollout, track_returns
@@ -19,7 +19,7 @@ from ..core._types import Key, default_float
 def world_shape(env: Any) -> tuple[int, ...]:
     """`(agents,)` for an environment that several agents share, and otherwise `()`."""
     check_is_env(env)
-    return agent_axes(env, eqx.filter_eval_shape(env.reset, key=jr.key(0))[1])
+    return agent_axes(env, eqx.filter_eval_shape(checked_reset, env, jr.key(0))[1])
 
 
 @eqx.filter_jit
@@ -47,8 +47,10 @@ def collect(
     return jax.vmap(one, out_axes=(1, 0))(carries, split(key, num_envs))
 
 
-def count_episodes(running: Array, transitions: Transition) -> tuple[Array, Array, Array]:
-    """The new `running` returns, how many episodes ended, and the sum of their returns."""
-    running, ended = jax.vmap(track_returns, (0, 1))(running, transitions)
+def count_episodes(
+    running: Array, error: Array, transitions: Transition
+) -> tuple[tuple[Array, Array], Array, Array]:
+    """The new returns so far with their errors, how many episodes ended, and their total return."""
+    pair, ended = jax.vmap(track_returns, (0, 0, 1))(running, error, transitions)
     episodes = jnp.sum(transitions.terminated | transitions.truncated, dtype=jnp.int32)
-    return running, episodes, ended.sum((0, 1)).mean()
+    return pair, episodes, ended.sum((0, 1)).mean()

@@ -1,7 +1,10 @@
 """Compiling long loops of small kernels with the options of XLA that suit them."""
 
 import functools
+import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -28,8 +31,16 @@ def tuned_jit(f: Callable[..., Tree], donate: Any = "none") -> Callable[..., Tre
     """`eqx.filter_jit` for an outermost call. It starts JAX's backend, so it is no decorator."""
     options: dict[str, Any] = {}
     for group in filter(_are_accepted, _OPTIONS.get(jax.default_backend(), [])):
-        options |= group
+        options |= {name: x for name, x in group.items() if name not in _users_flags()}
     return eqx.filter_jit(f, donate=donate, compiler_options=options or None)  # pyright: ignore
+
+
+def _users_flags() -> set[str]:
+    """The options in `XLA_FLAGS`, which ours would override. It may name a file of them."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    if flags and not flags.startswith("-") and Path(flags).is_file():
+        flags = Path(flags).read_text()
+    return set(re.findall(r"--(\w+)", flags))
 
 
 def _are_accepted(options: dict[str, Any]) -> bool:

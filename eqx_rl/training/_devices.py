@@ -15,13 +15,15 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from ..core._arguments import as_count
+from ..core._arguments import as_count, canonical
+from ..core._memory import tree_bytes
 from ..core._processes import is_alone, to_host
-from ..core._tree import is_key, map_arrays, select
+from ..core._storage import Deferred, is_storage
+from ..core._tree import is_key, map_arrays, replace, select
 from ..core._types import Count, Tree
 
 _MEMBERS = PartitionSpec("members")
-_LARGE_BYTES = 2**20
+LARGE_BYTES = 2**20
 
 
 def use_cpu_cores(n: Count | None = None) -> None:
@@ -75,6 +77,10 @@ class Layout:
     @property
     def padded_shape(self) -> tuple[int, ...]:
         return (self.members + -self.members % len(self.devices),) if self.shape else ()
+
+    @property
+    def keeps_shape(self) -> bool:
+        return self.padded_shape == self.shape
 
     @property
     def share(self) -> int:
@@ -139,11 +145,11 @@ class Layout:
         shape = (*self.padded_shape, *array.shape[len(self.shape) :])
         sharding = self.sharding
         if not isinstance(array, jax.Array):
-            array, consume = jnp.array(array), True
+            array, consume = jnp.array(canonical(array)), True
         if array.shape == shape and not array.weak_type and _lies_on(array, sharding):
             return array if consume else jnp.copy(array)
         # Most of a new run is an empty buffer, which need not exist twice even for a moment.
-        if array.nbytes >= _LARGE_BYTES and _is_blank(array):
+        if is_large_and_blank(array):
             if consume:
                 array.delete()
             return jnp.zeros(shape, array.dtype, device=sharding)
@@ -168,7 +174,7 @@ class Layout:
 
     def restore(self, tree: Tree, *, consume: bool) -> Tree:
         """A placed `tree` with its own member axes again. Its arrays may be those of `tree`."""
-        if self.padded_shape == self.shape:
+        if self.keeps_shape:
             return tree
 
         def restore(array: Any) -> Array:
@@ -181,16 +187,35 @@ class Layout:
 
         return map_arrays(restore, tree)
 
+    def restore_on_demand(self, tree: Tree) -> Tree:
+        """`restore`, except that a buffer's large arrays are copied only if they are read."""
+        restore = functools.partial(self.restore, consume=False)
+        if self.keeps_shape or not is_alone():  # Reading in one process alone would hang.
+            return restore(tree)
+
+        def defer(field: Any) -> Any:
+            if tree_bytes(field) < LARGE_BYTES:
+                return restore(field)
+            return Deferred(restore, jax.tree.map(lambda x: x, field))
+
+        def visit(node: Any) -> Any:
+            if not is_storage(node):
+                return restore(node)
+            return replace(node, **{name: defer(x) for name, x in vars(node).items()})
+
+        return jax.tree.map(visit, tree, is_leaf=is_storage)
+
     def to_host(self, array: Any) -> np.ndarray:
         """One placed array in NumPy, with the population's own member axes."""
         host = to_host(array)
         return host[: self.members].reshape(self.shape + host.shape[1:]) if self.shape else host
 
     def pad(self, array: np.ndarray) -> np.ndarray:
-        """The inverse of `to_host`, for one number a member."""
+        """The inverse of `to_host`."""
         if not self.shape:
             return array
-        return np.pad(array.ravel(), (0, self.padded_shape[0] - self.members), "edge")
+        rows = np.minimum(np.arange(self.padded_shape[0]), self.members - 1)
+        return array.reshape(self.members, *array.shape[len(self.shape) :])[rows]
 
 
 def _at_once(f: Callable[..., Tree], own: Tree, shared: Tree) -> Tree:
@@ -226,9 +251,10 @@ def _lies_on(array: Array, sharding: NamedSharding | None) -> bool:
     return not array.committed if sharding is None else array.sharding == sharding
 
 
-def _is_blank(array: Array) -> bool:
-    """Whether every bit is 0. On a CPU the NumPy array is a view, so this allocates nothing."""
-    on_cpu = all(device.platform == "cpu" for device in array.devices())
-    if on_cpu and len(array.devices()) == 1:
-        return not np.asarray(array).reshape(-1).view(np.uint8).any()
+def is_large_and_blank(array: Array | np.ndarray) -> bool:
+    """Blank means that every bit is 0. On a CPU NumPy takes a view, so this allocates nothing."""
+    if array.nbytes < LARGE_BYTES:
+        return False
+    if isinstance(array, np.ndarray) or [x.platform for x in array.devices()] == ["cpu"]:
+        return not np.ascontiguousarray(array).reshape(-1).view(np.uint8).any()
     return not jnp.any((array != 0) | jnp.signbit(array))

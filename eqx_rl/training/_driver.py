@@ -4,27 +4,29 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
-import equinox as eqx
+import jax
 import numpy as np
 
 from ..core._counter import Counter
-from ..core._processes import from_each, in_any, is_alone, together
+from ..core._processes import from_each, in_any, is_alone, to_host, together
 from ..core._tree import replace
+from ._callbacks import AbstractLogger, Callback, asks_to_stop
 from ._checkpoints import Checkpoints
 from ._engine import AbstractEngine, Engine
 from ._evaluate import mean_scores
 from ._gymnasium_run import GymnasiumRun
 from ._history import History, Recorder, columns_of
 from ._host_engine import HostEngine
-from ._interrupt import deferred_interrupt
+from ._identity import Identity
+from ._interrupt import Interrupts
 from ._pbt import PBT
 from ._progress import Progress
-from ._resume import Course, position, resume, sums_of
+from ._resume import CheckpointNotes, Resumption, position
 from ._run import AbstractRun
+from ._span import Span, fingerprints, telling_arrays
 
-Callback: TypeAlias = Callable[[Any, History], Any]
 _NOTE = "The run and history so far are this exception's `run` and `history`."
 
 
@@ -55,11 +57,14 @@ class Driver:
         records = min(options.records, self._iterations)
         marks = {self._iterations * (i + 1) // records for i in range(records)}
         self._marks = sorted(marks.union(self._rounds()))
+        # The last iterations of warm-up. A chunk that was sized there could last minutes after.
+        self._slower = np.unique((run._warmup_steps() - self._start - 1) // self._stride)
         self._resumed = self._recorded = self._saved = 0
         self._chunk, self._saved_at = 1, time.monotonic()
-        self._started = self._interrupted = False
-        self._course, self._parent = Course({}), None
-        self._pressed: list[bool] = []
+        self._started = self._interrupted = self._partial = False
+        self._parent: np.ndarray | None = None
+        self._infinities: np.ndarray | None = None  # How many each agent began with.
+        self._interrupts = Interrupts()
         self._result: tuple[AbstractRun, History] | None = None
         if np.ptp(from_each(self._iterations, len(self._marks), self._start.size), axis=0).any():
             raise ValueError("All processes must give `train` the same run, `steps` and `records`.")
@@ -68,56 +73,76 @@ class Driver:
         self, progress: bool, warn: Callable[[History], None], label: str = "training"
     ) -> tuple[AbstractRun, History]:
         """Trains. An exception carries the run so far, also one that `warn` raises."""
-        bar = Progress(self._iterations * self._stride, label, show=progress)
-        try:
-            self._until_interrupted(bar)
-            trained, history = self._finish()
-            warn(history)
-        except Exception as error:
-            if self._whole:
+        checkpoints = self._options.checkpoints
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(checkpoints._locked() if checkpoints else contextlib.nullcontext())
+            bar = Progress(self._iterations * self._stride, label, show=progress)
+            stack.callback(bar.close)
+            stack.enter_context(self._interrupts.listening())
+            try:
+                self._until_interrupted(bar)
                 trained, history = self._finish()
-                vars(error).update(run=trained, history=history)
-                error.add_note(_NOTE)
-            raise
-        finally:
-            bar.close()
+                warn(history)
+            except Exception as error:
+                if self._whole:
+                    self._rescue(error)
+                raise
         return trained, history
 
     def _until_interrupted(self, bar: Progress) -> None:
-        # Several processes must stop at the same point, so they put Ctrl-C off until they meet.
-        interrupts = contextlib.nullcontext([]) if is_alone() else deferred_interrupt()
+        # Several processes must stop at the same point, so they put a signal off until they meet.
         try:
-            with interrupts as self._pressed:
+            with contextlib.nullcontext() if is_alone() else self._interrupts.deferred():
                 self._begin()
                 self._loop(bar)
                 self._save()
         except KeyboardInterrupt:
             if not self._whole:
                 raise
-            self._interrupted = True
+            self._interrupted, self._interrupts.pending = True, False
             with contextlib.suppress(KeyboardInterrupt):
                 self._save()
+            with contextlib.suppress(KeyboardInterrupt):
+                self._record_the_rest()
+                self._call(self._options.callbacks if self._partial else self._loggers)
+
+    def _rescue(self, error: Exception) -> None:
+        """Saves and logs the work so far, and hands it to `error`, which nothing here may hide."""
+        steps = [self._save, self._record_the_rest]
+        steps += [lambda logger=logger: self._call([logger]) for logger in self._loggers]
+        for step in steps if self._result is None else ():
+            try:
+                step()
+            except Exception as later:
+                if str(later) != str(error):
+                    error.add_note(f"Saving the work so far failed too: {later!r}")
+        trained, history = self._finish()
+        vars(error).update(run=trained, history=history)
+        error.add_note(_NOTE)
 
     def _begin(self) -> None:
-        run, options = self._given, self._options
+        run, options, shape = self._given, self._options, self._start.shape
         extras = self._extra_columns()
-        with deferred_interrupt():
+        with self._interrupts.deferred():
+            fingerprint = fingerprints(jax.tree.map(to_host, telling_arrays(run)), shape)
+            self._notes = CheckpointNotes({"steps": self._start, "fingerprint": fingerprint})
             if options.checkpoints is not None:
-                last = self._start + self._iterations * self._stride
-                run, self._course = resume(
-                    options.checkpoints, run, np.asarray(last), extras, donate=options.donate
-                )
+                self._identity = Identity.of(run, options.pbt, options.evaluate)
+                last = np.asarray(self._start + self._iterations * self._stride)
+                run, self._notes = Resumption(
+                    run, self._identity, self._notes.start, last, extras, options.donate
+                ).resume(options.checkpoints)
                 self._resumed = self._saved = self._iteration_of(run.steps)
             kind: Any = HostEngine if isinstance(run, GymnasiumRun) else Engine
             consume = options.donate or run is not self._given
             self._engine: AbstractEngine = kind(run, donate=options.donate, consume=consume)
-            metrics, earlier = self._engine.metrics, self._course.history
-            self._recorder = Recorder(self._start.shape, metrics, extras, len(self._marks), earlier)
-            self._parent = self._course.pending.get("parent")
-            if earlier:
-                self._engine.restart_report(self._course.report(self._engine.report()[0]))
-                if earlier["steps"].size:
-                    self._recorded = self._iteration_of(earlier["steps"][..., -1])
+            totals, earlier = self._engine.totals, self._notes.history
+            self._recorder = Recorder(shape, totals.metrics, extras, len(self._marks), earlier)
+            self._engine.totals = totals.restarted(self._notes.pending)
+            self._parent = self._notes.pending.get("parent")
+            if earlier and earlier["steps"].size:
+                # Totals from before this call wait for its first record, if it makes one.
+                self._recorded = max(self._iteration_of(earlier["steps"][..., -1]), 0)
             self._started = True
 
     def _extra_columns(self) -> dict[str, Any]:
@@ -127,8 +152,10 @@ class Driver:
         return columns
 
     def _loop(self, bar: Progress) -> None:
-        with deferred_interrupt():
+        with self._interrupts.deferred():
             self._engine.advance(0)
+            diverged = self._notes.pending.get("diverged", False)
+            self._infinities = np.where(diverged, np.nan, self._engine.infinities())
         bar.compiled(self._done * self._stride)
         self._saved_at, is_due = time.monotonic(), False
         # A run that resumes at a record shows it to the callbacks, which may not have seen it.
@@ -141,25 +168,29 @@ class Driver:
             self._record(evaluate=self._options.evaluate)
             if is_due:  # After the record, so that resuming need not evaluate again.
                 self._save()
-            history = self._recorder.history()
-            bar.show(history)
-            if self._should_stop(history):
+            bar.show(self._recorder.history())
+            if self._call(self._options.callbacks):
                 return
 
     def _advance(self, mark: int) -> bool:
         """Makes one chunk towards `mark`, and says whether a checkpoint is then due."""
         checkpoints = self._options.checkpoints
         due = self._passing(checkpoints._steps, self._done) if checkpoints else self._iterations
-        count = min(self._chunk, mark - self._done, due - self._done)
+        slower = self._slower[self._slower > self._done].min(initial=mark)
+        self._chunk = 1 if self._done in self._slower else self._chunk
+        count = min(self._chunk, min(int(slower), due) - self._done)
         change = self._pbt_round()
-        with deferred_interrupt():  # A round and its first chunk go together, or it would repeat.
+        with (
+            self._interrupts.deferred()
+        ):  # A round and its first chunk go together, or it would repeat.
             if change is not None:
-                assert isinstance(self._engine, Engine)
+                assert isinstance(self._engine, Engine) and self._infinities is not None
                 self._parent = self._engine.change(change)
+                self._infinities = np.take_along_axis(self._infinities, self._parent, -1)
             began = time.perf_counter()
             self._engine.advance(count)
         seconds, unsaved = time.perf_counter() - began, time.monotonic() - self._saved_at
-        seconds, unsaved, pressed = from_each(seconds, unsaved, len(self._pressed)).max(0)
+        seconds, unsaved, pressed = from_each(seconds, unsaved, self._interrupts.pending).max(0)
         if pressed:
             raise KeyboardInterrupt
         fitting = count * self._engine.chunk_seconds / max(seconds, 1e-6)
@@ -185,7 +216,7 @@ class Driver:
         if pbt is None or not steps or self._passing(pbt.every_steps, self._done - 1) != self._done:
             return None
         with together("Scoring for PBT"):
-            return pbt._round(self._run(), steps)
+            return pbt._round(self._run(), steps, self._diverged())
 
     def _record(self, evaluate: Callable[[Any], Any] | None) -> None:
         """Records the iterations since the last record, if there were any."""
@@ -196,48 +227,73 @@ class Driver:
             with together("`evaluate`"):
                 scores = evaluate(self._run())
                 extras["evaluation"] = mean_scores(scores, self._start.shape, "evaluate")
-        with deferred_interrupt():
+        with self._interrupts.deferred():
             extras |= self._pbt_columns()
-            self._recorder.record(self._made, *self._engine.report(), extras)
-            self._engine.restart_report()
+            totals = self._engine.totals
+            self._recorder.record(self._made, totals.sums(), self._diverged(), extras)
+            self._engine.totals = totals.restarted({})
             self._recorded, self._parent = self._done, None
+
+    def _record_the_rest(self) -> None:
+        """Ends the history with what has happened since the last record, unevaluated."""
+        self._partial |= self._done > self._recorded
+        self._record(evaluate=None)
+
+    def _diverged(self) -> np.ndarray:
+        allowed = np.inf if self._infinities is None else self._infinities
+        return np.asarray(~(self._engine.infinities() <= allowed))
 
     def _pbt_columns(self) -> dict[str, np.ndarray]:
         pbt, engine, shape = self._options.pbt, self._engine, self._start.shape
         if pbt is None:
             return {}
-        assert isinstance(engine, Engine)
         parent = np.indices(shape)[-1] if self._parent is None else self._parent
         values = {f"settings.{name}": engine.read(get) for name, get in pbt._getters().items()}
         means = {name: x.reshape(*shape, -1).mean(-1) for name, x in values.items()}
         return means | {"parent": parent}
 
-    def _should_stop(self, history: History) -> bool:
-        if not self._options.callbacks:
+    def _call(self, callbacks: list[Callback]) -> bool:
+        """Shows `callbacks` the run and the history so far, and says whether any asks to stop."""
+        if not callbacks:
             return False
-        run = self._run(lasting=True)
+        needs_run = not all(isinstance(callback, AbstractLogger) for callback in callbacks)
+        history, run = self._history(), self._run(lasting=True) if needs_run else None
         with together("A callback"):
-            answers = [callback(run, history) for callback in self._options.callbacks]
-        return in_any(any(map(_is_true, answers)))
+            answers = [callback(run, history) for callback in callbacks]
+            stop = any(list(map(asks_to_stop, answers)))
+        return in_any(stop)
+
+    def _history(self) -> History:
+        start, end = self._notes.start, self._engine.read(telling_arrays)
+        first = start.get("fingerprint", np.zeros_like(self._start))
+        span = Span(start["steps"], first, fingerprints(end, self._start.shape), self._partial)
+        return self._recorder.history(interrupted=self._interrupted, span=span)
 
     def _save(self) -> None:
         """Writes a checkpoint, if there have been iterations since the last one."""
-        if self._options.checkpoints is None or self._done == self._saved:
+        options = self._options
+        if options.checkpoints is None or self._done == self._saved or self._partial:
             return
-        with deferred_interrupt():
-            run, pending = self._run(), sums_of(self._engine.report()[0])
+        with self._interrupts.deferred():
+            run, pending = self._run(), self._engine.totals.to_notes()
+            pending |= {"diverged": self._diverged()}
             pending |= {} if self._parent is None else {"parent": self._parent}
             history = columns_of(self._recorder.history())
-            course = Course(self._course.start, position(run), history, pending)
-            self._options.checkpoints._write(run, course.to_notes())
-            self._saved, self._saved_at = self._done, time.monotonic()
+            notes = dataclasses.replace(
+                self._notes, now=position(run), history=history, pending=pending
+            )
+            if (experiment := notes.experiment()) is not None:
+                now = Identity.of(run, options.pbt, options.evaluate, arrays=False)
+                notes = notes.of_experiment(experiment.without_state(self._identity, now))
+            options.checkpoints._write(run, notes.to_flat())
+            self._notes, self._saved, self._saved_at = notes, self._done, time.monotonic()
 
     def _finish(self) -> tuple[AbstractRun, History]:
         if self._result is None:
-            # A Ctrl-C this late has nothing left to stop.
-            with contextlib.suppress(KeyboardInterrupt), deferred_interrupt():
-                self._record(evaluate=None)
-                history = self._recorder.history(interrupted=self._interrupted)
+            # A signal this late has nothing left to stop.
+            with contextlib.suppress(KeyboardInterrupt), self._interrupts.deferred():
+                self._record_the_rest()
+                history = self._history()
                 self._result = self._run(last=True), history
         if self._result is None:
             raise KeyboardInterrupt
@@ -246,6 +302,10 @@ class Driver:
     def _run(self, **how: bool) -> AbstractRun:
         """The run so far. One that stops early is not owed the rest of its steps."""
         return replace(self._engine.run(**how), _asked=Counter(np.minimum(self._goal, self._made)))
+
+    @property
+    def _loggers(self) -> list[Callback]:
+        return [x for x in self._options.callbacks if isinstance(x, AbstractLogger)]
 
     @property
     def _whole(self) -> bool:
@@ -262,8 +322,3 @@ class Driver:
 
     def _iteration_of(self, steps: np.ndarray) -> int:
         return int(np.max(steps - self._start)) // self._stride
-
-
-def _is_true(answer: Any) -> bool:
-    is_scalar = isinstance(answer, bool) or (eqx.is_array(answer) and answer.shape == ())
-    return is_scalar and np.asarray(answer).dtype == bool and bool(answer)

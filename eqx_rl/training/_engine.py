@@ -1,6 +1,8 @@
 """Advancing a run on the devices, a chunk of iterations at a time."""
 
 import abc
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, final
 
@@ -10,34 +12,38 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..core._memory import check_fits, tree_bytes
+from ..core._divergence import count_infinities
+from ..core._memory import accelerator_bytes, check_fits, tree_bytes
 from ..core._processes import is_global, to_host, to_local, tree_to_host
-from ..core._tree import copy, has_nan, loop, map_arrays
+from ..core._tree import loop, map_arrays
 from ..core._types import Tree
 from ._compile import tuned_jit
 from ._devices import Layout
+from ._loan import Loan
 from ._run import AbstractRun, Report
+from ._totals import Totals, add_report
 
 _CACHE_BYTES, _COPY_BYTES = 2**20, 2**26
 _CHUNK_SECONDS, _BYTES_PER_CHUNK_SECOND = 0.5, 2**28
+_LONGEST_CHUNK_SECONDS = 10.0  # Schedulers commonly kill a job 30 seconds after their SIGTERM.
 
 
 def advance(
-    run: Any, report: Report, count: Any, layout: Layout, block: int, lockstep: bool
+    run: Any, totals: Array, count: Any, layout: Layout, block: int, lockstep: bool
 ) -> Tree:
     """`count` iterations of a placed run. The count is an array, so one program serves for all."""
 
-    def iterate(carry: tuple[Any, Report]) -> tuple[AbstractRun, Report]:
+    def iterate(carry: tuple[Any, Array]) -> tuple[AbstractRun, Array]:
         run, report = _step(carry[0], lockstep)
-        return run, jax.tree.map(jnp.add, carry[1], report)
+        return run, add_report(carry[1], report)
 
-    def chunk(carry: tuple[AbstractRun, Report, Array], count: Array) -> Tree:
-        run, report = loop(count, iterate, carry[:2])
-        return eqx.filter(run, eqx.is_array), report, has_nan(run.agent)
+    def chunk(carry: tuple[AbstractRun, Array, Array], count: Array) -> Tree:
+        run, totals = loop(count, iterate, carry[:2])
+        return eqx.filter(run, eqx.is_array), totals, count_infinities(run.agent)
 
-    carry = run, report, jnp.zeros(layout.padded_shape, bool)
-    arrays, report, nan = layout.update(chunk, carry, count, block=block)
-    return eqx.combine(arrays, run), report, nan
+    carry = run, totals, jnp.zeros(layout.padded_shape, jnp.float32)
+    arrays, totals, infinities = layout.update(chunk, carry, count, block=block)
+    return eqx.combine(arrays, run), totals, infinities
 
 
 def _block_size(run: AbstractRun, layout: Layout) -> int:
@@ -70,13 +76,13 @@ class AbstractEngine(abc.ABC):
     Attributes:
         iterations: How many have been made.
         whole: False while the run has been donated to a call that has not returned.
-        metrics: The names of the scalars that the agent reports.
+        totals: The sums of the reports of the iterations. The driver resets them.
         chunk_seconds: How long one call of `advance` should last.
     """
 
     iterations: int = 0
     whole: bool = True
-    metrics: list[str]
+    totals: Totals
     chunk_seconds: float = _CHUNK_SECONDS
 
     @abc.abstractmethod
@@ -84,12 +90,12 @@ class AbstractEngine(abc.ABC):
         """Makes further iterations. 0 of them compiles."""
 
     @abc.abstractmethod
-    def report(self) -> tuple[Report, np.ndarray]:
-        """The report on all iterations since `restart_report`, and which agents hold a NaN."""
+    def infinities(self) -> np.ndarray:
+        """`count_infinities` of each member's agent, after a call of `advance`."""
 
     @abc.abstractmethod
-    def restart_report(self, report: Report | None = None) -> None:
-        """Begins the next report, from nothing or from one that `report` gave."""
+    def read(self, where: Callable[[Any], Tree]) -> Tree:
+        """The arrays `where(run)` in NumPy, without the cost of putting the whole run together."""
 
     @abc.abstractmethod
     def run(self, *, last: bool = False, lasting: bool = False) -> AbstractRun:
@@ -99,9 +105,15 @@ class AbstractEngine(abc.ABC):
         """
 
 
-def check_copy_fits(run: AbstractRun) -> None:
+def check_copy_fits(run: AbstractRun, devices: int = 1) -> None:
+    """Checks the device that holds most of `run`, and that gets its share of a copy."""
+    needed = 2 * tree_bytes(run)
+    if accelerator_bytes() is not None:
+        arrays = [x for x in jax.tree.leaves(run) if isinstance(x, jax.Array)]
+        held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+        needed = held + tree_bytes(run) // devices
     check_fits(
-        2 * tree_bytes(run),
+        needed,
         "The run, and the copy that keeps it usable,",
         "pass `donate=True`, or lower the buffer's `capacity`",
     )
@@ -117,18 +129,17 @@ class Engine(AbstractEngine):
     def __init__(self, run: AbstractRun, *, donate: bool, consume: bool):
         self._layout = layout = Layout.of(run.population_shape)
         self._block, self._lockstep = _block_size(run, layout), _in_lockstep(run)
-        self._donate, self._lent = donate, False
+        self._donate, self._loan = donate, Loan()
         if self._block < layout.share:  # A chunk must be long enough to pay for its copying.
             seconds = tree_bytes(run) / len(layout.devices) / _BYTES_PER_CHUNK_SECOND
-            self.chunk_seconds = max(seconds, _CHUNK_SECONDS)
+            self.chunk_seconds = min(max(seconds, _CHUNK_SECONDS), _LONGEST_CHUNK_SECONDS)
         if not consume:
-            check_copy_fits(run)
+            check_copy_fits(run, len(layout.devices))
         # Tracing first brings out any error before a donated run has been touched.
         placed = jax.tree.map(self._placed_shape, run)
         shapes = eqx.filter_eval_shape(_report, placed, layout, self._lockstep)
-        self.metrics = list(shapes.metrics)
-        self._nothing = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        self._report, self._has_nan = self._nothing, np.zeros(layout.padded_shape, bool)
+        self.totals = Totals.zeros(layout.shape, shapes.metrics)
+        self._infinities = np.zeros(layout.shape, np.float32)
         self._run = layout.place(run, consume=consume)
 
     def _placed_shape(self, leaf: Any) -> Any:
@@ -139,17 +150,18 @@ class Engine(AbstractEngine):
 
     def _donated(self) -> AbstractRun:
         """The placed run, for a call that updates it in place."""
-        if self._lent:
-            self._run, self._lent = copy(self._run), False
+        self._run = self._loan.take_back(self._run)
         self.whole = False
         return self._run
 
     def advance(self, iterations: int) -> None:
-        count = np.asarray(iterations, np.int32)
+        count, layout = np.asarray(iterations, np.int32), self._layout
+        totals = layout.pad(self.totals.array)
         self._run, *results = tuned_jit(advance, donate="all")(
-            self._donated(), self._report, count, self._layout, self._block, self._lockstep
+            self._donated(), totals, count, layout, self._block, self._lockstep
         )
-        self._report, self._has_nan = tree_to_host(results)
+        totals, self._infinities = map(layout.to_host, tree_to_host(results))
+        self.totals = dataclasses.replace(self.totals, array=totals)
         self.iterations, self.whole = self.iterations + iterations, True
 
     def change(self, f: Callable[[Any, Layout], tuple[Any, Any]]) -> np.ndarray:
@@ -158,19 +170,17 @@ class Engine(AbstractEngine):
         self._lockstep, self.whole = _in_lockstep(self._run), True
         return to_host(result)
 
-    def read(self, where: Callable[[Any], Any]) -> np.ndarray:
-        """The array `where(run)`, without the cost of putting the whole run together."""
-        return self._layout.to_host(where(self._run))
+    def infinities(self) -> np.ndarray:
+        return self._infinities
 
-    def report(self) -> tuple[Report, np.ndarray]:
-        return jax.tree.map(self._layout.to_host, (self._report, self._has_nan))
-
-    def restart_report(self, report: Report | None = None) -> None:
-        self._report = self._nothing if report is None else jax.tree.map(self._layout.pad, report)
+    def read(self, where: Callable[[Any], Tree]) -> Tree:
+        return jax.tree.map(self._layout.to_host, where(self._run))
 
     def run(self, *, last: bool = False, lasting: bool = False) -> AbstractRun:
-        self._lent |= lasting and not self._donate
-        return self._layout.restore(self._run, consume=last)
+        if last:
+            return self._layout.restore(self._run, consume=not self._loan.is_kept())
+        run = self._loan.lend(self._run) if lasting and not self._donate else self._run
+        return self._layout.restore_on_demand(run)
 
 
 def _in_lockstep(run: AbstractRun) -> bool:

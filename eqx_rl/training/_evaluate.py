@@ -11,20 +11,25 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
-from ..core._env import AbstractEnv, agent_axes, check_is_env
+from ..core._counter import Counter
+from ..core._divergence import has_diverged
+from ..core._env import AbstractEnv, agent_axes, check_is_env, may_be_population
 from ..core._policy import AbstractPolicy, as_policy
 from ..core._population import check_population, member
 from ..core._processes import to_host, to_local
 from ..core._random import split
 from ..core._rollout import begin, take_step
 from ..core._structure import describe
+from ..core._sums import compensated_add
 from ..core._tracing import is_traced, known_values
-from ..core._tree import any_member, has_nan, map_arrays, scan
+from ..core._tree import any_member, map_arrays, scan, select
 from ..core._types import Count, Flag, Key, default_float
 from ..envs._gymnasium import GymnasiumEnv, adapt
 from ._compile import tuned_jit
 from ._devices import Layout
 from ._host_collector import play_on_host
+
+_has_diverged = eqx.filter_jit(has_diverged)
 
 
 def evaluate(
@@ -40,15 +45,14 @@ def evaluate(
 
     Every member gets the same episode keys, so differences between members are their own. A
     `Team` is one member, and its returns have a last axis for its agents. Under `jax.distributed`
-    all processes call it, and each gets all the returns.
+    all processes call it, and each gets all the returns. A member that has diverged scores NaN.
 
     Args:
         policy: A policy or a callable, or a population of agents.
         env: An `AbstractEnv` or a Gymnasium environment. The latter is reset.
         episodes: How many episodes each member plays.
         key: Split into one key for each episode.
-        max_steps: An episode that lasts longer is an error. Under `jit`, and for a member that has
-            diverged, it is a return of NaN instead.
+        max_steps: An episode that lasts longer is an error; under `jit`, a return of NaN.
         env_per_member: Whether `env` has the member axes of `policy`, as `runs.env` does, so that
             each member plays in its own.
     """
@@ -56,8 +60,14 @@ def evaluate(
     shape, env = policy.population_shape, adapt(env)
     episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
     if isinstance(env, GymnasiumEnv):
+        if env_per_member:
+            raise ValueError("Members share a Gymnasium environment: leave `env_per_member` out.")
         members = [member(policy, i) if shape else policy for i in np.ndindex(shape)]
-        results = [play_on_host(one, env, episodes, key, max_steps) for one in members]
+        unplayed = np.full(episodes, np.nan), np.ones(episodes, bool)
+        results = [
+            unplayed if _has_diverged(one) else play_on_host(one, env, episodes, key, max_steps)
+            for one in members
+        ]
         returns, ended = (jnp.array(np.stack(x)).reshape(*shape, -1) for x in zip(*results))
     else:
         returns, ended = _play_in_jax(policy, env, split(key, episodes), max_steps, env_per_member)
@@ -85,6 +95,12 @@ def _play_in_jax(
 ) -> Any:
     check_is_env(env)
     shape = policy.population_shape
+    if not env_per_member and may_be_population(env, shape):
+        raise ValueError(
+            f"Every array of `env` starts with the member axes {shape}, so this is a population of "
+            "environments, as `runs.env` is: pass `env_per_member=True`. If it is one environment "
+            "after all, pass it straight from its constructor, or `rl.stack` a copy per member."
+        )
     own, shared = ((policy, env), None) if env_per_member else ((policy, None), env)
     check_population(policy, shape, "policy")
     check_population(own[1], shape, "env")
@@ -116,15 +132,15 @@ def _play(policy: AbstractPolicy, env: AbstractEnv, key: Key, max_steps: int) ->
     play = functools.partial(take_step, policy, env, explore=False, restart=False)
 
     def step(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        i, carry, total, ended = loop
-        carry, steps = scan(play, carry, 1, key=jr.fold_in(key, i))
-        total = jnp.where(ended, total, total + steps.reward[0])
-        return i + 1, carry, total, ended | steps.terminated[0] | steps.truncated[0]
+        count, carry, total, ended = loop
+        carry, steps = scan(play, carry, 1, key=jr.fold_in(key, count.words[0]))
+        total = select(ended, total, compensated_add(total[0], total[1], steps.reward[0]))
+        return count.add(1), carry, total, ended | steps.terminated[0] | steps.truncated[0]
 
-    total = jnp.zeros(agent_axes(env, carry.obs), default_float())
-    *_, total, ended = jax.lax.while_loop(
-        lambda loop: (loop[0] < max_steps) & any_member(~loop[3]),
+    zero, diverged = jnp.zeros(agent_axes(env, carry.obs), default_float()), has_diverged(policy)
+    *_, (total, _), ended = jax.lax.while_loop(
+        lambda loop: (loop[0].words != Counter(max_steps).words).any() & any_member(~loop[3]),
         step,
-        (jnp.int32(0), carry, total, jnp.array(False)),
+        (Counter(), carry, (zero, zero), diverged),
     )
-    return jnp.where(ended, total, jnp.nan), ended | has_nan(policy)
+    return jnp.where(ended & ~diverged, total, jnp.nan), ended

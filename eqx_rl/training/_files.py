@@ -1,7 +1,9 @@
 """Saving and loading any tree. `docs/files.md` specifies the format."""
 
 import contextlib
-import dataclasses
+import functools
+import gc
+import inspect
 import math
 import operator
 import os
@@ -19,9 +21,10 @@ from ..core._structure import describe, is_shaped
 from ..core._tracing import is_traced
 from ..core._tree import is_key
 from ..core._types import Tree
+from ..envs._gymnasium import GymnasiumEnv
 from ._names import Outline, outline, spell
 from ._stored import Stored, is_spread, spread_as
-from ._tensors import Reader, Tensor, dtype_code, storage_order, write
+from ._tensors import DamagedFileError, Reader, Tensor, dtype_code, storage_order, write
 
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike
@@ -39,7 +42,16 @@ def save(path: PathLike, tree: Tree) -> None:
         path: The file, conventionally `*.safetensors`. Missing folders are made.
         tree: Its arrays are stored, and so are leaves that are Python numbers or strings. Of
             static fields and functions only a description is kept, to check `like` against.
+
+    Raises:
+        TypeError: If a leaf is an object that holds arrays but is no PyTree.
     """
+    for name, leaf in outline(tree).leaves.items():
+        if not isinstance(leaf, GymnasiumEnv) and not is_shaped(leaf) and _hides_arrays(leaf):
+            raise TypeError(
+                f"`{name or 'tree'}` is a {type(leaf).__name__}, which holds arrays but is no "
+                "PyTree, so they would be lost. Make it an `eqx.Module`, or save a dict of them."
+            )
     save_with_notes(as_path(path), tree, {})
 
 
@@ -79,7 +91,7 @@ def save_with_notes(path: Path, tree: Tree, notes: Mapping[str, np.ndarray]) -> 
         "static": found.static,
     }
     tensors = storage_order({name: _tensor(x) for name, x in description["arrays"].items()})
-    contents = (_pieces(arrays[name]) for name in tensors)
+    contents = (pieces(arrays[name]) for name in tensors)
     with together("Saving"):
         try:
             if is_first():
@@ -108,18 +120,21 @@ def _check_leaf(name: str, leaf: Any) -> None:
         raise ValueError(f"{where} has been donated: save the one that took its place.")
     if is_shaped(leaf) and not is_key(leaf):
         dtype_code(name, leaf.dtype)
-    if _hides_arrays(leaf):
-        raise TypeError(
-            f"{where} is a {type(leaf).__name__}, which holds arrays but is no PyTree, so they "
-            "would be lost. Make it an `eqx.Module`, or save `dataclasses.asdict` of it."
-        )
 
 
 def _hides_arrays(leaf: Any) -> bool:
-    if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
-        return False
-    fields = [getattr(leaf, field.name) for field in dataclasses.fields(leaf)]
-    return any(map(is_shaped, jax.tree.leaves(fields)))
+    """Whether an array can be reached from `leaf`, other than through code."""
+    waiting, seen = [leaf], set()
+    while waiting:
+        value = waiting.pop()
+        if is_shaped(value) and not isinstance(value, np.generic):
+            return True
+        is_code = inspect.isroutine(inspect.unwrap(value) if callable(value) else value)
+        is_code |= isinstance(value, type | functools.partial) or inspect.ismodule(value)
+        if id(value) not in seen and not is_code:
+            seen.add(id(value))
+            waiting += gc.get_referents(value)
+    return False
 
 
 def _entry(array: Any) -> dict[str, Any]:
@@ -148,7 +163,7 @@ def _tensor(entry: dict[str, Any]) -> Tensor:
     return Tensor((*entry["shape"], *data.shape), data.dtype)
 
 
-def _pieces(array: Any) -> list[np.ndarray]:
+def pieces(array: Any) -> list[np.ndarray]:
     """The rows of `array` in order. On a CPU these are views of its shards."""
     if isinstance(array, jax.Array) and not is_key(array) and not is_global(array) and array.ndim:
         shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
@@ -169,13 +184,35 @@ class SavedTree:
     """An open file, as the tree and the notes that it holds."""
 
     def __init__(self, reader: Reader):
-        self._reader, self._static = reader, reader.tree["static"]
-        self._arrays = reader.tree["arrays"]
-        self._values = {name: _from_value(x) for name, x in reader.tree["values"].items()}
+        self._reader, self.path = reader, reader.path
+        try:
+            self._static, self._arrays = reader.tree["static"], reader.tree["arrays"]
+            self.values = {name: _from_value(x) for name, x in reader.tree["values"].items()}
+            texts = [*self._static.values(), *map(_kind, self.values.values())]
+            if not all(isinstance(text, str) for text in texts):
+                raise TypeError("A description is not text.")
+            for name, entry in self._arrays.items():  # Before any size that it claims is allocated.
+                reader.offset(name, _tensor(entry))
+        except DamagedFileError:
+            raise
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise reader.corrupted("its header is malformed") from error
+
+    def array(self, name: str) -> np.ndarray:
+        return self._stored(name).to_numpy()
+
+    def holds(self, tree: Tree) -> bool:
+        """Whether the arrays of `tree`, which has passed `check_like`, are those in the file."""
+        arrays = {name: x for name, x in outline(tree).leaves.items() if name in self._arrays}
+        same = [self._reader.matches(name, pieces(x)) for name, x in arrays.items()]
+        return all(same)  # Only now, since gathering an array takes all processes.
+
+    def _predates(self, like: Outline, name: str) -> bool:
+        return self._reader.version < like.since.get(name, 1) and name not in self._arrays
 
     def notes(self) -> dict[str, np.ndarray]:
         names = [name for name in self._arrays if name.startswith(_NOTE)]
-        return {name.removeprefix(_NOTE): self._stored(name).to_numpy() for name in names}
+        return {name.removeprefix(_NOTE): self.array(name) for name in names}
 
     def check_data(self) -> None:
         for name in self._arrays:
@@ -191,7 +228,7 @@ class SavedTree:
         if ("float64" in saved) != ("float64" in given):
             remedy += " `jax_enable_x64` must be as it was, too."
         raise ValueError(
-            f"{name} does not match {self._reader.path}: `{leaf or 'the whole'}` is {saved} in the "
+            f"{name} does not match {self.path}: `{leaf or 'the whole'}` is {saved} in the "
             f"file{', for one member' * bool(index)}, but {given} in {name}. {remedy}"
         )
 
@@ -204,20 +241,23 @@ class SavedTree:
         for name, given in like.static.items():
             if self._static.get(name, given) != given:
                 yield name, self._static[name], given
-        saved = {name: _kind(value) for name, value in self._values.items()}
+        saved = {name: _kind(value) for name, value in self.values.items()}
         for name, entry in self._arrays.items():
             if not name.startswith(_NOTE):
                 saved[name] = f"{entry['dtype']}{entry['shape'][axes:]}"
         given = {name: _leaf_kind(leaf) for name, leaf in like.leaves.items()}
         for name in given | saved:
-            if saved.get(name) != given.get(name):
+            if saved.get(name) != given.get(name) and not self._predates(like, name):
                 in_file, in_like = self._static | saved, like.static | given
                 yield name, in_file.get(name, "missing"), in_like.get(name, "missing")
 
     def load(self, like: T, member: Any = None) -> T:
         found, index = outline(like), self._as_index(member)
         self.check_like(found, index)
-        leaves = [self._leaf(name, leaf, index) for name, leaf in found.leaves.items()]
+        leaves = [
+            _zeros_as(leaf) if self._predates(found, name) else self._leaf(name, leaf, index)
+            for name, leaf in found.leaves.items()
+        ]
         return jax.tree.structure(like).unflatten(leaves)
 
     def _as_index(self, member: Any) -> tuple[int, ...]:
@@ -228,7 +268,7 @@ class SavedTree:
         shapes = {tuple(entry["shape"][: len(index)]) for entry in entries}
         if len(shapes) != 1 or len(shape := shapes.pop()) != len(index):
             raise ValueError(
-                f"{self._reader.path} does not hold a population with {len(index)} leading "
+                f"{self.path} does not hold a population with {len(index)} leading "
                 f"ax{'i' if len(index) == 1 else 'e'}s, so it has no member {member}."
             )
         if not all(-size <= i < size for i, size in zip(index, shape)):
@@ -236,8 +276,8 @@ class SavedTree:
         return tuple(i % size for i, size in zip(index, shape))
 
     def _leaf(self, name: str, like: Any, index: tuple[int, ...]) -> Any:
-        if name in self._values:
-            return like if isinstance(self._values[name], dict) else self._values[name]
+        if name in self.values:
+            return like if isinstance(self.values[name], dict) else self.values[name]
         entry, stored = self._arrays[name], self._stored(name)
         for i in index:
             stored = stored.row(i)
@@ -254,6 +294,13 @@ class SavedTree:
     def _stored(self, name: str) -> Stored:
         tensor = _tensor(self._arrays[name])
         return Stored(self._reader, name, tensor, 0, tensor.shape)
+
+
+def _zeros_as(like: Any) -> Any:
+    zeros = np.zeros(like.shape, like.dtype)
+    if is_spread(like):
+        return spread_as(like, lambda rows, device: jnp.copy(jax.device_put(zeros[rows], device)))
+    return jnp.array(zeros)
 
 
 def _kind(value: Any) -> str:

@@ -11,7 +11,7 @@ from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_count, as_key, as_period
 from ..core._counter import Counter
 from ..core._tree import copy
-from ..core._types import Count, Key, Number, default_float
+from ..core._types import SINCE_VERSION_2, Count, Key, Number, default_float
 from ..envs._gymnasium import GymnasiumEnv
 from ._replay_run import AbstractReplayRun, check_parts
 
@@ -32,6 +32,7 @@ class GymnasiumRun(AbstractReplayRun):
     buffer: AbstractBuffer
     warmup_steps: Integer[Array, ""]
     _returns: Float[Array, " envs"]
+    _returns_error: Float[Array, " envs"] = eqx.field(metadata=SINCE_VERSION_2)
     _key: Key
     _made: Counter
     _asked: Counter
@@ -64,4 +65,5 @@ class GymnasiumRun(AbstractReplayRun):
         self.updates_per_step = as_count(updates_per_step, "updates_per_step")
         self.update_period = as_count(update_period, "update_period")
         self._returns = jnp.zeros(self.env.num_envs, default_float())
+        self._returns_error = jnp.zeros_like(self._returns)
         self._made, self._asked = Counter(), Counter()

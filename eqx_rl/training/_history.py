@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core._extras import import_extra
 from ..core._processes import is_global, to_host
-from ._run import Report
+from ._span import Span
 
 _GROUPS = "metrics", "settings"
 
@@ -23,10 +23,10 @@ class History:
         episode_return: The mean return of the training episodes that ended since the record
             before. If none did it repeats the last value, and it is NaN until the first one ends.
         episodes: How many episodes that mean is over.
-        diverged: Whether the agent held a NaN, or has reported a metric that is not finite.
+        diverged: Whether a weight or other learned number of the agent has become NaN or infinite.
         metrics: By name, the mean of each scalar that the agent reported from its updates since
             the record before; NaN if it made none.
-        interrupted: One boolean: whether Ctrl-C ended the call.
+        interrupted: One boolean: whether Ctrl-C or SIGTERM ended the call.
         evaluation: The mean of each member's scores from `evaluate`, or `None` without it. It is
             NaN in a last record that Ctrl-C or an error cut short.
         settings: By name, each setting of a `sweep`, or each coefficient that `PBT` explores as it
@@ -44,6 +44,7 @@ class History:
     evaluation: np.ndarray | None = None
     settings: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     parent: np.ndarray | None = None
+    _span: Span | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     @property
     def lineage(self) -> np.ndarray:
@@ -80,11 +81,15 @@ def columns_of(history: History) -> dict[str, np.ndarray]:
     return columns
 
 
-def from_columns(columns: Mapping[str, np.ndarray], *, interrupted: bool = False) -> History:
+def from_columns(
+    columns: Mapping[str, np.ndarray], *, interrupted: bool = False, span: Span | None = None
+) -> History:
     """The inverse of `columns_of`."""
     fields: dict[str, Any] = {name: x for name, x in columns.items() if "." not in name}
     fields |= {group: under(f"{group}.", columns) for group in _GROUPS}
-    return History(**fields, interrupted=interrupted)
+    history = History(**fields, interrupted=interrupted)
+    object.__setattr__(history, "_span", span)
+    return history
 
 
 def under(prefix: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -155,21 +160,24 @@ class Recorder:
             column[..., : self._count] = earlier.get(name, np.nan)  # An agent may gain a metric.
 
     def record(
-        self, steps: np.ndarray, report: Report, has_nan: np.ndarray, extras: Mapping[str, Any]
+        self,
+        steps: np.ndarray,
+        sums: Mapping[str, np.ndarray],
+        diverged: np.ndarray,
+        extras: Mapping[str, Any],
     ) -> None:
-        """Adds a record from the report on the stretch since the last one."""
+        """Adds a record from the sums over the stretch since the last one."""
         parent = extras.get("parent")
         before = self._last("episode_return", parent, np.nan)
         record = {
             "steps": steps,
-            "episodes": report.episodes,
-            "episode_return": _mean(report.total_return, report.episodes, before),
-            "diverged": has_nan | self._last("diverged", parent, False),
+            "episodes": sums["episodes"],
+            "episode_return": _mean(sums["total_return"], sums["episodes"], before),
+            "diverged": diverged | self._last("diverged", parent, False),
             **extras,
         }
-        for name, total in report.metrics.items():
-            record[f"metrics.{name}"] = _mean(total, report.updates, np.nan)
-            record["diverged"] = record["diverged"] | ~np.isfinite(total)
+        for name, total in under("metrics.", sums).items():
+            record[f"metrics.{name}"] = _mean(total, sums["updates"], np.nan)
         for name, value in record.items():
             self._all[name][..., self._count] = value
         self._count += 1
@@ -181,9 +189,9 @@ class Recorder:
         last = self._all[name][..., self._count - 1]
         return last if parent is None else np.take_along_axis(last, parent, -1)
 
-    def history(self, *, interrupted: bool = False) -> History:
+    def history(self, *, interrupted: bool = False, span: Span | None = None) -> History:
         columns = {name: column[..., : self._count] for name, column in self._all.items()}
-        return from_columns(columns, interrupted=interrupted)
+        return from_columns(columns, interrupted=interrupted, span=span)
 
 
 def _mean(total: object, count: object, otherwise: object) -> np.ndarray:

@@ -1,34 +1,60 @@
-"""Putting Ctrl-C off until a run is whole."""
+"""Stopping at a Ctrl-C or a SIGTERM, but only where the run is whole."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from typing import final
+
+_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
 
-@contextlib.contextmanager
-def deferred_interrupt() -> Iterator[list[bool]]:
-    """Raises the `KeyboardInterrupt` of a Ctrl-C only once the block is done.
+@final
+class Interrupts:
+    """Turns either signal into a `KeyboardInterrupt`, which a block of code can put off.
 
-    In mid-chunk the old run has been donated and the new one is not yet in hand. A second Ctrl-C
-    raises at once, and a handler that the user installed is left alone. The list that it
-    gives is empty until a Ctrl-C.
+    Attributes:
+        pending: Whether a signal has come, and its exception has been put off.
     """
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield []
-        return
-    pressed = []
 
-    def note(*_: object) -> None:
-        if pressed:
+    def __init__(self):
+        self.pending = self._signalled = False
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """A handler that the user installed is left alone."""
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        ours = [x for x in _DEFAULTS if in_main_thread and signal.getsignal(x) == _DEFAULTS[x]]
+        for number in ours:
+            signal.signal(number, self._handle)
+        try:
+            yield
+        finally:
+            for number in ours:
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, _DEFAULTS[number])
+
+    def _handle(self, number: int, _: object) -> None:
+        if number == signal.SIGTERM and self._signalled:
+            return  # Schedulers repeat it, which must not cut the last checkpoint short.
+        self._signalled = True
+        if self.pending or not self._depth:
+            self.pending = False
             raise KeyboardInterrupt
-        pressed.append(True)
+        self.pending = True
 
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if pressed:
-        raise KeyboardInterrupt
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Raises the exception only once the block is done. A second Ctrl-C raises at once.
+
+        In mid-chunk the old run has been donated, and the new one is not yet in hand.
+        """
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        if self.pending and not self._depth:
+            self.pending = False
+            raise KeyboardInterrupt

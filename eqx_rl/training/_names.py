@@ -18,6 +18,7 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
 
+from ..core._functions import OptaxFunction
 from ..core._processes import to_host
 from ..core._structure import describe
 from ..core._types import Tree
@@ -35,19 +36,23 @@ class Outline:
     Attributes:
         leaves: Every leaf, in the order of `jax.tree.leaves`.
         static: The spelling of every static field, of every `None`, and of each module's class.
+        objects: What `static` spells: the values of static fields, and the classes of nodes.
+        since: For each leaf, the first version of the format that has it.
     """
 
-    leaves: dict[str, Any]
-    static: dict[str, str]
+    leaves: dict[str, Any] = dataclasses.field(default_factory=dict)
+    static: dict[str, str] = dataclasses.field(default_factory=dict)
+    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+    since: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 def outline(tree: Tree) -> Outline:
-    found = Outline({}, {})
+    found = Outline()
     _visit(tree, "", found)
     return found
 
 
-def _visit(node: Any, name: str, found: Outline) -> None:
+def _visit(node: Any, name: str, found: Outline, since: int = 1) -> None:
     if node is None:
         found.static.setdefault(name, "None")
         return
@@ -55,18 +60,29 @@ def _visit(node: Any, name: str, found: Outline) -> None:
     if (data := structure.node_data()) is None:
         if name in found.leaves:
             raise ValueError(f"Two leaves are both named `{name}`: change a field's `saved_as`.")
-        found.leaves[name] = node
+        found.leaves[name], found.since[name] = node, since
         return
     keys = [path[0] for path, _ in children]
     fields = _field_names(node)
     if fields and all(isinstance(key, GetAttrKey) for key in keys):
         found.static.setdefault(name, _class_name(type(node)))
+        found.objects.setdefault(name, type(node))
         for field in sorted(fields.keys() - {key.name for key in keys}):
-            found.static[_join(name, fields[field])] = spell(getattr(node, field, None))
+            place, value = _join(name, fields[field]), getattr(node, field, None)
+            found.static[place], found.objects[place] = spell(value), value
     elif not isinstance(node, tuple | list | Mapping):
         found.static.setdefault(name, f"{_class_name(type(node))}({spell(data[1])})")
+        found.objects.setdefault(name, (type(node), data[1]))
+    added = _added_fields(node)
     for key, (_, child) in zip(keys, children):
-        _visit(child, _join(name, _segment(key, fields)), found)
+        version = max(since, added.get(key.name, 1)) if isinstance(key, GetAttrKey) else since
+        _visit(child, _join(name, _segment(key, fields)), found, version)
+
+
+def _added_fields(node: Any) -> dict[str, int]:
+    """The version of the format that first has each field, where that is not the first."""
+    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+    return {x.name: x.metadata["since_version"] for x in fields if "since_version" in x.metadata}
 
 
 def _join(name: str, segment: str) -> str:
@@ -120,6 +136,8 @@ def spell(value: Any) -> str:
         return _class_name(value)
     if isinstance(value, PyTreeDef):
         return spell(value.unflatten([0] * value.num_leaves))
+    if isinstance(value, OptaxFunction):
+        return spell(value.function)
     if isinstance(value, functools.partial):
         return f"partial{spell((value.func, value.args, value.keywords))}"
     return _spell_collection(value) or _spell_object(value)
@@ -133,6 +151,7 @@ def _spell_collection(value: Any) -> str | None:
     if isinstance(value, tuple | list):
         return "(" + ", ".join(map(spell, value)) + ")"
     if fields := _field_names(value):
+        fields = {name: x for name, x in fields.items() if name not in _added_fields(value)}
         parts = [f"{saved}={spell(getattr(value, name, None))}" for name, saved in fields.items()]
         return f"{_class_name(type(value))}({', '.join(sorted(parts))})"
     return None

@@ -3,6 +3,7 @@
 from typing import Any, final
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
@@ -14,7 +15,7 @@ from ..core._env import AbstractEnv
 from ..core._random import split
 from ..core._rollout import Carry
 from ..core._tree import copy, replace
-from ..core._types import Count, Key, Number
+from ..core._types import SINCE_VERSION_2, Count, Key, Number
 from ._collection import begin_all, collect, world_shape
 from ._replay_run import AbstractReplayRun, check_parts, resumed
 from ._run import AbstractPureRun, Report
@@ -46,6 +47,7 @@ class OffPolicyRun(AbstractReplayRun, AbstractPureRun):
     warmup_steps: Integer[Array, "*members"]
     _carry: Carry
     _returns: Float[Array, "..."]
+    _returns_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
     _key: Key
     _made: Counter
     _asked: Counter
@@ -73,6 +75,7 @@ class OffPolicyRun(AbstractReplayRun, AbstractPureRun):
         self.update_period = as_count(update_period, "update_period")
         self._key, begin_key = split(key)
         self._carry, self._returns = begin_all(agent, env, buffer.num_envs or 1, begin_key)
+        self._returns_error = jnp.zeros_like(self._returns)
         self._made, self._asked = Counter(), Counter()
 
     def _in_lockstep(self) -> bool:

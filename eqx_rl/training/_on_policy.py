@@ -18,7 +18,7 @@ from ..core._random import split
 from ..core._rollout import Carry
 from ..core._structure import describe
 from ..core._tree import copy, replace
-from ..core._types import Count, Key
+from ..core._types import SINCE_VERSION_2, Count, Key
 from ._collection import begin_all, collect, count_episodes, world_shape
 from ._run import AbstractPureRun, Report, check_agent, scalar_fields
 
@@ -43,6 +43,7 @@ class OnPolicyRun(AbstractPureRun):
     env: AbstractEnv
     _carry: Carry
     _returns: Float[Array, "..."]
+    _returns_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
     _key: Key
     _made: Counter
     _asked: Counter
@@ -56,6 +57,7 @@ class OnPolicyRun(AbstractPureRun):
         self.horizon = as_count(horizon, "horizon")
         self._key, begin_key = split(key)
         self._carry, self._returns = begin_all(agent, env, self.num_envs, begin_key)
+        self._returns_error = jnp.zeros_like(self._returns)
         self._made, self._asked = Counter(), Counter()
 
     @property
@@ -77,13 +79,15 @@ class OnPolicyRun(AbstractPureRun):
             transitions, carry = play(agent)[1]
             own = by_agent(transitions) if isinstance(agent, Team) else transitions
             agent, _, metrics = update_each(_update, agent, own, update_key)
-        returns, episodes, total = count_episodes(self._returns, transitions)
+        counted = count_episodes(self._returns, self._returns_error, transitions)
+        (returns, error), episodes, total = counted
         run = replace(
             self,
             # Statistics change only now: an update must see the steps as the actor saw them.
             agent=agent.observe(in_one_row(transitions)),
             _carry=carry,
             _returns=returns,
+            _returns_error=error,
             _key=key,
             _made=self._made.add(self.steps_per_iteration),
         )

@@ -11,9 +11,9 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_count, as_key
+from ..core._arguments import as_count, as_key, canonical
 from ..core._structure import describe
-from ..core._tree import has_nan, loop, map_arrays, replace, select
+from ..core._tree import loop, map_arrays, replace, select
 from ..core._types import Count, Key
 from ._devices import Layout
 from ._evaluate import evaluate, mean_scores
@@ -28,7 +28,7 @@ class PBT(eqx.Module):
 
     In each round the members are scored. Each of the worst `fraction` becomes a copy of a random
     one of the best `fraction`, if that one did better, with its own key and new coefficients.
-    A member that holds a NaN is worst. Members compete along the population's last axis, so any
+    A member that has diverged is worst. Members compete along the population's last axis, so any
     axes before it are independent repeats.
 
     Args:
@@ -100,10 +100,14 @@ class PBT(eqx.Module):
             value = _coefficient(run, name)
             if id(value) not in leaves:
                 raise ValueError(f"`{name}` is computed from the run's fields: name one of those.")
+            if not callable(rule):
+                canonical(np.array(rule, int if value.dtype.kind in "iu" else float), f"`{name}`")
             one = jax.ShapeDtypeStruct(value.shape[len(shape) :], value.dtype)
             jax.eval_shape(functools.partial(self._explore, name, rule), one, self._key)
 
-    def _round(self, run: Any, steps: int) -> Callable[[Any, Layout], tuple[Any, Array]]:
+    def _round(
+        self, run: Any, steps: int, diverged: np.ndarray
+    ) -> Callable[[Any, Layout], tuple[Any, Array]]:
         """Scores `run`, and gives the change to make to it once it is placed."""
         number = steps // self.every_steps
         score_key, key = jr.split(jr.fold_in(self._key, np.uint32(number % 2**32)))
@@ -113,7 +117,8 @@ class PBT(eqx.Module):
             )
         else:
             scores = self._score(run, score_key)
-        scores = jnp.asarray(mean_scores(scores, run.population_shape, "score"))
+        scores = mean_scores(scores, run.population_shape, "score")
+        scores = jnp.asarray(np.where(diverged | np.isnan(scores), -np.inf, scores))
         return functools.partial(_evolve, (self, scores, key))
 
     def _choose(
@@ -151,8 +156,7 @@ def _evolve(given: tuple[PBT, Array, Key], run: Any, layout: Layout) -> tuple[An
     """Exploits and explores in a placed run. Also gives each member's parent, `[*members]`."""
     pbt, scores, key = given
     choice_key, *explore_keys = jr.split(key, 1 + len(pbt._coefficients))
-    diverged = layout.map(has_nan, run.agent)[: layout.members].reshape(scores.shape)
-    scores = jnp.where(diverged | jnp.isnan(scores), -jnp.inf, scores).reshape(-1, layout.shape[-1])
+    scores = scores.reshape(-1, layout.shape[-1])
     members = jnp.arange(layout.members, dtype=jnp.int32).reshape(scores.shape)
     chosen = jax.vmap(pbt._choose)(scores, jr.split(choice_key, len(scores)))
     worst, parents = (jnp.take_along_axis(members, x, 1).ravel() for x in chosen)

@@ -5,6 +5,7 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from ..agents._base import AbstractReplayAgent
@@ -15,6 +16,7 @@ from ..core._data import Transition, in_one_row
 from ..core._memory import check_fits, tree_bytes
 from ..core._policy import AbstractPolicy, random_action
 from ..core._population import member, refuse_list
+from ..core._processes import to_host
 from ..core._random import split
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete
@@ -66,10 +68,14 @@ class AbstractReplayRun(AbstractRun):
     updates_per_step: eqx.AbstractVar[int]
     update_period: eqx.AbstractVar[int]
     _returns: eqx.AbstractVar[Float[Array, "..."]]
+    _returns_error: eqx.AbstractVar[Float[Array, "..."]]
 
     @property
     def steps_per_iteration(self) -> int:
         return self.update_period * (self.buffer.num_envs or 1)
+
+    def _warmup_steps(self) -> np.ndarray:
+        return to_host(self.warmup_steps).astype(np.int64)
 
     def _behaviour(self, env: Any) -> tuple[AbstractPolicy, Key]:
         """The policy that collects in this iteration, and its key."""
@@ -79,13 +85,15 @@ class AbstractReplayRun(AbstractRun):
     def _absorb(self, transitions: Transition, lockstep: bool) -> tuple[Self, Report]:
         """Ends an iteration: stores its transitions `[update_period, envs]`, and learns."""
         key, _, learn_key = split(self._key, 3)
-        returns, episodes, total = count_episodes(self._returns, transitions)
+        counted = count_episodes(self._returns, self._returns_error, transitions)
+        (returns, error), episodes, total = counted
         flat = in_one_row(transitions)
         run = replace(
             self,
             agent=self.agent.observe(flat),
             buffer=self._store(flat if self.buffer.num_envs is None else transitions),
             _returns=returns,
+            _returns_error=error,
             _key=key,
             _made=self._made.add(self.steps_per_iteration),
         )

@@ -2,11 +2,10 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, final
+from typing import Any, TypeVar, final
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -14,178 +13,189 @@ from ..core._processes import in_any, is_first, to_host, together
 from ..core._tree import map_arrays
 from ._checkpoints import Checkpoints, Notes
 from ._devices import Layout
-from ._files import opened
+from ._files import SavedTree, opened
 from ._history import under
+from ._identity import Identity
+from ._identity_v1 import check_version_1, summarize
 from ._names import outline
-from ._run import AbstractRun, Report
+from ._run import AbstractRun
 from ._tensors import DamagedFileError
 
-
-def identity(run: AbstractRun) -> Notes:
-    """What tells one experiment from another, on any machine.
-
-    That is each member's steps, its key and other single numbers, and the mean magnitude of each
-    array of its agent. A checksum would change with the rounding of the initial weights.
-    """
-    shape, found = run.population_shape, {"steps": run.steps}
-    for name, leaf in outline(run).leaves.items():
-        if eqx.is_array(leaf) and leaf.shape == shape:
-            found[name] = to_host(leaf).copy()
-    for name, leaf in outline(run.agent).leaves.items():
-        if eqx.is_inexact_array(leaf) and leaf.shape != shape and leaf.size:
-            magnitudes = np.abs(to_host(leaf)).reshape(*shape, -1)
-            found[f"magnitude.agent.{name}"] = np.asarray(magnitudes.mean(-1, np.float64))
-    return found
+T = TypeVar("T")
 
 
 @final
 @dataclasses.dataclass(frozen=True)
-class Course:
+class CheckpointNotes:
     """How a run came to be where a checkpoint has it. Files name these fields, so they stay.
 
     Attributes:
-        start: The `identity` of the run with which the folder began.
+        start: The `steps` and the `fingerprint` of the run with which the history began.
         now: The steps and the key of the run in the checkpoint.
         history: The columns of its history.
-        pending: The sums of the report since the last record, and under PBT the `parent`s.
+        pending: The totals since the last record, who has `diverged`, and under PBT the `parent`s.
+        identity: Under `json`, the experiment's `Identity`. Version 1 has none.
     """
 
     start: Notes
     now: Notes = dataclasses.field(default_factory=dict)
     history: Notes = dataclasses.field(default_factory=dict)
     pending: Notes = dataclasses.field(default_factory=dict)
+    identity: Notes = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def from_notes(notes: Notes) -> "Course":
-        return Course(*(under(f"{field.name}.", notes) for field in dataclasses.fields(Course)))
+    def from_flat(notes: Notes) -> "CheckpointNotes":
+        fields = dataclasses.fields(CheckpointNotes)
+        return CheckpointNotes(*(under(f"{field.name}.", notes) for field in fields))
 
-    def to_notes(self) -> Notes:
+    def to_flat(self) -> Notes:
         return {f"{part}.{name}": x for part in vars(self) for name, x in vars(self)[part].items()}
 
-    def report(self, empty: Report) -> Report:
-        sums = [self.pending.get(name, nothing) for name, nothing in sums_of(empty).items()]
-        return jax.tree.structure(empty).unflatten(sums)
+    def experiment(self) -> Identity | None:
+        return Identity.from_bytes(self.identity["json"]) if self.identity else None
 
-
-def sums_of(report: Report) -> Notes:
-    return {name: np.asarray(total) for name, total in outline(report).leaves.items()}
+    def of_experiment(self, identity: Identity | None) -> "CheckpointNotes":
+        return dataclasses.replace(self, identity={"json": identity.to_bytes()} if identity else {})
 
 
 def position(run: Any) -> Notes:
-    """The steps and the key of a run, which no other run or moment shares."""
+    """The steps and the key of a run, which no other moment of it shares."""
     return {"steps": run.steps, "key": to_host(run._key).copy()}
-
-
-def resume(
-    checkpoints: Checkpoints, run: Any, last: np.ndarray, extras: Collection[str], *, donate: bool
-) -> tuple[AbstractRun, Course]:
-    """The newest whole checkpoint of a call that trains `run` up to the steps `last`.
-
-    That is `run` itself if the folder is empty, or if `run` is where the checkpoint ends. `extras`
-    are the columns that the call adds to its history.
-    """
-    call = _Call(run, identity(run), position(run), last, set(extras))
-    files, causes = checkpoints._prepare(), []
-    for path in files:
-        cause = ""
-        with together("Resuming"):
-            try:
-                found = call.read(path, donate=donate)
-            except DamagedFileError as error:
-                found, cause = None, str(error)
-        if not in_any(found is None) and found is not None:  # Each reads only its own part.
-            _set_aside(files, causes)
-            resumed, course = found
-            return call.trade_for(path) if resumed is None else resumed, course
-        causes.append(cause or f"Another process found {path} damaged.")
-    if files:
-        raise ValueError(
-            f"No checkpoint in {checkpoints.folder} is whole: delete them to start again. "
-            + causes[0]
-        )
-    return run, Course(call.identity)
-
-
-def _set_aside(files: list[Path], causes: list[str]) -> None:
-    """Renames the first of `files`, for their `causes`, so that they do not count as kept."""
-    for cause in causes:
-        warnings.warn(f"Resuming from {files[len(causes)].name} instead: {cause}", stacklevel=6)
-    with together("Setting damaged checkpoints aside"):
-        for path in files[: len(causes)] if is_first() else ():
-            path.replace(path.with_suffix(".damaged"))
 
 
 @final
 @dataclasses.dataclass(frozen=True)
-class _Call:
-    """What a checkpoint is checked against. Its methods are not collective, so they may raise."""
+class Resumption:
+    """A call of `train`, as a checkpoint is checked against it.
+
+    Attributes:
+        run: The run that was passed in.
+        identity: The experiment that begins with that run.
+        start: The notes `start` of a folder that begins with it.
+        last: The steps at which the call ends.
+        extras: The columns that the call adds to its history.
+        donate: Whether `run` is to be deleted before another is loaded, as both may not fit.
+    """
 
     run: AbstractRun
-    identity: Notes
-    position: Notes
+    identity: Identity
+    start: Notes
     last: np.ndarray
-    extras: set[str]
+    extras: Collection[str]
+    donate: bool
 
-    def read(self, path: Path, *, donate: bool) -> tuple[AbstractRun | None, Course]:
-        """With `donate` the file is only checked, since both runs may not fit in memory."""
-        with opened(path) as file:
-            file.check_like(outline(self.run), name="the run")
-            course = Course.from_notes(file.notes())
-            self._check_columns(path, course)
-            if all(np.array_equal(x, course.now[name]) for name, x in self.position.items()):
-                return self.run, course
-            self._check_start(path, course)
-            self._check_steps(path, course)
-            if not donate:
-                return file.load(self._like()), course
-            file.check_data()
-            return None, course
+    def resume(self, checkpoints: Checkpoints) -> tuple[AbstractRun, CheckpointNotes]:
+        """The newest whole checkpoint.
 
-    def trade_for(self, path: Path) -> AbstractRun:
+        That is `run` itself if the folder is empty, or if `run` is where the checkpoint ends.
+        """
+        files, here, causes = checkpoints._prepare(), position(self.run), []
+        if (unwritten := checkpoints._unwritten()) is not None:
+            notes = CheckpointNotes.from_flat(unwritten)
+            if _ends_at(notes, here):
+                self._check_columns(checkpoints.folder, notes)
+                return self.run, notes
+        for path in files:
+            try:
+                found = self._resume_from(path, here)
+            except DamagedFileError as error:
+                causes.append(str(error))
+                continue
+            _set_aside(files, causes)
+            return found
+        if files:
+            raise ValueError(
+                f"No checkpoint in {checkpoints.folder} is whole: delete them to start again. "
+                + causes[0]
+            )
+        return self.run, CheckpointNotes(self.start).of_experiment(self.identity)
+
+    def _resume_from(self, path: Path, here: Notes) -> tuple[AbstractRun, CheckpointNotes]:
+        notes = _read(path, self._read_notes)
+        if _ends_at(notes, here):
+            return self.run, self._continued(path, notes)
+        summary = {} if notes.identity else summarize(self.run)
+        _read(path, lambda file: self._check(file, notes, summary))
         like = self._like()
-        for leaf in jax.tree.leaves(self.run):
-            if isinstance(leaf, jax.Array) and not leaf.is_deleted():
-                leaf.delete()
-        with together("Resuming"), opened(path) as file:
-            return file.load(like)
+        if self.donate:
+            _read(path, SavedTree.check_data)
+            for leaf in jax.tree.leaves(self.run):
+                if isinstance(leaf, jax.Array) and not leaf.is_deleted():
+                    leaf.delete()
+        if not notes.identity:
+            notes = dataclasses.replace(notes, start=self.start).of_experiment(self.identity)
+        return _read(path, lambda file: file.load(like)), notes
+
+    def _continued(self, path: Path, notes: CheckpointNotes) -> CheckpointNotes:
+        """A run that was changed by hand goes on too, but is a new experiment from here on."""
+        with opened(path) as file:
+            is_unchanged = file.holds(self.run)
+        if (saved := notes.experiment()) is not None:
+            is_unchanged &= saved.has_settings_of(self.identity)
+        return notes if is_unchanged else notes.of_experiment(self.identity)
 
     def _like(self) -> AbstractRun:
         """The run's shapes, with the sharding that `train` will give it if that has them too."""
         layout = Layout.of(self.run.population_shape)
-        sharding = layout.sharding if layout.padded_shape == layout.shape else None
+        sharding = layout.sharding if layout.keeps_shape else None
         return map_arrays(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), self.run
         )
 
-    def _check_columns(self, path: Path, course: Course) -> None:
-        if not course.history:
+    def _read_notes(self, file: SavedTree) -> CheckpointNotes:
+        file.check_like(outline(self.run), name="the run")
+        notes = CheckpointNotes.from_flat(file.notes())
+        self._check_columns(file.path, notes)
+        return notes
+
+    def _check_columns(self, path: Path, notes: CheckpointNotes) -> None:
+        if not notes.history:
             raise ValueError(
                 f"{path} was written by `rl.save`, so it has no history to resume. Move it away, "
                 "and train the run that `rl.load` reads from it."
             )
-        extras = {x for x in course.history if x.startswith(("evaluation", "parent", "settings."))}
-        if odd := sorted(extras ^ self.extras):
+        extras = {x for x in notes.history if x.startswith(("evaluation", "parent", "settings."))}
+        if odd := sorted(extras ^ set(self.extras)):
             has, lacks = ("has", "does not record") if odd[0] in extras else ("lacks", "records")
             raise ValueError(
                 f"The history in {path} {has} `{odd[0]}`, which this call {lacks}. Pass `evaluate` "
                 "and `pbt` as before, or name another folder."
             )
 
-    def _check_start(self, path: Path, course: Course) -> None:
-        for name, given in self.identity.items():
-            saved = course.start.get(name, given)
-            tolerance = 1e-4 if given.dtype.kind == "f" else 0
-            differs = ~np.isclose(given, saved, tolerance, 0, equal_nan=True)
-            if differs.any():
-                raise ValueError(
-                    f"{path} is from another experiment: at its start `{name}` was "
-                    f"{saved[differs][0]!s}, but this run has {given[differs][0]!s}. Build the run "
-                    "as before to resume, or give this call of `train` a folder of its own."
-                )
-
-    def _check_steps(self, path: Path, course: Course) -> None:
-        if (course.now["steps"] > self.last).any():
+    def _check(self, file: SavedTree, notes: CheckpointNotes, summary: Notes) -> None:
+        if (saved := notes.experiment()) is not None:
+            saved.check(self.identity, file.path)
+        else:
+            check_version_1(file, notes.start, self.run, summary, pbt="parent" in self.extras)
+        if (notes.now["steps"] > self.last).any():
             raise ValueError(
-                f"{path} has made {course.now['steps'].max():,} steps, but this call ends at "
+                f"{file.path} has made {notes.now['steps'].max():,} steps, but this call ends at "
                 f"{self.last.max():,}. Raise `steps`, or give each call of `train` its own folder."
             )
+
+
+def _ends_at(notes: CheckpointNotes, here: Notes) -> bool:
+    return all(np.array_equal(x, notes.now[name]) for name, x in here.items())
+
+
+def _read(path: Path, f: Callable[[SavedTree], T]) -> T:
+    """`f` of the open file. Each process reads its own part, and all raise if any finds damage."""
+    results, cause = [], f"Another process found {path} damaged."
+    with together("Resuming"):
+        try:
+            with opened(path) as file:
+                results.append(f(file))
+        except DamagedFileError as error:
+            cause = str(error)
+    if in_any(not results):
+        raise DamagedFileError(cause)
+    return results[0]
+
+
+def _set_aside(files: list[Path], causes: list[str]) -> None:
+    """Renames the first of `files`, for their `causes`, so that they do not count as kept."""
+    for cause in causes:
+        warnings.warn(f"Resuming from {files[len(causes)].name} instead: {cause}", stacklevel=7)
+    with together("Setting damaged checkpoints aside"):
+        for path in files[: len(causes)] if is_first() else ():
+            path.replace(path.with_suffix(".damaged"))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from ..agents._team import team_shape
+from ..agents._normalized import Normalized
+from ..agents._team import Team, team_shape
 from ..core._counter import Counter
 from ..core._policy import check_single
 from ..core._types import Key, Self, default_float
@@ -17,7 +18,7 @@ from ..core._types import Key, Self, default_float
 
 @final
 class Report(eqx.Module):
-    """Sums over some stretch of a run, so that the reports of two stretches add leaf by leaf.
+    """Sums over one iteration of a run.
 
     Attributes:
         episodes: The number of episodes that ended.
@@ -62,6 +63,10 @@ class AbstractRun(eqx.Module):
         """Whether all members of this population end their warm-up in the same iteration."""
         return False
 
+    def _warmup_steps(self) -> np.ndarray:
+        """The steps at which each member begins to learn, and so to take longer over a step."""
+        return np.zeros(self.population_shape, np.int64)
+
 
 class AbstractPureRun(AbstractRun):
     """A run whose environment is in JAX, so that a whole iteration is a pure function."""
@@ -86,6 +91,11 @@ class AbstractPureRun(AbstractRun):
 def check_agent(run: str, agent: Any, env: Any, world: tuple[int, ...]) -> None:
     """Checks that the agent of a `run` fits `env`, whose agent axes are `world`."""
     check_single(agent, run)
+    if isinstance(agent, Normalized) and isinstance(agent.agent, Team):
+        raise TypeError(
+            "`Normalized` cannot wrap a `Team` in a run. Wrap each agent in it, and then make a "
+            "team of those."
+        )
     if team_shape(agent) != world:
         raise ValueError(
             f"The agent axes must agree, but `agent` has {team_shape(agent)} and the environment's "

@@ -1,5 +1,6 @@
 """Training every setting with every seed."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,23 +11,25 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 
-from ..core._arguments import as_count, as_key
-from ..core._memory import check_fits, device_bytes, tree_bytes
+from ..core._arguments import as_count, as_key, canonical
+from ..core._memory import accelerator_bytes, check_fits, device_bytes, tree_bytes
 from ..core._processes import from_each, is_alone, to_local
 from ..core._structure import describe
 from ..core._tree import map_arrays
 from ..core._types import Count, Key, Tree
 from ._checkpoints import Checkpoints
 from ._devices import Layout
-from ._driver import Driver
+from ._driver import Driver, Options
 from ._gymnasium_run import GymnasiumRun
 from ._history import History, columns_of, from_columns
 from ._names import outline, spell
 from ._run import AbstractRun
 from ._settings import as_values, grid as grid, random_draw as random_draw
+from ._span import Span
 from ._train import as_options, check_run, warn
 
 _SHARE_OF_MEMORY = 0.4  # Building a block, or evaluating one, may briefly hold it twice.
+_MOST_DISTINCT = 16
 
 
 def sweep(
@@ -68,11 +71,29 @@ def sweep(
     settings, keys = _as_settings(settings), jr.split(as_key(key), seeds)
     shape = len(next(iter(settings.values()))), seeds
     one, members = _try_out(make, settings, keys[0]), shape[0] * seeds
-    size = _choose_size(one, members, block_size, checkpoints)
+    with checkpoints._locked() if checkpoints else contextlib.nullcontext():
+        size = _choose_size(one, members, block_size, checkpoints)
+        agents, histories = _train_blocks(make, settings, keys, steps, size, options, progress)
+    history = _join_histories(histories, settings, shape)
+    warn(history, stacklevel=3)
+    return map_arrays(lambda *blocks: _join(jnp, blocks, shape), *agents), history
+
+
+def _train_blocks(
+    make: Callable[..., Any],
+    settings: dict[str, np.ndarray],
+    keys: Any,
+    steps: int,
+    size: int,
+    options: Options,
+    progress: bool,
+) -> tuple[list[Any], list[History]]:
+    members, checkpoints = len(next(iter(settings.values()))) * len(keys), options.checkpoints
     agents, histories, count = [], [], -(-members // size)
     for block in range(count):
         # The last block is filled up with copies, so that it needs no compilation of its own.
-        setting, seed = np.divmod(np.minimum(block * size + np.arange(size), members - 1), seeds)
+        rows = np.minimum(block * size + np.arange(size), members - 1)
+        setting, seed = np.divmod(rows, len(keys))
         runs = _build(make, keys[seed], _arguments(settings, setting))
         stopped = any(history.interrupted for history in histories)
         folder = checkpoints._within(_folder(size, block)) if checkpoints and not stopped else None
@@ -83,9 +104,7 @@ def sweep(
         agents.append(map_arrays(to_local, runs.agent))
         histories.append(history)
         del runs, driver  # The next block needs their memory.
-    history = _join_histories(histories, settings, shape)
-    warn(history, stacklevel=3)
-    return map_arrays(lambda *blocks: _join(jnp, blocks, shape), *agents), history
+    return agents, histories
 
 
 def _as_settings(settings: Any) -> dict[str, np.ndarray]:
@@ -101,7 +120,25 @@ def _as_settings(settings: Any) -> dict[str, np.ndarray]:
             f"Every name needs one value for each setting, but their numbers are {lengths}. For "
             "all combinations, pass `rl.grid(**settings)`."
         )
+    for name, column in columns.items():
+        _check_fits_jax(name, column)
     return columns
+
+
+def _check_fits_jax(name: str, column: np.ndarray) -> None:
+    """A setting that varies becomes an array, in which each value must still be itself."""
+    values = np.unique(column)
+    if len(values) == 1:
+        return
+    cast = canonical(values, f"The setting `{name}`")
+    # The neighbours that a large random draw has by chance may round alike.
+    merged = (cast[1:] == cast[:-1]) & (len(values) <= _MOST_DISTINCT)
+    if merged.any():
+        i = merged.argmax()
+        raise ValueError(
+            f"The setting `{name}` has {values[i]} and {values[i + 1]}, which are one number in "
+            f"{cast.dtype}. Drop one, or turn on `jax_enable_x64`."
+        )
 
 
 def _try_out(make: Callable[..., Any], settings: dict[str, np.ndarray], key: Key) -> AbstractRun:
@@ -165,7 +202,8 @@ def _fitting(one: AbstractRun, members: int) -> int:
     agents, each = 2 * members * tree_bytes(one.agent), tree_bytes(one)
     check_fits(agents + each, f"The agents of {members:,} members", "sweep over fewer at once")
     room = _SHARE_OF_MEMORY * (from_each(device_bytes()).min() - agents)
-    return max(int(min(room / each, members)), 1)
+    devices = 1 if accelerator_bytes() is None else jax.device_count()
+    return max(min(int(min(room / each, members)) * devices, members), 1)
 
 
 def _arguments(settings: dict[str, np.ndarray], rows: Any) -> dict[str, Any]:
@@ -205,7 +243,9 @@ def _join_histories(
     columns = {name: _join(np, [block[name] for block in blocks], shape) for name in blocks[0]}
     for name, values in settings.items():
         columns[f"settings.{name}"] = np.broadcast_to(values[:, None, None], (*shape, records))
-    return from_columns(columns, interrupted=any(history.interrupted for history in histories))
+    zeros, interrupted = np.zeros(shape, np.int64), any(x.interrupted for x in histories)
+    span = Span(zeros, zeros, zeros, partial=interrupted)
+    return from_columns(columns, interrupted=interrupted, span=span)
 
 
 def _lengthened(history: History, records: int) -> dict[str, np.ndarray]:

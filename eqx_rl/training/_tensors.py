@@ -20,7 +20,7 @@ from typing import Any, final
 import numpy as np
 import safetensors
 
-FORMAT, VERSION = "eqx_rl", 1
+FORMAT, VERSION = "eqx_rl", 2
 UNFINISHED = ".unfinished"
 _BLOCK = 2**20  # The bytes under one checksum, which is 8 hexadecimal digits.
 _ALIGNMENT = 64  # A CPU device can read memory in place if it is aligned to this.
@@ -145,6 +145,7 @@ class Reader:
 
     Attributes:
         tree: The description that was written with the tensors.
+        version: That of the file's format.
     """
 
     def __init__(self, path: Path, file: io.BufferedIOBase):
@@ -153,23 +154,23 @@ class Reader:
         self._entries = self._read_header(size)
         self._data_start = file.tell()
         metadata = self._entries.pop("__metadata__", None)
-        self._check_version(metadata)
+        self.version = self._read_version(metadata)
         try:
             self._check_length(size)
             with safetensors.safe_open(path, "numpy", backend="pread"):
                 pass
             if _text_checksum(metadata["tree"]) != metadata["tree_crc32"]:
-                raise self._corrupted("its header fails its checksum")
-            self.tree, self._sums = json.loads(metadata["tree"]), json.loads(metadata["crc32"])
-        except (KeyError, IndexError, TypeError, json.JSONDecodeError) as error:
-            raise self._corrupted("its header is malformed") from error
+                raise self.corrupted("its header fails its checksum")
+            self.tree, self._sums = self._parse(metadata["tree"]), self._parse(metadata["crc32"])
+        except (AttributeError, LookupError, TypeError) as error:
+            raise self.corrupted("its header is malformed") from error
         except safetensors.SafetensorError as error:
-            raise self._corrupted(f"safetensors reports {str(error)!r}") from error
+            raise self.corrupted(f"safetensors reports {str(error)!r}") from error
 
     def _damaged(self, state: str) -> DamagedFileError:
         return DamagedFileError(f"{self.path} {state}. Use another copy, or an earlier checkpoint.")
 
-    def _corrupted(self, cause: str) -> DamagedFileError:
+    def corrupted(self, cause: str) -> DamagedFileError:
         return self._damaged(f"is corrupted: {cause}")
 
     def _read_header(self, size: int) -> dict[str, Any]:
@@ -182,25 +183,34 @@ class Reader:
         if size < 9 or size < 8 + length:
             raise self._damaged(f"is cut short: its {size:,} bytes end within the header")
         self._file.seek(8)
-        try:
-            return json.loads(self._file.read(length))
-        except ValueError as error:
-            raise self._corrupted("its header is not JSON") from error
+        return self._parse(self._file.read(length))
 
-    def _check_version(self, metadata: Any) -> None:
+    def _parse(self, text: str | bytes) -> dict[str, Any]:
+        try:
+            parsed = json.loads(text)
+        except ValueError as error:
+            raise self.corrupted("its header is not JSON") from error
+        except RecursionError:
+            raise self.corrupted("its header is nested far deeper than the format's") from None
+        if not isinstance(parsed, dict):
+            raise self.corrupted("its header is malformed")
+        return parsed
+
+    def _read_version(self, metadata: Any) -> int:
         if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
             raise DamagedFileError(
                 f"{self.path} is a safetensors file that `rl.save` did not write. Read its arrays "
                 "with `safetensors.numpy.load_file`."
             )
         version = str(metadata.get("version"))
-        if not version.isdecimal() or int(version) < 1:
-            raise self._corrupted(f"its format version is {version!r}")
+        if not version.isdecimal() or len(version) > 9 or int(version) < 1:
+            raise self.corrupted(f"its format version is {version[:20]!r}")
         if int(version) > VERSION:
             raise ValueError(
                 f"{self.path} has format version {version}, from a newer eqx_rl than this one, "
                 f"which reads up to version {VERSION}. Upgrade eqx_rl."
             )
+        return int(version)
 
     def _check_length(self, size: int) -> None:
         ends = {name: self._data_start + x["data_offsets"][1] for name, x in self._entries.items()}
@@ -212,7 +222,7 @@ class Reader:
 
     def read(self, name: str, tensor: Tensor, start: int, stop: int) -> np.ndarray:
         """The items from `start` to `stop` of a flattened tensor."""
-        offset = self._offset(name, tensor)
+        offset = self.offset(name, tensor)
         low, high = start * tensor.dtype.itemsize, stop * tensor.dtype.itemsize
         first = low // _BLOCK * _BLOCK
         data = _aligned(min(-(-high // _BLOCK) * _BLOCK, tensor.nbytes) - first)
@@ -225,15 +235,20 @@ class Reader:
         else:
             sums = _checksums([self._fill(name, block) for block in blocks])
         if not self._sums[name].startswith(sums, 8 * first // _BLOCK):
-            raise self._corrupted(f"`{name}` fails its checksum")
+            raise self.corrupted(f"`{name}` fails its checksum")
         return data[low - first : high - first].view(tensor.dtype)
 
-    def _offset(self, name: str, tensor: Tensor) -> int:
+    def offset(self, name: str, tensor: Tensor) -> int:
+        """Where a tensor starts, checked to have the shape and dtype that are claimed for it."""
         entry = self._entries.get(name, {})
         stored = entry.get("dtype"), entry.get("shape"), type(self._sums.get(name))
         if stored != (dtype_code(name, tensor.dtype), list(tensor.shape), str):
-            raise self._corrupted(f"its header contradicts itself on `{name}`")
+            raise self.corrupted(f"its header contradicts itself on `{name}`")
         return self._data_start + entry["data_offsets"][0]
+
+    def matches(self, name: str, pieces: list[np.ndarray]) -> bool:
+        """Whether a tensor has the checksums of these consecutive pieces."""
+        return self._sums.get(name) == _checksums([_bytes_of(piece) for piece in pieces])
 
     def _fill(self, name: str, block: memoryview) -> memoryview:
         if self._file.readinto(block) != len(block):

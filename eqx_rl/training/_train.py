@@ -8,17 +8,20 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from ..core._arguments import as_count
+from ..core._arguments import as_count, canonical
 from ..core._population import check_population, refuse_list
 from ..core._processes import is_alone
 from ..core._structure import check_coefficients, describe
 from ..core._tracing import is_traced
 from ..core._types import Count
+from ..envs._gymnax import GymnaxEnv
+from ._callbacks import Callback
 from ._checkpoints import Checkpoints
-from ._driver import Callback, Driver, Options
+from ._driver import Driver, Options
 from ._history import History
 from ._pbt import PBT
 from ._run import AbstractRun
+from ._spent import warn_if_not_learning
 
 Run = TypeVar("Run")
 
@@ -37,9 +40,9 @@ def train(
 ) -> tuple[Run, History]:
     """Trains one run, or a population of runs spread over all devices.
 
-    It compiles once, whatever `steps` is, and goes in chunks of about half a second. Ctrl-C ends
-    it after the chunk under way, with a warning and the run so far. If a callback or a host
-    environment raises, the exception carries the run and the history so far as its attributes
+    It compiles once, whatever `steps` is, and goes in chunks of about half a second. Ctrl-C or
+    SIGTERM ends it after the chunk under way, with a warning and the run so far. If a callback or a
+    host environment raises, the exception carries the run and the history so far as its attributes
     `run` and `history`. Under `jax.distributed` all processes call it with the same arguments.
 
     Args:
@@ -108,7 +111,23 @@ def check_run(run: Any) -> AbstractRun:
             f"{members} members cannot be shared among the {jax.device_count()} devices of "
             f"{jax.process_count()} processes: train a multiple of {jax.device_count()}."
         )
+    run = _with_jax_dtypes(run)
+    for env in jax.tree.leaves(run.env, is_leaf=lambda x: isinstance(x, GymnaxEnv)):
+        if isinstance(env, GymnaxEnv):  # `eqx.tree_at` passes its constructor by.
+            env._check_effects(env.params)
+    warn_if_not_learning(run.agent)
     return run
+
+
+def _with_jax_dtypes(run: AbstractRun) -> AbstractRun:
+    """NumPy arrays that `eqx.tree_at` put in, as training will hold them and files store them."""
+
+    def cast(path: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray | np.generic):
+            return leaf
+        return canonical(leaf, f"`run{jax.tree_util.keystr(path)}`")
+
+    return jax.tree.map_with_path(cast, run)
 
 
 def warn(history: History, stacklevel: int = 4) -> None:

@@ -1,0 +1,94 @@
+"""Letting the functions of JAX and optax in a module be compared and pickled."""
+
+import copyreg
+import functools
+import importlib
+import types
+from collections.abc import Callable
+from typing import Any, final
+
+import cloudpickle
+import jax
+import numpy as np
+
+
+@final
+class OptaxFunction:
+    """A schedule or an optimiser from optax, equal to any other made with the same arguments.
+
+    Bare, these are closures, which compare by identity and cannot be pickled. Two equal agents
+    would then neither stack nor share a compilation.
+    """
+
+    def __init__(self, function: Callable[..., Any]):
+        self.function, self._recipe = function, _recipe(function)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OptaxFunction) and self._recipe == other._recipe
+
+    def __hash__(self) -> int:
+        return hash(self._recipe)
+
+    def __repr__(self) -> str:
+        return repr(self.function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (cloudpickle.dumps(self.function),)
+
+
+def _unpickle(data: bytes) -> OptaxFunction:
+    return OptaxFunction(cloudpickle.loads(data))
+
+
+def by_value(function: Any) -> Any:
+    """`function` as an `OptaxFunction`, if it is made of optax's code and plain values alone.
+
+    A user's function may read globals that change, so it goes on comparing by identity.
+    """
+    is_closure = isinstance(function, types.FunctionType) and "<locals>" in function.__qualname__
+    if not is_closure and not isinstance(function, functools.partial):
+        return function
+    try:
+        return OptaxFunction(function)
+    except _NotPlainError:
+        return function
+
+
+class _NotPlainError(Exception):
+    pass
+
+
+def _recipe(value: Any) -> Any:
+    if isinstance(value, bool | int | float | str | np.number | type | None):
+        return type(value), value
+    if isinstance(value, list | tuple):
+        return tuple(map(_recipe, value))
+    if isinstance(value, dict):
+        return _recipe(list(value.items()))
+    if isinstance(value, functools.partial):
+        return _recipe((value.func, value.args, value.keywords))
+    if isinstance(value, types.FunctionType) and str(value.__module__).startswith("optax."):
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        place = value.__module__, value.__qualname__, value.__code__.co_firstlineno
+        return place, _recipe((captured, value.__defaults__))
+    raise _NotPlainError
+
+
+def _find(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _reduce_by_name(function: Any) -> Any:
+    """`pickle` fails on `jax.nn.relu` and its like, since it looks for the function inside."""
+    name = getattr(function, "__name__", "")
+    for module in (jax.nn, jax.numpy):
+        if vars(module).get(name) is function:
+            return _find, (module.__name__, name)
+    return function.__reduce_ex__(4)
+
+
+for _kind in {type(jax.nn.relu), type(jax.nn.silu)} - {types.FunctionType}:
+    copyreg.pickle(_kind, _reduce_by_name)

@@ -1,0 +1,71 @@
+"""Changing 16-bit weights by less than they can show.
+
+bfloat16 has 8 significant bits, so a Polyak step or a small gradient step rounds to no change at
+all. Beside each such array we keep a float32 remainder, and work on the sum of the two.
+"""
+
+import warnings
+from typing import Any, TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float32
+
+from ._types import Tree
+
+T = TypeVar("T")
+
+Remainders: TypeAlias = tuple[Float32[Array, "..."] | None, ...] | None
+"""An entry for each leaf of a tree, or `None` if the tree has no 16-bit floats."""
+
+
+def _is_narrow(leaf: Any) -> bool:
+    return eqx.is_inexact_array(leaf) and leaf.dtype.itemsize < 4
+
+
+def has_narrow_floats(tree: Tree) -> bool:
+    return any(map(_is_narrow, jax.tree.leaves(tree)))
+
+
+def zero_remainders(tree: Tree) -> Remainders:
+    if not has_narrow_floats(tree):
+        return None
+    leaves = jax.tree.leaves(tree)
+    return tuple(jnp.zeros(x.shape, jnp.float32) if _is_narrow(x) else None for x in leaves)
+
+
+def widen(tree: T, remainders: Remainders) -> T:
+    """`tree` with its 16-bit arrays in float32, at their exact values."""
+    if remainders is None:
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = zip(leaves, remainders, strict=True)
+    return structure.unflatten(x if r is None else x.astype(r.dtype) + r for x, r in pairs)
+
+
+def narrow(wide: T, like: T, remainders: Remainders) -> tuple[T, Remainders]:
+    """The inverse of `widen(like, remainders)`."""
+    if remainders is None:
+        return wide, None
+    leaves, structure = jax.tree.flatten(wide)
+    parts = [
+        (x, None) if r is None else _split(x.astype(r.dtype), old.dtype)
+        for x, old, r in zip(leaves, jax.tree.leaves(like), remainders, strict=True)
+    ]
+    return structure.unflatten(x for x, _ in parts), tuple(r for _, r in parts)
+
+
+def _split(exact: Array, dtype: Any) -> tuple[Array, Array]:
+    # XLA may drop a cast there and back, but never this.
+    rounded = jax.lax.reduce_precision(exact, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    return rounded.astype(dtype), jnp.where(jnp.isfinite(rounded), exact - rounded, 0)
+
+
+def warn_if_cast_later(model: Tree, remainders: Remainders) -> None:
+    if remainders is None and has_narrow_floats(model):
+        warnings.warn(
+            "This network was cast to 16 bits after its agent was built, so small changes to its "
+            "weights are rounded away. Cast the network first, and then build the agent from it.",
+            stacklevel=2,
+        )

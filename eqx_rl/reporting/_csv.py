@@ -1,0 +1,145 @@
+"""A callback of `train` that writes its history to a CSV file as it grows."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, final
+
+import numpy as np
+
+from ..core._processes import is_first
+from ..training._callbacks import AbstractLogger
+from ..training._files import PathLike, as_path
+from ..training._history import History, table
+from ..training._tensors import replacing
+from ._log import ANY_FINGERPRINT, AbstractLog, Records, Row, set_aside
+
+_NEWLINE = "\r\n"
+# What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_NOT_TEXT = re.compile(
+    rf"\s*[=+\-@\uff1d\uff0b\uff0d\uff20#'].*|[\t\r\n].*|\s*(true|false)\s*"
+    rf"|(?=.*\d)([\d\s.,:/%$€£()+\-]|(?<=\d)(e|\s?[ap]m)|{_MONTH})+",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+@final
+class CSVLogger(AbstractLogger):
+    """Writes the table of `History.to_pandas` to a file, record by record.
+
+    A resumed or continued run leaves each row once. No row is lost: a log of another run, or one
+    that was edited, is first copied to a name such as `log.earlier-1.csv`, with a warning. Of
+    several processes, only the first writes.
+
+    Args:
+        path: The file, in UTF-8. Missing folders are made.
+        labels: Further columns by name: each one value, or one for each member. Text that a
+            spreadsheet would read as a formula, a number or a date gets a leading apostrophe.
+    """
+
+    def __init__(self, path: PathLike, *, labels: Mapping[str, Any] | None = None):
+        self._log, self._labels = _CSVLog(as_path(path)), dict(labels or {})
+
+    def __call__(self, run: Any, history: History) -> None:
+        columns = table(history, self._labels)
+        if not is_first() or not history.steps.size:
+            return
+        members = list(np.ndindex(history.steps.shape[:-1]))
+        header, (_, *values) = _line(map(_as_text, columns)), columns.values()
+
+        def text(member: int, curve: int, record: int) -> str:
+            return _line([str(curve), *(_cell(x[*members[member], record]) for x in values)])
+
+        self._log.write(Records.of(history, slice(None), header, text))
+
+
+@final
+class _CSVLog(AbstractLog):
+    """It compares the file's lines with its own, and never parses them."""
+
+    def __init__(self, path: Path):
+        AbstractLog.__init__(self, path.with_name(f".{path.name}.ledger"))
+        self._path = path
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder: name a file, such as `log.csv`.")
+        if not self._ledger.exists():
+            self._refuse_other_file()
+
+    def _content(self) -> bytes:
+        return self._path.read_bytes() if self._path.exists() else b""
+
+    def _refuse_other_file(self) -> None:
+        if (content := self._content()).strip() and b"episode_return" not in content.lower():
+            raise FileExistsError(
+                f"{self._path} is not a log in UTF-8, since it has no column `episode_return`: "
+                "move it away, or name another file."
+            )
+
+    def _stamp(self) -> Any:
+        stat = self._path.stat() if self._path.exists() else None
+        return (stat.st_ino, stat.st_size, stat.st_mtime_ns) if stat and stat.st_size else None
+
+    def _adopt(self, records: Records) -> list[Row]:
+        """Such a log is continued if it has, for just these members, the steps where they begin."""
+        self._refuse_other_file()
+        header, *lines = self._content().decode(errors="surrogateescape").splitlines() or [""]
+        if records.starts is None or header + _NEWLINE != records.header:
+            return []
+        # A member's rows all start alike, up to the column `steps`.
+        starts, firsts = [x[0] for x in records.starts], records.steps[:, 0].tolist()
+        texts = [records.text(i, i, 0) for i in range(len(starts))]
+        leads = [text[: text.index(f",{first},") + 1] for text, first in zip(texts, firsts)]
+        wanted = tuple(f"{lead}{start}," for lead, start in zip(leads, starts))
+        places = [i for i, line in enumerate(lines) if line.startswith(wanted)]
+        if len(places) != len(starts) or any(x.startswith(f"{len(starts)},") for x in lines):
+            return []
+        earlier = "".join(line + _NEWLINE for line in lines[: places[-1] + 1])
+        marks = [Row(i, start, "", ANY_FINGERPRINT) for i, start in enumerate(starts)]
+        return [Row(None, 0, records.header), Row(None, 0, earlier), *marks]
+
+    def _append(self, rows: list[Row]) -> None:
+        with self._path.open("ab") as file:
+            file.write(_bytes_of(rows))
+
+    def _rewrite(self, rows: list[Row], dropped: list[Row]) -> None:
+        old, new = self._content(), _bytes_of(rows)
+        if old == new:
+            return
+        needless = (new + _bytes_of(row for row in dropped if row.partial)).splitlines()
+        lost = set(old.splitlines()) - {b"", *needless}
+        # A process that was killed may have left part of a line.
+        if len(lost) == 1 and old.endswith(part := next(iter(lost))):
+            lost = set() if any(line.startswith(part) for line in needless) else lost
+        if lost:
+            stem, suffix = self._path.stem, self._path.suffix
+            set_aside(self._path, lambda tag: f"{stem}.{tag}{suffix}", lambda to: _write(to, old))
+        _write(self._path, new)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def _bytes_of(rows: Iterable[Row]) -> bytes:
+    return "".join(row.text for row in rows).encode(errors="surrogateescape")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, int | float | np.number | np.bool_):
+        return "" if value != value else str(value)
+    return _as_text(value)
+
+
+def _as_text(value: Any) -> str:
+    text = "" if value is None else str(value)
+    return "'" + text if _NOT_TEXT.fullmatch(text) else text
+
+
+def _line(cells: Iterable[str]) -> str:
+    text = io.StringIO(newline="")
+    csv.writer(text, lineterminator=_NEWLINE).writerow(cells)
+    return text.getvalue()

@@ -1,0 +1,232 @@
+"""What all loggers do alike: deciding how a history relates to what has been logged before.
+
+Beside each log lies a hidden ledger, with every row as it was written and the fingerprint of the
+run that it came from. Only the ledger is read back, so people may edit the log, or save it again.
+"""
+
+import abc
+import collections
+import dataclasses
+import itertools
+import json
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from ..training._history import History
+from ..training._tensors import replacing
+
+ANY_FINGERPRINT = -1
+
+
+class Row(NamedTuple):
+    """A line of a ledger. Ledgers last, so new fields go at the end, with a default.
+
+    Attributes:
+        curve: The number under which the log has this member; `None` for a header.
+        steps: The steps at the record.
+        text: What the log holds for it.
+        fingerprint: The member's there, or 0 if it is unknown.
+        partial: Whether a stop cut the record short.
+        time: When it was logged.
+    """
+
+    curve: int | None
+    steps: int
+    text: str
+    fingerprint: int = 0
+    partial: bool = False
+    time: float = 0.0
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """Some members of a history, numbered from 0, as one log is to hold them.
+
+    Attributes:
+        header: What the log starts with. Histories with different headers never share a log.
+        text: `text(member, curve, record)` is the row for a record, under the number `curve`.
+        steps: `[members, records]`.
+        starts: For each member, the steps and the fingerprint at which the history begins. A
+            `History` that was made by hand has none.
+        ends: Each member's fingerprint at the last record.
+        partial: Whether a stop cut the last record short.
+    """
+
+    header: str
+    text: Callable[[int, int, int], str]
+    steps: np.ndarray
+    starts: list[tuple[int, int]] | None
+    ends: list[int]
+    partial: bool
+
+    @staticmethod
+    def of(
+        history: History, members: slice, header: str, text: Callable[[int, int, int], str]
+    ) -> "Records":
+        steps, span = history.steps.reshape(-1, history.steps.shape[-1])[members], history._span
+        if span is None:
+            return Records(header, text, steps, None, [0] * len(steps), history.interrupted)
+        first, start, end = (
+            x.ravel()[members].tolist()
+            for x in (span.start_steps, span.start_fingerprint, span.end_fingerprint)
+        )
+        return Records(header, text, steps, list(zip(first, start)), end, span.partial)
+
+    def rows(self, record: int, curves: list[int]) -> list[Row]:
+        is_last, now = record == self.steps.shape[1] - 1, time.time()
+        steps, ends = self.steps[:, record].tolist(), self.ends if is_last else [0] * len(curves)
+        return [
+            Row(
+                curve, steps[i], self.text(i, curve, record), ends[i], is_last and self.partial, now
+            )
+            for i, curve in enumerate(curves)
+        ]
+
+
+class AbstractLog(abc.ABC):
+    """A file or folder that holds one run, or one population, with each record once."""
+
+    def __init__(self, ledger: Path):
+        self._ledger, self._known_stamp = ledger, None
+        self._rows: list[Row] = []
+        self._curves: list[int] = []
+        # By curve, the rows in the log that the history has yet to reach.
+        self._ahead: dict[int | None, collections.deque[Row]] = {}
+        self._seen, self._last_seen = 0, []
+
+    @abc.abstractmethod
+    def _stamp(self) -> Any:
+        """Something that changes whenever the log does; `None` if there is no log."""
+
+    @abc.abstractmethod
+    def _adopt(self, records: Records) -> list[Row]:
+        """The rows of a log without a ledger, as far as `records` go on from them."""
+
+    @abc.abstractmethod
+    def _append(self, rows: list[Row]) -> None:
+        """Adds rows to a log that is as this object left it."""
+
+    @abc.abstractmethod
+    def _rewrite(self, rows: list[Row], dropped: list[Row]) -> None:
+        """Makes the log hold `rows`. Whatever else it held is set aside, but for partial rows."""
+
+    def write(self, records: Records) -> None:
+        stamp = self._stamp()
+        is_stale, dropped = stamp is None or stamp != self._known_stamp, []
+        self._known_stamp = None  # Until all is written.
+        if is_stale:
+            self._rows = [] if stamp is None else self._read_ledger() or self._adopt(records)
+        if is_stale or not self._has_grown(records):
+            dropped = self._align(records)
+        added = []
+        for record in range(self._seen, records.steps.shape[1]):
+            rows = records.rows(record, self._curves)
+            if not all(map(self._is_consistent, rows)):
+                dropped += self._drop_rows_ahead()
+            new = [row for row in rows if not self._reach(row)]
+            self._rows += new
+            added += new
+            self._seen, self._last_seen = record + 1, [row.text for row in rows]
+        if is_stale or dropped:
+            self._rewrite(self._rows, dropped)
+            with replacing(self._ledger) as file:
+                file.write(_encode(self._rows))
+        elif added:
+            with self._ledger.open("ab") as file:
+                file.write(_encode(added))
+            self._append(added)
+        self._known_stamp = self._stamp()
+
+    def _read_ledger(self) -> list[Row]:
+        try:  # A process that was killed may have left part of a line at the end.
+            return [Row(*json.loads(line)) for line in self._ledger.read_bytes().split(b"\n")[:-1]]
+        except (FileNotFoundError, TypeError, ValueError):
+            return []
+
+    def _has_grown(self, records: Records) -> bool:
+        """Whether this is the history of the last call, with further records."""
+        members, count = records.steps.shape
+        if members != len(self._curves) or not 0 < self._seen < count or self._rows[-1].partial:
+            return False
+        return [row.text for row in records.rows(self._seen - 1, self._curves)] == self._last_seen
+
+    def _align(self, records: Records) -> list[Row]:
+        """Finds each member's curve and place. Drops, and gives, the rows of another run."""
+        members, dropped = len(records.steps), []
+        curves = {row.curve for row in self._rows} - {None}
+        starts = records.starts or self._guess_starts(records)
+        continued = self._continued_curves(starts, len(curves) == members)
+        has_header = bool(self._rows) and self._rows[0].text == records.header
+        if not has_header or (continued is None and curves != set(range(members))):
+            dropped, self._rows, continued = self._rows, [Row(None, 0, records.header)], None
+        begins: dict[int | None, int]
+        if continued is None:  # From the top, where it may be the same run again.
+            self._curves, begins = list(range(members)), dict.fromkeys([None, *range(members)], -1)
+        else:
+            self._curves, begins = continued, {c: x[0] for c, x in zip(continued, starts)}
+        self._seen, self._ahead = 0, {curve: collections.deque() for curve in begins}
+        for row in self._rows[1:]:
+            if row.steps > begins.get(row.curve, np.inf):
+                self._ahead[row.curve].append(row)
+        return dropped
+
+    def _guess_starts(self, records: Records) -> list[tuple[int, int]]:
+        """A history made by hand goes on from the log if it begins after the log's end."""
+        ends = {row.curve: row.steps for row in self._rows}
+        firsts = enumerate(records.steps[:, 0].tolist())
+        return [(ends[i] if ends.get(i, first) < first else 0, 0) for i, first in firsts]
+
+    def _continued_curves(self, starts: list[tuple[int, int]], same_size: bool) -> list[int] | None:
+        """For each member, the curve that has a row where it begins; `None` if any has none."""
+        wanted, logged = {steps for steps, _ in starts}, {}
+        for row in self._rows:
+            if row.steps in wanted and row.curve is not None:
+                logged[row.curve, row.steps] = row.fingerprint
+        owners = {(steps, mark): curve for (curve, steps), mark in logged.items() if mark > 0}
+
+        def find(member: int, steps: int, fingerprint: int) -> int | None:
+            own = logged.get((member, steps))
+            if fingerprint and own == fingerprint:
+                return member
+            if own is not None and (own == ANY_FINGERPRINT or not fingerprint):
+                return member if same_size else None
+            return owners.get((steps, fingerprint))
+
+        found = [x for i, start in enumerate(starts) if (x := find(i, *start)) is not None]
+        return found if len(set(found)) == len(starts) else None
+
+    def _is_consistent(self, row: Row) -> bool:
+        ahead = self._ahead[row.curve]
+        return not ahead or ahead[0].text == row.text
+
+    def _reach(self, row: Row) -> bool:
+        """Whether the log has this row already."""
+        return bool(self._ahead[row.curve] and self._ahead[row.curve].popleft())
+
+    def _drop_rows_ahead(self) -> list[Row]:
+        """They are of another run, or of a branch that a resumed run has not taken."""
+        dropped = [row for rows in self._ahead.values() for row in rows]
+        gone = set(map(id, dropped))
+        self._rows = [row for row in self._rows if id(row) not in gone]
+        self._ahead = {curve: collections.deque() for curve in self._ahead}
+        return dropped
+
+
+def _encode(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def set_aside(log: Path, name: Callable[[str], str], move: Callable[[Path], Any]) -> None:
+    """Has `move` put what `log` holds under the first free `name`, and says so."""
+    paths = (log.with_name(name(f"earlier-{i}")) for i in itertools.count(1))
+    move(path := next(path for path in paths if not path.exists()))
+    warnings.warn(
+        f"{log} held rows that are not this run's, or was edited. It is kept as {path.name}.",
+        stacklevel=2,
+    )

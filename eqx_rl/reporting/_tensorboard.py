@@ -1,0 +1,126 @@
+"""A callback of `train` that writes its history as TensorBoard's events."""
+
+import json
+import re
+import struct
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, final
+
+import numpy as np
+
+from ..core._extras import import_extra
+from ..core._processes import is_first
+from ..training._callbacks import AbstractLogger
+from ..training._files import PathLike, as_path
+from ..training._history import History, measures, table
+from ._log import AbstractLog, Records, Row, set_aside
+
+_EVENTS, _OURS = "events.out.tfevents.", ".eqx_rl"
+
+
+@final
+class TensorBoardLogger(AbstractLogger):
+    """Writes each member's history as a TensorBoard run. It needs the extra `tensorboard`.
+
+    A resumed or continued run leaves each record once. No record is lost: the events of another
+    run are first moved to a folder such as `member-0.earlier-1`, with a warning. Of several
+    processes, only the first writes.
+
+    Args:
+        folder: What to give `tensorboard --logdir`. Each member gets a folder inside it.
+        labels: By name, one value or one for each member. They go into the names of the runs,
+            with the settings of a sweep.
+    """
+
+    def __init__(self, folder: PathLike, *, labels: Mapping[str, Any] | None = None):
+        self._folder, self._labels = as_path(folder, "folder"), dict(labels or {})
+        self._logs: dict[str, _EventLog] = {}
+        _from_tensorboardx("proto.event_pb2")
+
+    def __call__(self, run: Any, history: History) -> None:
+        columns = table(history, self._labels)
+        if not is_first() or not history.steps.size:
+            return
+        labels = {name: columns[name] for name in self._labels}
+        labels |= history.settings if history.parent is None else {}
+        scalars = {name: x for name, x in measures(history).items() if name not in labels}
+        for number, i in enumerate(np.ndindex(history.steps.shape[:-1])):
+            parts = [f"{name}={x[i][0]!s}" for name, x in labels.items()]
+            name = _run_name(number, history.steps[..., 0].size, parts)
+            if name not in self._logs:
+                self._logs[name] = _EventLog(self._folder / name)
+
+            def text(member: int, curve: int, record: int, i: Any = i) -> str:
+                return json.dumps({tag: float(x[*i, record]) for tag, x in scalars.items()})
+
+            self._logs[name].write(Records.of(history, slice(number, number + 1), "", text))
+
+
+@final
+class _EventLog(AbstractLog):
+    """One member's folder. tensorboardX's writer keeps a thread, which 1,000 members cannot."""
+
+    def __init__(self, folder: Path):
+        AbstractLog.__init__(self, folder / ".ledger")
+        self._folder, self._file = folder, folder
+        self._event = _from_tensorboardx("proto.event_pb2").Event
+        self._checksum = _from_tensorboardx("record_writer").masked_crc32c
+
+    def _files(self, ending: str = "") -> list[Path]:
+        paths = self._folder.iterdir() if self._folder.exists() else ()
+        return sorted(x for x in paths if x.name.startswith(_EVENTS) and x.name.endswith(ending))
+
+    def _stamp(self) -> Any:
+        return [(path.name, path.stat().st_size) for path in self._files(_OURS)] or None
+
+    def _adopt(self, records: Records) -> list[Row]:
+        return []
+
+    def _append(self, rows: list[Row]) -> None:
+        self._write(map(self._summary, rows))
+
+    def _rewrite(self, rows: list[Row], dropped: list[Row]) -> None:
+        is_known = bool(self._files(_OURS) and self._read_ledger())
+        old = self._files(_OURS) if is_known else self._files()
+        if old and (not is_known or any(row.text and not row.partial for row in dropped)):
+            name = self._folder.name
+            set_aside(self._folder, lambda tag: f"{name}.{tag}", lambda to: _move(old, to))
+        # A running TensorBoard reads files in the order of their names, and forgets all at START.
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._file = self._folder / f"{_EVENTS}{time.time():.6f}{_OURS}"
+        version = self._event(wall_time=rows[1].time, file_version="brain.Event:2")
+        start = self._event(wall_time=rows[1].time, step=0, session_log={"status": "START"})
+        self._write([version, start, *map(self._summary, rows[1:])])
+        for path in old:
+            path.unlink(missing_ok=True)
+
+    def _summary(self, row: Row) -> Any:
+        scalars = json.loads(row.text).items()
+        values = [
+            {"tag": tag, "simple_value": x} for tag, x in scalars if x == x and tag != "steps"
+        ]
+        return self._event(wall_time=row.time, step=row.steps, summary={"value": values})
+
+    def _write(self, events: Iterable[Any]) -> None:
+        with self._file.open("ab") as file:
+            for data in (event.SerializeToString() for event in events):
+                for part in (struct.pack("<Q", len(data)), data):
+                    file.write(part + struct.pack("<I", self._checksum(part)))
+
+
+def _move(files: list[Path], folder: Path) -> None:
+    folder.mkdir()
+    for path in files:
+        path.rename(folder / path.name)
+
+
+def _from_tensorboardx(module: str) -> Any:
+    return import_extra(f"tensorboardX.{module}", "tensorboard", "`TensorBoardLogger`")
+
+
+def _run_name(number: int, members: int, labels: list[str]) -> str:
+    """One folder's name, whatever the labels hold."""
+    name = ",".join([f"member-{number:0{len(str(members - 1))}d}", *labels])
+    return re.sub(r"[^\w=,.+\-]", "_", name).encode()[:200].decode(errors="ignore")

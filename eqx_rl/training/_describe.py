@@ -1,0 +1,238 @@
+"""Any Python value as named texts that are equal in two processes if the value is.
+
+Unlike `spell`, this looks inside: at what a function captures and reads, at the code that the user
+wrote, and at the attributes of objects. A library's code counts only by its name, so that an
+upgrade changes nothing here.
+"""
+
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import inspect
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any, TypeAlias, final
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..core._functions import OptaxFunction
+from ..core._processes import to_host
+from ..core._structure import describe
+from ..core._tree import is_key
+from ..core._types import Tree
+from ..envs._gymnasium import GymnasiumEnv
+from ..envs._gymnasium_settings import settings_of
+from ._devices import is_large_and_blank
+from ._files import pieces
+from ._names import outline, spell
+
+Description: TypeAlias = dict[str, str | list[str]]
+"""A small array is the list of its items, and anything else one text."""
+
+_PLAIN = bool | int | float | complex | str | bytes | range | slice | enum.Enum | np.dtype | None
+_MOST_LISTED, _LONGEST_TEXT, _DEEPEST = 64, 200, 12
+# Bytecode changes with Python, and only names that both sides have are compared.
+_CODE = f" (code, Python {sys.version_info.major}.{sys.version_info.minor})"
+_NOT_BEHAVIOUR = "draw", "render", "close"
+_LIBRARY_FOLDERS = tuple(
+    str(folder) + os.sep
+    for folder in {
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        Path(__file__).parent.parent,
+    }
+)
+
+
+def describe_array(array: Any) -> str | list[str]:
+    if isinstance(array, jax.Array) and array.is_deleted():
+        return "donated"
+    if not is_key(array) and array.dtype == object:
+        return describe(array)
+    if array.size <= _MOST_LISTED:
+        return [str(item) for item in to_host(array).flat]
+    if not is_key(array) and is_large_and_blank(array):
+        return f"{describe(array)} of zeros"
+    digest = hashlib.sha256()
+    for piece in pieces(array):
+        digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+    return f"{describe(array)} with SHA-256 {digest.hexdigest()[:32]}"
+
+
+def describe_rest(tree: Tree) -> Description:
+    """All of `tree` but its array leaves."""
+    walk = _Walk()
+    walk.tree(tree, "", 0, arrays=False)
+    return walk.found
+
+
+def describe_value(value: Any, name: str) -> Description:
+    walk = _Walk()
+    walk.visit(value, name, 0)
+    return walk.found
+
+
+@final
+class _Walk:
+    def __init__(self):
+        self.found: Description = {}
+        self._seen: dict[int, Any] = {}  # It holds the values, so that no `id` is used again.
+
+    def tree(self, tree: Tree, name: str, depth: int, *, arrays: bool) -> None:
+        parts = outline(tree)
+        for path, value in (dict.fromkeys(parts.static) | parts.objects | parts.leaves).items():
+            if arrays or not eqx.is_array(value) or path not in parts.leaves:
+                self.visit(value, ".".join(filter(None, [name, path])), depth + 1)
+
+    def visit(self, value: Any, name: str, depth: int, used: Collection[Any] = ()) -> None:
+        """Of a configuration, only the attributes or keys that are `used` count, if any is."""
+        if eqx.is_array(value):
+            self.found[name] = describe_array(value)
+        elif isinstance(value, PurePath) or (isinstance(value, str) and os.path.isabs(value)):
+            self._note(name, f"the file {PurePath(value).name!a}")  # Its folder may move.
+        elif isinstance(value, _PLAIN | jax.ShapeDtypeStruct | jax.tree_util.PyTreeDef):
+            self._note(name, spell(value))
+        elif isinstance(value, OptaxFunction):
+            self.visit(value.function, name, depth)
+        elif depth > _DEEPEST or inspect.ismodule(value):
+            self._note(name, _title(value))
+        elif isinstance(value, Mapping | list | tuple | set | frozenset):
+            self._collection(value, name, depth, used)
+        else:
+            self._note(name, _title(value))
+            if used or id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._inside(value, name, depth, used)
+
+    def _note(self, name: str, text: str) -> None:
+        self.found[name] = text if len(text) <= _LONGEST_TEXT else f"{text[:60]}... {_hash(text)}"
+
+    def _collection(self, value: Any, name: str, depth: int, used: Collection[Any]) -> None:
+        if isinstance(value, set | frozenset):
+            return self._note(name, spell(value))
+        if isinstance(value, Mapping):
+            keys = [key for key in value if isinstance(key, str) and key in used] or list(value)
+            items = {key if isinstance(key, str) else spell(key): value[key] for key in keys}
+            self._note(name, f"a dict with keys {sorted(items)}")
+        else:
+            items = dict(enumerate(value))
+            self._note(name, f"a sequence of {len(items)}")
+        if all(isinstance(item, _PLAIN) for item in items.values()) and len(items) > _MOST_LISTED:
+            return self._note(name, spell(items))
+        for key, item in items.items():
+            self.visit(item, f"{name}.{key}", depth + 1)
+
+    def _inside(self, value: Any, name: str, depth: int, used: Collection[Any]) -> None:
+        if isinstance(value, eqx.Module):
+            return self.tree(value, name, depth, arrays=True)
+        if isinstance(value, types.FunctionType):
+            return self._function(value, name, depth)
+        for part, child in _parts(value, used).items():
+            self.visit(child, f"{name}.{part}", depth + 1)
+
+    def _function(self, function: types.FunctionType, name: str, depth: int) -> None:
+        code, used = function.__code__, set(_words(function.__code__))
+        cells = zip(code.co_freevars, function.__closure__ or ())
+        read = {variable: cell.cell_contents for variable, cell in cells if _is_set(cell)}
+        if _is_users(code.co_filename):
+            self.found[name + _CODE] = f"code with the digest {_hash(_bytecode(code))}"
+            names = sorted(set(_globals_read(code)) & function.__globals__.keys())
+            read |= {variable: function.__globals__[variable] for variable in names}
+            read |= {"defaults": function.__defaults__} | (function.__kwdefaults__ or {})
+        for variable, value in read.items():
+            is_code = callable(value) and not dataclasses.is_dataclass(value)
+            self.visit(value, f"{name}.{variable}", depth + 1, () if is_code else used)
+
+
+def _is_set(cell: types.CellType) -> bool:
+    return cell != types.CellType()  # Comparing with an empty cell never compares contents.
+
+
+def _title(value: Any) -> str:
+    if isinstance(value, type):
+        return spell(value)
+    name = getattr(value, "__name__", None) if callable(value) else None
+    return name if isinstance(name, str) else f"a {spell(type(value))}"
+
+
+def _parts(value: Any, used: Collection[Any]) -> dict[str, Any]:
+    """What decides how an object behaves, by name."""
+    if isinstance(value, GymnasiumEnv):
+        return settings_of(value.env) | {"action_mask": value._masks is not None}
+    if settings := settings_of(value):
+        return settings
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, types.MethodType):
+        return {"self": value.__self__, "func": value.__func__}
+    if isinstance(value, property):
+        return {"get": value.fget}
+    if isinstance(value, type):
+        return _class_members(value)
+    if callable(value) and (inner := inspect.unwrap(value)) is not value:
+        return {"wrapped": inner}
+    package = type(value).__module__.partition(".")[0]
+    if package in sys.stdlib_module_names - {"argparse", "types", "__main__"}:
+        return {}  # Files, loggers and locks.
+    slots = [x for kind in inspect.getmro(type(value)) for x in vars(kind).get("__slots__", ())]
+    attributes = {x: getattr(value, x, None) for x in slots if not x.startswith("__")}
+    attributes |= getattr(value, "__dict__", {})
+    chosen = {name: x for name, x in attributes.items() if name in used}
+    return (chosen or attributes) | {"class": type(value)}
+
+
+def _class_members(kind: type) -> dict[str, Any]:
+    """The methods and constants that the user wrote. What a constructor does shows in fields."""
+    fields = {x.name for x in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
+    members = {}
+    for base in reversed(kind.__mro__):
+        module = sys.modules.get(base.__module__)
+        if base.__module__ == "__main__" or _is_users(
+            getattr(module, "__file__", None) or "<frozen"
+        ):
+            members |= vars(base)
+    return {
+        name: member
+        for name, member in members.items()
+        if name == "__call__" or not name.startswith(("__", "_abc_"))
+        if name not in fields and name not in _NOT_BEHAVIOUR
+    }
+
+
+def _is_users(filename: str) -> bool:
+    return not filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+
+
+def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
+    """Those of `code` and of the functions that it defines, without their places in the file."""
+    for op in dis.get_instructions(code):
+        if isinstance(op.argval, types.CodeType):
+            yield from _instructions(op.argval)
+        elif op.opname not in ("NOP", "EXTENDED_ARG"):
+            yield op.opname, op.argval
+
+
+def _bytecode(code: types.CodeType) -> str:
+    return spell(list(_instructions(code)))
+
+
+def _words(code: types.CodeType) -> Iterator[str]:
+    return (argument for _, argument in _instructions(code) if isinstance(argument, str))
+
+
+def _globals_read(code: types.CodeType) -> Iterator[str]:
+    return (argument for name, argument in _instructions(code) if name == "LOAD_GLOBAL")
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]

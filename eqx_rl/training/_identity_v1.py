@@ -1,0 +1,61 @@
+"""Checking a run against a checkpoint of format version 1, which has no exact `Identity`.
+
+Its notes hold each number of the first run that is one to a member, and the mean magnitude of the
+agent's other arrays. What training never changes can be read from the run in the file.
+"""
+
+from collections.abc import Iterator
+
+import equinox as eqx
+import numpy as np
+
+from ..core._processes import to_host
+from ._checkpoints import Notes
+from ._files import SavedTree
+from ._identity import another_experiment, difference
+from ._names import outline
+from ._run import AbstractRun
+
+_ROUNDING, _MAGNITUDE_ROUNDING = 5e-7, 1e-4
+
+
+def summarize(run: AbstractRun) -> Notes:
+    """What version 1 noted of a run, and under `constant.` its environment's arrays."""
+    shape, found = run.population_shape, {"steps": run.steps}
+    for name, leaf in outline(run).leaves.items():
+        # Version 1 started some optimisers at another rate than the one given.
+        if not eqx.is_array(leaf) or (name.startswith("agent.") and ".state." in name):
+            continue
+        if leaf.shape == shape:
+            found[name] = to_host(leaf).copy()
+        elif name.startswith("env."):
+            found[f"constant.{name}"] = to_host(leaf).copy()
+        elif name.startswith("agent.") and eqx.is_inexact_array(leaf) and leaf.size:
+            magnitudes = np.abs(to_host(leaf)).reshape(*shape, -1)
+            found[f"magnitude.{name}"] = np.asarray(magnitudes.mean(-1, np.float64))
+    return found
+
+
+def check_version_1(
+    file: SavedTree, start: Notes, run: AbstractRun, summary: Notes, *, pbt: bool
+) -> None:
+    leaves = outline(run).leaves
+    differences = [
+        difference(name, value, leaves[name])
+        for name, value in file.values.items()
+        if not isinstance(value, dict) and repr(value) != repr(leaves[name])
+    ]
+    if not pbt:  # It copies environments between members.
+        constants = [name for name in summary if name.startswith("constant.")]
+        start = start | {name: file.array(name.removeprefix("constant.")) for name in constants}
+    if differences := [*differences, *_differences(start, summary)]:
+        raise another_experiment(file.path, differences)
+
+
+def _differences(start: Notes, summary: Notes) -> Iterator[str]:
+    for name, given in summary.items():
+        saved = start.get(name, given)
+        rounding = _MAGNITUDE_ROUNDING if name.startswith("magnitude.") else _ROUNDING
+        differs = ~np.isclose(given, saved, rounding * (given.dtype.kind == "f"), 0, equal_nan=True)
+        if differs.any():
+            yield difference(name.removeprefix("constant."), saved[differs][0], given[differs][0])

@@ -1,0 +1,47 @@
+"""Where a history begins and ends, by which a logger tells a continued run from another one."""
+
+import dataclasses
+import hashlib
+import math
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import numpy as np
+
+_ARRAYS, _ITEMS = 8, 1024  # How much of an agent a fingerprint reads.
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """The two ends of a history. Arrays are `[*members]`, and a fingerprint of 0 is unknown.
+
+    Attributes:
+        start_steps: The steps that the run had made before the first record's stretch.
+        start_fingerprint: The run's fingerprint there.
+        end_fingerprint: Its fingerprint at the last record.
+        partial: Whether a stop cut the last record short. A resumed run replaces such a record.
+    """
+
+    start_steps: np.ndarray
+    start_fingerprint: np.ndarray
+    end_fingerprint: np.ndarray
+    partial: bool = False
+
+
+def telling_arrays(run: Any) -> list[Any]:
+    """The key of a run and its smallest matrices. No coefficient is among them."""
+    axes = len(run.population_shape)
+    leaves = filter(eqx.is_inexact_array, jax.tree.leaves(run.agent))
+    matrices = sorted((x for x in leaves if x.ndim >= axes + 2), key=lambda x: x.size)
+    return [run._key, *matrices[:_ARRAYS]]
+
+
+def fingerprints(arrays: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """For each member, a positive hash of its `telling_arrays`."""
+    members = math.prod(shape)
+    rows = [x.reshape(members, x.size // members)[:, :_ITEMS] for x in arrays]
+    joined = np.concatenate([np.ascontiguousarray(x).view(np.uint8) for x in rows], axis=1)
+    hashes = [int.from_bytes(hashlib.sha256(row.data).digest()[:7]) + 1 for row in joined]
+    return np.array(hashes, np.int64).reshape(shape)
