@@ -76,11 +76,11 @@ def surface():
         yield from (f"presets.{name} sets {k}={x!r}" for k, x in fixed.items())
 
 
-def test_nothing_that_was_public_has_changed():
+def test_nothing_that_was_public_has_changed(without_type_checks):
     assert sorted(set(PINNED.read_text().splitlines()) - set(surface())) == []
 
 
-def test_nothing_has_become_public_by_accident():
+def test_nothing_has_become_public_by_accident(without_type_checks):
     assert sorted(set(surface()) - set(PINNED.read_text().splitlines())) == []
 
 

@@ -160,3 +160,15 @@ def test_fill_keeps_every_step_and_joins_none_that_were_apart(make, num_envs):
     assert max(end - start for start, end in spans) == 4 and all(a < b for a, b in spans)
     with pytest.raises(ValueError, match="buffer of 30 with 31 steps"):
         buffer.fill(demonstrations(31))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [(np.float16, 1e5), (np.float32, 1e39), (np.float32, 2**24 + 1), (jnp.bfloat16, 257)],
+)
+def test_a_value_that_the_dtype_cannot_hold_is_refused(make, dtype, value):
+    buffer = make({"x": jnp.zeros((), dtype)}, 4)
+    for store in (lambda x: buffer.add({"x": x}), lambda x: buffer.extend({"x": np.full(2, x)})):
+        with pytest.raises(ValueError, match=r"\['x'\]` holds .* would store as"):
+            store(value)
+        store(0.1)  # Rounding a fraction is what a narrower float is for.

@@ -61,7 +61,8 @@ def test_the_same_call_resumes_between_two_records(runs, tmp_path, donate):
     checkpoints, seen = rl.Checkpoints(tmp_path, every_steps=72), []
     with pytest.raises(Crash):
         call(checkpoints=checkpoints, callbacks=crash_at(100))
-    assert steps_saved(tmp_path) == [72]
+    assert steps_saved(tmp_path) == [72, 100]
+    checkpoints.latest().unlink()  # As if the process had been killed instead.
     resumed = call(checkpoints=checkpoints, callbacks=lambda _, h: seen.append(h.steps[0].tolist()))
     assert seen[0] == [48, 100]
     assert_same_course(resumed, call())
@@ -183,7 +184,7 @@ def test_a_gymnasium_run_resumes_its_agent_buffer_and_history(tmp_path):
 
     checkpoints = rl.Checkpoints(tmp_path, every_steps=15)
     with pytest.raises(Crash):
-        call(20, checkpoints=checkpoints, callbacks=crash_at(10))
+        call(20, checkpoints=checkpoints, callbacks=crash_at(20))
     first, history = call(20, checkpoints=checkpoints)
     assert_same_course((first, history), call(20))
     resumed, longer = call(30, checkpoints=checkpoints)

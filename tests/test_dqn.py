@@ -129,3 +129,17 @@ def test_bad_batches_and_spaces_are_named():
         agent.check_spaces(Count().observation_space, Count().action_space)
     with pytest.raises(TypeError, match="DQN needs a `Discrete`"):
         agent.check_spaces(Count().observation_space, rl.Box(0, 1, (3,)))
+
+
+class Dropping(eqx.Module):
+    values: jax.Array
+    dropout: eqx.nn.Dropout
+
+    def __call__(self, obs, *, key=None):
+        return self.dropout(self.values, key=key, inference=key is None)
+
+
+def test_each_sample_gets_a_dropout_mask_of_its_own():
+    agent = rl.DQN(Dropping(jnp.ones(2), eqx.nn.Dropout(0.5)))
+    _, info = agent.update(batch_of(*[window([0], terminated=[0])] * 200), key=KEY)
+    assert 0.35 < (info.priorities > 0.1).mean() < 0.65

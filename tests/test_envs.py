@@ -11,7 +11,7 @@ from PIL import Image
 
 import eqx_rl as rl
 
-from .helpers import KEY, Count, assert_close, keys
+from .helpers import KEY, Count, assert_close, dqn_run, keys, train
 
 NAMES = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
 # These give observations outside the bounds that gymnax declares for them.
@@ -149,3 +149,57 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "brax.envs", None)
     with pytest.raises(ImportError, match=r"needs the extra `brax`"):
         rl.BraxEnv("reacher")
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (lambda s: (s, 1.0, False, {}), r"Faulty\.step` must return two values.*returned 4"),
+        (lambda s: (s, rl.Step(s, None, False, False)), "gave `None` as its `reward`"),
+    ],
+)
+def test_a_rollout_names_a_faulty_step_too(answer, message, without_type_checks):
+    with pytest.raises(TypeError, match=message):
+        rl.rollout(lambda obs, key: 0, answering(answer), steps=2, key=KEY)
+
+
+def test_the_discounting_chain_terminates_unless_it_is_cut_short():
+    whole = rl.GymnaxEnv("DiscountingChain-bsuite")
+    steps, _ = rl.rollout(lambda obs, key: 4, whole, steps=100, key=KEY)
+    assert np.flatnonzero(steps.terminated).tolist() == [99] and not steps.truncated.any()
+    assert steps.reward[99] > 0
+    short = rl.GymnaxEnv("DiscountingChain-bsuite", params={"max_steps_in_episode": 50})
+    steps, _ = rl.rollout(lambda obs, key: 4, short, steps=100, key=KEY)
+    assert np.flatnonzero(steps.truncated).tolist() == [49, 99] and not steps.terminated.any()
+
+
+def test_the_point_robots_reward_has_a_gradient_only_if_it_is_dense():
+    def slope(env):
+        def reward(action):
+            return env.step(env.reset(key=KEY)[0], action, key=KEY)[1].reward
+
+        return jax.grad(reward)(jnp.full(2, 0.01))
+
+    sparse, dense = (rl.GymnaxEnv("PointRobot-misc", params={"dense_reward": x}) for x in (0, 1))
+    assert np.linalg.norm(slope(dense)) == pytest.approx(1, 1e-3)  # That of a distance.
+    assert_close(eqx.filter_jit(slope)(dense), slope(dense))
+    with pytest.raises(TypeError, match="dense_reward"):
+        slope(sparse)
+    with pytest.raises(RuntimeError, match="dense_reward"):
+        jax.block_until_ready(eqx.filter_jit(slope)(sparse))
+
+
+def test_a_users_own_gymnax_environment_trains(tmp_path):
+    class Generous(type(gymnax.make("CartPole-v1")[0])):
+        def step_env(self, key, state, action, params):
+            obs, state, reward, *rest = super().step_env(key, state, action, params)
+            return obs, state, params.gravity * reward, *rest
+
+    own = Generous()
+    runs = rl.stack([dqn_run(KEY, rl.GymnaxEnv(own, params={"gravity": g})) for g in (2, 3)])
+    runs, history = train(runs, 400, records=1)
+    np.testing.assert_allclose(history.episode_return / history.episode_length, [[2], [3]], 1e-5)
+    rl.save(tmp_path / "runs.safetensors", runs)
+    assert_close(rl.load(tmp_path / "runs.safetensors", runs), runs)
+    with pytest.raises(TypeError, match="pass the first"):
+        rl.GymnaxEnv(gymnax.make("CartPole-v1"))

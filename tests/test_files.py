@@ -89,7 +89,7 @@ def test_other_programs_can_read_it_by_the_documented_format(path):
     data = np.asarray(weights).tobytes()
     expected = f"{zlib.crc32(data[: 2**20]):08x}{zlib.crc32(data[2**20 :]):08x}"
     assert json.loads(metadata["crc32"])["learner.model"] == expected
-    assert (metadata["format"], metadata["version"]) == ("eqx_rl", "1")
+    assert (metadata["format"], metadata["version"]) == ("eqx_rl", "2")
     assert json.loads(metadata["tree"])["static"]["learner.optimizer"] == "adam"
     safetensors.numpy.save_file(arrays, path, metadata)
     assert_same(
@@ -268,7 +268,7 @@ def test_a_flipped_bit_anywhere_is_refused(path):
 def test_foreign_and_newer_files_are_refused(path):
     rl.save(path, SMALL)
     for content, message in [
-        (path.read_bytes().replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
+        (path.read_bytes().replace(b'"version":"2"', b'"version":"3"'), "version 3.*Upgrade"),
         (pickle.dumps([1, 2, 3]), "not a safetensors file"),
         (safetensors.numpy.save({"first": np.ones(3)}), "that `rl.save` did not write"),
     ]:
@@ -306,3 +306,71 @@ def test_what_cannot_be_saved_is_refused_before_writing(path, without_type_check
         with pytest.raises((TypeError, ValueError, OSError), match=message):
             call()
     assert not list(path.parent.iterdir())
+
+
+class Holder:
+    def __init__(self, content):
+        self.content = content
+
+
+class Slotted:
+    __slots__ = ("content",)
+    __init__ = Holder.__init__
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [Holder, Slotted, lambda x: Holder({"a": [Holder(x)]}), lambda x: collections.deque([x])],
+)
+@pytest.mark.parametrize("array", [np.ones(2), jnp.ones(2)])
+def test_arrays_inside_any_plain_object_are_not_dropped(path, hide, array):
+    with pytest.raises(TypeError, match="holds arrays but is no PyTree"):
+        rl.save(path, {"x": hide(array)})
+    assert again(path, {"x": hide(1), "y": array}, {"x": hide(1), "y": array})["y"].sum() == 2
+
+
+def with_header(path, change):
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = change(json.loads(content[8:end])).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
+
+
+def with_tree(change):
+    def edit(header):
+        tree = change(header["__metadata__"]["tree"])
+        header["__metadata__"] |= {"tree": tree, "tree_crc32": f"{zlib.crc32(tree.encode()):08x}"}
+        return json.dumps(header)
+
+    return edit
+
+
+DEEP = '{"a":' * 100_000 + "1" + "}" * 100_000
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header: DEEP,
+        with_tree(lambda tree: DEEP),
+        with_tree(lambda tree: tree.replace("[7]", f"[{10**14}]")),
+        with_tree(lambda tree: '{"static": 1, "arrays": [], "values": {}}'),
+    ],
+)
+def test_a_header_that_is_too_deep_or_claims_too_much_is_refused(path, change):
+    rl.save(path, jnp.ones(7))
+    with_header(path, change)
+    with pytest.raises(ValueError, match="is corrupted"):
+        rl.load(path, jax.ShapeDtypeStruct((10**14,), jnp.float32))
+
+
+def test_a_space_of_bytes_in_a_field_loads_from_shapes(path):
+    class Screen(eqx.Module):
+        space: rl.Box
+
+    def make(screen):
+        return rl.QNetwork(screen.space, rl.Discrete(2), hidden=(), key=KEY)
+
+    screen = Screen(rl.Box(0, 200, (3,), np.uint8))
+    network, obs = make(screen), np.array([1, 99, 200], np.uint8)
+    assert_same(again(path, network, eqx.filter_eval_shape(make, screen))(obs), network(obs))

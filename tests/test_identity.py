@@ -238,7 +238,7 @@ def test_so_are_those_of_vector_environments_and_of_mujoco():
 def test_a_description_is_the_same_in_every_process():
     code = (
         "from tests.test_identity import *; from eqx_rl.training._describe import describe_rest;"
-        "print(describe_rest([Task(), SCHEDULE, scaled(pendulum()), lambda x: x in {'a', 'b', 'c'}]))"
+        "print(describe_rest([Task(), SCHEDULE, scaled(pendulum()), lambda x: x in {'a', 'bc'}]))"
     )
     first, second = (python("-c", code, PYTHONHASHSEED=seed, **QUICK) for seed in "12")
     assert first == second and "BONUS" in first

@@ -1,3 +1,5 @@
+import warnings
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,8 @@ import optax
 import pytest
 
 import eqx_rl as rl
+
+from .helpers import KEY, Table, dqn_run, train
 
 
 def along(gradient):
@@ -82,3 +86,38 @@ def test_an_injected_rate_follows_the_schedule():
     for _ in range(3):
         learner, _ = learner.step(along(1.0))
     assert learner.model == -1
+
+
+def test_an_optimizer_that_reads_its_rate_at_the_start_gets_it():
+    learner = rl.Learner(jnp.zeros(()), learning_rate=0.5, optimizer=optax.rprop)
+    plain, params = optax.rprop(0.5), jnp.zeros(())
+    state = plain.init(params)
+    for _ in range(3):
+        change, state = plain.update(jnp.ones(()), state)
+        learner, params = learner.apply(jnp.ones(())), params + change
+    assert learner.model == params <= -1
+    with pytest.raises(ValueError, match="a schedule would have no effect"):
+        rl.Learner(params, learning_rate=rl.LinearSchedule(1, 0, 9), optimizer=optax.rprop)
+
+
+@pytest.mark.parametrize("make", [rl.Learner, rl.DQN, rl.PQN])
+def test_an_agents_optimizer_starts_at_the_agents_rate(make):
+    agent = make(Table([[0, 0]]), learning_rate=0.375, optimizer=optax.rprop)
+    assert any(x.shape == (1, 2) and (x == 0.375).all() for x in jax.tree.leaves(agent))
+
+
+@pytest.mark.parametrize("optimizer", [optax.lbfgs, optax.polyak_sgd])
+def test_an_optimizer_that_needs_the_loss_is_refused_at_once(optimizer):
+    with pytest.raises(TypeError, match=r"needs more than gradients.*choose another"):
+        rl.Learner(jnp.zeros(2), optimizer=optimizer)
+
+
+@pytest.mark.parametrize(
+    "schedule", [rl.LinearSchedule(0.1, 0, 5), optax.cosine_decay_schedule(0.1, 5)]
+)
+def test_training_on_with_a_rate_that_has_reached_zero_warns(schedule):
+    with warnings.catch_warnings(action="error"):
+        run, _ = train(dqn_run(KEY, learning_rate=schedule), 24)
+        run, _ = train(run, 40)
+    with pytest.warns(UserWarning, match="schedule has reached 0.*a new `learning_rate`"):
+        train(run, 8)

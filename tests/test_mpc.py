@@ -128,3 +128,12 @@ def test_a_population_does_not_plan_during_its_warm_up():
 def test_discrete_observations_cannot_be_modelled():
     with pytest.raises(TypeError, match="`Box` of floats"):
         rl.DynamicsEnsemble(rl.Discrete(3), rl.Discrete(2), key=KEY)
+
+
+def test_an_input_that_never_varied_is_left_unscaled():
+    space = rl.Box(-9, 9, (2,))
+    obs = jnp.stack([jnp.linspace(-1, 1, 50), jnp.full(50, 0.3)], 1)
+    steps = rl.Transition(obs, obs, obs[:, 0], 2 * obs, *jnp.zeros((2, 50), bool))
+    model = rl.DynamicsEnsemble(space, space, hidden=(8,), key=KEY).observe(steps)
+    usual, moved = (model.step(obs[0] + d, obs[0], key=KEY)[0] for d in (0, jnp.array([0, 0.1])))
+    assert 0 < abs(moved[0] - usual[0]) < 0.1

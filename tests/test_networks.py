@@ -104,3 +104,24 @@ def test_layers_of_any_width_are_matrix_products_with_their_derivatives(sizes):
 
     slopes = np.outer(np.arange(1, sizes[1] + 1, dtype=np.float32), x)
     assert_close(results(mlp, x), (matrix @ x + layer.bias, matrix, matrix, slopes))
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [("CHW", (3, 32, 32)), ("THWC", (4, 64, 64, 3)), ("TCHW", (2, 3, 9, 8)), ("HW", (40, 41))],
+)
+def test_an_image_is_convolved_as_its_layout_says(layout, shape):
+    image = jr.uniform(KEY, shape)
+    plain = jnp.einsum(f"{layout}->{''.join(x for x in 'HWTC' if x in layout)}", image)
+    plain = plain.reshape(*plain.shape[:2], -1)
+    given = rl.Encoder(rl.Box(0, 1, shape, layout=layout), key=KEY)
+    assert_close(given(image), rl.Encoder(rl.Box(0, 1, plain.shape), key=KEY)(plain))
+    with pytest.warns(UserWarning, match=f"may be an image.*layout='{layout}'"):
+        rl.Encoder(rl.Box(0, 1, shape), key=KEY)
+    assert rl.Encoder(rl.Box(0, 1, shape, layout="flat"), key=KEY).size == image.size
+
+
+@pytest.mark.parametrize("layout", ["HW", "HHC", "NHW", "chw"])
+def test_a_layout_must_name_each_axis(layout):
+    with pytest.raises(ValueError, match="a letter for each axis"):
+        rl.Box(0, 1, (3, 8, 8), layout=layout)

@@ -52,3 +52,39 @@ def test_a_run_feeds_it_each_collected_step_once():
         run.agent.q_values(np.zeros(1))
     with pytest.raises(ValueError, match=r"`obs` has shape \(2,\)"):
         run.agent.act(np.zeros(2), key=KEY)
+
+
+COUNTS = {"stock": rl.Box(0, 10**6, (1,), np.int32), "pixels": rl.Box(0, 255, (1,), np.uint8)}
+
+
+def test_integer_boxes_are_normalised_on_request_and_large_ones_are_pointed_out():
+    agent = rl.DQN(rl.QNetwork(COUNTS, rl.Discrete(2), hidden=(), key=KEY))
+    obs = {"stock": jnp.array([[1000], [5000]]), "pixels": jnp.array([[1], [9]], jnp.uint8)}
+    steps = eqx.tree_at(lambda t: t.obs, window([0, 0], next_obs=obs), obs)
+    whole = rl.Normalized(agent, COUNTS, parts="all").observe(steps)
+    seen = whole.normalize(rl.member(obs, 1))
+    assert seen["stock"] == pytest.approx(1) and seen["pixels"] == 9
+    assert whole.act(rl.member(obs, 1), key=KEY) == agent.act(seen, key=KEY)
+    with pytest.warns(UserWarning, match='up to 1,000,000 is not normalised.*parts="all"'):
+        floats = rl.Normalized(agent, COUNTS).observe(steps)
+    assert floats.normalize(rl.member(obs, 1))["stock"] == 5000
+
+
+def test_a_preset_trains_on_normalised_counts():
+    class Stock(Count):
+        observation_space = property(lambda self: COUNTS["stock"])
+
+        def reset(self, *, key):
+            return jnp.array([1000]), jnp.array([1000])
+
+        def step(self, state, action, *, key):
+            return state + 1000, rl.Step(state + 1000, 1.0, state[0] == 3000, False)
+
+    settings = {"hidden": (4,), "capacity": 100, "num_envs": 2, "warmup_steps": 10}
+    run, _ = train(rl.presets.dqn(Stock(), normalize="all", **settings, key=KEY), 60)
+    assert run.agent.normalize(jnp.array([3000])) == pytest.approx(1.5**0.5, 1e-4)
+
+
+def test_an_entry_that_never_varied_is_not_blown_up_when_it_does():
+    agent = observed(np.array([[0.3, 0], [0.3, 2], [0.3, 1]]), [1, 2])
+    assert agent.normalize({"x": np.array([0.8, 1]), "n": 0})["x"][0] == pytest.approx(0.5)

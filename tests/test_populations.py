@@ -11,6 +11,7 @@ from eqx_rl.training._devices import Layout
 from .helpers import (
     KEY,
     QUICK,
+    ROOT,
     Count,
     assert_close,
     assert_same,
@@ -185,3 +186,39 @@ def test_a_large_population_goes_in_blocks_that_fit_the_cache(monkeypatch):
         alone, own_history = train(dqn_run(keys(26)[i]), 120, records=4)
         assert_close(rl.member(trained, i), alone)
         assert_close(history.metrics["loss"][i], own_history.metrics["loss"])
+
+
+class Goal(Count):
+    """Pays minus the distance to a goal of any shape."""
+
+    def step(self, state, action, *, key):
+        state, step = Count.step(self, state, action, key=key)
+        return state, eqx.tree_at(lambda s: s.reward, step, -jnp.sqrt((self.reward**2).sum()))
+
+
+def test_so_does_one_that_could_pass_for_a_single_environment():
+    runs = jax.vmap(lambda goal: dqn_run(KEY, Goal(5, reward=goal)))(jnp.arange(1.0, 4))
+    with pytest.raises(ValueError, match=r"population of environments.*env_per_member=True"):
+        rl.evaluate(runs.agent, runs.env, episodes=1, key=KEY)
+    returns = rl.evaluate(runs.agent, runs.env, episodes=1, key=KEY, env_per_member=True)
+    assert returns.tolist() == [[-5], [-10], [-15]]
+    shared = Goal(5, reward=[0, 3, 4])
+    assert rl.evaluate(runs.agent, shared, episodes=1, key=KEY).tolist() == [[-25]] * 3
+
+
+def test_memory_is_checked_against_each_devices_own(monkeypatch):
+    class Card:
+        def memory_stats(self):
+            return {"bytes_limit": 2**20}
+
+    monkeypatch.setattr(jax, "local_devices", lambda: [Card(), Card()])
+    monkeypatch.setattr(jax, "device_count", lambda: 2)
+    assert rl.ReplayBuffer(np.zeros(256, np.float32), 900).capacity == 900
+    with pytest.raises(MemoryError, match="one device has only"):
+        rl.ReplayBuffer(np.zeros(256, np.float32), 1500)
+
+
+def test_the_manual_says_that_with_rbg_keys_a_member_differs_from_itself_alone():
+    rbg = jax.random.split(jax.random.key(0, impl="rbg"))
+    assert differ(rl.member(eqx.filter_vmap(dqn_run)(rbg), 1), dqn_run(rbg[1]))
+    assert "with `rbg` keys" in (ROOT / "docs" / "populations.md").read_text(encoding="utf-8")

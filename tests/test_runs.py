@@ -8,6 +8,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.training._devices import Layout
 from eqx_rl.training._engine import advance
+from eqx_rl.training._totals import Totals
 
 from .helpers import KEY, Count, assert_close, assert_same, differ, dqn_run, keys, train, window
 
@@ -100,7 +101,8 @@ def test_both_kinds_of_key_give_the_same_run():
 def test_a_training_chunk_lowers_for_accelerators_without_a_callback(platform):
     runs, layout = eqx.filter_vmap(dqn_run)(keys(2)), Layout((2,), tuple(jax.devices()[:1]))
     report = jax.vmap(lambda run: run.step()[1])
-    leaves, structure = jax.tree.flatten((runs, jax.eval_shape(report, runs)))
+    totals = Totals.zeros((2,), jax.eval_shape(report, runs).metrics).array
+    leaves, structure = jax.tree.flatten((runs, totals))
 
     def chunk(leaves, count):
         return jax.tree.leaves(

@@ -68,8 +68,11 @@ def test_a_signal_between_records_saves_and_logs_and_the_rerun_ends_as_if_it_had
     assert logged(tmp_path / "log.csv") == [[200, 400]] * 2
 
 
-def test_no_steps_in_the_middle_of_a_record_leave_the_run_as_it_is(runs, tmp_path, signal_at):
+def test_no_steps_in_the_middle_of_a_record_leave_the_run_as_it_is(
+    runs, tmp_path, signal_at, monkeypatch
+):
     checkpoints = rl.Checkpoints(tmp_path)
+    monkeypatch.setattr(_engine.Engine, "chunk_seconds", 0)
     signal_at(51, signal.SIGINT)
     with pytest.warns(UserWarning, match="Interrupted"):
         stopped, _ = train(runs, 4000, records=20, checkpoints=checkpoints)
@@ -77,6 +80,20 @@ def test_no_steps_in_the_middle_of_a_record_leave_the_run_as_it_is(runs, tmp_pat
     same, history = train(stopped, 0, checkpoints=checkpoints)
     assert_same(same, stopped)
     assert history.steps[0].tolist() == [200]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_signal_that_lands_in_a_finaliser_is_not_lost(runs):
+    class Doomed:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def callback(run, history):
+        assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL, "It would be killed."
+        Doomed()
+
+    with pytest.warns(UserWarning, match="Interrupted"):
+        assert train(runs, 400, records=10, callbacks=callback)[0].steps.max() <= 80
 
 
 def test_a_chunk_that_was_sized_in_warm_up_does_not_run_on_into_learning(runs, monkeypatch):

@@ -122,3 +122,16 @@ def test_bad_sweeps_are_refused(without_type_checks):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([1, 3_000_000_000], "holds 3000000000, which does not fit JAX's int32"),
+        ([1.0, 1e39], "does not fit JAX's float32"),
+        ([0.99999999, 0.999999999], "one number in float32"),
+    ],
+)
+def test_a_setting_that_32_bits_would_change_is_refused(values, message):
+    with pytest.raises(ValueError, match=f"`reward`.*{message}"):
+        sweep({"reward": values}, make=lambda key, reward: dqn_run(key, Count(reward=reward)))

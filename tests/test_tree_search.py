@@ -91,3 +91,15 @@ def test_bad_searches_are_named():
         rl.TreeSearch(rl.Box(0, np.inf, (2,)))
     with pytest.raises(ValueError, match="`num_simulations` must be at least 1"):
         rl.TreeSearch(space, num_simulations=0)
+
+
+@pytest.mark.parametrize("paid", [0, 16, 19])
+def test_gumbel_search_tries_every_action_that_it_has_a_simulation_for(paid):
+    def step(state, action, *, key):
+        return state, rl.Step(state, 1.0 * (action == paid), True, False)
+
+    def best(**settings):
+        search = rl.TreeSearch(rl.Discrete(20), num_simulations=200, **settings)
+        return jax.jit(lambda: search.optimize(step, 0, 0, explore=False, key=KEY).action)()
+
+    assert best() == paid and best(num_candidates=16) == 0

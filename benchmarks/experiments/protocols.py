@@ -13,6 +13,7 @@ import numpy as np
 
 import eqx_rl as rl
 
+from .spelling import every_seed
 from .tasks import make_env
 
 TRAIN_SEED, TEST_SEED, EPISODES = 2026, 2027, 128
@@ -89,9 +90,13 @@ def deep_sea(task, preset, size=20, episodes=10_000):
 
     runs, history = train(population(make, 5), size * episodes, records=100)
     found = [np.flatnonzero(curve > 0.5) for curve in history.episode_return]
-    first = ", ".join(str(episodes // 100 * (i[0] + 1)) if len(i) else "never" for i in found)
-    kept = ", ".join(f"{x:z.2f}" for x in history.episode_return[:, -10:].mean(1))
-    note = f"size {size}; mostly found by episode {first}; the last tenth of training has {kept}"
+    firsts = [str(episodes // 100 * (i[0] + 1)) for i in found if len(i)]
+    finding = "no seed finds the treasure"
+    if firsts:
+        finding = f"{len(firsts)} of {len(found)} seeds mostly find the treasure, by episode "
+        finding += ", ".join(firsts)
+    kept = every_seed(history.episode_return[:, -10:].mean(1))
+    note = f"size {size}; {finding}; the last tenth of training has {kept}"
     return [row(size * episodes, score(runs), note)]
 
 

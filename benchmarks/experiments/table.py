@@ -8,6 +8,7 @@ import eqx_rl as rl
 from .catalogue import EXPERIMENTS
 from .protocols import EPISODES
 from .published import PUBLISHED
+from .spelling import every_seed, number
 from .tasks import describe
 
 COLUMNS = [
@@ -69,14 +70,3 @@ def summary(scores):
         return middle
     low, high = rl.bootstrap_interval(scores, key=jr.key(0))
     return f"{middle} ({number(low)} to {number(high)})"
-
-
-def every_seed(scores):
-    each = [number(score) for score in scores]
-    if len(each) == 1:
-        return ""
-    return f"{each[0]} on all {len(each)}" if len(set(each)) == 1 else ", ".join(each)
-
-
-def number(x):
-    return f"{x:.0f}" if abs(x) >= 1_000 else f"{round(x, 2) + 0:.4g}"

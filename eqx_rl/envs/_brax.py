@@ -24,7 +24,7 @@ from ..core._spaces import Box, zeros
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays
 from ..core._types import Action, Key, Number, Obs, Space, State, default_float
-from ._brax_params import system_arrays, to_simulate, unread_options, with_params
+from ._brax_params import system_arrays, to_simulate, unenforced_ranges, unread_options, with_params
 from ._foreign import as_array, check_one_env, freeze, key_for, lenient, suggest, without_effect
 
 _BACKENDS = ("generalized", "mjx", "positional", "spring")
@@ -175,7 +175,8 @@ def _ignored_params(env: Any, precision: np.dtype) -> set[str]:
 
     def play(params: dict[str, Array]) -> Any:
         def step(state: Any, _: None) -> Any:
-            state = _step(env, params, state, jnp.zeros(env.action_size))
+            # Not `_step`, whose guards on gradients would make every parameter look used.
+            state = _simulate(env, params, state, jnp.zeros(env.action_size))[0]
             return state, (state.obs, state.reward, state.done)
 
         first = _reset(env, params, jr.key(0))
@@ -183,7 +184,7 @@ def _ignored_params(env: Any, precision: np.dtype) -> set[str]:
 
     arrays = system_arrays(env.sys).items()
     shapes = {path: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for path, x in arrays}
-    return unused_inputs(play, shapes)
+    return unused_inputs(play, shapes) | unenforced_ranges(env.sys)
 
 
 def _check_effects(env: Any, params: Collection[str], options: Collection[str]) -> None:
@@ -217,13 +218,18 @@ def _reset(env: Any, params: dict[str, Array], key: Key) -> Any:
         return as_arrays(to_simulate(env, params).reset(key_for(env, key)))
 
 
-@jax.jit(static_argnums=0)
-def _step(env: Any, params: dict[str, Array], state: Any, action: Array) -> Any:
+def _simulate(env: Any, params: dict[str, Array], state: Any, action: Array) -> tuple[Any, bool]:
+    """The next state, and whether its reward is a constant."""
     own = jax.tree.map(lambda x: x, state)  # Tasks write into the dicts of the state they get.
     with lenient():
         new = to_simulate(env, params).step(own, action)
     is_constant = isinstance(new.reward, int | float)
-    new = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state)
+    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state), is_constant
+
+
+@jax.jit(static_argnums=0)
+def _step(env: Any, params: dict[str, Array], state: Any, action: Array) -> Any:
+    new, is_constant = _simulate(env, params, state, action)
     if is_constant:
         reward = refuse_gradient(new.reward, (params, state, action), _CONSTANT_REWARD)
         new = new.replace(reward=reward)

@@ -8,9 +8,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 _MASS, _INERTIA = "link.inertia.mass", "link.inertia.i"
+# MuJoCo's ranges, each with the constant flags that turn it on.
+_RANGES = {
+    "actuator_ctrlrange": "actuator_ctrllimited",
+    "actuator_forcerange": "actuator_forcelimited",
+    "jnt_actfrcrange": "jnt_actfrclimited",
+}
 
 
 def system_arrays(system: Any) -> dict[str, Any]:
@@ -51,6 +58,11 @@ def to_simulate(env: Any, params: Mapping[str, Array]) -> Any:
                 params[path] = jnp.where(scale == 1, ratio, params[path])
                 params[scale_path] = jnp.where(scale == 1, 0, scale)
     return with_params(env, params)
+
+
+def unenforced_ranges(system: Any) -> set[str]:
+    """Those that mjx reads only to discard them."""
+    return {name for name, flags in _RANGES.items() if not np.any(getattr(system, flags, True))}
 
 
 def unread_options(task: type, names: Iterable[str]) -> set[str]:

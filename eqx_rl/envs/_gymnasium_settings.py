@@ -24,7 +24,7 @@ def settings_of(env: Any) -> dict[str, Any]:
             wrappers.append(type(env).__name__)
             found[f"wrappers.{len(wrappers)}"] = _wrapper_settings(env)
         env = env.env
-    found |= {"wrappers": ", ".join(wrappers) or "none", "class": type(env)}
+    found = {"wrappers": ", ".join(wrappers) or "none", "class": type(env)} | found
     if isinstance(env, gymnasium.vector.SyncVectorEnv):
         return found | {"envs": env.envs}
     if isinstance(env, gymnasium.vector.AsyncVectorEnv):  # Its environments are out of reach.

@@ -91,7 +91,9 @@ def difference(name: str, old: Any, new: Any) -> str:
 
 def another_experiment(path: Path, differences: list[str]) -> ValueError:
     # A new key or coefficient changes what is drawn from it, so the plainest cause comes first.
-    first, *others = sorted(differences, key=lambda x: ("SHA-256" in x, x.startswith("`carry")))
+    first, *others = sorted(
+        differences, key=lambda x: (not x.startswith("`key`"), "SHA-" in x, x.startswith("`carry"))
+    )
     names = [other.split(" was ")[0] for other in others]
     also = f" Also different: {', '.join(names[:5])}{', and more' * (len(names) > 5)}."
     return ValueError(

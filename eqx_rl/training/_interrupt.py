@@ -14,7 +14,7 @@ class Interrupts:
     """Turns either signal into a `KeyboardInterrupt`, which a block of code can put off.
 
     Attributes:
-        pending: Whether a signal has come, and its exception has been put off.
+        pending: Whether a signal has come, that has not yet stopped anything.
     """
 
     def __init__(self):
@@ -39,10 +39,11 @@ class Interrupts:
         if number == signal.SIGTERM and self._signalled:
             return  # Schedulers repeat it, which must not cut the last checkpoint short.
         self._signalled = True
-        if self.pending or not self._depth:
-            self.pending = False
+        is_second = self.pending
+        # Python drops an exception that is raised inside a finaliser, so the signal stays pending.
+        self.pending = not (is_second and self._depth)
+        if is_second or not self._depth:
             raise KeyboardInterrupt
-        self.pending = True
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Every parameter of every environment either changes some trajectory or is refused."""
