@@ -7,6 +7,7 @@ import jax
 import jaxlib.version
 import jaxtyping
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import eqx_rl as rl
 
@@ -25,6 +26,16 @@ gc.set_threshold(50_000, 20, 100)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_compilations(tmp_path_factory, worker_id):
+    """Equal programs compile once, whichever test and worker meets them first."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = (folder if worker_id == "master" else folder.parent) / "compiled"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compilation_cache.reset_cache()  # Collecting the tests has compiled, and so found no folder.
 
 
 @pytest.fixture(scope="module", autouse=True)

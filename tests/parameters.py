@@ -59,3 +59,13 @@ def effective(env, *, steps, episodes, start=None):
         return False
 
     return set(filter(matters, own))
+
+
+def program(env):
+    """The text of what a reset and a step compute, with dead code removed."""
+
+    def play(key):
+        state, obs = env.reset(key=key)
+        return obs, env.step(state, env.action_space.sample(key=key), key=key)
+
+    return jax.jit(play).lower(jr.key(0)).as_text()

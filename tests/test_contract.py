@@ -9,7 +9,8 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, Aim, Duet, Lock, assert_close, assert_same, differ, keys
+from .helpers import KEY, Aim, Duet, Lock, assert_close, assert_same, differ, keys, train
+from .test_gymnasium_edges import Narrow
 
 REPLAY = {"capacity": 16, "num_envs": 2, "batch_size": 4, "warmup_steps": 4}
 ON_POLICY = {"num_envs": 2, "horizon": 4}
@@ -60,8 +61,42 @@ def test_no_agent_or_preset_is_left_out():
     assert PRESETS.keys() == dict(inspect.getmembers(rl.presets, inspect.isfunction)).keys()
 
 
+# One of each kind of run: with replay, on policy, through the environment's gradients, and a team.
+KINDS = "dqn", "ppo", "shac", "team"
+
+
 @pytest.mark.parametrize("name", [*PRESETS, "team"])
 def test_it_goes_under_jit_vmap_and_scan_stacks_donates_saves_and_traces_once(name, tmp_path):
+    check_contract(name, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
+def test_so_it_does_with_xlas_optimizations(name, tmp_path, optimized):
+    check_contract(name, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*KINDS, "gymnasium"])
+def test_train_ends_alike_with_them_and_resumes_to_the_same_bits(name, tmp_path, request):
+    def build():
+        if name == "gymnasium":  # Its episodes of one step are the same after a resume.
+            return rl.presets.sac(Narrow(), hidden=(4,), capacity=9, warmup_steps=4, key=KEY)
+        return rl.stack([make(name, 1e-2, key) for key in keys(3)])
+
+    steps = 6 * build().steps_per_iteration
+    plain, _ = train(build(), steps)
+    jax.clear_caches()  # They do not tell the two ways of compiling apart.
+    request.getfixturevalue("optimized")
+    whole, _ = train(build(), steps, donate=True)
+    assert_close(whole, plain, 1e-3)
+    assert differ(whole.agent, build().agent)
+    train(build(), steps // 2, checkpoints=rl.Checkpoints(tmp_path))
+    resumed, _ = train(build(), steps, checkpoints=rl.Checkpoints(tmp_path))
+    assert_same(resumed.agent, whole.agent)
+
+
+def check_contract(name, tmp_path):
     traces = []
 
     @eqx.filter_jit(donate="all")

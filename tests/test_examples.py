@@ -1,4 +1,4 @@
-"""Runs every example at a small size. The slow tests run some at full size, to see them learn."""
+"""Runs every example, where it is cheap enough for as long as it takes to learn."""
 
 import csv
 import re
@@ -20,22 +20,13 @@ EXAMPLES = ROOT / "examples"
 def as_script(monkeypatch, tmp_path, without_type_checks):
     """Lets a user's program run in this process, whose imports and compilations it then shares.
 
-    JAX keeps its devices and its configuration. Gives a dict of the settings that were asked for.
+    JAX keeps its devices.
     """
-    asked, update = {}, jax.config.update
-
-    def note(name, value):
-        if "cache" in name:
-            asked[name] = value
-        else:
-            update(name, value)
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(jax.config, "update", note)
     monkeypatch.setattr(rl, "use_cpu_cores", lambda n=None: None)
     # gymnax, brax and users' own code broadcast across ranks.
     with jax.numpy_rank_promotion("allow"):
-        yield asked
+        yield
 
 
 @pytest.fixture
@@ -45,7 +36,6 @@ def example(as_script, monkeypatch, capsys):
     def run(name, flags=""):
         monkeypatch.setattr(sys, "argv", [name, *flags.split()])
         runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-        assert jax.config.jax_compilation_cache_dir or "jax_compilation_cache_dir" in as_script
         return capsys.readouterr().out
 
     return run
@@ -70,6 +60,7 @@ def test_every_example_has_a_test_that_runs_by_default():
         test = globals().get(f"test_{path.stem}")
         assert test, f"Write `test_{path.stem}`, which runs {path.name} at a small size."
         assert "slow" not in [mark.name for mark in getattr(test, "pytestmark", [])]
+        assert 'jax.config.update("jax_compilation_cache_dir"' in path.read_text()
 
 
 # Where they can, tests train 16 DQN members on CartPole, as the manual does: that compiles once.
@@ -120,23 +111,25 @@ def test_swimmers(example):
     assert is_drawn("swimmers.png")
 
 
-def test_custom_loss(example):
-    scores = returns(example("custom_loss", "--steps 400"))
-    assert len(scores) == 10 and min(scores) >= 8  # No pole falls sooner.
+# On CartPole random play gets 22. On Pendulum, a policy that cannot swing up gets below -900.
+def test_custom_loss(example, optimized):
+    scores = returns(example("custom_loss"))
+    assert len(scores) == 10 and max(scores) > 300
 
 
-def test_custom_agent(example):
-    assert returns(example("custom_agent", "--members 2 --steps 2000"))
+def test_custom_agent(example, optimized):
+    scores = returns(example("custom_agent", "--members 4 --steps 4e4"))
+    assert len(scores) == 4 and min(scores) > 100
 
 
-def test_sac_prioritized(example):
-    (score,) = returns(example("sac_prioritized", "--steps 5"))
-    assert -2000 < score < 0 and is_drawn("sac_prioritized.png")
+def test_sac_prioritized(example, optimized):
+    (score,) = returns(example("sac_prioritized", "--steps 1000"))
+    assert score > -500 and is_drawn("sac_prioritized.png")
 
 
-def test_gymnasium_sac(example):
-    (score,) = returns(example("gymnasium_sac", "--steps 220"))
-    assert -2000 < score < 0 and is_drawn("gymnasium_sac.png")
+def test_gymnasium_sac(example, optimized):
+    (score,) = returns(example("gymnasium_sac", "--steps 6000"))
+    assert score > -500 and is_drawn("gymnasium_sac.png")
 
 
 def test_cem_control(example):
@@ -144,11 +137,9 @@ def test_cem_control(example):
     assert score > -400 and is_drawn("cem_control.png")  # It swings up.
 
 
-def test_pets(example):
-    (score,) = returns(
-        example("pets", "--steps 210 --members 1 --horizon 2 --episodes 1 --known-reward")
-    )
-    assert -2000 < score < 0 and is_drawn("pets.png")
+def test_pets(example, optimized):
+    (score,) = returns(example("pets", "--steps 700 --members 1 --episodes 2 --known-reward"))
+    assert score > -500 and is_drawn("pets.png")
 
 
 def test_ppo(example):
@@ -179,11 +170,6 @@ def test_swimmers_beat_a_random_policy(tmp_path):
     output = in_a_process("swimmers", tmp_path, "--swimmers 3 --steps 2e4")
     random, *teams = map(float, re.findall(r": (-?[\d.]+)", output))
     assert len(teams) == 2 and min(teams) > random + 20
-
-
-@pytest.mark.slow
-def test_custom_loss_learns(tmp_path):
-    assert max(returns(in_a_process("custom_loss", tmp_path))) > 300
 
 
 @pytest.mark.slow

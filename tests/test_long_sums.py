@@ -86,7 +86,7 @@ def test_a_million_single_observations_far_from_zero():
     assert moments.variance == pytest.approx(exact.var(), rel=1e-4)
 
 
-def test_a_billion_observations_of_which_the_second_half_differs():
+def test_a_billion_observations_of_which_the_second_half_differs(optimized):
     first = jr.normal(KEY, (1000, 50))
     halves = first, 2 * first + 1
     moments = Moments(())

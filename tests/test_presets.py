@@ -22,6 +22,7 @@ CONTINUOUS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISCRETE)
 def test_discrete_agents_learn_within_their_masks(name):
     def make(key):
@@ -35,6 +36,7 @@ def test_discrete_agents_learn_within_their_masks(name):
     assert value == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_continuous_agents_learn_to_aim(name):
     def make(key):

@@ -166,6 +166,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_a_real_job_holds_its_folder_stops_at_sigterm_and_leaves_no_lock_when_killed(tmp_path):
     def second_job():
         return train(dqn_run(KEY), 8, checkpoints=rl.Checkpoints(tmp_path))

@@ -11,6 +11,7 @@ from .trained.scripts import SCRIPTS
 
 # These load as they did, but go on better: 16-bit weights no longer round their changes away.
 CORRECTED = {"bfloat16"}
+QUICK = {"dqn", "gymnasium", "ppo", "sweep"}  # The rest run with the slow tests.
 
 
 def test_every_folder_has_a_script():
@@ -18,7 +19,9 @@ def test_every_folder_has_a_script():
 
 
 @pytest.mark.filterwarnings("ignore:.*(is kept as|not normalised|may be an image)")
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in SCRIPTS]
+)
 def test_it_loads_acts_as_recorded_and_resumes(name, tmp_path):
     folder = shutil.copytree(FOLDER / name, tmp_path / name)
     written = {path: path.stat().st_ino for path in folder.rglob(CHECKPOINT)}

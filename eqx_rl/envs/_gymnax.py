@@ -87,8 +87,13 @@ class GymnaxEnv(AbstractEnv):
         env = self._make()
         self.params = _as_params(name, env.default_params, params or {})
         # What gymnax declares is not always what it returns.
-        with lenient():
-            obs, _ = jax.eval_shape(env.reset_env, jr.key(0), _pack(name, env, self.params))
+        try:
+            with lenient():
+                obs, _ = jax.eval_shape(env.reset_env, jr.key(0), _pack(name, env, self.params))
+        except (TypeError, ValueError) as error:
+            if options:  # Reacher takes any `num_joints`, and works with 2.
+                error.add_note(f"gymnax's {name} fails with {options}: leave those options out.")
+            raise
         self._obs_dtypes = tuple(np.dtype(x.dtype) for x in jax.tree.leaves(obs))
         self._check_effects(params or {})
 
