@@ -168,7 +168,10 @@ def test_fill_keeps_every_step_and_joins_none_that_were_apart(make, num_envs):
 )
 def test_a_value_that_the_dtype_cannot_hold_is_refused(make, dtype, value):
     buffer = make({"x": jnp.zeros((), dtype)}, 4)
-    for store in (lambda x: buffer.add({"x": x}), lambda x: buffer.extend({"x": np.full(2, x)})):
-        with pytest.raises(ValueError, match=r"\['x'\]` holds .* would store as"):
-            store(value)
-        store(0.1)  # Rounding a fraction is what a narrower float is for.
+    with pytest.raises(ValueError, match=r"\['x'\]` holds .* would store as"):
+        buffer.add({"x": value})
+    buffer.add({"x": 0.1})  # Rounding a fraction is what a narrower float is for.
+    # An array goes into 16 bits only by a cast of the user's, whatever it holds.
+    refusal = ValueError if dtype == np.float32 else TypeError
+    with pytest.raises(refusal, match=r"\['x'\]` .* cast"):
+        buffer.extend({"x": np.full(2, value)})

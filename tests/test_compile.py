@@ -1,5 +1,7 @@
 """The options that we give XLA change how fast a loop runs, and nothing else."""
 
+import functools
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -24,7 +26,8 @@ def use_options(monkeypatch):
 def test_training_ends_alike_without_the_options(use_options, compilations, optimized):
     def make(key):
         sizes = {"hidden": (32,), "capacity": 1000, "batch_size": 32, "warmup_steps": 96}
-        return rl.presets.dqn(Lock(), **sizes, learning_rate=0.01, target_period=10, key=key)
+        rule = {"n_steps": 1, "epsilon": 1.0, "learning_rate": 0.01, "target_period": 10}
+        return rl.presets.dqn(Lock(), **sizes, **rule, key=key)
 
     runs = eqx.filter_jit(eqx.filter_vmap(make))(keys(2))
     early, _ = train(runs, 200)
@@ -46,11 +49,11 @@ def test_an_option_that_xla_does_not_know_is_left_out(use_options):
 
 @pytest.mark.parametrize("in_file", [False, True])
 def test_the_users_flags_win(use_options, monkeypatch, tmp_path, in_file):
-    flags, given = "--xla_gpu_enable_command_buffer=", {}
+    flags = "--xla_gpu_enable_command_buffer="
     (tmp_path / "flags").write_text(flags)
     use_options(*_compile._OPTIONS["gpu"])
     monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags") if in_file else flags)
     monkeypatch.setattr(_compile, "_are_accepted", lambda options: True)
-    monkeypatch.setattr(eqx, "filter_jit", lambda f, **how: given.update(how["compiler_options"]))
-    _compile.tuned_jit(abs)
-    assert given == {"xla_gpu_graph_min_graph_size": 1}
+    monkeypatch.setattr(eqx, "filter_jit", functools.partial)
+    options = _compile.tuned_jit(abs).keywords["compiler_options"]
+    assert options == {"xla_gpu_graph_min_graph_size": 1}

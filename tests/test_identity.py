@@ -138,6 +138,17 @@ def test_a_change_made_on_purpose_goes_on_as_a_new_experiment(checkpoints):
         train(experiment(), 8, checkpoints=checkpoints)
 
 
+def test_a_schedule_that_rewrites_its_own_argument_is_compared_too(tmp_path):
+    def call(decay_steps):
+        run = dqn_run(KEY, epsilon=optax.cosine_decay_schedule(1.0, decay_steps))
+        train(run, 12, checkpoints=rl.Checkpoints(tmp_path))
+
+    call(100)
+    call(100)
+    with pytest.raises(ValueError, match="decay_steps` was 100, but this run has 200"):
+        call(200)
+
+
 def test_a_numpy_float64_that_was_put_in_resumes(tmp_path):
     def call(steps):
         run = eqx.tree_at(lambda run: run.agent.gamma, experiment(), np.float64(0.9))

@@ -18,6 +18,7 @@ from ..core._spaces import Box, Discrete, flatten_space, zeros
 from ..core._structure import conform, describe
 from ..core._tracing import known_values
 from ..core._tree import copy, replace
+from ..core._treedef import TreeDef
 from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Space, Tree
 from ._base import AbstractAgent
 from ._team import Team
@@ -45,7 +46,7 @@ class Normalized(AbstractAgent):
     obs_clip: Coefficient = eqx.field(metadata={"saved_as": "clip"})
     _moments: tuple[Moments | None, ...]
     _leaves: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
-    _structure: Any = eqx.field(static=True)
+    _structure: TreeDef = eqx.field(static=True)
 
     def __init__(
         self,
@@ -60,7 +61,8 @@ class Normalized(AbstractAgent):
         check_single(agent, "Normalized")
         self.agent = copy(agent)
         self.obs_clip = as_coefficient(obs_clip, "obs_clip")
-        leaves, self._structure = jax.tree.flatten(zeros(observation_space))
+        leaves, structure = jax.tree.flatten(zeros(observation_space))
+        self._structure = TreeDef(structure)
         self._leaves = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         if parts not in (None, "floats", "all"):
             raise ValueError(f'The parts to normalise must be "floats" or "all", got {parts!r}.')

@@ -63,7 +63,7 @@ class _NotPlainError(Exception):
 
 def _recipe(value: Any) -> Any:
     if isinstance(value, bool | int | float | str | np.number | type | None):
-        return type(value), value
+        return value  # Without its type: optax turns a captured `int` into a `float` when called.
     if isinstance(value, list | tuple):
         return tuple(map(_recipe, value))
     if isinstance(value, dict):

@@ -4,7 +4,7 @@ from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Real
 
 from ._sums import compensated_add
 from ._tree import replace
@@ -31,7 +31,7 @@ class Moments(eqx.Module):
         self._mean_error, self._variance_error = jnp.zeros(shape), jnp.zeros(shape)
         self._count_error = jnp.zeros(())
 
-    def add(self, values: Float[Array, "batch ..."]) -> "Moments":
+    def add(self, values: Real[Array, "batch ..."]) -> "Moments":
         """Merges a batch in without subtracting large sums (Chan et al., 1979)."""
         values = values.astype(self.mean.dtype)
         count, count_error = compensated_add(self.count, self._count_error, len(values))

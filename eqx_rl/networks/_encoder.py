@@ -1,7 +1,7 @@
 """From an observation of any space to a vector."""
 
 import math
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from ..core._random import split
 from ..core._spaces import Box, Discrete, flatten_space, unmask
 from ..core._structure import conform
 from ..core._tracing import is_traced
+from ..core._treedef import TreeDef
 from ..core._types import Key, Obs, Space, default_float
 from ._conv import ConvEncoder, layout_of
 
@@ -78,10 +79,11 @@ class Encoder(eqx.Module):
     """
 
     _parts: tuple[_LeafEncoder, ...]
-    _structure: Any = eqx.field(static=True)
+    _structure: TreeDef = eqx.field(static=True)
 
     def __init__(self, observation_space: Space, *, key: Key):
-        spaces, self._structure = flatten_space(unmask(observation_space)[0])
+        spaces, structure = flatten_space(unmask(observation_space)[0])
+        self._structure = TreeDef(structure)
         keys = split(key, len(spaces))
         self._parts = tuple(_LeafEncoder(space, key=k) for space, k in zip(spaces, keys))
 

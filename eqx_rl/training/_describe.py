@@ -28,6 +28,7 @@ from ..core._functions import OptaxFunction
 from ..core._processes import to_host
 from ..core._structure import describe
 from ..core._tree import is_key
+from ..core._treedef import TreeDef
 from ..core._types import Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..envs._gymnasium_settings import settings_of
@@ -100,7 +101,7 @@ class _Walk:
             self.found[name] = describe_array(value)
         elif isinstance(value, PurePath) or (isinstance(value, str) and os.path.isabs(value)):
             self._note(name, f"the file {PurePath(value).name!a}")  # Its folder may move.
-        elif isinstance(value, _PLAIN | jax.ShapeDtypeStruct | jax.tree_util.PyTreeDef):
+        elif isinstance(value, _PLAIN | jax.ShapeDtypeStruct | jax.tree_util.PyTreeDef | TreeDef):
             self._note(name, spell(value))
         elif isinstance(value, OptaxFunction):
             self.visit(value.function, name, depth)
@@ -149,6 +150,8 @@ class _Walk:
             names = sorted(set(_globals_read(code)) & function.__globals__.keys())
             read |= {variable: function.__globals__[variable] for variable in names}
             read |= {"defaults": function.__defaults__} | (function.__kwdefaults__ or {})
+        else:  # optax turns a captured `int` into a `float` when called, which is no change.
+            read |= {k: int(x) for k, x in read.items() if type(x) is float and x.is_integer()}
         for variable, value in read.items():
             is_code = callable(value) and not dataclasses.is_dataclass(value)
             self.visit(value, f"{name}.{variable}", depth + 1, () if is_code else used)

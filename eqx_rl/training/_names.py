@@ -21,6 +21,7 @@ from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
 from ..core._functions import OptaxFunction
 from ..core._processes import to_host
 from ..core._structure import describe
+from ..core._treedef import TreeDef
 from ..core._types import Tree
 
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | None
@@ -135,7 +136,9 @@ def spell(value: Any) -> str:
     if isinstance(value, type):
         return _class_name(value)
     if isinstance(value, PyTreeDef):
-        return spell(value.unflatten([0] * value.num_leaves))
+        value = TreeDef(value)
+    if isinstance(value, TreeDef):
+        return spell(value.skeleton())
     if isinstance(value, OptaxFunction):
         return spell(value.function)
     if isinstance(value, functools.partial):
