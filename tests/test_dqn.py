@@ -131,15 +131,8 @@ def test_bad_batches_and_spaces_are_named():
         agent.check_spaces(Count().observation_space, rl.Box(0, 1, (3,)))
 
 
-class Dropping(eqx.Module):
-    values: jax.Array
-    dropout: eqx.nn.Dropout
-
-    def __call__(self, obs, *, key=None):
-        return self.dropout(self.values, key=key, inference=key is None)
-
-
 def test_each_sample_gets_a_dropout_mask_of_its_own():
-    agent = rl.DQN(Dropping(jnp.ones(2), eqx.nn.Dropout(0.5)))
-    _, info = agent.update(batch_of(*[window([0], terminated=[0])] * 200), key=KEY)
-    assert 0.35 < (info.priorities > 0.1).mean() < 0.65
+    agent = rl.DQN(rl.MLP(1, 2, hidden=(64,), dropout=0.5, key=KEY))
+    same = window([1], terminated=[0], obs=jnp.ones(1), next_obs=jnp.ones((1, 1)))
+    _, info = agent.update(batch_of(*[same] * 200), key=KEY)
+    assert len(np.unique(info.priorities)) > 150

@@ -176,7 +176,8 @@ def test_the_discounting_chain_terminates_unless_it_is_cut_short():
 def test_the_point_robots_reward_has_a_gradient_only_if_it_is_dense():
     def slope(env):
         def reward(action):
-            return env.step(env.reset(key=KEY)[0], action, key=KEY)[1].reward
+            state, _ = env.step(env.reset(key=KEY)[0], action, key=KEY)
+            return env.step(state, jnp.zeros(2), key=KEY)[1].reward  # It pays a step late.
 
         return jax.grad(reward)(jnp.full(2, 0.01))
 
@@ -196,9 +197,10 @@ def test_a_users_own_gymnax_environment_trains(tmp_path):
             return obs, state, params.gravity * reward, *rest
 
     own = Generous()
-    runs = rl.stack([dqn_run(KEY, rl.GymnaxEnv(own, params={"gravity": g})) for g in (2, 3)])
+    params = [{"gravity": g, "max_steps_in_episode": 5} for g in (2, 3)]
+    runs = rl.stack([dqn_run(KEY, rl.GymnaxEnv(own, params=x)) for x in params])
     runs, history = train(runs, 400, records=1)
-    np.testing.assert_allclose(history.episode_return / history.episode_length, [[2], [3]], 1e-5)
+    np.testing.assert_allclose(history.episode_return, [[10], [15]], 1e-5)
     rl.save(tmp_path / "runs.safetensors", runs)
     assert_close(rl.load(tmp_path / "runs.safetensors", runs), runs)
     with pytest.raises(TypeError, match="pass the first"):

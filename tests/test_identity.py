@@ -140,8 +140,9 @@ def test_a_change_made_on_purpose_goes_on_as_a_new_experiment(checkpoints):
 
 def test_a_schedule_that_rewrites_its_own_argument_is_compared_too(tmp_path):
     def call(decay_steps):
-        run = dqn_run(KEY, epsilon=optax.cosine_decay_schedule(1.0, decay_steps))
-        train(run, 12, checkpoints=rl.Checkpoints(tmp_path))
+        schedule = optax.cosine_decay_schedule(1.0, decay_steps)
+        run = eqx.tree_at(lambda run: run.agent.epsilon, experiment(), schedule)
+        train(run, 4, checkpoints=rl.Checkpoints(tmp_path))
 
     call(100)
     call(100)
