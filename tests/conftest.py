@@ -17,6 +17,7 @@ if jaxlib.version.__version_info__ < (0, 11):  # This halves it, but later versi
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 rl.use_cpu_cores(int(os.environ.get("TEST_CPU_DEVICES", 2)))
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -26,6 +27,10 @@ gc.set_threshold(50_000, 20, 100)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not walk the imported libraries again and again.
 
 
 @pytest.fixture(scope="session", autouse=True)

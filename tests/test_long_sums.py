@@ -87,7 +87,7 @@ def test_a_million_single_observations_far_from_zero():
 
 
 def test_a_billion_observations_of_which_the_second_half_differs(optimized):
-    first = jr.normal(KEY, (1000, 50))
+    first = jr.normal(KEY, (100, 500))
     halves = first, 2 * first + 1
     moments = Moments(())
     for values in halves:
