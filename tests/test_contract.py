@@ -80,7 +80,7 @@ def test_so_it_does_with_xlas_optimizations(name, tmp_path, optimized):
 @pytest.mark.parametrize("name", [*KINDS, "gymnasium"])
 def test_train_ends_alike_with_them_and_resumes_to_the_same_bits(name, tmp_path, request):
     def build():
-        if name == "gymnasium":  # Its episodes of one step are the same after a resume.
+        if name == "gymnasium":
             return rl.presets.sac(Narrow(), hidden=(4,), capacity=9, warmup_steps=4, key=KEY)
         return rl.stack([make(name, 1e-2, key) for key in keys(3)])
 
@@ -91,7 +91,9 @@ def test_train_ends_alike_with_them_and_resumes_to_the_same_bits(name, tmp_path,
     whole, _ = train(build(), steps, donate=True)
     assert_close(whole, plain, 1e-3)
     assert differ(whole.agent, build().agent)
-    train(build(), steps // 2, checkpoints=rl.Checkpoints(tmp_path))
+    half, _ = train(build(), steps // 2, checkpoints=rl.Checkpoints(tmp_path))
+    if name == "gymnasium":  # A resume starts new episodes, as a move to another environment does.
+        whole, _ = train(eqx.tree_at(lambda run: run.env, half, build().env), steps // 2)
     resumed, _ = train(build(), steps, checkpoints=rl.Checkpoints(tmp_path))
     assert_same(resumed.agent, whole.agent)
 

@@ -1,3 +1,5 @@
+import dataclasses
+import pickle
 import signal
 
 import equinox as eqx
@@ -147,3 +149,11 @@ def test_a_warning_made_an_error_loses_nothing(runs):
     with pytest.raises(RuntimeWarning) as caught:
         train(unstable, 60)
     assert caught.value.run.steps.tolist() == [60, 60]
+
+
+def test_a_history_is_saved_and_rebuilt_from_its_fields(tmp_path):
+    _, history = train(dqn_run(KEY), 60)
+    for fields in (vars(history), dataclasses.asdict(history)):
+        rl.save(tmp_path / "history.safetensors", fields)
+        rebuilt = rl.History(**rl.load(tmp_path / "history.safetensors", fields))
+        np.testing.assert_equal(vars(rebuilt), vars(pickle.loads(pickle.dumps(history))))

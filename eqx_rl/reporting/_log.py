@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from ..training._history import History
+from ..training._history import History, span_of
 from ..training._tensors import replacing
 
 ANY_FINGERPRINT = -1
@@ -69,7 +69,7 @@ class Records:
     def of(
         history: History, members: slice, header: str, text: Callable[[int, int, int], str]
     ) -> "Records":
-        steps, span = history.steps.reshape(-1, history.steps.shape[-1])[members], history._span
+        steps, span = history.steps.reshape(-1, history.steps.shape[-1])[members], span_of(history)
         if span is None:
             return Records(header, text, steps, None, [0] * len(steps), history.interrupted)
         first, start, end = (

@@ -13,9 +13,18 @@ from ._span import Span
 _GROUPS = "metrics", "settings"
 
 
+class _WithSpan:
+    """Keeps a `Span` out of `vars` and `dataclasses.asdict`, by which people save a history."""
+
+    __slots__ = ("_span",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 @final
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class History:
+class History(_WithSpan):
     """The course of one call of `train`, as NumPy arrays `[*members, records]`.
 
     Attributes:
@@ -44,7 +53,6 @@ class History:
     evaluation: np.ndarray | None = None
     settings: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     parent: np.ndarray | None = None
-    _span: Span | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     @property
     def lineage(self) -> np.ndarray:
@@ -90,6 +98,11 @@ def from_columns(
     history = History(**fields, interrupted=interrupted)
     object.__setattr__(history, "_span", span)
     return history
+
+
+def span_of(history: History) -> Span | None:
+    """`None` for a history that was made by hand, or copied."""
+    return getattr(history, "_span", None)
 
 
 def under(prefix: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
