@@ -11,6 +11,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 import eqx_rl as rl
+from eqx_rl.training import _callbacks, _engine
 from eqx_rl.training._history import columns_of, from_columns
 
 from .helpers import dqn_run, keys, train
@@ -222,3 +223,20 @@ def test_a_log_without_a_ledger_goes_on_only_from_its_very_steps(runs, tmp_path)
         train(trained, 4, callbacks=rl.CSVLogger(later))
     assert logged(same) == [[20, 40, 44]] * 2
     assert logged(later) == [[48]] * 2 and kept(later) == [[20, 40]] * 2
+
+
+def test_records_that_wait_to_be_written_outlive_the_run(runs, tmp_path, monkeypatch):
+    path, advance, seen = tmp_path / "log.csv", _engine.Engine.advance, []
+
+    def failing_advance(engine, iterations):
+        if engine.iterations == 3:
+            seen.extend(logged(path))
+            engine.whole = False
+            raise RuntimeError("on the device")
+        advance(engine, iterations)
+
+    monkeypatch.setattr(_callbacks, "_LOGGING_SECONDS", 1e9)
+    monkeypatch.setattr(_engine.Engine, "advance", failing_advance)
+    with pytest.raises(RuntimeError, match="on the device"):
+        train(runs, 40, records=10, callbacks=[rl.CSVLogger(path)])
+    assert seen == [[4]] * 2 and logged(path) == [[4, 8, 12]] * 2

@@ -17,6 +17,7 @@ from ..training._tensors import replacing
 from ._log import ANY_FINGERPRINT, AbstractLog, Records, Row, set_aside
 
 _NEWLINE = "\r\n"
+_NUMBER = int, float, np.number, np.bool_
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _NOT_TEXT = re.compile(
@@ -129,7 +130,7 @@ def _bytes_of(rows: Iterable[Row]) -> bytes:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, int | float | np.number | np.bool_):
+    if isinstance(value, _NUMBER):
         return "" if value != value else str(value)
     return _as_text(value)
 

@@ -1,6 +1,7 @@
 """A callback of `train` that writes its history as TensorBoard's events."""
 
 import json
+import os
 import re
 import struct
 import time
@@ -46,14 +47,15 @@ class TensorBoardLogger(AbstractLogger):
         labels = {name: columns[name] for name in self._labels}
         labels |= history.settings if history.parent is None else {}
         scalars = {name: x for name, x in measures(history).items() if name not in labels}
+        scalars = {name: x.reshape(-1, x.shape[-1]) for name, x in scalars.items()}
         for number, i in enumerate(np.ndindex(history.steps.shape[:-1])):
             parts = [f"{name}={x[i][0]!s}" for name, x in labels.items()]
             name = _run_name(number, history.steps[..., 0].size, parts)
             if name not in self._logs:
                 self._logs[name] = _EventLog(self._folder / name)
 
-            def text(member: int, curve: int, record: int, i: Any = i) -> str:
-                return json.dumps({tag: float(x[*i, record]) for tag, x in scalars.items()})
+            def text(member: int, curve: int, record: int, row: int = number) -> str:
+                return json.dumps({tag: float(x.item(row, record)) for tag, x in scalars.items()})
 
             self._logs[name].write(Records.of(history, slice(number, number + 1), "", text))
 
@@ -64,7 +66,7 @@ class _EventLog(AbstractLog):
 
     def __init__(self, folder: Path):
         AbstractLog.__init__(self, folder / ".ledger")
-        self._folder, self._file = folder, folder
+        self._folder, self._file = folder, folder / "none yet"
         self._event = _from_tensorboardx("proto.event_pb2").Event
         self._checksum = _from_tensorboardx("record_writer").masked_crc32c
 
@@ -73,7 +75,10 @@ class _EventLog(AbstractLog):
         return sorted(x for x in paths if x.name.startswith(_EVENTS) and x.name.endswith(ending))
 
     def _stamp(self) -> Any:
-        return [(path.name, path.stat().st_size) for path in self._files(_OURS)] or None
+        try:  # Whoever else writes here first deletes or moves this object's file.
+            return self._file, os.path.getsize(self._file)
+        except FileNotFoundError:
+            return self._files(_OURS) or None
 
     def _adopt(self, records: Records) -> list[Row]:
         return []
@@ -104,10 +109,11 @@ class _EventLog(AbstractLog):
         return self._event(wall_time=row.time, step=row.steps, summary={"value": values})
 
     def _write(self, events: Iterable[Any]) -> None:
+        encoded = (event.SerializeToString() for event in events)
+        parts = (part for data in encoded for part in (struct.pack("<Q", len(data)), data))
+        content = b"".join(part + struct.pack("<I", self._checksum(part)) for part in parts)
         with self._file.open("ab") as file:
-            for data in (event.SerializeToString() for event in events):
-                for part in (struct.pack("<Q", len(data)), data):
-                    file.write(part + struct.pack("<I", self._checksum(part)))
+            file.write(content)
 
 
 def _move(files: list[Path], folder: Path) -> None:

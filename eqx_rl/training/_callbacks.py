@@ -1,8 +1,10 @@
 """What `train` calls at each record."""
 
 import abc
+import math
+import time
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, final
 
 import equinox as eqx
 import numpy as np
@@ -12,6 +14,8 @@ from ._history import History
 
 Callback: TypeAlias = Callable[[Any, History], Any]
 
+_LOGGING_SECONDS = 1.0
+
 
 class AbstractLogger(abc.ABC):
     """A callback that reads only the history, and that may be shown the same one twice."""
@@ -19,6 +23,23 @@ class AbstractLogger(abc.ABC):
     @abc.abstractmethod
     def __call__(self, run: Any, history: History) -> None:
         """Writes the records that it has not yet written."""
+
+
+@final
+class LoggingPace:
+    """Lets records that come in quick succession be written together, about once a second."""
+
+    def __init__(self):
+        self._recorded_at = self._logged_at = -math.inf
+
+    def is_due(self) -> bool:
+        """Called at each record: whether the next one is likely to come too late."""
+        now = time.monotonic()
+        next_at, self._recorded_at = now + (now - self._recorded_at), now
+        if next_at - self._logged_at < _LOGGING_SECONDS:
+            return False
+        self._logged_at = now
+        return True
 
 
 def asks_to_stop(answer: Any) -> bool:

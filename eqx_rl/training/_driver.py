@@ -12,7 +12,7 @@ import numpy as np
 from ..core._counter import Counter
 from ..core._processes import from_each, in_any, is_alone, to_host, together
 from ..core._tree import replace
-from ._callbacks import AbstractLogger, Callback, asks_to_stop
+from ._callbacks import AbstractLogger, Callback, LoggingPace, asks_to_stop
 from ._checkpoints import Checkpoints
 from ._engine import AbstractEngine, Engine
 from ._evaluate import mean_scores
@@ -64,7 +64,7 @@ class Driver:
         self._started = self._interrupted = self._partial = False
         self._parent: np.ndarray | None = None
         self._infinities: np.ndarray | None = None  # How many each agent began with.
-        self._interrupts = Interrupts()
+        self._interrupts, self._logging = Interrupts(), LoggingPace()
         self._result: tuple[AbstractRun, History] | None = None
         if np.ptp(from_each(self._iterations, len(self._marks), self._start.size), axis=0).any():
             raise ValueError("All processes must give `train` the same run, `steps` and `records`.")
@@ -83,9 +83,12 @@ class Driver:
                 self._until_interrupted(bar)
                 trained, history = self._finish()
                 warn(history)
-            except Exception as error:
-                if self._whole:
+            except BaseException as error:
+                if self._whole and isinstance(error, Exception):
                     self._rescue(error)
+                elif self._started and is_alone():  # The run is lost, but not its last records.
+                    with contextlib.suppress(Exception):
+                        self._call(self._loggers)
                 raise
         return trained, history
 
@@ -169,8 +172,15 @@ class Driver:
             if is_due:  # After the record, so that resuming need not evaluate again.
                 self._save()
             bar.show(self._recorder.history())
-            if self._call(self._options.callbacks):
+            must_show = is_due or mark == self._iterations
+            if (must_show or not self._can_wait()) and self._call(self._options.callbacks):
                 return
+
+    def _can_wait(self) -> bool:
+        """Whether this record can go to the loggers with the next, since that will come soon."""
+        if not self._loggers or len(self._loggers) < len(self._options.callbacks):
+            return False
+        return not in_any(self._logging.is_due())
 
     def _advance(self, mark: int) -> bool:
         """Makes one chunk towards `mark`, and says whether a checkpoint is then due."""
@@ -264,9 +274,11 @@ class Driver:
         return in_any(stop)
 
     def _history(self) -> History:
-        start, end = self._notes.start, self._engine.read(telling_arrays)
-        first = start.get("fingerprint", np.zeros_like(self._start))
-        span = Span(start["steps"], first, fingerprints(end, self._start.shape), self._partial)
+        start, unknown = self._notes.start, np.zeros_like(self._start)
+        end = unknown
+        if self._whole and self._done <= self._recorded:
+            end = fingerprints(self._engine.read(telling_arrays), self._start.shape)
+        span = Span(start["steps"], start.get("fingerprint", unknown), end, self._partial)
         return self._recorder.history(interrupted=self._interrupted, span=span)
 
     def _save(self) -> None:
