@@ -14,9 +14,9 @@ from machine import print_machine
 import eqx_rl as rl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=100_000, help="of each member, in one call")
-parser.add_argument("--records", type=int, default=100)
-parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--steps", type=int, default=25_000, help="of each member, in one call")
+parser.add_argument("--records", type=int, default=25)
+parser.add_argument("--rounds", type=int, default=11)
 args = parser.parse_args()
 
 ITEMS, CASES = 12_400_000, [((16,), False), ((16,), True), ((2, 2), True)]
