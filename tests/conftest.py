@@ -29,6 +29,11 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, or one worker would wait for the other at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_docs.py", "test_examples.py"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # The collector need not walk the imported libraries again and again.
 

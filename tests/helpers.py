@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+import pytest
 
 import eqx_rl as rl
 
@@ -191,6 +192,11 @@ def dqn_run(key, env=None, *, learning_rate=1e-3, capacity=200, warmup_steps=16,
     return rl.OffPolicyRun(
         agent, env, buffer, batch_size=8, warmup_steps=warmup_steps, key=run_key, **settings
     )
+
+
+def slow_for(cases, is_slow):
+    """`cases` for `parametrize`, of which some run only with the slow tests."""
+    return [pytest.param(x, marks=pytest.mark.slow) if is_slow(x) else x for x in cases]
 
 
 def train(run, steps, **settings):

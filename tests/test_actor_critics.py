@@ -197,6 +197,7 @@ def test_each_member_updates_its_actor_on_its_own_period_and_all_skip_for_real()
     assert steps == [1, 2, 2, 2, 1, 2]
 
 
+@pytest.mark.slow
 def test_twenty_updates_with_fresh_priorities_on_mixed_observations():
     space = {
         "image": rl.Box(0, 255, (6, 6, 1), np.uint8),

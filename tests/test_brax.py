@@ -37,6 +37,7 @@ def test_the_contract_holds():
     assert rl.stack([pole(max_steps=5), pole(max_steps=6)]).max_steps.tolist() == [5, 6]
 
 
+@pytest.mark.slow
 def test_episodes_are_those_of_brax_with_their_ends_apart(brax):
     @jax.jit
     @jax.vmap
@@ -75,6 +76,7 @@ def test_reacher_gradients_agree_with_finite_differences():
     assert_slopes(total, *point, step=2e-2, tolerance=0.03)
 
 
+@pytest.mark.slow
 def test_gradients_that_do_not_exist_are_errors():
     def gradient(env):
         def total(action):
@@ -104,6 +106,7 @@ def test_a_task_that_writes_into_its_state():
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "pets", "muzero", "shac"])
+@pytest.mark.slow
 def test_continuous_agents_trace_a_step(name):
     def step():
         return getattr(rl.presets, name)(reacher(), hidden=(4,), key=KEY).step()[1]
@@ -158,6 +161,7 @@ def test_bad_arguments_are_named(name, settings, message):
         rl.BraxEnv(name, **settings)
 
 
+@pytest.mark.slow
 def test_an_episode_is_rendered_for_the_viewer(tmp_path):
     policy, env = rl.OpenLoop([[0.0]]), rl.TimeLimit(pole(), 4)
     rl.render(policy, env, tmp_path / "pole.html", key=KEY, max_steps=6)

@@ -23,6 +23,7 @@ def use_options(monkeypatch):
     _compile.tuned_jit.cache_clear()
 
 
+@pytest.mark.slow
 def test_training_ends_alike_without_the_options(use_options, compilations, optimized):
     def make(key):
         sizes = {"hidden": (32,), "capacity": 1000, "batch_size": 32, "warmup_steps": 96}

@@ -9,7 +9,7 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, Aim, Duet, Lock, assert_close, assert_same, differ, keys, train
+from .helpers import KEY, Aim, Duet, Lock, assert_close, assert_same, differ, keys, slow_for, train
 from .test_gymnasium_edges import Narrow
 
 REPLAY = {"capacity": 16, "num_envs": 2, "batch_size": 4, "warmup_steps": 4}
@@ -63,9 +63,10 @@ def test_no_agent_or_preset_is_left_out():
 
 # One of each kind of run: with replay, on policy, through the environment's gradients, and a team.
 KINDS = "dqn", "ppo", "shac", "team"
+HEAVY = "droq", "muzero", "pets", "rainbow", "redq"
 
 
-@pytest.mark.parametrize("name", [*PRESETS, "team"])
+@pytest.mark.parametrize("name", slow_for([*PRESETS, "team"], HEAVY.__contains__))
 def test_it_goes_under_jit_vmap_and_scan_stacks_donates_saves_and_traces_once(name, tmp_path):
     check_contract(name, tmp_path)
 

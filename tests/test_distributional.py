@@ -75,6 +75,7 @@ def test_noisy_weights_have_the_spread_of_factorised_noise():
     np.testing.assert_allclose(outputs.var(0), 0.25**2 * square * (9 * square + 1), rtol=0.04)
 
 
+@pytest.mark.slow
 def test_a_noisy_agent_explores_and_learns_its_noise_but_is_evaluated_without_it():
     network = rl.QNetwork(rl.Discrete(3), rl.Discrete(4), hidden=(8,), noisy=True, key=KEY)
     agent = rl.DQN(network, epsilon=0)

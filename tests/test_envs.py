@@ -11,14 +11,14 @@ from PIL import Image
 
 import eqx_rl as rl
 
-from .helpers import KEY, Count, assert_close, dqn_run, keys, train
+from .helpers import KEY, Count, assert_close, dqn_run, keys, slow_for, train
 
 NAMES = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
 # These give observations outside the bounds that gymnax declares for them.
 LOOSE_BOUNDS = {"MemoryChain-bsuite", "MetaMaze-misc", "GaussianBandit-misc"}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_for(NAMES, lambda name: "MinAtar" in name))
 def test_gymnax_environments_keep_the_contract(name):
     env = rl.GymnaxEnv(name)
     rl.check_env(env, steps=30, bounds=name not in LOOSE_BOUNDS)

@@ -19,6 +19,7 @@ def test_it_uses_public_names_alone():
         assert not (isinstance(node, ast.ImportFrom) and node.module.startswith("eqx_rl"))
 
 
+@pytest.mark.slow
 def test_it_learns_as_a_sharded_population_and_resumes_to_the_same_bits(tmp_path, optimized):
     make_runs, steps = runpy.run_path(str(EXAMPLE))["make_runs"], 40_000
     whole, history = train(make_runs(keys(4)), steps, records=4)

@@ -142,6 +142,7 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_counted():
 
 
 @pytest.mark.parametrize("name", ["apg", "shac"])
+@pytest.mark.slow
 def test_pathwise_agents_learn_to_aim(name):
     def make(key):
         settings = {"hidden": (16,), "num_envs": 4, "horizon": 4, "learning_rate": 1e-2}

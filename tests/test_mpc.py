@@ -25,6 +25,7 @@ def test_mpc_swings_the_pendulum_up(pendulum, kind, settings):
     assert returns.mean() > -350  # Random gets -1200.
 
 
+@pytest.mark.slow
 def test_mpc_balances_with_discrete_actions():
     env = rl.GymnaxEnv("CartPole-v1", params={"max_steps_in_episode": 100})
     policy = rl.MPC(rl.CEM(env.action_space, horizon=25, num_samples=64, num_elites=8), env)
@@ -108,6 +109,7 @@ def test_the_log_variance_stays_bounded_far_from_any_data():
     rl.check_env(model, steps=3, bounds=False)
 
 
+@pytest.mark.slow
 def test_a_population_does_not_plan_during_its_warm_up():
     plans = []
 

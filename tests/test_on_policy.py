@@ -106,6 +106,7 @@ def population(name, env, **settings):
 
 
 @pytest.mark.parametrize("name", ["ppo", "pqn"])
+@pytest.mark.slow
 def test_discrete_agents_learn_within_their_masks(name):
     settings = {"epsilon": 0.5} if name == "pqn" else {"entropy_weight": 0.1}
     runs, history = train(population(name, Lock(), **settings), 10_000, donate=True)
@@ -113,6 +114,7 @@ def test_discrete_agents_learn_within_their_masks(name):
     assert history.episode_return.max() <= 1 and not history.diverged.any()  # Illegal pays 3.
 
 
+@pytest.mark.slow
 def test_ppo_learns_continuous_actions_and_resumes_exactly():
     start = population("ppo", Aim(), learning_rate=1e-3, entropy_weight=0.1)
     runs, history = train(start, 10_000)

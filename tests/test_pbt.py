@@ -58,6 +58,7 @@ def test_the_history_has_coefficients_parents_and_lineage(runs):
         _ = train(runs, 4)[1].lineage
 
 
+@pytest.mark.slow
 def test_two_calls_and_a_resumed_call_give_the_bits_of_one(runs, tmp_path):
     whole = train(runs, 120, records=1, pbt=pbt())
     for first in (40, 52):
@@ -83,6 +84,7 @@ def test_a_diverged_member_is_replaced_whatever_it_scores(runs):
     assert history.parent[0, :, 1].tolist() == [0, 2, 2]
 
 
+@pytest.mark.slow
 def test_by_default_it_scores_by_evaluation_and_whole_numbers_stay_whole(runs):
     limits = jnp.array([[5, 2, 3], [2, 3, 5]])  # No pole falls that soon.
     short = eqx.tree_at(lambda run: run.env.params["max_steps_in_episode"], runs, limits)

@@ -20,6 +20,7 @@ from .helpers import (
     keys,
     python,
     run_code,
+    slow_for,
     train,
 )
 
@@ -29,7 +30,7 @@ def make(key, learning_rate, gravity, warmup_steps):
     return dqn_run(key, env, learning_rate=learning_rate, warmup_steps=warmup_steps)
 
 
-@pytest.mark.parametrize("shape", [(4,), (5,), (3, 2)])
+@pytest.mark.parametrize("shape", slow_for([(4,), (5,), (3, 2)], lambda shape: shape != (5,)))
 def test_members_match_the_same_runs_trained_alone(shape):
     n = np.prod(shape)
     settings = keys(n), jnp.linspace(1e-3, 1e-2, n), jnp.linspace(5, 15, n), 8 + 4 * jnp.arange(n)
@@ -58,6 +59,7 @@ def test_other_numbers_of_devices(devices):
     assert "3 passed" in output
 
 
+@pytest.mark.slow
 def test_runs_of_different_ages_train_together():
     young, old = dqn_run(KEY), train(dqn_run(KEY), 40)[0]
     both, history = train(rl.stack([young, old]), 24)
@@ -154,6 +156,7 @@ def test_a_population_of_environments_points_to_env_per_member():
         rl.evaluate(lambda obs, key: 0, envs, episodes=1, key=KEY)
 
 
+@pytest.mark.slow
 def test_large_agents_that_go_in_turn_match_themselves_alone():
     def make(key):
         return rl.presets.dqn(Count(), hidden=(300, 300), capacity=64, warmup_steps=16, key=key)
@@ -175,6 +178,7 @@ def test_every_member_is_updated_once_whatever_the_block(block):
     assert_same(update(layout.place(tree, consume=False)), jax.vmap(advance, (0, None))(tree, 100))
 
 
+@pytest.mark.slow
 def test_a_large_population_goes_in_blocks_that_fit_the_cache(monkeypatch):
     runs = eqx.filter_jit(eqx.filter_vmap(dqn_run))(keys(26))
     one_agent = sum(leaf.nbytes for leaf in jax.tree.leaves(rl.member(runs.agent, 0)))
@@ -196,6 +200,7 @@ class Goal(Count):
         return state, eqx.tree_at(lambda s: s.reward, step, -jnp.sqrt((self.reward**2).sum()))
 
 
+@pytest.mark.slow
 def test_so_does_one_that_could_pass_for_a_single_environment():
     runs = jax.vmap(lambda goal: dqn_run(KEY, Goal(5, reward=goal)))(jnp.arange(1.0, 4))
     with pytest.raises(ValueError, match=r"population of environments.*env_per_member=True"):

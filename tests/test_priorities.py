@@ -32,6 +32,7 @@ def frequencies(buffer, draws=40_000):
     return np.bincount(buffer.sample(draws, key=KEY).items, minlength=buffer.size) / draws
 
 
+@pytest.mark.slow
 def test_draws_are_proportional_across_the_levels_of_the_tree():
     errors = np.zeros(5000)
     errors[[0, 17, 300, 4095, 4096, 4999]] = [1, 4, 9, -16, 25, 25]
@@ -45,6 +46,7 @@ def test_a_huge_priority_leaves_no_trace(capacity):
     assert buffer._tree.total == 4
 
 
+@pytest.mark.slow
 def test_no_unfilled_slot_is_drawn_after_a_long_run():
     def cycle(buffer, x):
         key, scale = x

@@ -119,6 +119,7 @@ def test_a_training_chunk_lowers_for_accelerators_without_a_callback(platform):
     assert "stablehlo.custom_call" not in text
 
 
+@pytest.mark.slow
 def test_a_chunk_needs_no_scratch_memory_that_grows_with_the_buffer():
     runs = jax.eval_shape(jax.vmap(lambda key: dqn_run(key, capacity=2**22)), keys(2))
     steps = jax.vmap(lambda run: rl.scan(lambda run, _: run.step(), run, 3, key=KEY))

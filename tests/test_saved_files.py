@@ -37,6 +37,7 @@ def test_it_opens_and_behaves_as_it_did(name):
     assert_checks_all_static_fields(path, tree)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_between_two_records_resumes(tmp_path):
     shutil.copy(CHECKPOINT, tmp_path)
     runs, history = train_dqn(8, tmp_path)

@@ -54,6 +54,7 @@ def test_each_member_is_its_setting_and_seed_trained_alone():
         assert_close(history.metrics["loss"][i, j], own.metrics["loss"])
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_in_memory_goes_in_blocks_that_compile_once(monkeypatch, compilations):
     agents, history = sweep()
     one = _sweep.tree_bytes(eqx.filter_eval_shape(make, key=KEY, learning_rate=0.1))
@@ -75,6 +76,7 @@ def test_a_last_short_block_is_filled_up_and_divergence_is_named_by_setting_and_
     assert_close(agents.learning_rate, np.float32([[1e-3], [2e-3], [1e30]]))
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_all_so_far_and_the_same_call_resumes(tmp_path):
     calls = []
 

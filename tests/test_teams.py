@@ -60,6 +60,7 @@ def test_each_agent_learns_its_own_task_in_every_seed(make_agent):
     np.testing.assert_array_equal(runs.buffer._ring.items.reward.max(-1), [[1, 2, 3]] * 3)
 
 
+@pytest.mark.slow
 def test_a_team_in_a_population_matches_itself_alone():
     runs, _ = train(eqx.filter_vmap(team_run)(keys(3)), 40)
     assert_close(rl.member(runs, 2), train(team_run(keys(3)[2]), 40)[0])

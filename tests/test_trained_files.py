@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from .helpers import slow_for
 from .trained import CHECKPOINT, FOLDER, rerun
 from .trained.scripts import SCRIPTS
 
@@ -20,7 +21,8 @@ def test_every_folder_has_a_script():
 
 @pytest.mark.filterwarnings("ignore:.*(is kept as|not normalised|may be an image)")
 @pytest.mark.parametrize(
-    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in SCRIPTS]
+    "name",
+    slow_for(SCRIPTS, lambda name: name not in QUICK),
 )
 def test_it_loads_acts_as_recorded_and_resumes(name, tmp_path):
     folder = shutil.copytree(FOLDER / name, tmp_path / name)
