@@ -55,7 +55,8 @@ def test_members_match_the_same_runs_trained_alone(shape):
 @pytest.mark.slow
 def test_other_numbers_of_devices(devices):
     test = f"{__file__}::test_members_match_the_same_runs_trained_alone"
-    output = python("-m", "pytest", "-q", test, TEST_CPU_DEVICES=str(devices), JAX_PLATFORMS="cpu")
+    settings = {"TEST_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    output = python("-m", "pytest", "-q", "-m", "not exhaustive", test, **settings)
     assert "3 passed" in output
 
 
