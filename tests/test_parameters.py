@@ -137,6 +137,8 @@ def test_every_parameter_that_brax_accepts_counts(name, backend):
     }
     taken = accepted(lambda params: rl.BraxEnv(name, backend=backend, params=params), defaults)
     assert {"body_mass" if backend == "mjx" else "link.inertia.mass"} < taken
+    if name == "pusher":  # Random play touches nothing, so lower the arm onto the table.
+        defaults["init_q"] = jnp.asarray(defaults["init_q"]).at[1].set(0.4)
     env = rl.BraxEnv(name, backend=backend, params={path: defaults[path] for path in taken})
     idle = taken - effective(env, steps=60, episodes=2)
     assert sorted(idle - set(" ".join(WAITING.values()).split())) == []
