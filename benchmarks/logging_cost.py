@@ -16,7 +16,7 @@ import eqx_rl as rl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=25_000, help="of each member, in one call")
 parser.add_argument("--records", type=int, default=25)
-parser.add_argument("--rounds", type=int, default=11)
+parser.add_argument("--rounds", type=int, default=31)
 args = parser.parse_args()
 
 ITEMS, CASES = 12_400_000, [((16,), False), ((16,), True), ((2, 2), True)]

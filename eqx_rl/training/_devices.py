@@ -193,14 +193,23 @@ class Layout:
         if self.keeps_shape or not is_alone():  # Reading in one process alone would hang.
             return restore(tree)
 
+        # Small arrays move in one call, since a call costs more than their bytes do.
+        arrays = [x for x in jax.tree.leaves(tree) if eqx.is_array(x) and not is_key(x)]
+        small = {id(x): self.to_host(x) for x in arrays if x.nbytes < LARGE_BYTES}
+        moved = jax.block_until_ready(copy_arrays(list(small.values())))
+        ready = dict(zip(small, moved))
+
+        def take(node: Any) -> Any:
+            return map_arrays(lambda x: ready[id(x)] if id(x) in ready else restore(x), node)
+
         def defer(field: Any) -> Any:
             if tree_bytes(field) < LARGE_BYTES:
-                return restore(field)
+                return take(field)
             return Deferred(restore, jax.tree.map(lambda x: x, field))
 
         def visit(node: Any) -> Any:
             if not is_storage(node):
-                return restore(node)
+                return take(node)
             return replace(node, **{name: defer(x) for name, x in vars(node).items()})
 
         return jax.tree.map(visit, tree, is_leaf=is_storage)
@@ -216,6 +225,11 @@ class Layout:
             return array
         rows = np.minimum(np.arange(self.padded_shape[0]), self.members - 1)
         return array.reshape(self.members, *array.shape[len(self.shape) :])[rows]
+
+
+@jax.jit
+def copy_arrays(arrays: Tree) -> Tree:
+    return jax.tree.map(jnp.copy, arrays)
 
 
 def _at_once(f: Callable[..., Tree], own: Tree, shared: Tree) -> Tree:

@@ -6,11 +6,10 @@ from typing import Any, TypeVar, final
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 
 from ..core._storage import is_storage
 from ..core._types import Tree
-from ._devices import LARGE_BYTES
+from ._devices import LARGE_BYTES, copy_arrays
 
 T = TypeVar("T")
 
@@ -50,14 +49,9 @@ class Loan:
         self._large, self._counts = None, []
         leaves, structure = jax.tree.flatten(run)
         lent, rest = eqx.partition(leaves, lambda x: eqx.is_array(x) and id(x) not in free)
-        return structure.unflatten(eqx.combine(_copy(lent), rest))
+        return structure.unflatten(eqx.combine(copy_arrays(lent), rest))
 
 
 def _large_arrays(run: Tree) -> list[Any]:
     storage = list(filter(is_storage, jax.tree.leaves(run, is_leaf=is_storage)))
     return [x for x in jax.tree.leaves(storage) if x.size * x.dtype.itemsize >= LARGE_BYTES]
-
-
-@jax.jit
-def _copy(arrays: Tree) -> Tree:
-    return jax.tree.map(jnp.copy, arrays)
