@@ -45,6 +45,8 @@ from .envs._gymnax import GymnaxEnv as GymnaxEnv
 from .envs._observe_state import ObserveState as ObserveState
 from .envs._render import render as render
 from .envs._time_limit import TimeLimit as TimeLimit
+from .files._checkpoints import Checkpoints as Checkpoints
+from .files._save import load as load, save as save
 from .losses._distributional import (
     categorical_loss as categorical_loss,
     quantile_loss as quantile_loss,
@@ -81,14 +83,12 @@ from .reporting._statistics import (
     interquartile_mean as interquartile_mean,
 )
 from .reporting._tensorboard import TensorBoardLogger as TensorBoardLogger
-from .training._checkpoints import Checkpoints as Checkpoints
+from .runs._gymnasium_run import GymnasiumRun as GymnasiumRun
+from .runs._off_policy import OffPolicyRun as OffPolicyRun
+from .runs._on_policy import OnPolicyRun as OnPolicyRun
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate
-from .training._files import load as load, save as save
-from .training._gymnasium_run import GymnasiumRun as GymnasiumRun
 from .training._history import History as History
-from .training._off_policy import OffPolicyRun as OffPolicyRun
-from .training._on_policy import OnPolicyRun as OnPolicyRun
-from .training._pbt import PBT as PBT
-from .training._sweep import grid as grid, random_draw as random_draw, sweep as sweep
 from .training._train import train as train
+from .tuning._pbt import PBT as PBT
+from .tuning._sweep import grid as grid, random_draw as random_draw, sweep as sweep

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.training import _devices, _engine
+from eqx_rl.core import _layout
+from eqx_rl.runs import _engine
 
 from .helpers import KEY, Count, assert_same, keys, train
 from .test_gymnasium import SMALL, Counting
@@ -33,7 +34,7 @@ def address(run):
 @pytest.fixture
 def copies(monkeypatch):
     """Gains an entry whenever the buffer moves between two chunks, or is gathered on the host."""
-    found, advance, to_host, last = [], _engine.Engine.advance, _devices.to_host, {}
+    found, advance, to_host, last = [], _engine.Engine.advance, _layout.to_host, {}
 
     def watched_advance(self, iterations):
         advance(self, iterations)
@@ -46,7 +47,7 @@ def copies(monkeypatch):
         return to_host(array)
 
     monkeypatch.setattr(_engine.Engine, "advance", watched_advance)
-    monkeypatch.setattr(_devices, "to_host", watched_to_host)
+    monkeypatch.setattr(_layout, "to_host", watched_to_host)
     return found
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.training import _compile
+from eqx_rl.runs import _compile
 
 from .helpers import Lock, assert_close, keys, train
 

@@ -17,8 +17,8 @@ import safetensors
 import safetensors.numpy
 
 import eqx_rl as rl
-from eqx_rl.training import _stored
-from eqx_rl.training._devices import Layout
+from eqx_rl.core._layout import Layout
+from eqx_rl.files import _stored
 
 from .helpers import KEY, Count, assert_same, dqn_run, keys
 

@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import eqx_rl as rl
 from eqx_rl.envs._gymnasium_spaces import convert, decode, encode
-from eqx_rl.training import _host_engine
+from eqx_rl.runs import _host_engine
 
 from .helpers import KEY, assert_same, differ, keys, train
 

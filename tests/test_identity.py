@@ -222,7 +222,7 @@ def test_a_gymnasium_environments_wrappers_and_settings_are_compared_but_not_its
 
 
 def test_so_are_those_of_vector_environments_and_of_mujoco():
-    from eqx_rl.training._describe import describe_value
+    from eqx_rl.files._describe import describe_value
 
     def described(env):
         found = describe_value(rl.GymnasiumEnv(env), "env")
@@ -249,7 +249,7 @@ def test_so_are_those_of_vector_environments_and_of_mujoco():
 
 def test_a_description_is_the_same_in_every_process():
     code = (
-        "from tests.test_identity import *; from eqx_rl.training._describe import describe_rest;"
+        "from tests.test_identity import *; from eqx_rl.files._describe import describe_rest;"
         "print(describe_rest([Task(), SCHEDULE, scaled(pendulum()), lambda x: x in {'a', 'bc'}]))"
     )
     first, second = (python("-c", code, PYTHONHASHSEED=seed, **QUICK) for seed in "12")

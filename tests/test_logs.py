@@ -11,7 +11,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 import eqx_rl as rl
-from eqx_rl.training import _callbacks, _engine
+from eqx_rl.runs import _engine
+from eqx_rl.training import _callbacks
 from eqx_rl.training._history import columns_of, from_columns
 
 from .helpers import dqn_run, keys, train

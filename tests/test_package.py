@@ -9,7 +9,9 @@ LAYERS = [
     {"buffers", "networks", "losses", "envs"},
     {"planners"},
     {"agents"},
+    {"runs", "files"},
     {"training"},
+    {"tuning"},
     {"reporting"},
     {"presets"},
 ]

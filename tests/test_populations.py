@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.training import _engine
-from eqx_rl.training._devices import Layout
+from eqx_rl.core._layout import Layout
+from eqx_rl.runs import _engine
 
 from .helpers import (
     KEY,

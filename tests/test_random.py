@@ -4,7 +4,7 @@ import jax.random as jr
 import numpy as np
 import pytest
 
-from eqx_rl.core._random import below, fused, shuffled, split
+from eqx_rl.core._random import fused, random_index, shuffled, split
 
 from .helpers import assert_same, keys
 
@@ -53,7 +53,7 @@ def test_results_follow_jax_into_its_other_modes():
 @pytest.mark.parametrize("key", [jr.key(7), jr.key(9, impl="rbg")])
 @pytest.mark.parametrize("n", [3, 3 * 2**20, 3 * 2**28])
 def test_below_is_uniform(key, n):
-    thirds = np.bincount(below(key, n, (100_000,)) // (n // 3)) / 100_000
+    thirds = np.bincount(random_index(key, n, (100_000,)) // (n // 3)) / 100_000
     np.testing.assert_allclose(thirds, [1 / 3] * 3, atol=0.008)
 
 

@@ -9,7 +9,7 @@ import pytest
 import safetensors
 
 import eqx_rl as rl
-from eqx_rl.training._names import outline
+from eqx_rl.files._names import outline
 
 from .helpers import KEY
 from .saved import BUILDERS, FOLDER, behaviour, train_dqn

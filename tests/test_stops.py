@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.training import _engine
+from eqx_rl.runs import _engine
 
 from .helpers import KEY, QUICK, ROOT, assert_same, dqn_run, keys, train
 from .test_checkpoints import Crash, assert_same_course, crash_at, steps_saved
@@ -198,7 +198,7 @@ def test_a_real_job_holds_its_folder_stops_at_sigterm_and_leaves_no_lock_when_ki
 
 
 def test_a_forked_worker_does_not_hold_the_lock(tmp_path):
-    from eqx_rl.training._lock import _OPEN_FILES, locked
+    from eqx_rl.files._lock import _OPEN_FILES, locked
 
     with locked(tmp_path), pytest.warns(RuntimeWarning, match="fork"):
         (file,) = _OPEN_FILES

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.training import _sweep
 from eqx_rl.training._history import columns_of
+from eqx_rl.tuning import _sweep
 
 from .helpers import KEY, Count, assert_close, assert_same, dqn_run, train
 

@@ -10,7 +10,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.core._counter import Counter
-from eqx_rl.training import _engine
+from eqx_rl.runs import _engine
 
 from .helpers import KEY, Count, assert_same, dqn_run, keys, train
 

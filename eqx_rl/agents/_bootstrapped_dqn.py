@@ -13,7 +13,7 @@ from ..core._arguments import as_coefficient, as_n_steps, as_period
 from ..core._learner import Learner, Optimizer
 from ..core._policy import check_single
 from ..core._population import leading_size
-from ..core._random import below, fused, split
+from ..core._random import fused, random_index, split
 from ..core._schedules import Schedule
 from ..core._spaces import unmask
 from ..core._target import Target
@@ -97,7 +97,7 @@ class BootstrappedDQN(AbstractQAgent):
         return self._outputs(self.q_network, inputs(obs), None).std(1)
 
     def start(self, *, key: Key) -> Memory:
-        return below(key, self.num_heads)
+        return random_index(key, self.num_heads)
 
     def step(
         self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Bool, Integer, Real
 
-from ..core._random import below, fused, split
+from ..core._random import fused, random_index, split
 from ..core._spaces import sample_legal
 from ..core._types import Key, Number
 from ..losses._td import greedy
@@ -20,7 +20,7 @@ def epsilon_greedy(
     """With probability `epsilon` any legal action, and otherwise the best legal action."""
     coin_key, action_key = split(key)
     if legal is None:
-        random = below(action_key, jnp.size(q_values))
+        random = random_index(action_key, jnp.size(q_values))
     else:
         random = sample_legal(legal, key=action_key)
     return jnp.where(jr.uniform(fused(coin_key)) < epsilon, random, greedy(q_values, legal))

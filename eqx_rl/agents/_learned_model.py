@@ -15,7 +15,7 @@ from ..core._data import Step, Transition
 from ..core._env import AbstractEnv
 from ..core._moments import Moments
 from ..core._population import member
-from ..core._random import below, fused, split
+from ..core._random import fused, random_index, split
 from ..core._spaces import Box, Discrete, flatten_space, sample, zeros
 from ..core._structure import conform
 from ..core._tree import copy, replace
@@ -112,7 +112,7 @@ class DynamicsEnsemble(AbstractEnv):
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         model_key, noise_key = split(key)
-        network = member(self.networks, below(model_key, self.num_models))
+        network = member(self.networks, random_index(model_key, self.num_models))
         mean, log_variance = network(self._inputs.standardize_input(self._join(state, action)))
         noise = jr.normal(fused(noise_key), mean.shape, mean.dtype)
         outputs = self._targets.restore(mean + jnp.exp(log_variance / 2) * noise)

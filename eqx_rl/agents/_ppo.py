@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient, as_count
-from ..core._data import Transition, in_one_row
+from ..core._data import Transition, flatten_steps
 from ..core._learner import Learner, Optimizer, as_max_grad_norm
 from ..core._moments import Moments
 from ..core._policy import check_single
@@ -164,7 +164,7 @@ class PPO(AbstractOnPolicyAgent, AbstractDescending):
                 "leaving `explore` on."
             )
         returns = returns_of_envs(transitions, self.value, self.gamma, self.lambda_).ravel()
-        obs, extras = in_one_row((transitions.obs, transitions.extras))
+        obs, extras = flatten_steps((transitions.obs, transitions.extras))
         advantages = returns - jax.vmap(self.value)(obs)
         if self.normalize_advantages:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient, as_count
-from ..core._data import Transition, in_one_row
+from ..core._data import Transition, flatten_steps
 from ..core._learner import Learner, Optimizer, as_max_grad_norm
 from ..core._policy import check_single
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
@@ -125,7 +125,7 @@ class PQN(AbstractOnPolicyAgent, AbstractDescending):
         learner, info = over_minibatches(
             lambda learner, minibatch: self._descend(learner, _loss, *minibatch),
             self._learner,
-            in_one_row((transitions.obs, transitions.action, returns)),
+            flatten_steps((transitions.obs, transitions.action, returns)),
             num_epochs=self.num_epochs,
             num_minibatches=self.num_minibatches,
             key=key,

@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient, as_count
-from ..core._data import Transition, in_one_row
+from ..core._data import Transition, flatten_steps
 from ..core._learner import Learner, Optimizer, as_max_grad_norm
 from ..core._moments import Moments
 from ..core._policy import check_single
@@ -121,7 +121,7 @@ class SHAC(AbstractPathwiseActor):
         critic, loss = over_minibatches(
             lambda critic, minibatch: self._descend_if_finite(critic, _loss, *minibatch)[:2],
             self._critic,
-            in_one_row((transitions.obs, scale.standardize(returns))),
+            flatten_steps((transitions.obs, scale.standardize(returns))),
             num_epochs=self.num_epochs,
             num_minibatches=self.num_minibatches,
             key=key,

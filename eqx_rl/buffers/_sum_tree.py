@@ -94,9 +94,9 @@ def _position(nodes: Array) -> tuple[Array, Array]:
     return nodes >> _BITS, nodes & (_FANOUT - 1)
 
 
-def _refresh(level: Array, below: Array, nodes: Array) -> Array:
+def _refresh(level: Array, children: Array, nodes: Array) -> Array:
     """`level` with `nodes` summed afresh. Repeated nodes all write the same value."""
-    if len(below) <= len(nodes):  # Summing the whole level is then no more work.
-        return jnp.pad(below.sum(1), (0, level.size - len(below))).reshape(level.shape)
-    sums = below.at[nodes].get(mode="promise_in_bounds").sum(1)
+    if len(children) <= len(nodes):  # Summing the whole level is then no more work.
+        return jnp.pad(children.sum(1), (0, level.size - len(children))).reshape(level.shape)
+    sums = children.at[nodes].get(mode="promise_in_bounds").sum(1)
     return level.at[_position(nodes)].set(sums, mode="promise_in_bounds")

@@ -5,7 +5,7 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
-from ..core._random import below
+from ..core._random import random_index
 from ..core._tree import replace
 from ..core._types import Count, Key, Tree, default_float
 from ._base import AbstractBuffer
@@ -34,7 +34,7 @@ class ReplayBuffer(AbstractBuffer):
     def _draw(
         self, batch_size: int, key: Key
     ) -> tuple[Int32[Array, " batch"], Float[Array, " batch"]]:
-        slots = below(key, self.size, (batch_size,))
+        slots = random_index(key, self.size, (batch_size,))
         return slots, jnp.ones(batch_size, default_float())
 
     def _prioritize(self, ids: Ids, errors: Array, where: Array) -> "ReplayBuffer":

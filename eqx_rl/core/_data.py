@@ -60,7 +60,7 @@ class Batch(eqx.Module):
     ids: Tree
 
 
-def in_one_row(steps: Tree) -> Tree:
+def flatten_steps(steps: Tree) -> Tree:
     """Arrays `[steps, envs, ...]` as `[steps * envs, ...]`."""
     return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), steps)
 

@@ -21,11 +21,11 @@ from ._tree import is_key, to_one_device
 from ._types import Tree
 
 
-def is_alone() -> bool:
+def is_single_process() -> bool:
     return jax.process_count() == 1
 
 
-def is_first() -> bool:
+def is_main_process() -> bool:
     """Whether this is the process that writes files and shows progress."""
     return jax.process_index() == 0
 
@@ -51,7 +51,7 @@ def to_host(array: Any) -> np.ndarray:
 
 def tree_to_host(tree: Tree) -> Tree:
     """`to_host` on every leaf, with the transfers from an accelerator overlapping."""
-    return jax.device_get(tree) if is_alone() else jax.tree.map(to_host, tree)
+    return jax.device_get(tree) if is_single_process() else jax.tree.map(to_host, tree)
 
 
 def to_local(array: Any) -> Any:
@@ -62,26 +62,26 @@ def to_local(array: Any) -> Any:
     return jr.wrap_key_data(local, impl=jr.key_impl(array)) if is_key(array) else local
 
 
-def from_each(*numbers: float | int) -> np.ndarray:
+def all_gather(*numbers: float | int) -> np.ndarray:
     """What every process gave, as float64 `[processes, numbers]`."""
     own = np.array(numbers, np.float64)
-    if is_alone():
+    if is_single_process():
         return own[None]
     # As pairs of words, since JAX would round 64-bit numbers.
     return np.asarray(multihost_utils.process_allgather(own.view(np.uint32))).view(np.float64)
 
 
-def in_any(condition: bool) -> bool:
-    return bool(from_each(condition).any())
+def any_process(condition: bool) -> bool:
+    return bool(all_gather(condition).any())
 
 
 @contextlib.contextmanager
-def together(what: str) -> Iterator[None]:
+def raise_in_all(what: str) -> Iterator[None]:
     """Raises in every process if the block raises in any, so that none is left waiting."""
     try:
         yield
     except Exception:
-        from_each(True)
+        all_gather(True)
         raise
-    if failed := np.flatnonzero(from_each(False)).tolist():
+    if failed := np.flatnonzero(all_gather(False)).tolist():
         raise RuntimeError(f"{what} failed in process {failed[0]}, whose error gives the cause.")

@@ -113,7 +113,7 @@ def shuffled(key: Key, n: int) -> Array:
 
     pivot_key, salt_key = split(key)
     rounds = (_SHUFFLE_ROUNDS,)
-    draws = below(pivot_key, n, rounds), jr.bits(fused(salt_key), rounds, jnp.uint32)
+    draws = random_index(pivot_key, n, rounds), jr.bits(fused(salt_key), rounds, jnp.uint32)
     return lax.scan(swap_or_not, jnp.arange(n, dtype=jnp.int32), draws, unroll=4)[0]
 
 
@@ -124,7 +124,7 @@ def _scramble(word: Array) -> Array:
     return word
 
 
-def below(key: Key, n: Any, shape: tuple[int, ...] = ()) -> Array:
+def random_index(key: Key, n: Any, shape: tuple[int, ...] = ()) -> Array:
     """Uniform int32s from 0 to `n - 1` (0 if `n` is 0), for half the work of `jr.randint`.
 
     A word in the last, incomplete run of `n` values gives way to a second word. No probability

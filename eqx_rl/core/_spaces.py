@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
 
 from ._arguments import INT32_MAX, as_count, as_counts
-from ._random import below, fused, split
+from ._random import fused, random_index, split
 from ._tracing import is_traced, known_values
 from ._types import SINCE_VERSION_2, Count, Flag, Key, Obs, Space, Tree
 
@@ -135,7 +135,7 @@ class Discrete(eqx.Module):
 
     def sample(self, *, key: Key) -> Integer[Array, ""]:
         """A uniform draw."""
-        return below(key, self.n)
+        return random_index(key, self.n)
 
     def contains(self, value: ArrayLike) -> Flag:
         """Whether `value` is one of the integers."""

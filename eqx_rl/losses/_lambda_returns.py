@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ..core._data import Transition, in_one_row
+from ..core._data import Transition, flatten_steps
 from ..core._types import Number, default_float
 
 
@@ -54,6 +54,6 @@ def returns_of_envs(
             "`update` takes transitions with leading axes [steps, envs], but the rewards are "
             f"{jnp.shape(transitions.reward)}. Map `rollout` over keys with `out_axes=(1, 0)`."
         )
-    next_values = jax.vmap(value)(in_one_row(transitions.next_obs))
+    next_values = jax.vmap(value)(flatten_steps(transitions.next_obs))
     next_values = next_values.reshape(transitions.reward.shape)
     return jax.vmap(lambda_returns, (1, 1, None, None), 1)(transitions, next_values, gamma, lambda_)

@@ -11,9 +11,9 @@ from ..core._env import check_is_env
 from ..core._rollout import example_transition
 from ..core._types import Count
 from ..envs._gymnasium import GymnasiumEnv, adapt
-from ..training._gymnasium_run import GymnasiumRun
-from ..training._off_policy import OffPolicyRun
-from ..training._on_policy import OnPolicyRun
+from ..runs._gymnasium_run import GymnasiumRun
+from ..runs._off_policy import OffPolicyRun
+from ..runs._on_policy import OnPolicyRun
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
 

@@ -12,7 +12,7 @@ from ..core._schedules import Schedule
 from ..core._types import Count, Key, Number
 from ..networks._actors import GaussianActor
 from ..networks._value_network import ValueNetwork
-from ..training._on_policy import OnPolicyRun
+from ..runs._on_policy import OnPolicyRun
 from ._assemble import assemble_on_policy
 
 

@@ -8,7 +8,7 @@ from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._types import Count, Key, Number
 from ..networks._q_network import QNetwork
-from ..training._on_policy import OnPolicyRun
+from ..runs._on_policy import OnPolicyRun
 from ._assemble import assemble_on_policy
 
 

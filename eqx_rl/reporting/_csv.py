@@ -9,11 +9,11 @@ from typing import Any, final
 
 import numpy as np
 
-from ..core._processes import is_first
+from ..core._processes import is_main_process
+from ..files._save import PathLike, as_path
+from ..files._tensors import replacing
 from ..training._callbacks import AbstractLogger
-from ..training._files import PathLike, as_path
 from ..training._history import History, table
-from ..training._tensors import replacing
 from ._log import ANY_FINGERPRINT, AbstractLog, Records, Row, set_aside
 
 _NEWLINE = "\r\n"
@@ -46,7 +46,7 @@ class CSVLogger(AbstractLogger):
 
     def __call__(self, run: Any, history: History) -> None:
         columns = table(history, self._labels)
-        if not is_first() or not history.steps.size:
+        if not is_main_process() or not history.steps.size:
             return
         members = list(np.ndindex(history.steps.shape[:-1]))
         header, (_, *values) = _line(map(_as_text, columns)), columns.values()

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
+from ..files._tensors import replacing
 from ..training._history import History, span_of
-from ..training._tensors import replacing
 
 ANY_FINGERPRINT = -1
 

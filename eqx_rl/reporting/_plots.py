@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core._extras import import_extra
 from ..core._structure import describe
-from ..training._history import History, columns_of, measures
+from ..training._history import History, columns_of, short_columns
 from ._statistics import bootstrap_interval, interquartile_mean
 
 _RESAMPLES = 2_000
@@ -95,9 +95,10 @@ def _choose_value(histories: list[Any], value: str | None) -> str:
 
 
 def _column(history: History, name: str) -> np.ndarray:
-    columns = columns_of(history) | measures(history)
+    columns = columns_of(history) | short_columns(history)
     if name not in columns:
-        raise ValueError(f"The history has no {name!r}: choose from {list(measures(history))}.")
+        names = list(short_columns(history))
+        raise ValueError(f"The history has no {name!r}: choose from {names}.")
     return columns[name]
 
 

@@ -12,10 +12,10 @@ from typing import Any, final
 import numpy as np
 
 from ..core._extras import import_extra
-from ..core._processes import is_first
+from ..core._processes import is_main_process
+from ..files._save import PathLike, as_path
 from ..training._callbacks import AbstractLogger
-from ..training._files import PathLike, as_path
-from ..training._history import History, measures, table
+from ..training._history import History, short_columns, table
 from ._log import AbstractLog, Records, Row, set_aside
 
 _EVENTS, _OURS = "events.out.tfevents.", ".eqx_rl"
@@ -42,11 +42,11 @@ class TensorBoardLogger(AbstractLogger):
 
     def __call__(self, run: Any, history: History) -> None:
         columns = table(history, self._labels)
-        if not is_first() or not history.steps.size:
+        if not is_main_process() or not history.steps.size:
             return
         labels = {name: columns[name] for name in self._labels}
         labels |= history.settings if history.parent is None else {}
-        scalars = {name: x for name, x in measures(history).items() if name not in labels}
+        scalars = {name: x for name, x in short_columns(history).items() if name not in labels}
         scalars = {name: x.reshape(-1, x.shape[-1]) for name, x in scalars.items()}
         for number, i in enumerate(np.ndindex(history.steps.shape[:-1])):
             parts = [f"{name}={x[i][0]!s}" for name, x in labels.items()]

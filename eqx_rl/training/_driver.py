@@ -10,22 +10,22 @@ import jax
 import numpy as np
 
 from ..core._counter import Counter
-from ..core._processes import from_each, in_any, is_alone, to_host, together
+from ..core._processes import all_gather, any_process, is_single_process, raise_in_all, to_host
 from ..core._tree import replace
+from ..files._checkpoints import Checkpoints
+from ..files._identity import Identity
+from ..runs._engine import AbstractEngine, Engine
+from ..runs._gymnasium_run import GymnasiumRun
+from ..runs._host_engine import HostEngine
+from ..runs._run import AbstractRun
+from ..tuning._pbt import PBT
 from ._callbacks import AbstractLogger, Callback, LoggingPace, asks_to_stop
-from ._checkpoints import Checkpoints
-from ._engine import AbstractEngine, Engine
 from ._evaluate import mean_scores
-from ._gymnasium_run import GymnasiumRun
 from ._history import History, Recorder, columns_of
-from ._host_engine import HostEngine
-from ._identity import Identity
 from ._interrupt import Interrupts
-from ._pbt import PBT
 from ._progress import Progress
 from ._resume import CheckpointNotes, Resumption, position
-from ._run import AbstractRun
-from ._span import Span, fingerprints, telling_arrays
+from ._span import Span, fingerprinted_arrays, fingerprints
 
 _NOTE = "The run and history so far are this exception's `run` and `history`."
 
@@ -66,7 +66,7 @@ class Driver:
         self._infinities: np.ndarray | None = None  # How many each agent began with.
         self._interrupts, self._logging = Interrupts(), LoggingPace()
         self._result: tuple[AbstractRun, History] | None = None
-        if np.ptp(from_each(self._iterations, len(self._marks), self._start.size), axis=0).any():
+        if np.ptp(all_gather(self._iterations, len(self._marks), self._start.size), axis=0).any():
             raise ValueError("All processes must give `train` the same run, `steps` and `records`.")
 
     def drive(
@@ -86,7 +86,7 @@ class Driver:
             except BaseException as error:
                 if self._whole and isinstance(error, Exception):
                     self._rescue(error)
-                elif self._started and is_alone():  # The run is lost, but not its last records.
+                elif self._started and is_single_process():
                     with contextlib.suppress(Exception):
                         self._call(self._loggers)
                 raise
@@ -95,7 +95,7 @@ class Driver:
     def _until_interrupted(self, bar: Progress) -> None:
         # Several processes must stop at the same point, so they put a signal off until they meet.
         try:
-            with contextlib.nullcontext() if is_alone() else self._interrupts.deferred():
+            with contextlib.nullcontext() if is_single_process() else self._interrupts.deferred():
                 self._begin()
                 self._loop(bar)
                 self._save()
@@ -127,7 +127,7 @@ class Driver:
         run, options, shape = self._given, self._options, self._start.shape
         extras = self._extra_columns()
         with self._interrupts.deferred():
-            fingerprint = fingerprints(jax.tree.map(to_host, telling_arrays(run)), shape)
+            fingerprint = fingerprints(jax.tree.map(to_host, fingerprinted_arrays(run)), shape)
             self._notes = CheckpointNotes({"steps": self._start, "fingerprint": fingerprint})
             if options.checkpoints is not None:
                 self._identity = Identity.of(run, options.pbt, options.evaluate)
@@ -180,7 +180,7 @@ class Driver:
         """Whether this record can go to the loggers with the next, since that will come soon."""
         if not self._loggers or len(self._loggers) < len(self._options.callbacks):
             return False
-        return not in_any(self._logging.is_due())
+        return not any_process(self._logging.is_due())
 
     def _advance(self, mark: int) -> bool:
         """Makes one chunk towards `mark`, and says whether a checkpoint is then due."""
@@ -200,7 +200,7 @@ class Driver:
             began = time.perf_counter()
             self._engine.advance(count)
         seconds, unsaved = time.perf_counter() - began, time.monotonic() - self._saved_at
-        seconds, unsaved, pressed = from_each(seconds, unsaved, self._interrupts.pending).max(0)
+        seconds, unsaved, pressed = all_gather(seconds, unsaved, self._interrupts.pending).max(0)
         if pressed:
             raise KeyboardInterrupt
         fitting = count * self._engine.chunk_seconds / max(seconds, 1e-6)
@@ -225,7 +225,7 @@ class Driver:
         pbt, steps = self._options.pbt, int(self._made.max())
         if pbt is None or not steps or self._passing(pbt.every_steps, self._done - 1) != self._done:
             return None
-        with together("Scoring for PBT"):
+        with raise_in_all("Scoring for PBT"):
             return pbt._round(self._run(), steps, self._diverged())
 
     def _record(self, evaluate: Callable[[Any], Any] | None) -> None:
@@ -234,7 +234,7 @@ class Driver:
             return
         extras: dict[str, Any] = {"evaluation": np.nan} if self._options.evaluate else {}
         if evaluate is not None:
-            with together("`evaluate`"):
+            with raise_in_all("`evaluate`"):
                 scores = evaluate(self._run())
                 extras["evaluation"] = mean_scores(scores, self._start.shape, "evaluate")
         with self._interrupts.deferred():
@@ -268,16 +268,16 @@ class Driver:
             return False
         needs_run = not all(isinstance(callback, AbstractLogger) for callback in callbacks)
         history, run = self._history(), self._run(lasting=True) if needs_run else None
-        with together("A callback"):
+        with raise_in_all("A callback"):
             answers = [callback(run, history) for callback in callbacks]
             stop = any(list(map(asks_to_stop, answers)))
-        return in_any(stop)
+        return any_process(stop)
 
     def _history(self) -> History:
         start, unknown = self._notes.start, np.zeros_like(self._start)
         end = unknown
         if self._whole and self._done <= self._recorded:
-            end = fingerprints(self._engine.read(telling_arrays), self._start.shape)
+            end = fingerprints(self._engine.read(fingerprinted_arrays), self._start.shape)
         span = Span(start["steps"], start.get("fingerprint", unknown), end, self._partial)
         return self._recorder.history(interrupted=self._interrupted, span=span)
 
@@ -297,7 +297,7 @@ class Driver:
             if (experiment := notes.experiment()) is not None:
                 now = Identity.of(run, options.pbt, options.evaluate, arrays=False)
                 notes = notes.of_experiment(experiment.without_state(self._identity, now))
-            options.checkpoints._write(run, notes.to_flat())
+            options.checkpoints._write(run, int(run.steps.max()), notes.to_flat())
             self._notes, self._saved, self._saved_at = notes, self._done, time.monotonic()
 
     def _finish(self) -> tuple[AbstractRun, History]:

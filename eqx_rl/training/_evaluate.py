@@ -14,6 +14,7 @@ from ..core._arguments import as_count
 from ..core._counter import Counter
 from ..core._divergence import has_diverged
 from ..core._env import AbstractEnv, agent_axes, check_is_env, may_be_population
+from ..core._layout import Layout
 from ..core._policy import AbstractPolicy, as_policy
 from ..core._population import check_population, member
 from ..core._processes import to_host, to_local
@@ -25,9 +26,8 @@ from ..core._tracing import is_traced, known_values
 from ..core._tree import any_member, map_arrays, scan, select
 from ..core._types import Count, Flag, Key, default_float
 from ..envs._gymnasium import GymnasiumEnv, adapt
-from ._compile import tuned_jit
-from ._devices import Layout
-from ._host_collector import play_on_host
+from ..runs._compile import tuned_jit
+from ..runs._host_collector import play_on_host
 
 _has_diverged = eqx.filter_jit(has_diverged)
 

@@ -94,7 +94,7 @@ def from_columns(
 ) -> History:
     """The inverse of `columns_of`."""
     fields: dict[str, Any] = {name: x for name, x in columns.items() if "." not in name}
-    fields |= {group: under(f"{group}.", columns) for group in _GROUPS}
+    fields |= {group: with_prefix(f"{group}.", columns) for group in _GROUPS}
     history = History(**fields, interrupted=interrupted)
     object.__setattr__(history, "_span", span)
     return history
@@ -105,11 +105,11 @@ def span_of(history: History) -> Span | None:
     return getattr(history, "_span", None)
 
 
-def under(prefix: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def with_prefix(prefix: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}
 
 
-def measures(history: History) -> dict[str, np.ndarray]:
+def short_columns(history: History) -> dict[str, np.ndarray]:
     """The arrays of `history` under their shortest names: `loss`, unless that is taken."""
     short: dict[str, np.ndarray] = {}
     for name, column in columns_of(history).items():
@@ -120,7 +120,7 @@ def measures(history: History) -> dict[str, np.ndarray]:
 
 def table(history: History, labels: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Columns `[*members, records]`: each member's number, its labels, and what was recorded."""
-    shape, recorded = history.steps.shape[:-1], measures(history)
+    shape, recorded = history.steps.shape[:-1], short_columns(history)
     own = {"member": np.arange(np.prod(shape, dtype=int)).reshape(shape)}
     for name, label in labels.items():
         if name in recorded or name in own:
@@ -189,7 +189,7 @@ class Recorder:
             "diverged": diverged | self._last("diverged", parent, False),
             **extras,
         }
-        for name, total in under("metrics.", sums).items():
+        for name, total in with_prefix("metrics.", sums).items():
             record[f"metrics.{name}"] = _mean(total, sums["updates"], np.nan)
         for name, value in record.items():
             self._all[name][..., self._count] = value

@@ -5,7 +5,7 @@ from typing import final
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..core._processes import is_first
+from ..core._processes import is_main_process
 from ._history import History
 
 
@@ -14,7 +14,7 @@ class Progress:
     """Shows steps per member, their rate, the time left, and the members' latest returns."""
 
     def __init__(self, steps: int, label: str, *, show: bool):
-        self._label, show = label, show and is_first()
+        self._label, show = label, show and is_main_process()
         self._bar = tqdm(
             total=steps, desc="compiling", unit=" steps", unit_scale=True, disable=not show
         )

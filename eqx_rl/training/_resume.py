@@ -9,17 +9,17 @@ from typing import Any, TypeVar, final
 import jax
 import numpy as np
 
-from ..core._processes import in_any, is_first, to_host, together
+from ..core._layout import Layout
+from ..core._processes import any_process, is_main_process, raise_in_all, to_host
 from ..core._tree import map_arrays
-from ._checkpoints import Checkpoints, Notes
-from ._devices import Layout
-from ._files import SavedTree, opened
-from ._history import under
-from ._identity import Identity
-from ._identity_v1 import check_version_1, summarize
-from ._names import outline
-from ._run import AbstractRun
-from ._tensors import DamagedFileError
+from ..files._checkpoints import Checkpoints, Notes
+from ..files._identity import Identity
+from ..files._identity_v1 import check_version_1, summarize
+from ..files._names import outline
+from ..files._save import SavedTree, opened
+from ..files._tensors import DamagedFileError
+from ..runs._run import AbstractRun
+from ._history import with_prefix
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class CheckpointNotes:
     @staticmethod
     def from_flat(notes: Notes) -> "CheckpointNotes":
         fields = dataclasses.fields(CheckpointNotes)
-        return CheckpointNotes(*(under(f"{field.name}.", notes) for field in fields))
+        return CheckpointNotes(*(with_prefix(f"{field.name}.", notes) for field in fields))
 
     def to_flat(self) -> Notes:
         return {f"{part}.{name}": x for part in vars(self) for name, x in vars(self)[part].items()}
@@ -181,13 +181,13 @@ def _ends_at(notes: CheckpointNotes, here: Notes) -> bool:
 def _read(path: Path, f: Callable[[SavedTree], T]) -> T:
     """`f` of the open file. Each process reads its own part, and all raise if any finds damage."""
     results, cause = [], f"Another process found {path} damaged."
-    with together("Resuming"):
+    with raise_in_all("Resuming"):
         try:
             with opened(path) as file:
                 results.append(f(file))
         except DamagedFileError as error:
             cause = str(error)
-    if in_any(not results):
+    if any_process(not results):
         raise DamagedFileError(cause)
     return results[0]
 
@@ -196,6 +196,6 @@ def _set_aside(files: list[Path], causes: list[str]) -> None:
     """Renames the first of `files`, for their `causes`, so that they do not count as kept."""
     for cause in causes:
         warnings.warn(f"Resuming from {files[len(causes)].name} instead: {cause}", stacklevel=7)
-    with together("Setting damaged checkpoints aside"):
-        for path in files[: len(causes)] if is_first() else ():
+    with raise_in_all("Setting damaged checkpoints aside"):
+        for path in files[: len(causes)] if is_main_process() else ():
             path.replace(path.with_suffix(".damaged"))

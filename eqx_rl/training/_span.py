@@ -30,7 +30,7 @@ class Span:
     partial: bool = False
 
 
-def telling_arrays(run: Any) -> list[Any]:
+def fingerprinted_arrays(run: Any) -> list[Any]:
     """The key of a run and its smallest matrices. No coefficient is among them."""
     axes = len(run.population_shape)
     leaves = filter(eqx.is_inexact_array, jax.tree.leaves(run.agent))
@@ -39,7 +39,7 @@ def telling_arrays(run: Any) -> list[Any]:
 
 
 def fingerprints(arrays: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """For each member, a positive hash of its `telling_arrays`."""
+    """For each member, a positive hash of its `fingerprinted_arrays`."""
     members = math.prod(shape)
     rows = [x.reshape(members, x.size // members)[:, :_ITEMS] for x in arrays]
     joined = np.concatenate([np.ascontiguousarray(x).view(np.uint8) for x in rows], axis=1)

@@ -10,18 +10,18 @@ import numpy as np
 
 from ..core._arguments import as_count, canonical
 from ..core._population import check_population, refuse_list
-from ..core._processes import is_alone
+from ..core._processes import is_single_process
 from ..core._structure import check_coefficients, describe
 from ..core._tracing import is_traced
 from ..core._types import Count
 from ..envs._gymnax import GymnaxEnv
+from ..files._checkpoints import Checkpoints
+from ..runs._run import AbstractRun
+from ..tuning._pbt import PBT
 from ._callbacks import Callback
-from ._checkpoints import Checkpoints
 from ._driver import Driver, Options
 from ._history import History
-from ._pbt import PBT
-from ._run import AbstractRun
-from ._spent import warn_if_not_learning
+from ._zero_rate import warn_if_not_learning
 
 Run = TypeVar("Run")
 
@@ -106,7 +106,7 @@ def check_run(run: Any) -> AbstractRun:
     check_population(run, run.population_shape, "run")
     check_coefficients(run, "run")
     members = math.prod(run.population_shape)
-    if not is_alone() and members > 1 and members % jax.device_count():
+    if not is_single_process() and members > 1 and members % jax.device_count():
         raise ValueError(
             f"{members} members cannot be shared among the {jax.device_count()} devices of "
             f"{jax.process_count()} processes: train a multiple of {jax.device_count()}."

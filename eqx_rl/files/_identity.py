@@ -10,10 +10,10 @@ from typing import Any, final
 import equinox as eqx
 import numpy as np
 
-from ..core._processes import is_first
+from ..core._processes import is_main_process
+from ..core._types import Tree
 from ._describe import Description, describe_array, describe_rest, describe_value
 from ._names import outline
-from ._run import AbstractRun
 
 
 @final
@@ -32,7 +32,7 @@ class Identity:
     evaluate: Description
 
     @staticmethod
-    def of(run: AbstractRun, pbt: Any, evaluate: Any, *, arrays: bool = True) -> "Identity":
+    def of(run: Tree, pbt: Any, evaluate: Any, *, arrays: bool = True) -> "Identity":
         leaves = outline(run).leaves if arrays else {}
         return Identity(
             {name: describe_array(x) for name, x in leaves.items() if eqx.is_array(x)},
@@ -65,10 +65,12 @@ class Identity:
     def check(self, given: "Identity", path: Path) -> None:
         """Raises unless `given` is this experiment, which the checkpoint at `path` belongs to."""
         # The first process wrote the settings, and those of another may hold its own number.
-        settings = _differences(self.settings, given.settings) if is_first() else ()
+        settings = _differences(self.settings, given.settings) if is_main_process() else ()
         if differences := [*settings, *_differences(self.arrays, given.arrays)]:
             raise another_experiment(path, differences)
-        if is_first() and (changed := next(_differences(self.evaluate, given.evaluate), None)):
+        if is_main_process() and (
+            changed := next(_differences(self.evaluate, given.evaluate), None)
+        ):
             warnings.warn(
                 f"The earlier records in {path} were scored by another `evaluate`: {changed}.",
                 stacklevel=2,

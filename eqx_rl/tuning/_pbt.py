@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_count, as_key, canonical
+from ..core._layout import Layout
 from ..core._structure import describe
 from ..core._tree import loop, map_arrays, replace, select
 from ..core._types import Count, Key
-from ._devices import Layout
-from ._evaluate import evaluate, mean_scores
-from ._run import AbstractRun
+from ..runs._run import AbstractRun
+from ..training._evaluate import evaluate, mean_scores
 
 _EPISODES = 8
 

@@ -12,21 +12,21 @@ import jax.random as jr
 import numpy as np
 
 from ..core._arguments import as_count, as_key, canonical
+from ..core._layout import Layout
 from ..core._memory import accelerator_bytes, check_fits, device_bytes, tree_bytes
-from ..core._processes import from_each, is_alone, to_local
+from ..core._processes import all_gather, is_single_process, to_local
 from ..core._structure import describe
 from ..core._tree import map_arrays
 from ..core._types import Count, Key, Tree
-from ._checkpoints import Checkpoints
-from ._devices import Layout
-from ._driver import Driver, Options
-from ._gymnasium_run import GymnasiumRun
-from ._history import History, columns_of, from_columns
-from ._names import outline, spell
-from ._run import AbstractRun
+from ..files._checkpoints import Checkpoints
+from ..files._names import outline, spell
+from ..runs._gymnasium_run import GymnasiumRun
+from ..runs._run import AbstractRun
+from ..training._driver import Driver, Options
+from ..training._history import History, columns_of, from_columns
+from ..training._span import Span
+from ..training._train import as_options, check_run, warn
 from ._settings import as_values, grid as grid, random_draw as random_draw
-from ._span import Span
-from ._train import as_options, check_run, warn
 
 _SHARE_OF_MEMORY = 0.4  # Building a block, or evaluating one, may briefly hold it twice.
 _MOST_DISTINCT = 16
@@ -191,17 +191,17 @@ def _choose_size(
             )
         return size
     most = most or _fitting(one, members)
-    unit = jax.device_count() if not is_alone() or most >= jax.device_count() else 1
+    unit = jax.device_count() if not is_single_process() or most >= jax.device_count() else 1
     blocks = -(-members // max(most // unit * unit, unit)) if most < members else 1
     size = -(-members // blocks)
-    return size if blocks == 1 and is_alone() else -(-size // unit) * unit
+    return size if blocks == 1 and is_single_process() else -(-size // unit) * unit
 
 
 def _fitting(one: AbstractRun, members: int) -> int:
     """How many runs fit beside the agents of all members, which are copied once at the end."""
     agents, each = 2 * members * tree_bytes(one.agent), tree_bytes(one)
     check_fits(agents + each, f"The agents of {members:,} members", "sweep over fewer at once")
-    room = _SHARE_OF_MEMORY * (from_each(device_bytes()).min() - agents)
+    room = _SHARE_OF_MEMORY * (all_gather(device_bytes()).min() - agents)
     devices = 1 if accelerator_bytes() is None else jax.device_count()
     return max(min(int(min(room / each, members)) * devices, members), 1)
 

@@ -16,10 +16,10 @@ from ..core._divergence import count_infinities
 from ..core._processes import to_host
 from ..core._tree import copy, replace
 from ..core._types import Tree
+from ._donation import Loan
 from ._engine import AbstractEngine, check_copy_fits
 from ._gymnasium_run import GymnasiumRun
 from ._host_collector import Episodes, Spaces, act_in_all
-from ._loan import Loan
 from ._packed import Packed
 from ._run import Report
 from ._totals import Totals, add_report

@@ -11,7 +11,7 @@ from ..agents._normalized import innermost
 from ..agents._team import Team, by_agent, update_each
 from ..core._arguments import as_count
 from ..core._counter import Counter
-from ..core._data import Transition, in_one_row
+from ..core._data import Transition, flatten_steps
 from ..core._env import AbstractEnv
 from ..core._population import refuse_list
 from ..core._random import split
@@ -84,7 +84,7 @@ class OnPolicyRun(AbstractPureRun):
         run = replace(
             self,
             # Statistics change only now: an update must see the steps as the actor saw them.
-            agent=agent.observe(in_one_row(transitions)),
+            agent=agent.observe(flatten_steps(transitions)),
             _carry=carry,
             _returns=returns,
             _returns_error=error,

@@ -11,11 +11,10 @@ from typing import TypeAlias, final
 import numpy as np
 
 from ..core._arguments import as_count
-from ..core._processes import from_each, is_first, together
-from ..core._types import Count
-from ._files import PathLike, as_path, save_with_notes
+from ..core._processes import all_gather, is_main_process, raise_in_all
+from ..core._types import Count, Tree
 from ._lock import locked
-from ._run import AbstractRun
+from ._save import PathLike, as_path, save_with_notes
 from ._tensors import UNFINISHED
 
 Notes: TypeAlias = dict[str, np.ndarray]
@@ -79,24 +78,24 @@ class Checkpoints:
     def _locked(self) -> Iterator[None]:
         """Makes the folder, and keeps other jobs out of it."""
         with contextlib.ExitStack() as stack:
-            with together("Opening the folder of checkpoints"):
+            with raise_in_all("Opening the folder of checkpoints"):
                 try:
                     self.folder.mkdir(parents=True, exist_ok=True)
                     tempfile.TemporaryFile(dir=self.folder).close()
                 except OSError as error:
                     error.add_note(f"Checkpoints cannot be written to {self.folder}: name another.")
                     raise
-                if is_first():
+                if is_main_process():
                     stack.enter_context(locked(self.folder))
             yield
 
     def _prepare(self) -> list[Path]:
         """The checkpoints in a folder that is locked, which this clears of unfinished ones."""
-        with together("Opening the folder of checkpoints"):
-            for draft in self.folder.glob(f".step-*{UNFINISHED}") if is_first() else ():
+        with raise_in_all("Opening the folder of checkpoints"):
+            for draft in self.folder.glob(f".step-*{UNFINISHED}") if is_main_process() else ():
                 draft.unlink()
         files = self._files()
-        if np.ptp(from_each(len(files))):
+        if np.ptp(all_gather(len(files))):
             raise RuntimeError(
                 f"The processes see different files in {self.folder}: put it on a file system "
                 "that all of them share."
@@ -106,11 +105,11 @@ class Checkpoints:
     def _unwritten(self) -> Notes | None:
         return _UNWRITTEN.get(self.folder.resolve())
 
-    def _write(self, run: AbstractRun, notes: Notes) -> None:
-        path = self.folder / f"step-{run.steps.max():012d}.safetensors"
+    def _write(self, run: Tree, steps: int, notes: Notes) -> None:
+        path = self.folder / f"step-{steps:012d}.safetensors"
         _UNWRITTEN[self.folder.resolve()] = notes
         save_with_notes(path, run, notes)
         del _UNWRITTEN[self.folder.resolve()]
-        with together("Deleting old checkpoints"):
-            for old in self._files()[self._keep :] if is_first() else ():
+        with raise_in_all("Deleting old checkpoints"):
+            for old in self._files()[self._keep :] if is_main_process() else ():
                 old.unlink(missing_ok=True)

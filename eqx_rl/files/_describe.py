@@ -25,6 +25,7 @@ import jax
 import numpy as np
 
 from ..core._functions import OptaxFunction
+from ..core._layout import is_large_and_blank
 from ..core._processes import to_host
 from ..core._structure import describe
 from ..core._tree import is_key
@@ -32,9 +33,8 @@ from ..core._treedef import TreeDef
 from ..core._types import Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..envs._gymnasium_settings import settings_of
-from ._devices import is_large_and_blank
-from ._files import pieces
 from ._names import outline, spell
+from ._save import pieces
 
 Description: TypeAlias = dict[str, str | list[str]]
 """A small array is the list of its items, and anything else one text."""

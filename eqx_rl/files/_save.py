@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 
-from ..core._processes import is_alone, is_first, is_global, to_host, together
+from ..core._processes import is_global, is_main_process, is_single_process, raise_in_all, to_host
 from ..core._structure import describe, is_shaped
 from ..core._tracing import is_traced
 from ..core._tree import is_key
@@ -69,7 +69,7 @@ def load(path: PathLike, like: T, *, member: Any = None) -> T:
         ValueError: If the file is cut short, corrupted, foreign or from a newer release, or if
             `like` differs from what was saved in a shape, a dtype, a class or a static field.
     """
-    with together("Loading"), opened(as_path(path)) as file:
+    with raise_in_all("Loading"), opened(as_path(path)) as file:
         return file.load(like, member)
 
 
@@ -92,13 +92,13 @@ def save_with_notes(path: Path, tree: Tree, notes: Mapping[str, np.ndarray]) -> 
     }
     tensors = storage_order({name: _tensor(x) for name, x in description["arrays"].items()})
     contents = (pieces(arrays[name]) for name in tensors)
-    with together("Saving"):
+    with raise_in_all("Saving"):
         try:
-            if is_first():
+            if is_main_process():
                 _refuse_folder(path)
                 write(path, tensors, contents, description)
         finally:  # The first process gathers each array, which takes all of them.
-            for _ in () if is_alone() else contents:
+            for _ in () if is_single_process() else contents:
                 pass
 
 

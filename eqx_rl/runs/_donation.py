@@ -7,9 +7,9 @@ from typing import Any, TypeVar, final
 import equinox as eqx
 import jax
 
+from ..core._layout import LARGE_BYTES, copy_arrays
 from ..core._storage import is_storage
 from ..core._types import Tree
-from ._devices import LARGE_BYTES, copy_arrays
 
 T = TypeVar("T")
 

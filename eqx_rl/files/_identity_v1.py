@@ -10,16 +10,16 @@ import equinox as eqx
 import numpy as np
 
 from ..core._processes import to_host
+from ..core._types import Tree
 from ._checkpoints import Notes
-from ._files import SavedTree
 from ._identity import another_experiment, difference
 from ._names import outline
-from ._run import AbstractRun
+from ._save import SavedTree
 
 _ROUNDING, _MAGNITUDE_ROUNDING = 5e-7, 1e-4
 
 
-def summarize(run: AbstractRun) -> Notes:
+def summarize(run: Tree) -> Notes:
     """What version 1 noted of a run, and under `constant.` its environment's arrays."""
     shape, found = run.population_shape, {"steps": run.steps}
     for name, leaf in outline(run).leaves.items():
@@ -36,9 +36,7 @@ def summarize(run: AbstractRun) -> Notes:
     return found
 
 
-def check_version_1(
-    file: SavedTree, start: Notes, run: AbstractRun, summary: Notes, *, pbt: bool
-) -> None:
+def check_version_1(file: SavedTree, start: Notes, run: Tree, summary: Notes, *, pbt: bool) -> None:
     leaves = outline(run).leaves
     differences = [
         difference(name, value, leaves[name])

@@ -12,7 +12,7 @@ from ..agents._base import AbstractReplayAgent
 from ..agents._normalized import innermost
 from ..agents._team import Team, by_agent, update_each
 from ..buffers._base import AbstractBuffer
-from ..core._data import Transition, in_one_row
+from ..core._data import Transition, flatten_steps
 from ..core._memory import check_fits, tree_bytes
 from ..core._policy import AbstractPolicy, random_action
 from ..core._population import member, refuse_list
@@ -87,7 +87,7 @@ class AbstractReplayRun(AbstractRun):
         key, _, learn_key = split(self._key, 3)
         counted = count_episodes(self._returns, self._returns_error, transitions)
         (returns, error), episodes, total = counted
-        flat = in_one_row(transitions)
+        flat = flatten_steps(transitions)
         run = replace(
             self,
             agent=self.agent.observe(flat),

@@ -13,13 +13,13 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._divergence import count_infinities
+from ..core._layout import Layout
 from ..core._memory import accelerator_bytes, check_fits, tree_bytes
 from ..core._processes import is_global, to_host, to_local, tree_to_host
 from ..core._tree import loop, map_arrays
 from ..core._types import Tree
 from ._compile import tuned_jit
-from ._devices import Layout
-from ._loan import Loan
+from ._donation import Loan
 from ._run import AbstractRun, Report
 from ._totals import Totals, add_report
 

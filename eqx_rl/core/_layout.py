@@ -1,0 +1,249 @@
+"""Spreading the members of a population over devices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from ._arguments import canonical
+from ._memory import tree_bytes
+from ._processes import is_single_process, to_host
+from ._storage import Deferred, is_storage
+from ._tree import is_key, map_arrays, replace, select
+from ._types import Tree
+
+_MEMBERS = PartitionSpec("members")
+LARGE_BYTES = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a population of some shape lies on the devices.
+
+    Placed, its member axes are joined into one, and that is padded with copies of the last member
+    until every device has an equal share. A lone member has no such axis. A population spans
+    several processes only if their devices divide it; otherwise each process has all of it.
+    """
+
+    shape: tuple[int, ...]
+    devices: tuple[Any, ...]
+
+    @staticmethod
+    def of(shape: tuple[int, ...]) -> "Layout":
+        members, devices = math.prod(shape), jax.devices()
+        if not is_single_process() and members % len(devices):
+            devices = jax.local_devices()
+        share = -(-members // len(devices))
+        return Layout(shape, tuple(devices[: -(-members // share)]))
+
+    @property
+    def members(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return (self.members + -self.members % len(self.devices),) if self.shape else ()
+
+    @property
+    def keeps_shape(self) -> bool:
+        return self.padded_shape == self.shape
+
+    @property
+    def share(self) -> int:
+        """The members on each device."""
+        return -(-self.members // len(self.devices))
+
+    @property
+    def sharding(self) -> NamedSharding | None:
+        """That of every placed array; `None` on a single device."""
+        if len(self.devices) == 1:
+            return None
+        mesh = jax.sharding.Mesh(np.array(self.devices), ("members",), axis_types=(AxisType.Auto,))
+        return NamedSharding(mesh, _MEMBERS)
+
+    def map(self, f: Callable[..., Tree], tree: Tree, *shared: Tree) -> Tree:
+        """`f(member, *shared)` for each member of a placed `tree`. It returns arrays alone."""
+        return self._on_devices(_at_once, f, tree, shared)
+
+    def update(self, f: Callable[..., Tree], tree: Tree, *shared: Tree, block: int) -> Tree:
+        """`map` for an `f` that returns a member's new arrays, in place and `block` at a time."""
+        each = _at_once if block >= self.share else functools.partial(_in_blocks, size=block)
+        return self._on_devices(each, f, tree, shared)
+
+    def _on_devices(
+        self, each: Callable[..., Tree], f: Callable[..., Tree], tree: Tree, shared: Tree
+    ) -> Tree:
+        if not self.shape:
+            return f(tree, *shared)
+        arrays, static = eqx.partition((tree, shared), eqx.is_array)
+
+        def one(*arrays: Tree) -> Tree:
+            tree, shared = eqx.combine(arrays, static)
+            return f(tree, *shared)
+
+        if self.sharding is None:
+            return each(one, *arrays)
+        return jax.shard_map(
+            functools.partial(each, one),
+            mesh=self.sharding.mesh,
+            in_specs=(_MEMBERS, PartitionSpec()),
+            out_specs=_MEMBERS,
+            check_vma=False,  # With the check, a scan whose carry starts as a constant raises.
+        )(*arrays)
+
+    def place(self, tree: Tree, *, consume: bool) -> Tree:
+        """`tree` placed, in arrays that nothing else refers to.
+
+        With `consume`, each array is reused or deleted as soon as it has moved, so that no more
+        than one of them ever exists twice.
+        """
+        leaves, structure = jax.tree.flatten(tree)
+        last_use = {id(leaf): i for i, leaf in enumerate(leaves)}
+        return structure.unflatten(
+            self._place(leaf, consume and last_use[id(leaf)] == i) if eqx.is_array(leaf) else leaf
+            for i, leaf in enumerate(leaves)
+        )
+
+    def _place(self, array: Any, consume: bool) -> Array:
+        if is_key(array):
+            data = self._place(jr.key_data(array), consume=False)
+            return jr.wrap_key_data(data, impl=jr.key_impl(array))
+        shape = (*self.padded_shape, *array.shape[len(self.shape) :])
+        sharding = self.sharding
+        if not isinstance(array, jax.Array):
+            array, consume = jnp.array(canonical(array)), True
+        if array.shape == shape and not array.weak_type and _lies_on(array, sharding):
+            return array if consume else jnp.copy(array)
+        # Most of a new run is an empty buffer, which need not exist twice even for a moment.
+        if is_large_and_blank(array):
+            if consume:
+                array.delete()
+            return jnp.zeros(shape, array.dtype, device=sharding)
+        placed = self._move(array, shape, sharding)
+        if consume:
+            array.delete()
+        return placed
+
+    def _move(self, array: Array, shape: tuple[int, ...], sharding: NamedSharding | None) -> Array:
+        host = to_host(array)
+        if sharding is None:
+            return jnp.array(host.reshape(shape)).block_until_ready()
+        host = host.reshape(self.members, *shape[1:])
+        rows = np.minimum(np.arange(shape[0]), self.members - 1).reshape(len(self.devices), -1)
+        # A CPU device may borrow NumPy's memory, which cannot be donated: hence the copy.
+        shards = [
+            jnp.copy(jax.device_put(host[share], device)).block_until_ready()
+            for share, device in zip(rows, self.devices)
+            if device in sharding.addressable_devices
+        ]
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+    def restore(self, tree: Tree, *, consume: bool) -> Tree:
+        """A placed `tree` with its own member axes again. Its arrays may be those of `tree`."""
+        if self.keeps_shape:
+            return tree
+
+        def restore(array: Any) -> Array:
+            if is_key(array):
+                return jr.wrap_key_data(restore(jr.key_data(array)), impl=jr.key_impl(array))
+            restored = jnp.array(self.to_host(array)).block_until_ready()
+            if consume:
+                array.delete()
+            return restored
+
+        return map_arrays(restore, tree)
+
+    def restore_on_demand(self, tree: Tree) -> Tree:
+        """`restore`, except that a buffer's large arrays are copied only if they are read."""
+        restore = functools.partial(self.restore, consume=False)
+        if self.keeps_shape or not is_single_process():  # Reading in one process alone would hang.
+            return restore(tree)
+
+        # Small arrays move in one call, since a call costs more than their bytes do.
+        arrays = [x for x in jax.tree.leaves(tree) if eqx.is_array(x) and not is_key(x)]
+        small = {id(x): self.to_host(x) for x in arrays if x.nbytes < LARGE_BYTES}
+        moved = jax.block_until_ready(copy_arrays(list(small.values())))
+        ready = dict(zip(small, moved))
+
+        def take(node: Any) -> Any:
+            return map_arrays(lambda x: ready[id(x)] if id(x) in ready else restore(x), node)
+
+        def defer(field: Any) -> Any:
+            if tree_bytes(field) < LARGE_BYTES:
+                return take(field)
+            return Deferred(restore, jax.tree.map(lambda x: x, field))
+
+        def visit(node: Any) -> Any:
+            if not is_storage(node):
+                return take(node)
+            return replace(node, **{name: defer(x) for name, x in vars(node).items()})
+
+        return jax.tree.map(visit, tree, is_leaf=is_storage)
+
+    def to_host(self, array: Any) -> np.ndarray:
+        """One placed array in NumPy, with the population's own member axes."""
+        host = to_host(array)
+        return host[: self.members].reshape(self.shape + host.shape[1:]) if self.shape else host
+
+    def pad(self, array: np.ndarray) -> np.ndarray:
+        """The inverse of `to_host`."""
+        if not self.shape:
+            return array
+        rows = np.minimum(np.arange(self.padded_shape[0]), self.members - 1)
+        return array.reshape(self.members, *array.shape[len(self.shape) :])[rows]
+
+
+@jax.jit
+def copy_arrays(arrays: Tree) -> Tree:
+    return jax.tree.map(jnp.copy, arrays)
+
+
+def _at_once(f: Callable[..., Tree], own: Tree, shared: Tree) -> Tree:
+    return jax.vmap(f, in_axes=(0, None))(own, shared)
+
+
+def _in_blocks(f: Callable[..., Tree], own: Tree, shared: Tree, *, size: int) -> Tree:
+    """`_at_once` on `size` members after another, each block written back where it came from."""
+    members = len(jax.tree.leaves(own)[0])
+
+    def update(i: Array, own: Tree) -> Tree:
+        start = jnp.minimum(i * size, members - size)
+        old = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), own)
+        last = jax.tree.map(lambda x: x[-1], old)
+        if size == 1:
+            new = jax.tree.map(lambda x: x[None], f(last, shared))
+        elif members % size == 0:
+            new = _at_once(f, old, shared)
+        else:
+            # A short last block reaches back over members that are done. They are ahead, which
+            # would sway what the block decides together, so its last member stands in for them.
+            is_due = start + jnp.arange(size) >= i * size
+            due = jax.vmap(select, (0, 0, None))(is_due, old, last)
+            new = jax.vmap(select)(is_due, _at_once(f, due, shared), old)
+        return jax.tree.map(
+            lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), own, new
+        )
+
+    return jax.lax.fori_loop(0, -(-members // size), update, own)
+
+
+def _lies_on(array: Array, sharding: NamedSharding | None) -> bool:
+    return not array.committed if sharding is None else array.sharding == sharding
+
+
+def is_large_and_blank(array: Array | np.ndarray) -> bool:
+    """Blank means that every bit is 0. On a CPU NumPy takes a view, so this allocates nothing."""
+    if array.nbytes < LARGE_BYTES:
+        return False
+    if isinstance(array, np.ndarray) or [x.platform for x in array.devices()] == ["cpu"]:
+        return not np.ascontiguousarray(array).reshape(-1).view(np.uint8).any()
+    return not jnp.any((array != 0) | jnp.signbit(array))
