@@ -22,6 +22,7 @@ from .agents._sac import SAC as SAC
 from .agents._shac import SHAC as SHAC
 from .agents._td3 import TD3 as TD3
 from .agents._team import Team as Team
+from .agents._wrapper import AbstractAgentWrapper as AbstractAgentWrapper
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
 from .core._data import Batch as Batch, Step as Step, Transition as Transition
@@ -38,6 +39,7 @@ from .core._schedules import LinearSchedule as LinearSchedule
 from .core._spaces import Box as Box, Discrete as Discrete, Masked as Masked
 from .core._target import Target as Target
 from .core._tree import scan as scan
+from .core._unlearned import Frozen as Frozen
 from .envs._brax import BraxEnv as BraxEnv
 from .envs._check import check_env as check_env
 from .envs._gymnasium import GymnasiumEnv as GymnasiumEnv
@@ -59,6 +61,7 @@ from .networks._actors import (
     DeterministicActor as DeterministicActor,
     GaussianActor as GaussianActor,
 )
+from .networks._batch_norm import BatchNorm as BatchNorm
 from .networks._categorical_actor import CategoricalActor as CategoricalActor
 from .networks._critics import CriticEnsemble as CriticEnsemble
 from .networks._encoder import Encoder as Encoder
@@ -83,8 +86,7 @@ from .reporting._statistics import (
     interquartile_mean as interquartile_mean,
 )
 from .reporting._tensorboard import TensorBoardLogger as TensorBoardLogger
-from .runs._gymnasium_run import GymnasiumRun as GymnasiumRun
-from .runs._off_policy import OffPolicyRun as OffPolicyRun
+from .runs._off_policy import GymnasiumRun as GymnasiumRun, OffPolicyRun as OffPolicyRun
 from .runs._on_policy import OnPolicyRun as OnPolicyRun
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate

@@ -51,8 +51,7 @@ def test_a_record_of_ten_million_steps_and_its_one_episode():
 
 
 def test_a_record_of_more_episodes_than_an_int32_counts():
-    from eqx_rl.runs._run import Report
-    from eqx_rl.runs._totals import Totals, add_report
+    from eqx_rl.runs._totals import Report, Totals, add_report
 
     report = Report(jnp.int32(1001), jnp.float32(700.7), jnp.int32(1), {})
     empty = Totals.zeros((), [])

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import eqx_rl as rl
-from eqx_rl.agents._descent import over_minibatches
+from eqx_rl.agents._minibatches import over_minibatches
 
 from .helpers import KEY, Aim, Count, Duet, Lock, Table, assert_close, keys, train, window
 

@@ -112,7 +112,9 @@ def test_a_share_of_the_coefficients_is_drawn_anew(bounds, median):
 
 
 def test_bad_setups_are_refused_before_training(runs, without_type_checks):
-    ages = eqx.tree_at(lambda run: run._made.words, runs, replace_fn=lambda x: x.at[0, 0, 0].set(4))
+    ages = eqx.tree_at(
+        lambda run: run._steps_done.words, runs, replace_fn=lambda x: x.at[0, 0, 0].set(4)
+    )
     for call, message in [
         (lambda: pbt([RATE]), "must be a dict"),
         (lambda: pbt({RATE: (1, 0)}), "needs finite bounds"),

@@ -7,7 +7,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.core._layout import Layout
-from eqx_rl.runs._engine import advance
+from eqx_rl.runs._jax_engine import advance
 from eqx_rl.runs._totals import Totals
 
 from .helpers import KEY, Count, assert_close, assert_same, differ, dqn_run, keys, train, window

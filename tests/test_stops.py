@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.runs import _engine
+from eqx_rl.runs import _jax_engine
 
 from .helpers import KEY, QUICK, ROOT, assert_same, dqn_run, keys, train
 from .test_checkpoints import Crash, assert_same_course, crash_at, steps_saved
@@ -29,19 +29,19 @@ def runs():
 @pytest.fixture
 def signal_at(monkeypatch):
     """Sends signals during the chunk that passes some number of iterations."""
-    advance, before = _engine.Engine.advance, signal.getsignal(signal.SIGINT)
+    advance, before = _jax_engine.JaxEngine.advance, signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def arm(iterations, *numbers):
         def signalled(self, count):
             advance(self, count)
             if self.iterations >= iterations:
-                monkeypatch.setattr(_engine.Engine, "advance", advance)
+                monkeypatch.setattr(_jax_engine.JaxEngine, "advance", advance)
                 for number in numbers:
                     assert signal.getsignal(number) is not signal.SIG_DFL, "It would be killed."
                     signal.raise_signal(number)
 
-        monkeypatch.setattr(_engine.Engine, "advance", signalled)
+        monkeypatch.setattr(_jax_engine.JaxEngine, "advance", signalled)
 
     yield arm
     signal.signal(signal.SIGINT, before)
@@ -72,7 +72,7 @@ def test_no_steps_in_the_middle_of_a_record_leave_the_run_as_it_is(
     runs, tmp_path, signal_at, monkeypatch
 ):
     checkpoints = rl.Checkpoints(tmp_path)
-    monkeypatch.setattr(_engine.Engine, "chunk_seconds", 0)
+    monkeypatch.setattr(_jax_engine.JaxEngine, "chunk_seconds", 0)
     signal_at(51, signal.SIGINT)
     with pytest.warns(UserWarning, match="Interrupted"):
         stopped, _ = train(runs, 4000, records=20, checkpoints=checkpoints)
@@ -97,9 +97,9 @@ def test_a_signal_that_lands_in_a_finaliser_is_not_lost(runs):
 
 
 def test_a_chunk_that_was_sized_in_warm_up_does_not_run_on_into_learning(runs, monkeypatch):
-    advance, counts = _engine.Engine.advance, []
+    advance, counts = _jax_engine.JaxEngine.advance, []
     monkeypatch.setattr(
-        _engine.Engine, "advance", lambda self, n: counts.append(n) or advance(self, n)
+        _jax_engine.JaxEngine, "advance", lambda self, n: counts.append(n) or advance(self, n)
     )
     late = eqx.tree_at(lambda run: run.warmup_steps, runs, np.full(2, 400, np.int32))
     train(late, 800, records=1)

@@ -106,7 +106,7 @@ def test_make_may_define_functions_and_build_less_for_a_plain_zero():
             rl.DQN(network), Count(), buffer, batch_size=1, warmup_steps=0, key=key
         )
 
-    assert _sweep._try_out(make, rl.grid(dropout=[0.0, 0.5]), KEY).population_shape == ()
+    assert _sweep._example_run(make, rl.grid(dropout=[0.0, 0.5]), KEY).population_shape == ()
 
 
 def test_bad_sweeps_are_refused(without_type_checks):

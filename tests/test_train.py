@@ -10,7 +10,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.core._counter import Counter
-from eqx_rl.runs import _engine
+from eqx_rl.runs import _jax_engine
 
 from .helpers import KEY, Count, assert_same, dqn_run, keys, train
 
@@ -49,7 +49,7 @@ def test_the_history_holds_the_returns_of_each_member():
 
 def test_steps_outlive_32_bits(runs):
     old = Counter([2**31 - 2] * 2)
-    old_runs = eqx.tree_at(lambda run: (run._made, run._asked), runs, (old, old))
+    old_runs = eqx.tree_at(lambda run: (run._steps_done, run._steps_requested), runs, (old, old))
     assert train(old_runs, 4)[1].steps.tolist() == [[2_147_483_650]] * 2
 
 
@@ -94,7 +94,7 @@ def terminal():
 
 @pytest.mark.parametrize("donate", [False, True])
 def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal, donate):
-    advance, calls = _engine.tuned_jit(_engine.advance, donate="all"), []
+    advance, calls = _jax_engine.tuned_jit(_jax_engine.advance, donate="all"), []
 
     def interrupted(*args):
         results = advance(*args)
@@ -104,7 +104,7 @@ def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal,
         return results
 
     fresh = train(runs, 0)[0]
-    monkeypatch.setattr(_engine, "tuned_jit", lambda *args, **kwargs: interrupted)
+    monkeypatch.setattr(_jax_engine, "tuned_jit", lambda *args, **kwargs: interrupted)
     with pytest.warns(UserWarning, match="Interrupted"):
         stopped, history = train(fresh, 1e5, donate=donate)
     made = int(stopped.steps[0])

@@ -1,8 +1,9 @@
-"""What all agents do alike that learn an actor through critics of continuous actions."""
+"""The base of the agents that learn an actor through critics of continuous actions."""
 
 import abc
 import functools
-from typing import Any, final
+from collections.abc import Callable
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
-from ..core._data import Batch, Transition, windows_of
+from ..core._arguments import as_coefficient, as_n_steps, as_period
+from ..core._calls import call, map_batch
+from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Learner
 from ..core._policy import check_single
 from ..core._random import split
@@ -18,15 +21,16 @@ from ..core._spaces import continuous_actions, zeros
 from ..core._structure import conform
 from ..core._target import Target
 from ..core._tree import any_member, loop, replace, select
-from ..core._types import Coefficient, Key, Leaf, Obs, Scalar, Self, Space
+from ..core._types import Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Space, Tree
 from ..losses._n_step import n_steps_of
 from ..losses._td import td_target
+from ..networks._network import with_parts
 from ._base import AbstractReplayAgent
-from ._descent import AbstractDescending
+from ._learning import AbstractLearningAgent, UpdateMetrics, saved_apart
 
 
 @final
-class CriticInfo(eqx.Module):
+class CriticInfo(UpdateMetrics):
     """The report on one update of the critics.
 
     Attributes:
@@ -41,47 +45,65 @@ class CriticInfo(eqx.Module):
 
 
 @final
-class ActorInfo(eqx.Module):
+class ActorInfo(UpdateMetrics):
     """The report on one update of the actor: its loss and, if it is random, its entropy."""
 
     loss: Float[Array, "*members"]
     entropy: Float[Array, "*members"] | None = None
 
 
-class AbstractActorCritic(AbstractReplayAgent, AbstractDescending):
+class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     """Critics that learn n-step targets at every update, and an actor that learns less often.
 
-    A subclass says what an observation is worth in a target, and how its actor learns.
+    A subclass says how a target values an observation, and how its actor learns.
     """
 
-    _actor: eqx.AbstractVar[Learner]
-    _critics: eqx.AbstractVar[Learner]
-    _target: eqx.AbstractVar[Target]
-    _since_actor: eqx.AbstractVar[Integer[Array, "*members"]]
-    gamma: eqx.AbstractVar[Coefficient]
-    actor_period: eqx.AbstractVar[Integer[Array, "*members"]]
-    n_steps: eqx.AbstractVar[tuple[int, ...]]
+    __saved_names__ = saved_apart("critics")
+
+    _actor: Learner
+    _target: Target
+    _since_actor: Integer[Array, "*members"]
+    gamma: Coefficient
+    actor_period: Integer[Array, "*members"]
+    n_steps: tuple[int, ...] = eqx.field(static=True)
+    _shared: tuple[str, ...] = eqx.field(static=True)
+
+    def _set_actor_critic(
+        self,
+        actor: Tree,
+        shared: tuple[str, ...],
+        gamma: Number,
+        n_steps: Counts,
+        actor_period: Number,
+        tau: Number,
+    ) -> None:
+        """`_learner` must have been set, to the critics'. They own the `shared` parts."""
+        self._actor, self._shared = self._learner._follower(with_parts(actor, shared, None)), shared
+        self._target, self._since_actor = Target(self.critics, tau=tau), jnp.zeros((), jnp.int32)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.actor_period = as_period(actor_period, "actor_period")
+        self.n_steps = as_n_steps(n_steps)
 
     @abc.abstractmethod
     def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
-        """The worth of `obs` in a target. `batch_key` is the same for a whole batch."""
+        """The value of `obs` in a target. `batch_key` is the same for a whole batch."""
 
     @abc.abstractmethod
     def _delayed_update(self, batch: Batch, key: Key) -> Self:
         """What happens on every `actor_period`-th update."""
 
     @property
-    def actor(self) -> Any:
+    def actor(self) -> Tree:
         """The network that acts, as trained so far."""
-        return self._actor.model
+        return with_parts(self._actor.model, self._shared, self.critics)
 
     @property
-    def critics(self) -> Any:
+    def critics(self) -> Tree:
         """The networks that value actions, as trained so far."""
-        return self._critics.model
+        return self._learner.model
 
     @property
-    def target_critics(self) -> Any:
+    def target_critics(self) -> Tree:
         """The copy of `critics` that targets come from."""
         return self._target.model
 
@@ -90,9 +112,8 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractDescending):
         return self._target.tau
 
     @property
-    def updates(self) -> Leaf:
-        """The number of updates of the critics."""
-        return self._critics.updates
+    def _networks(self) -> Tree:
+        return self.actor, self.critics
 
     @property
     def window(self) -> int:
@@ -116,24 +137,25 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractDescending):
         check_single(self, "update")
         windows, mask = windows_of(batch, self.window)
         key, batch_key = split(key)
-        keys = split(key, len(mask))
 
-        def loss(critics: Any) -> tuple[Scalar, CriticInfo]:
+        def loss(critics: Tree) -> tuple[Scalar, CriticInfo]:
             errors_of = functools.partial(self._errors, critics, batch_key)
-            errors, values = jax.vmap(errors_of)(windows, mask, keys)
+            errors, values = map_batch(errors_of, windows, mask, key=key)
             total = jnp.mean(batch.weights * (errors**2 / 2).mean(2).sum(1))
-            return total, CriticInfo(jnp.abs(errors).mean((1, 2)), total, values.mean())
+            info = CriticInfo(jnp.abs(errors).mean((1, 2)), total, values.mean())
+            networks = with_parts(self._actor.model, self._shared, critics), critics
+            return self._with_aux_loss(total, info, networks, first_steps(windows), key)
 
-        critics, info = self._descend(self._critics, loss)
-        return replace(self, _critics=critics, _target=self._target.track(critics.model)), info
+        critics, info = self._descend(self._learner, loss)
+        return replace(self, _learner=critics, _target=self._target.track(critics.model)), info
 
     def _errors(
-        self, critics: Any, batch_key: Key, window: Transition, mask: Array, key: Key
+        self, critics: Tree, batch_key: Key, window: Transition, mask: Array, key: Key
     ) -> tuple[Float[Array, "lengths critics"], Float[Array, " critics"]]:
         """The TD errors of one window for each of `n_steps`, and the values of its first action."""
         key, *next_keys = split(key, 1 + len(self.n_steps))
         first = jax.tree.map(lambda x: x[0], window)
-        values = critics(first.obs, first.action, key=key)
+        values = call(critics, first.obs, first.action, key=key)
         if jnp.ndim(values) != 1:
             raise ValueError(
                 f"`critics(obs, action)` must give an array [critics], got shape {values.shape}."
@@ -144,18 +166,28 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractDescending):
         ]
         return jnp.stack([values - target for target in targets]), values
 
-    def _first_obs(self, batch: Batch, key: Key) -> tuple[Obs, Array]:
-        """The observation that starts each window, and a key for each."""
+    def _step_actor(
+        self, sample_loss: Callable[..., ActorInfo], batch: Batch, key: Key
+    ) -> tuple[Self, ActorInfo]:
+        """One gradient step on the mean of `sample_loss(actor, obs, key).loss`."""
         check_single(self, "update_actor")
-        windows, mask = windows_of(batch, 1)
-        return jax.tree.map(lambda x: x[:, 0], windows.obs), split(key, len(mask))
+        steps = first_steps(windows_of(batch, 1)[0])
 
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        def loss(actor: Tree) -> tuple[Scalar, ActorInfo]:
+            actor = with_parts(actor, self._shared, self.critics)
+            each = map_batch(functools.partial(sample_loss, actor), steps.obs, key=key)
+            info = jax.tree.map(jnp.mean, each)
+            return self._with_aux_loss(info.loss, info, (actor, self.critics), steps, key)
+
+        actor, info = self._descend(self._actor, loss)
+        return replace(self, _actor=actor), info
+
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_actions(action_space, type(self).__name__)
         obs, action, key = zeros(observation_space), zeros(action_space), jr.key(0)
 
         def try_out() -> None:
             conform(self.act(obs, key=key), action, "action")
-            self.critics(obs, action, key=key)
+            call(self.critics, obs, action, key=key)
 
         jax.eval_shape(try_out)

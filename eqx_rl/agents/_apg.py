@@ -1,17 +1,19 @@
 """Analytic policy gradients."""
 
-from typing import Any, final
+from typing import final
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Integer
 
 from ..core._arguments import as_coefficient
-from ..core._learner import Learner, Optimizer, as_max_grad_norm
-from ..core._schedules import Schedule, as_schedule
-from ..core._types import Coefficient, Key, Number, Obs, Scalar
+from ..core._learner import Optimizer
+from ..core._schedules import Schedule
+from ..core._types import Key, Number, Obs, Scalar, Tree
+from ..networks._roles import (
+    ReparameterizedActor,
+)
 from ._base import Collect, check_method
-from ._descent import bare_learner
+from ._learning import AuxLoss
 from ._pathwise import AbstractPathwiseActor, PathwiseInfo
 
 
@@ -28,34 +30,27 @@ class APG(AbstractPathwiseActor):
         gamma: The discount, from 0 to 1.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        aux_loss: `aux_loss(actor, transitions, key)` gives a scalar that is added to the loss.
     """
-
-    _actor: Learner
-    updates: Integer[Array, "*members"]
-    skipped: Integer[Array, "*members"]
-    learning_rate: Schedule
-    max_grad_norm: Coefficient | None
-    gamma: Coefficient
 
     def __init__(
         self,
-        actor: Any,
+        actor: ReparameterizedActor,
         *,
         learning_rate: Schedule = 2e-3,
         gamma: Number = 0.99,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 1.0,
+        aux_loss: AuxLoss | None = None,
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self._actor = bare_learner(actor, optimizer, learning_rate)
-        self.updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
+        self._set_learner(actor, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
 
     def _terminal_value(self, obs: Obs) -> Scalar:
         return jnp.zeros(())
 
-    def update(self, collect: Collect, *, key: Key) -> tuple["APG", PathwiseInfo, Any]:
-        agent, info, _, rest = self._update_actor(collect)
+    def update(self, collect: Collect, *, key: Key) -> tuple["APG", PathwiseInfo, Tree]:
+        agent, info, _, rest = self._update_actor(collect, key)
         return agent, info, rest

@@ -2,16 +2,16 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import equinox as eqx
 
 from ..core._data import Batch, Transition
 from ..core._policy import AbstractPolicy, check_single
-from ..core._types import Action, Key, Obs, Self, Space
+from ..core._types import Action, Key, Obs, Self, Space, Tree
 
-Collect: TypeAlias = Callable[[Any], tuple[Transition, Any]]
-"""From a policy to its transitions `[steps, envs]` and anything else, differentiably."""
+Collect: TypeAlias = Callable[[AbstractPolicy], tuple[Transition, Tree]]
+"""Collects transitions `[steps, envs]` and a new carry with a policy. Gradients flow through it."""
 
 
 class AbstractAgent(AbstractPolicy):
@@ -21,6 +21,11 @@ class AbstractAgent(AbstractPolicy):
     @abc.abstractmethod
     def population_shape(self) -> tuple[int, ...]:
         """The leading member axes: the shape of any leaf that is a scalar in one agent."""
+
+    @property
+    def _innermost(self) -> "AbstractAgent":
+        """The agent, or stack of agents, that does the learning inside any wrappers and teams."""
+        return self
 
     def act(self, obs: Obs, *, key: Key, explore: bool = True) -> Action:
         """The action for one observation. An agent that needs memory raises: use `step`."""
@@ -53,7 +58,7 @@ class AbstractReplayAgent(AbstractAgent):
     window: eqx.AbstractVar[int]
 
     @abc.abstractmethod
-    def update(self, batch: Batch, *, key: Key) -> tuple[Self, Any]:
+    def update(self, batch: Batch, *, key: Key) -> tuple[Self, Tree]:
         """Learns from one batch.
 
         Returns the new agent and a module or named tuple that reports on the update. Its field
@@ -65,7 +70,7 @@ class AbstractOnPolicyAgent(AbstractAgent):
     """An agent that learns from the steps that it has just taken."""
 
     @abc.abstractmethod
-    def update(self, transitions: Transition, *, key: Key) -> tuple[Self, Any]:
+    def update(self, transitions: Transition, *, key: Key) -> tuple[Self, Tree]:
         """Learns from consecutive steps of several environments, with leading axes `[steps, envs]`.
 
         Returns the new agent and a report, of whose scalar fields `train` records the means.
@@ -76,14 +81,14 @@ class AbstractPathwiseAgent(AbstractAgent):
     """An agent that learns by differentiating through the environment."""
 
     @abc.abstractmethod
-    def update(self, collect: Collect, *, key: Key) -> tuple[Self, Any, Any]:
+    def update(self, collect: Collect, *, key: Key) -> tuple[Self, Tree, Tree]:
         """Calls `collect(policy) -> (transitions, rest)` once, and learns from its gradient.
 
         Returns the new agent, a report, and `rest`, which is typically the rollouts' carry.
         """
 
 
-def check_method(module: Any, method: str, name: str, example: str) -> None:
+def check_method(module: object, method: str, name: str, example: str) -> None:
     if not callable(getattr(module, method, None)):
         raise TypeError(
             f"`{name}` must have a method `{method}`, as `{example}` does, got a "

@@ -1,6 +1,6 @@
 """Deep exploration with an ensemble of Q-networks."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -9,19 +9,33 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_n_steps, as_period
-from ..core._learner import Learner, Optimizer
+from ..core._arguments import as_coefficient
+from ..core._calls import call
+from ..core._learner import Optimizer
 from ..core._policy import check_single
 from ..core._population import leading_size
 from ..core._random import fused, random_index, split
 from ..core._schedules import Schedule
 from ..core._spaces import unmask
-from ..core._target import Target
 from ..core._tree import copy
-from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Scalar
+from ..core._types import (
+    Action,
+    Coefficient,
+    Counts,
+    Extras,
+    Key,
+    Memory,
+    Number,
+    Obs,
+    Scalar,
+    Tree,
+)
 from ..losses._n_step import NStep
 from ..losses._td import double_q_value, greedy, td_loss, td_target
-from ._q_learning import AbstractQAgent, as_epsilon, inputs, keys_for_each, network_outputs
+from ..networks._network import inputs
+from ..networks._roles import ValueFunction
+from ._learning import AuxLoss
+from ._q_learning import AbstractQAgent, network_outputs, shares_noise
 
 
 @final
@@ -43,28 +57,22 @@ class BootstrappedDQN(AbstractQAgent):
     The other arguments are those of `DQN`, except that `epsilon` is 0 by default.
     """
 
-    _learner: Learner
-    _target: Target
-    gamma: Coefficient
-    epsilon: Schedule
-    priors: Any
+    priors: Tree
     prior_scale: Coefficient
     mask_probability: Coefficient
     huber_delta: Coefficient
     num_heads: int = eqx.field(static=True)
-    n_steps: tuple[int, ...] = eqx.field(static=True)
-    double: bool = eqx.field(static=True)
 
     def __init__(
         self,
-        q_network: Any,
-        priors: Any = None,
+        q_network: ValueFunction,
+        priors: ValueFunction | None = None,
         *,
         prior_scale: Number = 5.0,
         mask_probability: Number = 0.5,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Any = 1,
+        n_steps: Counts = 1,
         epsilon: Schedule = 0.0,
         double: bool = True,
         huber_delta: Number = 1.0,
@@ -72,20 +80,15 @@ class BootstrappedDQN(AbstractQAgent):
         target_period: Number = 50,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        aux_loss: AuxLoss | None = None,
     ):
         self.num_heads = leading_size(q_network, "q_network")
         if priors is not None and (count := leading_size(priors, "priors")) != self.num_heads:
             raise ValueError(
                 f"There are {self.num_heads} heads but {count} `priors`: give one each."
             )
-        self._learner = Learner(
-            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
-        )
-        self._target = Target(q_network, tau=tau, period=as_period(target_period, "target_period"))
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.epsilon = as_epsilon(epsilon)
-        self.n_steps = as_n_steps(n_steps)
-        self.double = double
+        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
         self.priors = copy(priors)
         self.prior_scale = as_coefficient(prior_scale, "prior_scale")
         self.mask_probability = as_coefficient(mask_probability, "mask_probability", high=1.0)
@@ -109,19 +112,20 @@ class BootstrappedDQN(AbstractQAgent):
         values = self._outputs(self.q_network, inputs(obs), noise_key)[:, memory]
         return self._explore(values, obs, action_key), memory, mask
 
-    def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
-        def head(network: Any, prior: Any, key: Key | None) -> Array:
+    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
+        def head(network: Tree, prior: Tree, key: Key | None) -> Array:
             values = network_outputs(network, obs, key, ("actions",))
-            return values if prior is None else values + self.prior_scale * prior(obs)
+            return values if prior is None else values + self.prior_scale * call(prior, obs)
 
-        keys, axis = keys_for_each(network, key, self.num_heads)
+        is_shared = shares_noise(network)
+        keys, axis = (key, None) if key is None or is_shared else (split(key, self.num_heads), 0)
         each = eqx.filter_vmap(head, in_axes=(eqx.if_array(0), eqx.if_array(0), axis))
         return each(network, self.priors, keys).T
 
     def _value(self, output: Array) -> Scalar:
         return output.mean()
 
-    def _next_output(self, chooser: Array, target: Array, legal: Any) -> Array:
+    def _next_output(self, chooser: Array, target: Array, legal: Tree) -> Array:
         return jax.vmap(double_q_value, (1, 1, None))(chooser, target, legal)
 
     def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:

@@ -1,25 +1,26 @@
 """Q-learning of categorical distributions of returns."""
 
 import math
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_n_steps, as_period
-from ..core._learner import Learner, Optimizer
+from ..core._arguments import as_coefficient
+from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._target import Target
 from ..core._tracing import known_values
-from ..core._types import Coefficient, Extras, Key, Number, Obs, Scalar
+from ..core._types import Coefficient, Counts, Extras, Key, Number, Obs, Scalar, Tree
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep
 from ..losses._td import td_target
-from ._q_learning import AbstractQAgent, as_epsilon, network_outputs
+from ..networks._roles import (
+    ValueFunction,
+)
+from ._learning import AuxLoss
+from ._q_learning import AbstractQAgent, network_outputs
 
 
 @final
@@ -30,7 +31,7 @@ class CategoricalDQN(AbstractQAgent):
     al., 2018). The loss, and the priority, of a sample is `categorical_loss`.
 
     Args:
-        q_network: Any module for which `q_network(obs)` is logits `[actions, atoms]`, such as
+        q_network: Tree module for which `q_network(obs)` is logits `[actions, atoms]`, such as
             `QNetwork(..., num_atoms=51)`.
         v_min: The lowest discounted return that can be represented.
         v_max: The highest. Returns outside the two are clipped, so let them cover the task's.
@@ -38,39 +39,28 @@ class CategoricalDQN(AbstractQAgent):
     The other arguments are those of `DQN`.
     """
 
-    _learner: Learner
-    _target: Target
-    gamma: Coefficient
-    epsilon: Schedule
     v_min: Coefficient
     v_max: Coefficient
-    n_steps: tuple[int, ...] = eqx.field(static=True)
-    double: bool = eqx.field(static=True)
 
     def __init__(
         self,
-        q_network: Callable[..., Any],
+        q_network: ValueFunction,
         *,
         v_min: Number,
         v_max: Number,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Any = 1,
+        n_steps: Counts = 1,
         epsilon: Schedule | None = None,
         double: bool = True,
         tau: Number = 1.0,
         target_period: Number = 50,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        aux_loss: AuxLoss | None = None,
     ):
-        self._learner = Learner(
-            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
-        )
-        self._target = Target(q_network, tau=tau, period=as_period(target_period, "target_period"))
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.epsilon = as_epsilon(epsilon)
-        self.n_steps = as_n_steps(n_steps)
-        self.double = double
+        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
         self.v_min = as_coefficient(v_min, "v_min", low=-math.inf)
         self.v_max = as_coefficient(v_max, "v_max", low=-math.inf)
         if not all(0 < width < math.inf for width in known_values(self.v_max - self.v_min)):
@@ -85,7 +75,7 @@ class CategoricalDQN(AbstractQAgent):
             )
         return jnp.linspace(self.v_min, self.v_max, len(logits))
 
-    def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, "actions atoms"]:
+    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions atoms"]:
         return network_outputs(network, obs, key, ("actions", "atoms"))
 
     def _value(self, output: Array) -> Scalar:

@@ -1,20 +1,19 @@
 """Deep Q-learning."""
 
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
-import equinox as eqx
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_n_steps, as_period
-from ..core._learner import Learner, Optimizer
+from ..core._arguments import as_coefficient
+from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._target import Target
-from ..core._types import Coefficient, Extras, Key, Number, Obs, Scalar
+from ..core._types import Coefficient, Counts, Extras, Key, Number, Obs, Scalar, Tree
 from ..losses._n_step import NStep
 from ..losses._td import td_loss, td_target
-from ._q_learning import AbstractQAgent, as_epsilon, network_outputs
+from ..networks._roles import ValueFunction
+from ._learning import AuxLoss
+from ._q_learning import AbstractQAgent, network_outputs
 
 
 @final
@@ -26,8 +25,8 @@ class DQN(AbstractQAgent):
     term if the episode terminates.
 
     Args:
-        q_network: Any module for which `q_network(obs)` is `[actions]`. One that holds a noisy
-            `MLP`, or one with dropout, is also given a `key` whenever the agent explores or learns.
+        q_network: Tree module for which `q_network(obs)` is `[actions]`. If it takes a `key`, it is
+            given one whenever the agent explores or learns.
         learning_rate: A number or a schedule. Schedules count calls of `update`.
         gamma: The discount, from 0 to 1.
         n_steps: The length of the return, or several lengths whose losses are summed. Longer ones
@@ -40,23 +39,24 @@ class DQN(AbstractQAgent):
         target_period: The number of updates between those moves.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        aux_loss: `aux_loss(q_network, transitions, key)` gives a scalar that is added to the loss.
+
+    Example:
+        ```python
+        agent = rl.DQN(rl.QNetwork(env.observation_space, env.action_space, key=key), n_steps=3)
+        action = agent.act(jnp.zeros(4), key=key, explore=False)
+        ```
     """
 
-    _learner: Learner
-    _target: Target
-    gamma: Coefficient
-    epsilon: Schedule
     huber_delta: Coefficient
-    n_steps: tuple[int, ...] = eqx.field(static=True)
-    double: bool = eqx.field(static=True)
 
     def __init__(
         self,
-        q_network: Callable[..., Any],
+        q_network: ValueFunction,
         *,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Any = 1,
+        n_steps: Counts = 1,
         epsilon: Schedule | None = None,
         double: bool = True,
         huber_delta: Number = 1.0,
@@ -64,18 +64,13 @@ class DQN(AbstractQAgent):
         target_period: Number = 50,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        aux_loss: AuxLoss | None = None,
     ):
-        self._learner = Learner(
-            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
-        )
-        self._target = Target(q_network, tau=tau, period=as_period(target_period, "target_period"))
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.epsilon = as_epsilon(epsilon)
+        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
         self.huber_delta = as_coefficient(huber_delta, "huber_delta")
-        self.n_steps = as_n_steps(n_steps)
-        self.double = double
 
-    def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, " actions"]:
+    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, " actions"]:
         return network_outputs(network, obs, key, ("actions",))
 
     def _value(self, output: Array) -> Scalar:

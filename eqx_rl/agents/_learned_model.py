@@ -1,14 +1,14 @@
 """An environment made of learned dynamics."""
 
 from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ..core._arguments import as_count
 from ..core._data import Step, Transition
@@ -19,7 +19,19 @@ from ..core._random import fused, random_index, split
 from ..core._spaces import Box, Discrete, flatten_space, sample, zeros
 from ..core._structure import conform
 from ..core._tree import copy, replace
-from ..core._types import Action, Count, Key, Obs, Scalar, Space, State, default_float
+from ..core._types import (
+    Action,
+    Activation,
+    Count,
+    Counts,
+    Key,
+    Obs,
+    Scalar,
+    Space,
+    State,
+    Tree,
+    default_float,
+)
 from ..networks._dynamics import GaussianMLP, gaussian_ensemble
 
 
@@ -45,8 +57,8 @@ class DynamicsEnsemble(AbstractEnv):
     networks: GaussianMLP
     observation_space: Space
     action_space: Space
-    reward: Callable[[Obs, Action, Obs], Any] | None
-    terminated: Callable[[Obs], Any] | None
+    reward: Callable[[Obs, Action, Obs], ArrayLike] | None
+    terminated: Callable[[Obs], ArrayLike] | None
     _inputs: Moments
     _targets: Moments
     num_models: int = eqx.field(static=True)
@@ -57,10 +69,10 @@ class DynamicsEnsemble(AbstractEnv):
         action_space: Space,
         *,
         num_models: Count = 5,
-        hidden: Any = (64, 64),
-        activation: Callable[[Array], Array] = jax.nn.silu,
-        reward: Callable[[Obs, Action, Obs], Any] | None = None,
-        terminated: Callable[[Obs], Any] | None = None,
+        hidden: Counts = (64, 64),
+        activation: Activation = jax.nn.silu,
+        reward: Callable[[Obs, Action, Obs], ArrayLike] | None = None,
+        terminated: Callable[[Obs], ArrayLike] | None = None,
         key: Key,
     ):
         for part in flatten_space(observation_space)[0]:
@@ -123,5 +135,5 @@ class DynamicsEnsemble(AbstractEnv):
         return obs, Step(obs, reward, terminated, False)
 
 
-def _flat(tree: Any) -> Float[Array, " size"]:
+def _flat(tree: Tree) -> Float[Array, " size"]:
     return jnp.concatenate([jnp.ravel(x).astype(default_float()) for x in jax.tree.leaves(tree)])

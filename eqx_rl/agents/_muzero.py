@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -12,11 +11,12 @@ import optax
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_count
-from ..core._data import Batch, Transition, windows_of
-from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._calls import extra_key, map_batch
+from ..core._data import Batch, Transition, first_steps, windows_of
+from ..core._learner import Optimizer
 from ..core._policy import check_single
 from ..core._random import split
-from ..core._schedules import Schedule, as_schedule
+from ..core._schedules import Schedule
 from ..core._spaces import Discrete, Masked, check_mask, unmask, zeros
 from ..core._structure import conform, describe
 from ..core._target import Target
@@ -35,17 +35,23 @@ from ..core._types import (
     Obs,
     Scalar,
     Space,
+    Tree,
 )
 from ..losses._two_hot import scalar_of, two_hot_loss
 from ..losses._unroll import unroll_targets
+from ..networks._roles import (
+    DynamicsFunction,
+    EncoderFunction,
+    PredictionFunction,
+)
 from ..planners._tree_search import SearchResult, TreeSearch
 from ._base import AbstractReplayAgent
-from ._descent import AbstractDescending, bare_learner
 from ._latent_model import LatentModel
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
 
 
 @final
-class MuZeroInfo(eqx.Module):
+class MuZeroInfo(UpdateMetrics):
     """The report on one update.
 
     Attributes:
@@ -63,7 +69,7 @@ class MuZeroInfo(eqx.Module):
 
 
 @final
-class MuZero(AbstractReplayAgent, AbstractDescending):
+class MuZero(AbstractReplayAgent, AbstractLearningAgent):
     """MuZero (Schrittwieser et al., 2020): it acts by searching a model of latent states.
 
     The model is unrolled along recorded actions, and learns the rewards, the n-step returns and the
@@ -92,13 +98,14 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
         tau: How far the target networks move towards the networks at each update.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        aux_loss: `aux_loss(networks, transitions, key)` is added to the loss. It is given
+            the three networks as a tuple.
     """
 
+    __saved_names__ = saved_apart()
+
     search: TreeSearch
-    _learner: Learner
     _target: Target
-    learning_rate: Schedule
-    max_grad_norm: Coefficient | None
     gamma: Coefficient
     max_reward: Coefficient
     max_value: Coefficient
@@ -112,10 +119,10 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
 
     def __init__(
         self,
-        representation: Callable[..., Any],
-        dynamics: Callable[..., Any],
-        prediction: Callable[..., Any],
-        search: Any,
+        representation: EncoderFunction,
+        dynamics: DynamicsFunction,
+        prediction: PredictionFunction,
+        search: TreeSearch,
         *,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
@@ -131,15 +138,14 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
         tau: Number = 0.05,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 5.0,
+        aux_loss: AuxLoss | None = None,
     ):
         if not isinstance(search, TreeSearch):
             raise TypeError(f"`search` must be an `rl.TreeSearch`, got {describe(search)}.")
         networks = representation, dynamics, prediction
         self.search = copy(search)
-        self._learner = bare_learner(networks, optimizer, learning_rate)
+        self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._target = Target(networks, tau=tau)
-        self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.max_reward = as_coefficient(max_reward, "max_reward", 1e-30, 1e30)
         self.max_value = as_coefficient(max_value, "max_value", 1e-30, 1e30)
@@ -151,15 +157,15 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
         self.fresh_values, self.reanalyze = fresh_values, _as_share(reanalyze)
 
     @property
-    def representation(self) -> Any:
+    def representation(self) -> Tree:
         return self._learner.model[0]
 
     @property
-    def dynamics(self) -> Any:
+    def dynamics(self) -> Tree:
         return self._learner.model[1]
 
     @property
-    def prediction(self) -> Any:
+    def prediction(self) -> Tree:
         return self._learner.model[2]
 
     @property
@@ -167,15 +173,10 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
         return self._target.tau
 
     @property
-    def updates(self) -> Leaf:
-        """The number of updates made."""
-        return self._learner.updates
-
-    @property
     def window(self) -> int:
         return self.unroll_steps + self.n_steps + 1
 
-    def _model(self, networks: Any) -> LatentModel:
+    def _model(self, networks: Tree) -> LatentModel:
         return LatentModel(networks, self.max_reward, self.max_value)
 
     def prior_action(self, obs: Obs) -> Action:
@@ -211,13 +212,12 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
         policies = self._policies(windows, renewed, key)
         fresh = (jnp.arange(len(mask)) < renewed) | self.fresh_values
 
-        def loss(networks: Any) -> tuple[Scalar, MuZeroInfo]:
-            sample_loss = functools.partial(self._sample_loss, self._model(networks))
-            each = jax.vmap(sample_loss)(windows, mask, policies, fresh)
+        def loss(networks: Tree) -> tuple[Scalar, MuZeroInfo]:
+            sample_loss = functools.partial(self._sample_loss, networks)
+            each = map_batch(sample_loss, windows, mask, policies, fresh, key=extra_key(key))
             total = jnp.mean(batch.weights * each.loss)
-            return total, replace(
-                jax.tree.map(jnp.mean, each), priorities=each.priorities, loss=total
-            )
+            info = replace(jax.tree.map(jnp.mean, each), priorities=each.priorities, loss=total)
+            return self._with_aux_loss(total, info, networks, first_steps(windows), key)
 
         learner, info = self._descend(self._learner, loss)
         return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
@@ -233,14 +233,20 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
         return policies.at[:renewed].set(search(obs, split(key, (renewed, positions))))
 
     def _sample_loss(
-        self, model: LatentModel, window: Transition, mask: Array, policies: Array, fresh: Flag
+        self,
+        networks: Tree,
+        window: Transition,
+        mask: Array,
+        policies: Array,
+        fresh: Flag,
+        key: Key,
     ) -> MuZeroInfo:
-        slow, steps = self._model(self._target.model), self.unroll_steps
+        target, steps = self._model(self._target.model), self.unroll_steps
         settings = {"fresh": fresh, "gamma": self.gamma, "n_steps": self.n_steps}
-        targets = unroll_targets(window, mask, window.extras["value"], slow.value, **settings)
+        targets = unroll_targets(window, mask, window.extras["value"], target.value, **settings)
         taken = jax.tree.map(lambda x: x[:steps], window)
         first = jax.tree.map(lambda x: x[0], window.obs)
-        latents, rewards, logits, values = model.unroll(first, taken.action)
+        latents, rewards, logits, values = self._model(networks).unroll(first, taken.action, key)
 
         def total(losses: Array, counted: Array) -> Scalar:
             """The first position counts fully, and the unrolled ones share as much again."""
@@ -254,14 +260,14 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
         value = total(scalar_loss(values, targets.value, self.max_value), targets.known)
         policy = total(-policies * log_probs, targets.real)
         entropy = total(-jnp.exp(log_probs) * log_probs, targets.real)
-        distances = (latents - jax.vmap(slow.encode)(taken.next_obs)) ** 2 / latents[0].size
+        distances = (latents - jax.vmap(target.encode)(taken.next_obs)) ** 2 / latents[0].size
         consistency = total(distances, targets.real[:-1])
         loss = reward + self.value_weight * value + policy - self.entropy_weight * entropy
         loss += self.consistency_weight * consistency
         error = jnp.abs(scalar_of(values[0], self.max_value) - targets.value[0])
         return MuZeroInfo(error, loss, reward, value, policy, consistency, entropy)
 
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs, action = zeros(observation_space), zeros(action_space)
         if isinstance(action_space, Discrete):
             check_mask(obs, action_space.n)
@@ -274,7 +280,7 @@ class MuZero(AbstractReplayAgent, AbstractDescending):
         jax.eval_shape(lambda: conform(self.prior_action(obs), action, "action"))
 
 
-def _as_share(value: Any) -> float:
+def _as_share(value: Tree) -> float:
     if is_traced(value) or jnp.shape(value) != () or not 0 <= value <= 1:
         raise ValueError(
             f"`reanalyze` must be a plain number in [0, 1], got {value!r}. It is a size, so it "

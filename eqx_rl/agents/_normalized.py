@@ -1,7 +1,7 @@
 """Observation statistics that travel with an agent."""
 
 import warnings
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,27 +10,27 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
-from ..core._data import Batch, Transition
+from ..core._data import Transition
 from ..core._moments import Moments
 from ..core._policy import check_single
 from ..core._schedules import LinearSchedule
 from ..core._spaces import Box, Discrete, flatten_space, zeros
-from ..core._structure import conform, describe
+from ..core._structure import conform
 from ..core._tracing import known_values
 from ..core._tree import copy, replace
 from ..core._treedef import TreeDef
 from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Space, Tree
 from ._base import AbstractAgent
-from ._team import Team
+from ._wrapper import AbstractAgentWrapper
 
 
 @final
-class Normalized(AbstractAgent):
+class Normalized(AbstractAgentWrapper):
     """An agent, shown observations of mean 0 and variance 1.
 
     The statistics are those of all steps passed to `observe`, which a run calls with each step it
     collects; replay does not change them. The buffer keeps raw observations. An entry that has
-    never varied is centred but not scaled. Of a `Team`, wrap each agent.
+    never varied is centred but not scaled. Each agent of a `Team` has statistics of its own.
 
     Args:
         agent: The agent inside, found as the attribute `agent`. Its coefficients, such as
@@ -40,9 +40,14 @@ class Normalized(AbstractAgent):
         parts: `"floats"` normalises floating-point parts alone, and `"all"` integer `Box`es too.
             `Discrete` parts, bytes and booleans always pass through. By default it is `"floats"`,
             with a warning if that leaves integers that may exceed 255.
+
+    Example:
+        ```python
+        q_network = rl.QNetwork(env.observation_space, env.action_space, key=key)
+        agent = rl.Normalized(rl.DQN(q_network), env.observation_space)
+        ```
     """
 
-    agent: AbstractAgent
     obs_clip: Coefficient = eqx.field(metadata={"saved_as": "clip"})
     _moments: tuple[Moments | None, ...]
     _leaves: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
@@ -50,16 +55,15 @@ class Normalized(AbstractAgent):
 
     def __init__(
         self,
-        agent: Any,
+        agent: AbstractAgent,
         observation_space: Space,
         *,
         obs_clip: Number = 10.0,
         parts: str | None = None,
     ):
-        if not isinstance(agent, AbstractAgent):
-            raise TypeError(f"`agent` must be an agent, got {describe(agent)}.")
-        check_single(agent, "Normalized")
         self.agent = copy(agent)
+        self.__check_init__()
+        check_single(agent, "Normalized")
         self.obs_clip = as_coefficient(obs_clip, "obs_clip")
         leaves, structure = jax.tree.flatten(zeros(observation_space))
         self._structure = TreeDef(structure)
@@ -67,22 +71,17 @@ class Normalized(AbstractAgent):
         if parts not in (None, "floats", "all"):
             raise ValueError(f'The parts to normalise must be "floats" or "all", got {parts!r}.')
         spaces = flatten_space(observation_space)[0]
-        self._moments = tuple(Moments(x.shape) if _is_chosen(x, parts) else None for x in spaces)
+        shapes = [agent._team_shape + x.shape if _is_chosen(x, parts) else None for x in spaces]
+        self._moments = tuple(None if shape is None else Moments(shape) for shape in shapes)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "agent":
-            raise AttributeError(name)
-        value = getattr(self.agent, name)
-        if callable(value) and not isinstance(value, LinearSchedule):
+    def __getattr__(self, name: str) -> Tree:
+        value = AbstractAgentWrapper.__getattr__(self, name)
+        if callable(value) and not isinstance(value, LinearSchedule) and name != "aux_loss":
             raise AttributeError(
                 f"`{name}` belongs to the agent inside, which expects normalised observations: use "
                 f"`agent.agent.{name}` with `agent.normalize(obs)`."
             )
         return value
-
-    @property
-    def population_shape(self) -> tuple[int, ...]:
-        return self.agent.population_shape
 
     def _flatten(self, obs: Obs, leading: tuple[int, ...]) -> list[Array]:
         expected = self._structure.unflatten(self._leaves)
@@ -91,7 +90,7 @@ class Normalized(AbstractAgent):
     def normalize(self, obs: Obs) -> Tree:
         """One observation as the agent inside sees it."""
         check_single(self, "normalize")
-        return self._normalize(obs, ())
+        return self._normalize(obs, self._team_shape)
 
     def _normalize(self, obs: Obs, leading: tuple[int, ...]) -> Tree:
         bounds = -self.obs_clip, self.obs_clip
@@ -100,14 +99,10 @@ class Normalized(AbstractAgent):
             for x, moments in zip(self._flatten(obs, leading), self._moments)
         )
 
-    def _normalize_steps(self, steps: Transition) -> Transition:
-        obs, next_obs = (
-            self._normalize(x, steps.reward.shape) for x in (steps.obs, steps.next_obs)
-        )
-        return replace(steps, obs=obs, next_obs=next_obs)
-
-    def start(self, *, key: Key) -> Memory:
-        return self.agent.start(key=key)
+    def transform(self, transitions: Transition) -> Transition:
+        both = transitions.obs, transitions.next_obs
+        obs, next_obs = (self._normalize(x, transitions.reward.shape) for x in both)
+        return replace(transitions, obs=obs, next_obs=next_obs)
 
     def step(
         self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
@@ -115,28 +110,10 @@ class Normalized(AbstractAgent):
         return self.agent.step(self.normalize(obs), memory, key=key, explore=explore)
 
     def observe(self, transitions: Transition) -> "Normalized":
-        leaves = self._flatten(transitions.obs, transitions.reward.shape[:1])
+        leaves = self._flatten(transitions.obs, transitions.reward.shape[:1] + self._team_shape)
         moments = tuple(None if m is None else m.add(x) for x, m in zip(leaves, self._moments))
-        agent = self.agent.observe(self._normalize_steps(transitions))
+        agent = self.agent.observe(self.transform(transitions))
         return replace(self, agent=agent, _moments=moments)
-
-    def update(self, experience: Any, *, key: Key) -> tuple[Any, ...]:
-        """The `update` of the agent inside, given what that takes with raw observations."""
-        inner: Any = self.agent
-        agent, *results = inner.update(self._normalize_experience(experience), key=key)
-        return replace(self, agent=agent), *results
-
-    def _normalize_experience(self, experience: Any) -> Any:
-        if isinstance(experience, Batch):
-            return replace(experience, items=self._normalize_steps(experience.items))
-        if isinstance(experience, Transition):
-            return self._normalize_steps(experience)
-
-        def collect(agent: AbstractAgent) -> tuple[Transition, Any]:
-            transitions, rest = experience(replace(self, agent=agent))
-            return self._normalize_steps(transitions), rest
-
-        return collect
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         self._flatten(zeros(observation_space), ())
@@ -157,10 +134,3 @@ def _is_chosen(space: Box | Discrete, parts: str | None) -> bool:
             stacklevel=2,
         )
     return False
-
-
-def innermost(agent: Any) -> Any:
-    """The agent, or stack of agents, that does the learning inside any wrappers."""
-    if isinstance(agent, Team):
-        return innermost(agent.agents)
-    return innermost(agent.agent) if isinstance(agent, Normalized) else agent

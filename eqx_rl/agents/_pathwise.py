@@ -1,29 +1,41 @@
-"""What agents do alike that climb the gradient of the return through the environment."""
+"""The base of the agents that climb the gradient of the return through the environment."""
 
 import abc
-from typing import Any, final
+from typing import final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
 from jaxtyping import Array, Float, Integer
 
-from ..core._data import Transition
-from ..core._learner import Learner
+from ..core._calls import call, map_batch
+from ..core._data import Transition, flatten_steps
 from ..core._policy import check_single
 from ..core._spaces import continuous_actions, zeros
 from ..core._structure import conform
 from ..core._tree import replace
-from ..core._types import Action, Coefficient, Extras, Key, Memory, Obs, Scalar, Self, Space
+from ..core._types import (
+    Action,
+    Coefficient,
+    Extras,
+    Key,
+    Leaf,
+    Memory,
+    Obs,
+    Scalar,
+    Self,
+    Space,
+    Tree,
+)
+from ..core._unlearned import has_statistics
 from ..losses._lambda_returns import returns_of_envs
 from ._base import AbstractPathwiseAgent, Collect
-from ._descent import AbstractDescending
+from ._learning import AbstractLearningAgent, UpdateMetrics, saved_apart
 
 
 @final
-class PathwiseInfo(eqx.Module):
+class PathwiseInfo(UpdateMetrics):
     """The report on one update of the actor.
 
     Attributes:
@@ -35,7 +47,7 @@ class PathwiseInfo(eqx.Module):
     skipped: Float[Array, "*members"]
 
 
-class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractDescending):
+class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
     """A reparameterised actor that maximises the discounted return of each stretch of steps.
 
     A stretch ends with its episode or with the rollout. A subclass says what is left to gain there.
@@ -44,44 +56,68 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractDescending):
         skipped: How many updates of the actor were skipped, because the gradient was not finite.
     """
 
-    _actor: eqx.AbstractVar[Learner]
-    skipped: eqx.AbstractVar[Integer[Array, "*members"]]
-    gamma: eqx.AbstractVar[Coefficient]
+    __saved_names__ = saved_apart("actor")
+
+    _updates: Integer[Array, "*members"]
+    skipped: Integer[Array, "*members"]
+    gamma: Coefficient
 
     @abc.abstractmethod
     def _terminal_value(self, obs: Obs) -> Scalar:
-        """The worth of an observation at which a stretch is cut short."""
+        """The value of an observation at which a stretch is cut short."""
 
     @property
-    def actor(self) -> Any:
+    def updates(self) -> Leaf:
+        """The number of calls of `update` so far."""
+        return self._updates
+
+    @property
+    def actor(self) -> Tree:
         """The network that acts, as trained so far."""
-        return self._actor.model
+        return self._learner.model
 
     def step(
         self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
     ) -> tuple[Action, Memory, Extras]:
-        return self.actor.sample(obs, key=key)[0] if explore else self.actor(obs), None, None
+        return self.actor.sample(obs, key=key)[0] if explore else call(self.actor, obs), None, None
 
-    def _update_actor(self, collect: Collect) -> tuple[Self, PathwiseInfo, Transition, Any]:
+    def _with_actor(self, actor: Tree) -> Self:
+        return replace(self, _learner=replace(self._learner, model=actor))
+
+    def _update_actor(
+        self, collect: Collect, key: Key
+    ) -> tuple[Self, PathwiseInfo, Transition, Tree]:
         check_single(self, "update")
 
-        def loss(actor: Any) -> tuple[Scalar, tuple[Transition, Any]]:
-            transitions, rest = collect(eqx.tree_at(lambda agent: agent.actor, self, actor))
+        def loss(actor: Tree) -> tuple[Scalar, Tree]:
+            agent = self._with_actor(actor)
+            transitions, rest = collect(agent)
             returns = returns_of_envs(transitions, self._terminal_value, self.gamma, 1.0)
             done = transitions.terminated | transitions.truncated
             starts = jnp.concatenate([jnp.ones_like(done[:1]), done[:-1]])
-            return -jnp.where(starts, returns, 0).mean(), (transitions, rest)
+            total, steps = -jnp.where(starts, returns, 0).mean(), flatten_steps(transitions)
+            if has_statistics(actor):  # Acting records none, so add a pass of weight 0 that does.
+                obs = jax.lax.stop_gradient(steps.obs)
+                total += 0 * map_batch(lambda obs, _: call(actor, obs), obs, key=key).sum()
+            total, info = self._with_aux_loss(total, UpdateMetrics(), agent._networks, steps, key)
+            return total, (transitions, rest, info.aux_loss)
 
-        actor, (transitions, rest), norm, skipped = self._descend_if_finite(self._actor, loss)
-        agent = replace(
-            self,
-            _actor=actor,
-            skipped=self.skipped + skipped.astype(jnp.int32),
-            updates=optax.safe_increment(self.updates),
+        actor, (transitions, rest, aux), norm, skipped = self._descend_if_finite(
+            self._learner, loss
         )
-        return agent, PathwiseInfo(norm, skipped.astype(norm.dtype)), transitions, rest
+        count, updates = (
+            self.skipped + skipped.astype(jnp.int32),
+            optax.safe_increment(self.updates),
+        )
+        info = PathwiseInfo(norm, skipped.astype(norm.dtype), aux_loss=aux)
+        return (
+            replace(self, _learner=actor, skipped=count, _updates=updates),
+            info,
+            transitions,
+            rest,
+        )
 
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_actions(action_space, type(self).__name__)
         obs = zeros(observation_space)
 

@@ -1,6 +1,6 @@
 """Planning on a learned ensemble."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -9,8 +9,8 @@ import optax
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_count
-from ..core._data import Batch, Transition, windows_of
-from ..core._learner import Learner, Optimizer
+from ..core._data import Batch, Transition, first_steps, windows_of
+from ..core._learner import Optimizer
 from ..core._policy import check_single
 from ..core._schedules import Schedule
 from ..core._spaces import zeros
@@ -22,23 +22,24 @@ from ..core._types import (
     Count,
     Extras,
     Key,
-    Leaf,
     Memory,
     Number,
     Obs,
     Scalar,
     Space,
+    Tree,
 )
 from ..planners._base import AbstractPlanner
 from ..planners._mpc import MPC, check_is_planner
 from ._base import AbstractReplayAgent
 from ._learned_model import DynamicsEnsemble
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics
 
 _BOUND_PENALTY = 0.01
 
 
 @final
-class PETSInfo(eqx.Module):
+class PETSInfo(UpdateMetrics):
     """The report on one update.
 
     Attributes:
@@ -53,7 +54,7 @@ class PETSInfo(eqx.Module):
 
 
 @final
-class PETS(AbstractReplayAgent):
+class PETS(AbstractReplayAgent, AbstractLearningAgent):
     """Probabilistic ensembles with trajectory sampling (Chua et al., 2018).
 
     It acts by `MPC` on its model, so its memory is a plan. An update is one gradient step of every
@@ -67,60 +68,43 @@ class PETS(AbstractReplayAgent):
         learning_rate: A number or a schedule. Schedules count calls of `update`.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        aux_loss: `aux_loss(model, transitions, key)` gives a scalar that is added to the loss.
     """
 
     planner: AbstractPlanner
     gamma: Coefficient
-    _learner: Learner
     _rest: DynamicsEnsemble
     """The model without its networks. Only those learn, and they are in `_learner`."""
     num_particles: int = eqx.field(static=True)
 
     def __init__(
         self,
-        model: Any,
-        planner: Any,
+        model: DynamicsEnsemble,
+        planner: AbstractPlanner,
         *,
         num_particles: Count = 4,
         gamma: Number = 1.0,
         learning_rate: Schedule = 1e-3,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        aux_loss: AuxLoss | None = None,
     ):
         if not isinstance(model, DynamicsEnsemble):
             raise TypeError(f"`model` must be an `rl.DynamicsEnsemble`, got {describe(model)}.")
         check_is_planner(planner)
-        self._learner = Learner(
-            model.networks,
-            learning_rate=learning_rate,
-            optimizer=optimizer,
-            max_grad_norm=max_grad_norm,
-        )
+        self._set_learner(model.networks, learning_rate, optimizer, max_grad_norm, aux_loss)
         self.planner, self._rest = copy((planner, replace(model, networks=None)))
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.num_particles = as_count(num_particles, "num_particles")
 
     @property
-    def model(self) -> Any:
+    def model(self) -> Tree:
         """The `DynamicsEnsemble` as learned so far."""
         return replace(self._rest, networks=self._learner.model)
 
     @property
-    def learning_rate(self) -> Leaf:
-        return self._learner.learning_rate
-
-    @property
-    def max_grad_norm(self) -> Leaf:
-        return self._learner.max_grad_norm
-
-    @property
-    def updates(self) -> Leaf:
-        """The number of updates made."""
-        return self._learner.updates
-
-    @property
-    def population_shape(self) -> tuple[int, ...]:
-        return self.updates.shape
+    def _networks(self) -> Tree:
+        return self.model
 
     @property
     def window(self) -> int:
@@ -140,18 +124,20 @@ class PETS(AbstractReplayAgent):
 
     def update(self, batch: Batch, *, key: Key) -> tuple["PETS", PETSInfo]:
         check_single(self, "update")
-        steps = jax.tree.map(lambda x: x[:, 0], windows_of(batch, 1)[0])
+        steps = first_steps(windows_of(batch, 1)[0])
 
-        def loss(networks: Any) -> tuple[Scalar, PETSInfo]:
+        def loss(networks: Tree) -> tuple[Scalar, PETSInfo]:
             over_batch = jax.vmap(self._rest._loss, (None, 0))
             losses, errors = jax.vmap(over_batch, (0, None))(networks, steps)
             total = jnp.mean(batch.weights * losses.mean(0))
             width = jnp.mean(networks.max_log_variance - networks.min_log_variance)
-            return total + _BOUND_PENALTY * width, PETSInfo(errors.mean(0), total, errors.mean())
+            info = PETSInfo(errors.mean(0), total, errors.mean())
+            model = replace(self._rest, networks=networks)
+            return self._with_aux_loss(total + _BOUND_PENALTY * width, info, model, steps, key)
 
-        learner, info = self._learner.step(loss)
+        learner, info = self._descend(self._learner, loss)
         return replace(self, _learner=learner), info
 
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         self._rest._join(zeros(observation_space), zeros(action_space))
         conform(self.planner.init().action, zeros(action_space), "planner.init().action")

@@ -1,7 +1,7 @@
 """Proximal policy optimisation."""
 
 import functools
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -11,8 +11,9 @@ import optax
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient, as_count
+from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._learner import Optimizer
 from ..core._moments import Moments
 from ..core._policy import check_single
 from ..core._schedules import Schedule, as_schedule, value_at
@@ -25,21 +26,29 @@ from ..core._types import (
     Count,
     Extras,
     Key,
+    Leaf,
     Memory,
     Number,
     Obs,
     Scalar,
     Space,
+    Tree,
 )
 from ..losses._lambda_returns import returns_of_envs
 from ..networks._categorical_actor import CategoricalActor
+from ..networks._network import shared_parts, with_parts
+from ..networks._roles import (
+    LikelihoodActor,
+    ValueFunction,
+)
 from ._base import AbstractOnPolicyAgent, check_method
-from ._descent import AbstractDescending, bare_learner, over_minibatches
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
+from ._minibatches import over_minibatches
 from ._state_values import raw_value, value_of
 
 
 @final
-class PPOInfo(eqx.Module):
+class PPOInfo(UpdateMetrics):
     """The report on one update: means over its samples and epochs.
 
     Attributes:
@@ -58,7 +67,7 @@ class PPOInfo(eqx.Module):
 
 
 @final
-class PPO(AbstractOnPolicyAgent, AbstractDescending):
+class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
     """Proximal policy optimisation (Schulman et al., 2017), for discrete or continuous actions.
 
     With `r` the ratio of new to old probability, `G` the lambda-return and `A = G - V(s)`, it
@@ -81,13 +90,21 @@ class PPO(AbstractOnPolicyAgent, AbstractDescending):
             all returns so far, so that the scale of the rewards does not matter.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        aux_loss: `aux_loss((actor, critic), transitions, key)` is added to the loss.
+        share_encoder: Whether the critic uses the actor's `encoder`, which both losses then train.
+            By default they share any one module that both were given as `encoder=` or `body=`.
+
+    Example:
+        ```python
+        actor = rl.CategoricalActor(env.observation_space, env.action_space, key=key)
+        agent = rl.PPO(actor, rl.ValueNetwork(env.observation_space, key=key), clip=0.1)
+        ```
     """
 
-    _learner: Learner
+    __saved_names__ = saved_apart()
+
     _scale: Moments
-    updates: Integer[Array, "*members"]
-    learning_rate: Schedule
-    max_grad_norm: Coefficient | None
+    _updates: Integer[Array, "*members"]
     gamma: Coefficient
     lambda_: Coefficient
     clip: Schedule
@@ -97,11 +114,12 @@ class PPO(AbstractOnPolicyAgent, AbstractDescending):
     num_minibatches: int = eqx.field(static=True)
     normalize_advantages: bool = eqx.field(static=True)
     normalize_values: bool = eqx.field(static=True)
+    _shared: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(
         self,
-        actor: Any,
-        critic: Any,
+        actor: LikelihoodActor,
+        critic: ValueFunction,
         *,
         learning_rate: Schedule = 3e-4,
         gamma: Number = 0.99,
@@ -115,14 +133,16 @@ class PPO(AbstractOnPolicyAgent, AbstractDescending):
         normalize_values: bool = True,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 0.5,
+        aux_loss: AuxLoss | None = None,
+        share_encoder: bool | None = None,
     ):
         for method in ("propose", "assess"):
             check_method(actor, method, "actor", "rl.CategoricalActor")
-        self._learner = bare_learner((actor, critic), optimizer, learning_rate)
+        self._shared = shared_parts(actor, critic, share_encoder)
+        networks = actor, with_parts(critic, self._shared, None)
+        self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._scale = Moments(())
-        self.updates = jnp.zeros((), jnp.int32)
-        self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
+        self._updates = jnp.zeros((), jnp.int32)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
         self.clip = as_schedule(clip, "clip")
@@ -133,14 +153,27 @@ class PPO(AbstractOnPolicyAgent, AbstractDescending):
         self.normalize_advantages, self.normalize_values = normalize_advantages, normalize_values
 
     @property
-    def actor(self) -> Any:
+    def updates(self) -> Leaf:
+        """The number of calls of `update` so far."""
+        return self._updates
+
+    @property
+    def actor(self) -> Tree:
         """The network that acts, as trained so far."""
         return self._learner.model[0]
 
     @property
-    def critic(self) -> Any:
+    def critic(self) -> Tree:
         """The network behind `value`, whose outputs may be in other units."""
-        return self._learner.model[1]
+        return self._networks[1]
+
+    @property
+    def _networks(self) -> Tree:
+        return self._joined(self._learner.model)
+
+    def _joined(self, networks: Tree) -> Tree:
+        """The actor, and the critic with the parts that it shares with the actor."""
+        return networks[0], with_parts(networks[1], self._shared, networks[0])
 
     def value(self, obs: Obs) -> Scalar:
         """The expected return from one observation, in the units of the rewards."""
@@ -151,7 +184,7 @@ class PPO(AbstractOnPolicyAgent, AbstractDescending):
         self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
     ) -> tuple[Action, Memory, Extras]:
         if not explore:
-            return self.actor(obs), None, None
+            return call(self.actor, obs), None, None
         action, draw, log_prob = self.actor.propose(obs, key=key)
         return action, None, {"draw": draw, "log_prob": log_prob}
 
@@ -164,44 +197,48 @@ class PPO(AbstractOnPolicyAgent, AbstractDescending):
                 "leaving `explore` on."
             )
         returns = returns_of_envs(transitions, self.value, self.gamma, self.lambda_).ravel()
-        obs, extras = flatten_steps((transitions.obs, transitions.extras))
-        advantages = returns - jax.vmap(self.value)(obs)
+        steps = flatten_steps(transitions)
+        advantages = returns - jax.vmap(self.value)(steps.obs)
         if self.normalize_advantages:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         scale = self._scale.add(returns) if self.normalize_values else self._scale
         learner, info = over_minibatches(
-            lambda learner, minibatch: self._descend(learner, self._loss, minibatch),
+            lambda learner, *args: self._descend(learner, self._loss, *args),
             self._learner,
-            (obs, extras, advantages, scale.standardize(returns)),
-            num_epochs=self.num_epochs,
-            num_minibatches=self.num_minibatches,
-            key=key,
+            (steps, advantages, scale.standardize(returns)),
+            self.num_epochs,
+            self.num_minibatches,
+            key,
         )
         updates = optax.safe_increment(self.updates)
-        return replace(self, _learner=learner, _scale=scale, updates=updates), info
+        return replace(self, _learner=learner, _scale=scale, _updates=updates), info
 
-    def _loss(self, networks: tuple[Any, Any], minibatch: Any) -> tuple[Scalar, PPOInfo]:
-        terms = jax.vmap(functools.partial(self._terms, *networks))(*minibatch)
+    def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
+        networks = self._joined(networks)
+        terms = map_batch(functools.partial(self._terms, networks), *minibatch, key=key)
         info = jax.tree.map(jnp.mean, terms)
         bonus = value_at(self.entropy_weight, self.updates) * info.entropy
-        return info.policy_loss + self.value_weight * info.value_loss - bonus, info
+        loss = info.policy_loss + self.value_weight * info.value_loss - bonus
+        return self._with_aux_loss(loss, info, networks, minibatch[0], key)
 
     def _terms(
-        self, actor: Any, critic: Any, obs: Obs, extras: Extras, advantage: Scalar, target: Scalar
+        self, networks: Tree, step: Transition, advantage: Scalar, target: Scalar, key: Key
     ) -> PPOInfo:
-        log_prob, entropy = actor.assess(obs, extras["draw"])
+        (actor, critic), obs, extras = networks, step.obs, step.extras
+        # With one key for both, a shared encoder makes one forward pass.
+        log_prob, entropy = call(actor, obs, extras["draw"], key=key, method="assess")
         log_ratio, clip = log_prob - extras["log_prob"], value_at(self.clip, self.updates)
         ratio = jnp.exp(jnp.minimum(log_ratio, 20))  # An infinite ratio has a gradient of NaN.
         clipped = jnp.clip(ratio, 1 - clip, 1 + clip)
         return PPOInfo(
             policy_loss=-jnp.minimum(ratio * advantage, clipped * advantage),
-            value_loss=(raw_value(critic, obs) - target) ** 2 / 2,
+            value_loss=(raw_value(critic, obs, key) - target) ** 2 / 2,
             entropy=entropy,
             kl=ratio - 1 - log_ratio,
             clipped=(ratio != clipped).astype(ratio.dtype),
         )
 
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs = zeros(observation_space)
         if isinstance(self.actor, CategoricalActor):
             actions = num_actions(action_space, "A CategoricalActor")

@@ -1,17 +1,16 @@
 """Q-learning without replay or a target network."""
 
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient, as_count
+from ..core._calls import extra_key, map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._learner import Learner, Optimizer
 from ..core._policy import check_single
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._spaces import unmask
@@ -22,22 +21,27 @@ from ..core._types import (
     Count,
     Extras,
     Key,
+    Leaf,
     Memory,
     Number,
     Obs,
     Scalar,
     Space,
+    Tree,
 )
 from ..losses._lambda_returns import returns_of_envs
 from ..losses._td import double_q_value, greedy, take_action
+from ..networks._network import inputs
+from ..networks._roles import ValueFunction
 from ._base import AbstractOnPolicyAgent
-from ._descent import AbstractDescending, bare_learner, over_minibatches
 from ._exploration import epsilon_greedy
-from ._q_learning import check_q_values, inputs, network_outputs
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
+from ._minibatches import over_minibatches
+from ._q_learning import check_q_values, network_outputs, shares_noise
 
 
 @final
-class PQNInfo(eqx.Module):
+class PQNInfo(UpdateMetrics):
     """The report on one update: the mean `loss`, and the mean value of the actions taken."""
 
     loss: Float[Array, "*members"]
@@ -45,7 +49,7 @@ class PQNInfo(eqx.Module):
 
 
 @final
-class PQN(AbstractOnPolicyAgent, AbstractDescending):
+class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
     """Parallelised Q-learning (Gallici et al., 2025): epsilon-greedy, with Q(lambda) targets.
 
     It minimises `(Q(s, a) - G)**2 / 2`, where `G` is the lambda-return under `V = max Q`, fixed at
@@ -54,17 +58,16 @@ class PQN(AbstractOnPolicyAgent, AbstractDescending):
 
     Args:
         q_network: `QNetwork(..., layer_norm=True)`, or any module for which `q_network(obs)` is
-            `[actions]`. It is given no key, so noise and dropout stay off.
+            `[actions]`. If it takes a `key`, it is given one in exploring and in gradient steps.
         epsilon: The chance of a random action, as a number or a schedule. By default it falls from
             1 to 0.05 over 100 updates.
 
     The other arguments are those of `PPO`.
     """
 
-    _learner: Learner
-    updates: Integer[Array, "*members"]
-    learning_rate: Schedule
-    max_grad_norm: Coefficient | None
+    __saved_names__ = saved_apart()
+
+    _updates: Integer[Array, "*members"]
     gamma: Coefficient
     lambda_: Coefficient
     epsilon: Schedule
@@ -73,7 +76,7 @@ class PQN(AbstractOnPolicyAgent, AbstractDescending):
 
     def __init__(
         self,
-        q_network: Callable[..., Any],
+        q_network: ValueFunction,
         *,
         learning_rate: Schedule = 3e-4,
         gamma: Number = 0.99,
@@ -83,11 +86,10 @@ class PQN(AbstractOnPolicyAgent, AbstractDescending):
         num_minibatches: Count = 4,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 10.0,
+        aux_loss: AuxLoss | None = None,
     ):
-        self._learner = bare_learner(q_network, optimizer, learning_rate)
-        self.updates = jnp.zeros((), jnp.int32)
-        self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
+        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._updates = jnp.zeros((), jnp.int32)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
         epsilon = LinearSchedule(1.0, 0.05, 100) if epsilon is None else epsilon
@@ -96,19 +98,26 @@ class PQN(AbstractOnPolicyAgent, AbstractDescending):
         self.num_minibatches = as_count(num_minibatches, "num_minibatches")
 
     @property
-    def q_network(self) -> Any:
+    def updates(self) -> Leaf:
+        """The number of calls of `update` so far."""
+        return self._updates
+
+    @property
+    def q_network(self) -> Tree:
         """The network that learns."""
         return self._learner.model
 
     def q_values(self, obs: Obs) -> Float[Array, " actions"]:
         """The expected return of each action, legal or not, in one observation."""
         check_single(self, "q_values")
-        return _q_values(self.q_network, obs)
+        return _q_values(self.q_network, obs, None)
 
     def step(
         self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
     ) -> tuple[Action, Memory, Extras]:
-        values, legal = self.q_values(obs), unmask(obs)[1]
+        check_single(self, "step")
+        values = _q_values(self.q_network, obs, extra_key(key) if explore else None)
+        legal = unmask(obs)[1]
         if not explore:
             return greedy(values, legal), None, None
         epsilon = value_at(self.epsilon, self.updates)
@@ -122,25 +131,28 @@ class PQN(AbstractOnPolicyAgent, AbstractDescending):
         """Several epochs over steps `[steps, envs]`."""
         check_single(self, "update")
         returns = returns_of_envs(transitions, self._value, self.gamma, self.lambda_)
-        learner, info = over_minibatches(
-            lambda learner, minibatch: self._descend(learner, _loss, *minibatch),
-            self._learner,
-            flatten_steps((transitions.obs, transitions.action, returns)),
-            num_epochs=self.num_epochs,
-            num_minibatches=self.num_minibatches,
-            key=key,
+        samples, sizes = (
+            flatten_steps((transitions, returns)),
+            (self.num_epochs, self.num_minibatches),
         )
-        return replace(self, _learner=learner, updates=optax.safe_increment(self.updates)), info
+        learner, info = over_minibatches(self._train_on, self._learner, samples, *sizes, key)
+        return replace(self, _learner=learner, _updates=optax.safe_increment(self.updates)), info
 
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+    def _train_on(self, learner: Learner, minibatch: Tree, key: Key) -> tuple[Learner, PQNInfo]:
+        return self._descend(learner, self._loss, minibatch, key)
+
+    def _loss(self, network: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:
+        def value(step: Transition, key: Key) -> Scalar:
+            return take_action(_q_values(network, step.obs, key), step.action)
+
+        steps, targets = minibatch
+        values = map_batch(value, steps, key=key, shared_key=shares_noise(network))
+        loss = jnp.mean((values - targets) ** 2 / 2)
+        return self._with_aux_loss(loss, PQNInfo(loss, values.mean()), network, steps, key)
+
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_q_values(self, observation_space, action_space)
 
 
-def _q_values(network: Any, obs: Obs) -> Float[Array, " actions"]:
-    return network_outputs(network, inputs(obs), None, ("actions",))
-
-
-def _loss(network: Any, obs: Obs, actions: Array, targets: Array) -> tuple[Scalar, PQNInfo]:
-    values = jax.vmap(lambda obs, a: take_action(_q_values(network, obs), a))(obs, actions)
-    loss = jnp.mean((values - targets) ** 2 / 2)
-    return loss, PQNInfo(loss, values.mean())
+def _q_values(network: Tree, obs: Obs, key: Key | None) -> Float[Array, " actions"]:
+    return network_outputs(network, inputs(obs), key, ("actions",))

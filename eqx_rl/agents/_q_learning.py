@@ -1,33 +1,51 @@
-"""What all agents do alike that learn action values from replay."""
+"""The base of the agents that learn action values from replay."""
 
 import abc
 import functools
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._data import Batch, Transition, windows_of
-from ..core._learner import Learner
+from ..core._arguments import as_coefficient, as_n_steps, as_period
+from ..core._calls import call, map_batch
+from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._policy import check_single
 from ..core._random import split
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._spaces import check_mask, num_actions, unmask, zeros
+from ..core._structure import holds
 from ..core._target import Target
 from ..core._tree import replace
-from ..core._types import Action, Coefficient, Extras, Key, Leaf, Memory, Obs, Scalar, Self, Space
+from ..core._types import (
+    Action,
+    Coefficient,
+    Counts,
+    Extras,
+    Key,
+    Leaf,
+    Memory,
+    Number,
+    Obs,
+    Scalar,
+    Self,
+    Space,
+    Tree,
+)
 from ..losses._n_step import NStep, n_steps_of
 from ..losses._td import greedy, take_action
 from ..networks._dropout import Dropout
 from ..networks._linear import NoisyLinear
+from ..networks._network import inputs
 from ._base import AbstractReplayAgent
 from ._exploration import epsilon_greedy
+from ._learning import AbstractLearningAgent, UpdateMetrics
 
 
 @final
-class QInfo(eqx.Module):
+class QInfo(UpdateMetrics):
     """The report on one update.
 
     Attributes:
@@ -41,23 +59,37 @@ class QInfo(eqx.Module):
     q_value: Float[Array, "*members"]
 
 
-class AbstractQAgent(AbstractReplayAgent):
+class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     """Epsilon-greedy acting, and n-step updates against a target network.
 
     A subclass says what its network outputs for each action (a value, a distribution, a value for
     each head), and what the loss of one such output is.
     """
 
-    _learner: eqx.AbstractVar[Learner]
-    _target: eqx.AbstractVar[Target]
-    gamma: eqx.AbstractVar[Coefficient]
-    epsilon: eqx.AbstractVar[Schedule]
-    n_steps: eqx.AbstractVar[tuple[int, ...]]
-    double: eqx.AbstractVar[bool]
+    _target: Target
+    gamma: Coefficient
+    epsilon: Schedule
+    n_steps: tuple[int, ...] = eqx.field(static=True)
+    double: bool = eqx.field(static=True)
+
+    def _set_q_learning(
+        self,
+        gamma: Number,
+        n_steps: Counts,
+        epsilon: Schedule | None,
+        double: bool,
+        tau: Number,
+        period: Number,
+    ) -> None:
+        self._target = Target(self.q_network, tau=tau, period=as_period(period, "target_period"))
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        epsilon = LinearSchedule(1.0, 0.05, 2_500) if epsilon is None else epsilon
+        self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
+        self.n_steps, self.double = as_n_steps(n_steps), double
 
     @abc.abstractmethod
-    def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
-        """What `network` says of each action. A key turns its noise on, if it has any."""
+    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
+        """The output of `network` for each action. A key turns its noise on, if it has any."""
 
     @abc.abstractmethod
     def _value(self, output: Array) -> Scalar:
@@ -67,27 +99,19 @@ class AbstractQAgent(AbstractReplayAgent):
     def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
         """The loss of one action's output, given the target's output some steps `ahead`."""
 
-    def _next_output(self, chooser: Array, target: Array, legal: Any) -> Array:
+    def _next_output(self, chooser: Array, target: Array, legal: Tree) -> Array:
         """The target's output for the action that is best by `chooser`'s outputs."""
         return take_action(target, greedy(jax.vmap(self._value)(chooser), legal))
 
     @property
-    def q_network(self) -> Any:
+    def q_network(self) -> Tree:
         """The network that learns."""
         return self._learner.model
 
     @property
-    def target_network(self) -> Any:
+    def target_network(self) -> Tree:
         """The copy of `q_network` that targets come from."""
         return self._target.model
-
-    @property
-    def learning_rate(self) -> Leaf:
-        return self._learner.learning_rate
-
-    @property
-    def max_grad_norm(self) -> Leaf:
-        return self._learner.max_grad_norm
 
     @property
     def tau(self) -> Leaf:
@@ -96,15 +120,6 @@ class AbstractQAgent(AbstractReplayAgent):
     @property
     def target_period(self) -> Leaf:
         return self._target.period
-
-    @property
-    def updates(self) -> Leaf:
-        """The number of updates made."""
-        return self._learner.updates
-
-    @property
-    def population_shape(self) -> tuple[int, ...]:
-        return self.updates.shape
 
     @property
     def window(self) -> int:
@@ -132,18 +147,19 @@ class AbstractQAgent(AbstractReplayAgent):
         check_single(self, "update")
         windows, mask = windows_of(batch, self.window)
 
-        def loss(network: Any) -> tuple[Scalar, QInfo]:
+        def loss(network: Tree) -> tuple[Scalar, QInfo]:
             sample_loss = functools.partial(self._sample_loss, network)
-            keys, axis = keys_for_each(network, key, len(mask))
-            losses, values = jax.vmap(sample_loss, (0, 0, axis))(windows, mask, keys)
+            shared = shares_noise(network)
+            losses, values = map_batch(sample_loss, windows, mask, key=key, shared_key=shared)
             total = jnp.mean(batch.weights * losses)
-            return total, QInfo(losses, total, values.mean())
+            info = QInfo(losses, total, values.mean())
+            return self._with_aux_loss(total, info, network, first_steps(windows), key)
 
-        learner, info = self._learner.step(loss)
+        learner, info = self._descend(self._learner, loss)
         return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
 
     def _sample_loss(
-        self, network: Any, window: Transition, mask: Array, key: Key
+        self, network: Tree, window: Transition, mask: Array, key: Key
     ) -> tuple[Scalar, Scalar]:
         """The summed n-step losses of one window, and the value of its first action."""
         key, chooser_key, target_key = split(key, 3)
@@ -159,11 +175,11 @@ class AbstractQAgent(AbstractReplayAgent):
             )
         return loss, self._value(output)
 
-    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_q_values(self, observation_space, action_space)
 
 
-def check_q_values(agent: Any, observation_space: Space, action_space: Space) -> None:
+def check_q_values(agent: Tree, observation_space: Space, action_space: Space) -> None:
     actions, obs = num_actions(action_space, type(agent).__name__), zeros(observation_space)
     values = jax.eval_shape(lambda: agent.q_values(obs))
     if len(values) != actions:
@@ -174,38 +190,17 @@ def check_q_values(agent: Any, observation_space: Space, action_space: Space) ->
     check_mask(obs, actions)
 
 
-def inputs(obs: Obs) -> Obs:
-    """What a network is given of an observation."""
-    return jax.tree.map(jnp.asarray, unmask(obs)[0])
+def shares_noise(network: Tree) -> bool:
+    """Whether a batch shares one key: noisy layers alone share one draw, as in their paper."""
+    return holds(network, NoisyLinear) and not holds(network, Dropout | eqx.nn.Dropout)
 
 
-def _holds(network: Any, kind: Any) -> bool:
-    parts = jax.tree.leaves(network, is_leaf=lambda part: isinstance(part, kind))
-    return any(isinstance(part, kind) for part in parts)
-
-
-def keys_for_each(network: Any, key: Key | None, count: int) -> tuple[Any, int | None]:
-    """The keys for `count` mapped calls of `network`, and their axis for `vmap`.
-
-    Dropout draws a mask for each call. Noisy layers alone share one draw, as in their paper.
-    """
-    return (split(key, count), 0) if key is not None and _holds(network, Dropout) else (key, None)
-
-
-def network_outputs(network: Any, obs: Obs, key: Key | None, axes: tuple[str, ...]) -> Array:
-    """`network(obs)`, checked to have `axes`. Only a network with random layers is given `key`."""
-    is_random = _holds(network, NoisyLinear | Dropout)
-    outputs = network(obs, key=key) if is_random else network(obs)
+def network_outputs(network: Tree, obs: Obs, key: Key | None, axes: tuple[str, ...]) -> Array:
+    """`network(obs)`, checked to have `axes`."""
+    outputs = call(network, obs, key=key)
     if jnp.ndim(outputs) != len(axes):
         raise ValueError(
             f"`q_network(obs)` must give an array [{', '.join(axes)}], got shape "
             f"{jnp.shape(outputs)}. `num_atoms` gives an `rl.QNetwork` an axis of atoms."
         )
     return outputs
-
-
-def as_epsilon(epsilon: Schedule | None) -> Schedule:
-    default = epsilon is None
-    return as_schedule(
-        LinearSchedule(1.0, 0.05, 2_500) if default else epsilon, "epsilon", high=1.0
-    )

@@ -1,21 +1,20 @@
 """Q-learning of quantiles of returns."""
 
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
-import equinox as eqx
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_n_steps, as_period
-from ..core._learner import Learner, Optimizer
+from ..core._arguments import as_coefficient
+from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._target import Target
-from ..core._types import Coefficient, Extras, Key, Number, Obs, Scalar
+from ..core._types import Coefficient, Counts, Extras, Key, Number, Obs, Scalar, Tree
 from ..losses._distributional import quantile_loss
 from ..losses._n_step import NStep
 from ..losses._td import td_target
-from ._q_learning import AbstractQAgent, as_epsilon, network_outputs
+from ..networks._roles import ValueFunction
+from ._learning import AuxLoss
+from ._q_learning import AbstractQAgent, network_outputs
 
 
 @final
@@ -26,28 +25,22 @@ class QuantileDQN(AbstractQAgent):
     is `quantile_loss`.
 
     Args:
-        q_network: Any module for which `q_network(obs)` is `[actions, quantiles]`, such as
+        q_network: Tree module for which `q_network(obs)` is `[actions, quantiles]`, such as
             `QNetwork(..., num_atoms=32)`.
         huber_delta: Errors below it are smoothed; 0 gives plain quantile regression.
 
     The other arguments are those of `DQN`.
     """
 
-    _learner: Learner
-    _target: Target
-    gamma: Coefficient
-    epsilon: Schedule
     huber_delta: Coefficient
-    n_steps: tuple[int, ...] = eqx.field(static=True)
-    double: bool = eqx.field(static=True)
 
     def __init__(
         self,
-        q_network: Callable[..., Any],
+        q_network: ValueFunction,
         *,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Any = 1,
+        n_steps: Counts = 1,
         epsilon: Schedule | None = None,
         double: bool = True,
         huber_delta: Number = 1.0,
@@ -55,18 +48,13 @@ class QuantileDQN(AbstractQAgent):
         target_period: Number = 50,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        aux_loss: AuxLoss | None = None,
     ):
-        self._learner = Learner(
-            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
-        )
-        self._target = Target(q_network, tau=tau, period=as_period(target_period, "target_period"))
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.epsilon = as_epsilon(epsilon)
-        self.n_steps = as_n_steps(n_steps)
-        self.double = double
+        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
         self.huber_delta = as_coefficient(huber_delta, "huber_delta", high=1e30)
 
-    def _outputs(self, network: Any, obs: Obs, key: Key | None) -> Float[Array, "actions atoms"]:
+    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions atoms"]:
         return network_outputs(network, obs, key, ("actions", "atoms"))
 
     def _value(self, output: Array) -> Scalar:

@@ -1,27 +1,43 @@
 """Soft actor-critic."""
 
 import math
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from jaxtyping import Array, Integer
+from jaxtyping import Array
 
-from ..core._arguments import as_coefficient, as_count, as_n_steps, as_period
+from ..core._arguments import as_coefficient, as_count
+from ..core._calls import call
 from ..core._data import Batch
-from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._learner import Learner, Optimizer
 from ..core._random import fused, split
-from ..core._schedules import Schedule, as_schedule
-from ..core._target import Target
+from ..core._schedules import Schedule
 from ..core._tree import replace
-from ..core._types import Action, Coefficient, Count, Extras, Key, Memory, Number, Obs, Scalar
+from ..core._types import (
+    Action,
+    Coefficient,
+    Count,
+    Counts,
+    Extras,
+    Key,
+    Memory,
+    Number,
+    Obs,
+    Scalar,
+    Tree,
+)
 from ..networks._actors import GaussianActor
+from ..networks._network import shared_parts
+from ..networks._roles import (
+    Critics,
+    ReparameterizedActor,
+)
 from ._actor_critic import AbstractActorCritic, ActorInfo
 from ._base import check_method
-from ._descent import bare_learner
+from ._learning import AuxLoss
 
 
 @final
@@ -49,31 +65,31 @@ class SAC(AbstractActorCritic):
         pessimistic_actor: Whether the actor climbs the critics' minimum, or else their mean.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        aux_loss: `aux_loss((actor, critics), transitions, key)` is added to the loss of each.
+        share_encoder: As for `PPO`, except that only the critics' loss trains the shared encoder
+            (Yarats et al., 2021).
+
+    Example:
+        ```python
+        spaces = rl.Box(-1, 1, (3,)), rl.Box(-2, 2, (1,))
+        agent = rl.SAC(rl.GaussianActor(*spaces, key=key), rl.CriticEnsemble(*spaces, key=key))
+        ```
     """
 
-    _actor: Learner
-    _critics: Learner
     _temperature: Learner | None
-    _target: Target
-    _since_actor: Integer[Array, "*members"]
-    learning_rate: Schedule
-    max_grad_norm: Coefficient | None
-    gamma: Coefficient
-    actor_period: Integer[Array, "*members"]
     temperature: Coefficient
     target_entropy: Coefficient
-    n_steps: tuple[int, ...] = eqx.field(static=True)
     num_target_critics: int | None = eqx.field(static=True)
     pessimistic_actor: bool = eqx.field(static=True)
 
     def __init__(
         self,
-        actor: Any,
-        critics: Any,
+        actor: ReparameterizedActor,
+        critics: Critics,
         *,
         learning_rate: Schedule = 3e-4,
         gamma: Number = 0.99,
-        n_steps: Any = 1,
+        n_steps: Counts = 1,
         actor_period: Number = 1,
         tau: Number = 0.005,
         temperature: Number = 1.0,
@@ -83,29 +99,25 @@ class SAC(AbstractActorCritic):
         pessimistic_actor: bool = True,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        aux_loss: AuxLoss | None = None,
+        share_encoder: bool | None = None,
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self._actor = bare_learner(actor, optimizer, learning_rate)
-        self._critics = bare_learner(critics, optimizer, learning_rate)
+        self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
+        shared = shared_parts(critics, actor, share_encoder)
+        self._set_actor_critic(actor, shared, gamma, n_steps, actor_period, tau)
         # Adam whatever `optimizer` is: a weight decay would pull the temperature towards 1.
-        temperature_learner = bare_learner(jnp.zeros(()), optax.adam, learning_rate)
+        temperature_learner = self._learner._follower(jnp.zeros(()), optax.adam)
         self._temperature = temperature_learner if learn_temperature else None
-        self._target = Target(critics, tau=tau)
-        self._since_actor = jnp.zeros((), jnp.int32)
-        self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.actor_period = as_period(actor_period, "actor_period")
         self.temperature = as_coefficient(temperature, "temperature", 1e-30 * learn_temperature)
         self.target_entropy = _as_target_entropy(target_entropy, actor, learn_temperature)
-        self.n_steps = as_n_steps(n_steps)
         self.num_target_critics = _as_subset_size(num_target_critics, critics)
         self.pessimistic_actor = pessimistic_actor
 
     def step(
         self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
     ) -> tuple[Action, Memory, Extras]:
-        return self.actor.sample(obs, key=key)[0] if explore else self.actor(obs), None, None
+        return self.actor.sample(obs, key=key)[0] if explore else call(self.actor, obs), None, None
 
     def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
         action_key, dropout_key = split(key)
@@ -114,26 +126,20 @@ class SAC(AbstractActorCritic):
         if self.num_target_critics is not None:
             order = jnp.argsort(jr.uniform(fused(batch_key), (self.critics.num_critics,)))
             subset["only"] = order[: self.num_target_critics]
-        values = self.target_critics(obs, action, key=dropout_key, **subset)
+        values = call(self.target_critics, obs, action, key=dropout_key, **subset)
         return values.min() - self.temperature * log_prob
 
     def update_actor(self, batch: Batch, *, key: Key) -> tuple["SAC", ActorInfo]:
         """One gradient step of the actor. The report has its `loss` and `entropy`."""
-        observations, keys = self._first_obs(batch, key)
 
-        def loss(actor: Any) -> tuple[Scalar, ActorInfo]:
-            def sample_loss(obs: Obs, key: Key) -> tuple[Scalar, Scalar]:
-                action_key, dropout_key = split(key)
-                action, log_prob = actor.sample(obs, key=action_key)
-                values = self.critics(obs, action, key=dropout_key)
-                value = values.min() if self.pessimistic_actor else values.mean()
-                return self.temperature * log_prob - value, log_prob
+        def sample_loss(actor: Tree, obs: Obs, key: Key) -> ActorInfo:
+            action_key, dropout_key = split(key)
+            action, log_prob = actor.sample(obs, key=action_key)
+            values = call(self.critics, obs, action, key=dropout_key)
+            value = values.min() if self.pessimistic_actor else values.mean()
+            return ActorInfo(self.temperature * log_prob - value, -log_prob)
 
-            losses, log_probs = jax.vmap(sample_loss)(observations, keys)
-            return losses.mean(), ActorInfo(losses.mean(), -log_probs.mean())
-
-        actor, info = self._descend(self._actor, loss)
-        return replace(self, _actor=actor), info
+        return self._step_actor(sample_loss, batch, key)
 
     def update_temperature(self, entropy: Number) -> "SAC":
         """One step of `log(temperature)` on `temperature * (entropy - target_entropy)`.
@@ -159,7 +165,7 @@ class SAC(AbstractActorCritic):
         return agent.update_temperature(info.entropy)
 
 
-def _as_target_entropy(value: Number | None, actor: Any, needed: bool) -> Scalar:
+def _as_target_entropy(value: Number | None, actor: Tree, needed: bool) -> Scalar:
     if value is None and isinstance(actor, GaussianActor):
         value = -actor._bounds.size
     if value is None and needed:
@@ -170,7 +176,7 @@ def _as_target_entropy(value: Number | None, actor: Any, needed: bool) -> Scalar
     return as_coefficient(0 if value is None else value, "target_entropy", low=-math.inf)
 
 
-def _as_subset_size(value: Count | None, critics: Any) -> int | None:
+def _as_subset_size(value: Count | None, critics: Tree) -> int | None:
     if value is None:
         return None
     size = as_count(value, "num_target_critics")

@@ -1,31 +1,34 @@
 """Short-horizon actor-critic."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_count
+from ..core._calls import map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._learner import Learner, Optimizer
 from ..core._moments import Moments
 from ..core._policy import check_single
-from ..core._schedules import Schedule, as_schedule
+from ..core._schedules import Schedule
 from ..core._target import Target
 from ..core._tree import replace, select
-from ..core._types import Coefficient, Count, Key, Leaf, Number, Obs, Scalar
+from ..core._types import Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import returns_of_envs
+from ..networks._network import shared_parts, with_parts
+from ..networks._roles import ReparameterizedActor, ValueFunction
 from ._base import Collect, check_method
-from ._descent import bare_learner, over_minibatches
+from ._learning import AuxLoss, UpdateMetrics
+from ._minibatches import over_minibatches
 from ._pathwise import AbstractPathwiseActor
 from ._state_values import raw_value, value_of
 
 
 @final
-class SHACInfo(eqx.Module):
+class SHACInfo(UpdateMetrics):
     """The report on one update: `grad_norm` and `skipped` as for APG, and the critic's loss."""
 
     grad_norm: Float[Array, "*members"]
@@ -47,27 +50,24 @@ class SHAC(AbstractPathwiseActor):
         tau: How far the target critic moves towards the critic after each update.
         num_epochs: The critic's passes over the steps of one update.
         num_minibatches: Its gradient steps in each pass. It must divide the number of steps.
+        share_encoder: As for `PPO`, except that only the actor's loss trains what is shared.
 
-    The other arguments are those of `APG`, and serve both networks.
+    The other arguments are those of `APG`, and serve both networks. `aux_loss` is given
+    `(actor, critic)`, and is added to the loss of each.
     """
 
-    _actor: Learner
     _critic: Learner
     _target: Target
     _scale: Moments
-    updates: Integer[Array, "*members"]
-    skipped: Integer[Array, "*members"]
-    learning_rate: Schedule
-    max_grad_norm: Coefficient | None
-    gamma: Coefficient
     lambda_: Coefficient
     num_epochs: int = eqx.field(static=True)
     num_minibatches: int = eqx.field(static=True)
+    _shared: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(
         self,
-        actor: Any,
-        critic: Any,
+        actor: ReparameterizedActor,
+        critic: ValueFunction,
         *,
         learning_rate: Schedule = 2e-3,
         gamma: Number = 0.99,
@@ -77,23 +77,32 @@ class SHAC(AbstractPathwiseActor):
         num_minibatches: Count = 4,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 1.0,
+        aux_loss: AuxLoss | None = None,
+        share_encoder: bool | None = None,
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self._actor = bare_learner(actor, optimizer, learning_rate)
-        self._critic = bare_learner(critic, optimizer, learning_rate)
+        self._set_learner(actor, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._shared = shared_parts(actor, critic, share_encoder)
+        critic = with_parts(critic, self._shared, None)
+        self._critic = self._learner._follower(critic)
         self._target, self._scale = Target(critic, tau=tau), Moments(())
-        self.updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
+        self._updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
         self.num_epochs = as_count(num_epochs, "num_epochs")
         self.num_minibatches = as_count(num_minibatches, "num_minibatches")
 
     @property
-    def critic(self) -> Any:
+    def critic(self) -> Tree:
         """The network behind `value`, whose outputs may be in other units."""
-        return self._critic.model
+        return self._joined(self._critic.model)
+
+    @property
+    def _networks(self) -> Tree:
+        return self.actor, self.critic
+
+    def _joined(self, critic: Tree) -> Tree:
+        return with_parts(critic, self._shared, self.actor)
 
     @property
     def tau(self) -> Leaf:
@@ -105,30 +114,31 @@ class SHAC(AbstractPathwiseActor):
         return value_of(self.critic, self._scale, obs)
 
     def _terminal_value(self, obs: Obs) -> Scalar:
-        return value_of(self._target.model, self._scale, obs)
+        return value_of(self._joined(self._target.model), self._scale, obs)
 
-    def update(self, collect: Collect, *, key: Key) -> tuple["SHAC", SHACInfo, Any]:
-        agent, info, transitions, rest = self._update_actor(collect)
+    def update(self, collect: Collect, *, key: Key) -> tuple["SHAC", SHACInfo, Tree]:
+        agent, info, transitions, rest = self._update_actor(collect, key)
         critic, scale, loss = self._update_critic(transitions, key)
         agent = replace(
             agent, _critic=critic, _scale=scale, _target=self._target.track(critic.model)
         )
-        return agent, SHACInfo(info.grad_norm, info.skipped, loss), rest
+        return agent, SHACInfo(info.grad_norm, info.skipped, loss, aux_loss=info.aux_loss), rest
 
     def _update_critic(self, transitions: Transition, key: Key) -> tuple[Learner, Moments, Scalar]:
         returns = returns_of_envs(transitions, self._terminal_value, self.gamma, self.lambda_)
         scale = select(jnp.isfinite(returns).all(), self._scale.add(returns.ravel()), self._scale)
         critic, loss = over_minibatches(
-            lambda critic, minibatch: self._descend_if_finite(critic, _loss, *minibatch)[:2],
+            lambda critic, *args: self._descend_if_finite(critic, self._critic_loss, *args)[:2],
             self._critic,
-            flatten_steps((transitions.obs, scale.standardize(returns))),
-            num_epochs=self.num_epochs,
-            num_minibatches=self.num_minibatches,
-            key=key,
+            flatten_steps((transitions, scale.standardize(returns))),
+            self.num_epochs,
+            self.num_minibatches,
+            key,
         )
         return critic, scale, loss
 
-
-def _loss(critic: Any, obs: Obs, targets: Array) -> tuple[Scalar, Scalar]:
-    loss = jnp.mean((jax.vmap(lambda obs: raw_value(critic, obs))(obs) - targets) ** 2 / 2)
-    return loss, loss
+    def _critic_loss(self, critic: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Scalar]:
+        (steps, targets), critic = minibatch, self._joined(critic)
+        values = map_batch(lambda obs, key: raw_value(critic, obs, key), steps.obs, key=key)
+        loss = jnp.mean((values - targets) ** 2 / 2)
+        return self._with_aux_loss(loss, UpdateMetrics(), (self.actor, critic), steps, key)[0], loss

@@ -1,15 +1,14 @@
-"""What agents with a critic of observations do alike."""
-
-from typing import Any
+"""Calling a critic of observations."""
 
 import jax.numpy as jnp
 
+from ..core._calls import call
 from ..core._moments import Moments
-from ..core._types import Obs, Scalar
+from ..core._types import Key, Obs, Scalar, Tree
 
 
-def raw_value(critic: Any, obs: Obs) -> Scalar:
-    value = critic(obs)
+def raw_value(critic: Tree, obs: Obs, key: Key | None = None) -> Scalar:
+    value = call(critic, obs, key=key)
     if jnp.shape(value) != ():
         raise ValueError(
             f"`critic(obs)` must give a scalar, as `rl.ValueNetwork` does, got shape {value.shape}."
@@ -17,6 +16,6 @@ def raw_value(critic: Any, obs: Obs) -> Scalar:
     return value
 
 
-def value_of(critic: Any, scale: Moments, obs: Obs) -> Scalar:
+def value_of(critic: Tree, scale: Moments, obs: Obs) -> Scalar:
     """The value of `obs`, by a critic that learns returns standardised with `scale`."""
     return scale.restore(raw_value(critic, obs))

@@ -1,36 +1,39 @@
 """Twin delayed deep deterministic policy gradients."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from jaxtyping import Array, Integer
 
-from ..core._arguments import as_coefficient, as_n_steps, as_period
+from ..core._arguments import as_coefficient
+from ..core._calls import call, extra_key
 from ..core._data import Batch
-from ..core._learner import Learner, Optimizer, as_max_grad_norm
+from ..core._learner import Optimizer
 from ..core._precision import Remainders, zero_remainders
 from ..core._random import fused, split
 from ..core._schedules import Schedule, as_schedule, value_at
-from ..core._target import Target, polyak
+from ..core._target import polyak
 from ..core._tree import copy, replace
 from ..core._types import (
     SINCE_VERSION_2,
     Action,
     Coefficient,
+    Counts,
     Extras,
     Key,
     Memory,
     Number,
     Obs,
     Scalar,
+    Tree,
 )
+from ..networks._network import shared_parts, with_parts
+from ..networks._roles import Critics, PerturbableActor
 from ._actor_critic import AbstractActorCritic, ActorInfo
 from ._base import check_method
-from ._descent import bare_learner
+from ._learning import AuxLoss
 
 
 @final
@@ -51,29 +54,20 @@ class TD3(AbstractActorCritic):
     The other arguments are those of `SAC`.
     """
 
-    _actor: Learner
-    _critics: Learner
-    _target: Target
-    _since_actor: Integer[Array, "*members"]
-    target_actor: Any
+    _target_actor: Tree
     _target_remainders: Remainders = eqx.field(metadata=SINCE_VERSION_2)
-    learning_rate: Schedule
-    max_grad_norm: Coefficient | None
-    gamma: Coefficient
-    actor_period: Integer[Array, "*members"]
     exploration_noise: Schedule
     target_noise: Coefficient
     noise_clip: Coefficient
-    n_steps: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(
         self,
-        actor: Any,
-        critics: Any,
+        actor: PerturbableActor,
+        critics: Critics,
         *,
         learning_rate: Schedule = 3e-4,
         gamma: Number = 0.99,
-        n_steps: Any = 1,
+        n_steps: Counts = 1,
         actor_period: Number = 2,
         tau: Number = 0.005,
         exploration_noise: Schedule = 0.1,
@@ -81,26 +75,28 @@ class TD3(AbstractActorCritic):
         noise_clip: Number = 0.5,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        aux_loss: AuxLoss | None = None,
+        share_encoder: bool | None = None,
     ):
         check_method(actor, "perturb", "actor", "rl.DeterministicActor")
-        self._actor = bare_learner(actor, optimizer, learning_rate)
-        self._critics = bare_learner(critics, optimizer, learning_rate)
-        self._target = Target(critics, tau=tau)
-        self._since_actor = jnp.zeros((), jnp.int32)
-        self.target_actor, self._target_remainders = copy(actor), zero_remainders(actor)
-        self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.actor_period = as_period(actor_period, "actor_period")
+        self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
+        shared = shared_parts(critics, actor, share_encoder)
+        self._set_actor_critic(actor, shared, gamma, n_steps, actor_period, tau)
+        self._target_actor = copy(self._actor.model)
+        self._target_remainders = zero_remainders(self._target_actor)
         self.exploration_noise = as_schedule(exploration_noise, "exploration_noise")
         self.target_noise = as_coefficient(target_noise, "target_noise")
         self.noise_clip = as_coefficient(noise_clip, "noise_clip")
-        self.n_steps = as_n_steps(n_steps)
+
+    @property
+    def target_actor(self) -> Tree:
+        """The copy of `actor` that targets come from."""
+        return with_parts(self._target_actor, self._shared, self.target_critics)
 
     def step(
         self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
     ) -> tuple[Action, Memory, Extras]:
-        action = self.actor(obs)
+        action = call(self.actor, obs)
         if explore:
             scale = value_at(self.exploration_noise, self.updates)
             action = self.actor.perturb(action, scale * jr.normal(fused(key), action.shape))
@@ -108,23 +104,23 @@ class TD3(AbstractActorCritic):
 
     def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
         noise_key, dropout_key = split(key)
-        action = self.target_actor(obs)
+        action = call(self.target_actor, obs)
         noise = self.target_noise * jr.normal(fused(noise_key), action.shape)
         action = self.actor.perturb(action, jnp.clip(noise, -self.noise_clip, self.noise_clip))
-        return self.target_critics(obs, action, key=dropout_key).min()
+        return call(self.target_critics, obs, action, key=dropout_key).min()
 
     def update_actor(self, batch: Batch, *, key: Key) -> tuple["TD3", ActorInfo]:
         """One gradient step of the actor and one move of its target. The report has its `loss`."""
-        observations, keys = self._first_obs(batch, key)
 
-        def loss(actor: Any) -> tuple[Scalar, ActorInfo]:
-            values = jax.vmap(lambda obs, key: self.critics(obs, actor(obs), key=key)[0])
-            total = -values(observations, keys).mean()
-            return total, ActorInfo(total)
+        def sample_loss(actor: Tree, obs: Obs, key: Key) -> ActorInfo:
+            action = call(actor, obs, key=extra_key(key, 3))
+            return ActorInfo(-call(self.critics, obs, action, key=key)[0])
 
-        actor, info = self._descend(self._actor, loss)
-        target, rest = polyak(self.target_actor, self._target_remainders, actor.model, self.tau)
-        return replace(self, _actor=actor, target_actor=target, _target_remainders=rest), info
+        agent, info = self._step_actor(sample_loss, batch, key)
+        target, rest = polyak(
+            self._target_actor, self._target_remainders, agent._actor.model, self.tau
+        )
+        return replace(agent, _target_actor=target, _target_remainders=rest), info
 
     def _delayed_update(self, batch: Batch, key: Key) -> "TD3":
         return self.update_actor(batch, key=key)[0]

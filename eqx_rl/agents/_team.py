@@ -1,13 +1,12 @@
 """Independent learners in one shared world."""
 
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..core._data import Transition
+from ..core._data import Batch, Transition
 from ..core._population import member, refuse_list
 from ..core._random import split
 from ..core._structure import describe
@@ -25,12 +24,19 @@ class Team(AbstractAgent):
 
     Args:
         agents: Agents with one leading axis, from `stack` or `eqx.filter_vmap`.
+
+    Example:
+        ```python
+        spaces = env.observation_space, env.action_space
+        make = eqx.filter_vmap(lambda key: rl.PQN(rl.QNetwork(*spaces, key=key)))
+        actions = rl.Team(make(jr.split(key, 3))).act(jnp.zeros((3, 4)), key=key)  # [3]
+        ```
     """
 
     agents: AbstractAgent
     num_agents: int = eqx.field(static=True)
 
-    def __init__(self, agents: Any):
+    def __init__(self, agents: AbstractAgent):
         refuse_list(agents, "Team")
         if not isinstance(agents, AbstractAgent):
             raise TypeError(f"`agents` must be a stack of agents, got {describe(agents)}.")
@@ -46,6 +52,19 @@ class Team(AbstractAgent):
     def population_shape(self) -> tuple[int, ...]:
         return self.agents.population_shape[:-1]
 
+    @property
+    def _team_shape(self) -> tuple[int, ...]:
+        return (self.num_agents,)
+
+    @property
+    def _innermost(self) -> AbstractAgent:
+        return self.agents._innermost
+
+    @property
+    def window(self) -> int:
+        """That of the agents, if they learn from replay."""
+        return getattr(self.agents, "window")  # noqa: B009
+
     def start(self, *, key: Key) -> Memory:
         each = eqx.filter_vmap(lambda agent, key: as_arrays(agent.start(key=key)))
         return each(self.agents, split(key, self.num_agents))
@@ -60,7 +79,7 @@ class Team(AbstractAgent):
                     f"leading axis, got shape {jnp.shape(leaf)}."
                 )
 
-        def step(agent: AbstractAgent, obs: Obs, memory: Memory, key: Key) -> Any:
+        def step(agent: AbstractAgent, obs: Obs, memory: Memory, key: Key) -> Tree:
             return as_arrays(agent.step(obs, memory, key=key, explore=explore))
 
         return eqx.filter_vmap(step)(self.agents, obs, memory, split(key, self.num_agents))
@@ -69,23 +88,18 @@ class Team(AbstractAgent):
         each = eqx.filter_vmap(lambda agent, own: agent.observe(own))
         return replace(self, agents=each(self.agents, by_agent(transitions)))
 
+    def update(self, experience: Batch | Transition, *, key: Key) -> tuple["Team", Tree]:
+        """Updates each agent on its own row of `experience`, whose first axis is the agents'."""
+
+        def update(agent: Tree, own: Batch | Transition, key: Key) -> Tree:
+            # A run draws an agent's batch with the first half of the same key.
+            return agent.update(own, key=split(key)[1] if isinstance(own, Batch) else key)
+
+        agents, info = eqx.filter_vmap(update)(self.agents, experience, split(key, self.num_agents))
+        return replace(self, agents=agents), info
+
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         member(self.agents, 0).check_spaces(observation_space, action_space)
-
-
-def team_shape(agent: Any) -> tuple[int, ...]:
-    return (agent.num_agents,) if isinstance(agent, Team) else ()
-
-
-def update_each(update: Callable[..., Tree], agent: Any, own: Tree, key: Key) -> Tree:
-    """`update(agent, own, key) -> (agent, own, metrics)`, for a lone agent or for each of a team.
-
-    In a team, `own` has a leading agent axis, and the metrics are the means over the agents.
-    """
-    if not isinstance(agent, Team):
-        return update(agent, own, key)
-    agents, own, metrics = eqx.filter_vmap(update)(agent.agents, own, split(key, agent.num_agents))
-    return replace(agent, agents=agents), own, jax.tree.map(jnp.mean, metrics)
 
 
 def by_agent(transitions: Transition) -> Transition:

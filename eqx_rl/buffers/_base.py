@@ -72,11 +72,11 @@ class AbstractBuffer(eqx.Module):
         items = jax.tree.map(lambda x: x[order], transitions)
         return self._end_episodes()._write(items)._end_episodes()
 
-    def _end_episodes(self) -> Self:
+    def _end_episodes(self, where: ArrayLike = True) -> Self:
         """Marks the newest steps as truncated, so that no n-step sum runs on into later ones."""
         ring = self._ring
         newest = (ring.cursor - 1 - jnp.arange(ring.width)) % ring.capacity
-        truncated = ring.items.truncated.at[newest].set(ring.size > 0)
+        truncated = ring.items.truncated.at[newest].max((ring.size > 0) & where)
         return eqx.tree_at(lambda buffer: buffer._ring.items.truncated, self, truncated)
 
     def sample(self, batch_size: Count, *, key: Key, window: Count | None = None) -> Batch:

@@ -65,7 +65,12 @@ def flatten_steps(steps: Tree) -> Tree:
     return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), steps)
 
 
-def windows_of(batch: Batch, window: int) -> tuple[Transition, Any]:
+def first_steps(windows: Tree) -> Tree:
+    """The first step of each of the windows `[batch, window, ...]`."""
+    return jax.tree.map(lambda x: x[:, 0], windows)
+
+
+def windows_of(batch: Batch, window: int) -> tuple[Transition, Tree]:
     """A batch's transitions and mask as `[batch, window, ...]`, with their shapes checked."""
     items, mask = jax.tree.map(jnp.asarray, (batch.items, batch.mask))
     if not isinstance(items, Transition):

@@ -3,7 +3,7 @@
 import abc
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Protocol, final, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -12,11 +12,30 @@ import jax.numpy as jnp
 from ._data import Step
 from ._spaces import flatten_space
 from ._structure import describe
-from ._types import Action, Key, Obs, Space, State
+from ._types import Action, Key, Obs, Space, State, Tree
 
 _STEP_FIELDS = "obs", "reward", "terminated", "truncated"
 # By `id`, the environments that came straight from a constructor, not out of `vmap` or `stack`.
 _CONSTRUCTED: "weakref.WeakValueDictionary[int, AbstractEnv]" = weakref.WeakValueDictionary()
+
+
+@runtime_checkable
+class HasSpaces(Protocol):
+    """An environment of any kind."""
+
+    @property
+    def observation_space(self) -> Space: ...
+
+    @property
+    def action_space(self) -> Space: ...
+
+
+@final
+class Spaces(eqx.Module):
+    """An environment's spaces alone, which is all that compiled code may see of one on the host."""
+
+    observation_space: Space
+    action_space: Space
 
 
 class AbstractEnv(eqx.Module):
@@ -68,7 +87,8 @@ def check_is_env(env: object) -> None:
         remedy = f"`rl.GymnaxEnv({env!r})`" if isinstance(env, str) else "`rl.GymnaxEnv(name)`"
         raise TypeError(
             f"`env` must be one `rl.AbstractEnv`, got a {type(env).__name__}. Use {remedy}, or "
-            "subclass `rl.AbstractEnv`. A Gymnasium environment goes in an `rl.GymnasiumRun`."
+            "subclass `rl.AbstractEnv`. A Gymnasium environment cannot be compiled, so only runs "
+            "and `rl.evaluate` take one."
         )
 
 
@@ -83,7 +103,7 @@ def may_be_population(env: AbstractEnv, shape: tuple[int, ...]) -> bool:
 
 
 def checked_reset(env: AbstractEnv, key: Key) -> tuple[State, Obs]:
-    result: Any = env.reset(key=key)
+    result: Tree = env.reset(key=key)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"`{type(env).__name__}.reset` must return two values, `(state, obs)`, but returned "
@@ -93,7 +113,7 @@ def checked_reset(env: AbstractEnv, key: Key) -> tuple[State, Obs]:
 
 
 def checked_step(env: AbstractEnv, state: State, action: Action, key: Key) -> tuple[State, Step]:
-    result: Any = env.step(state, action, key=key)
+    result: Tree = env.step(state, action, key=key)
     name, values = (
         f"`{type(env).__name__}.step`",
         result if isinstance(result, tuple | list) else (),
@@ -109,7 +129,7 @@ def checked_step(env: AbstractEnv, state: State, action: Action, key: Key) -> tu
     return values[0], values[1]
 
 
-def agent_axes(env: Any, obs: Obs) -> tuple[int, ...]:
+def agent_axes(env: HasSpaces, obs: Obs) -> tuple[int, ...]:
     """`(agents,)` if `obs` comes from a world that several agents share, and otherwise `()`."""
     space = flatten_space(env.observation_space)[0][0]
     shape = jnp.shape(jax.tree.leaves(obs)[0])

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -19,7 +18,7 @@ from ._memory import tree_bytes
 from ._processes import is_single_process, to_host
 from ._storage import Deferred, is_storage
 from ._tree import is_key, map_arrays, replace, select
-from ._types import Tree
+from ._types import Leaf, Tree
 
 _MEMBERS = PartitionSpec("members")
 LARGE_BYTES = 2**20
@@ -35,7 +34,7 @@ class Layout:
     """
 
     shape: tuple[int, ...]
-    devices: tuple[Any, ...]
+    devices: tuple[Leaf, ...]
 
     @staticmethod
     def of(shape: tuple[int, ...]) -> "Layout":
@@ -45,7 +44,7 @@ class Layout:
         share = -(-members // len(devices))
         return Layout(shape, tuple(devices[: -(-members // share)]))
 
-    @property
+    @functools.cached_property
     def members(self) -> int:
         return math.prod(self.shape)
 
@@ -53,7 +52,7 @@ class Layout:
     def padded_shape(self) -> tuple[int, ...]:
         return (self.members + -self.members % len(self.devices),) if self.shape else ()
 
-    @property
+    @functools.cached_property
     def keeps_shape(self) -> bool:
         return self.padded_shape == self.shape
 
@@ -113,7 +112,7 @@ class Layout:
             for i, leaf in enumerate(leaves)
         )
 
-    def _place(self, array: Any, consume: bool) -> Array:
+    def _place(self, array: Leaf, consume: bool) -> Array:
         if is_key(array):
             data = self._place(jr.key_data(array), consume=False)
             return jr.wrap_key_data(data, impl=jr.key_impl(array))
@@ -121,7 +120,7 @@ class Layout:
         sharding = self.sharding
         if not isinstance(array, jax.Array):
             array, consume = jnp.array(canonical(array)), True
-        if array.shape == shape and not array.weak_type and _lies_on(array, sharding):
+        if array.shape == shape and not array.weak_type and _has_sharding(array, sharding):
             return array if consume else jnp.copy(array)
         # Most of a new run is an empty buffer, which need not exist twice even for a moment.
         if is_large_and_blank(array):
@@ -152,7 +151,7 @@ class Layout:
         if self.keeps_shape:
             return tree
 
-        def restore(array: Any) -> Array:
+        def restore(array: Leaf) -> Array:
             if is_key(array):
                 return jr.wrap_key_data(restore(jr.key_data(array)), impl=jr.key_impl(array))
             restored = jnp.array(self.to_host(array)).block_until_ready()
@@ -174,29 +173,29 @@ class Layout:
         moved = jax.block_until_ready(copy_arrays(list(small.values())))
         ready = dict(zip(small, moved))
 
-        def take(node: Any) -> Any:
+        def take(node: Leaf) -> Leaf:
             return map_arrays(lambda x: ready[id(x)] if id(x) in ready else restore(x), node)
 
-        def defer(field: Any) -> Any:
+        def defer(field: Leaf) -> Leaf:
             if tree_bytes(field) < LARGE_BYTES:
                 return take(field)
             return Deferred(restore, jax.tree.map(lambda x: x, field))
 
-        def visit(node: Any) -> Any:
+        def visit(node: Leaf) -> Leaf:
             if not is_storage(node):
                 return take(node)
             return replace(node, **{name: defer(x) for name, x in vars(node).items()})
 
         return jax.tree.map(visit, tree, is_leaf=is_storage)
 
-    def to_host(self, array: Any) -> np.ndarray:
+    def to_host(self, array: Leaf) -> np.ndarray:
         """One placed array in NumPy, with the population's own member axes."""
         host = to_host(array)
         return host[: self.members].reshape(self.shape + host.shape[1:]) if self.shape else host
 
     def pad(self, array: np.ndarray) -> np.ndarray:
         """The inverse of `to_host`."""
-        if not self.shape:
+        if self.keeps_shape:
             return array
         rows = np.minimum(np.arange(self.padded_shape[0]), self.members - 1)
         return array.reshape(self.members, *array.shape[len(self.shape) :])[rows]
@@ -226,9 +225,9 @@ def _in_blocks(f: Callable[..., Tree], own: Tree, shared: Tree, *, size: int) ->
         else:
             # A short last block reaches back over members that are done. They are ahead, which
             # would sway what the block decides together, so its last member stands in for them.
-            is_due = start + jnp.arange(size) >= i * size
-            due = jax.vmap(select, (0, 0, None))(is_due, old, last)
-            new = jax.vmap(select)(is_due, _at_once(f, due, shared), old)
+            is_pending = start + jnp.arange(size) >= i * size
+            pending = jax.vmap(select, (0, 0, None))(is_pending, old, last)
+            new = jax.vmap(select)(is_pending, _at_once(f, pending, shared), old)
         return jax.tree.map(
             lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, start, 0), own, new
         )
@@ -236,7 +235,7 @@ def _in_blocks(f: Callable[..., Tree], own: Tree, shared: Tree, *, size: int) ->
     return jax.lax.fori_loop(0, -(-members // size), update, own)
 
 
-def _lies_on(array: Array, sharding: NamedSharding | None) -> bool:
+def _has_sharding(array: Array, sharding: NamedSharding | None) -> bool:
     return not array.committed if sharding is None else array.sharding == sharding
 
 

@@ -1,7 +1,7 @@
 """A model together with its optimiser."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeAlias, TypeVar, final
+from typing import Generic, TypeAlias, TypeVar, final
 
 import equinox as eqx
 import jax
@@ -23,16 +23,20 @@ from ._precision import (
 from ._schedules import Schedule, as_schedule, value_at
 from ._tree import copy, replace
 from ._types import SINCE_VERSION_2, Coefficient, Number, Scalar, Tree
+from ._unlearned import in_training, split_weights, with_new_statistics
 
 Model = TypeVar("Model")
 
-Optimizer: TypeAlias = Callable[[Any], optax.GradientTransformation] | tuple
+Optimizer: TypeAlias = Callable[[Scalar], optax.GradientTransformation] | tuple
 """A function of the learning rate. A finished transformation, a tuple, is refused by name."""
 
 
 @final
 class Learner(eqx.Module, Generic[Model]):
-    """A model with the state of its optimiser. Every floating-point array of the model learns.
+    """A model with the state of its optimiser.
+
+    Every floating-point array of the model learns, unless it is `Frozen`. The statistics of a
+    `BatchNorm` follow the batches that the loss maps over with `jax.vmap(f, axis_name="batch")`.
 
     Args:
         model: Any PyTree.
@@ -44,6 +48,12 @@ class Learner(eqx.Module, Generic[Model]):
 
     Attributes:
         updates: The number of steps taken. It stops at `2**31 - 1`, and schedules with it.
+
+    Example:
+        ```python
+        learner = rl.Learner(jnp.ones(3), learning_rate=0.1, optimizer=optax.sgd)
+        learner, _ = learner.step(lambda weights: ((weights**2).sum(), None))
+        ```
     """
 
     model: Model
@@ -52,7 +62,7 @@ class Learner(eqx.Module, Generic[Model]):
     updates: Integer[Array, "*members"]
     _state: Tree
     _remainders: Remainders = eqx.field(metadata=SINCE_VERSION_2)
-    optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
+    optimizer: Callable[[Scalar], optax.GradientTransformation] = eqx.field(static=True)
 
     def __init__(
         self,
@@ -70,23 +80,26 @@ class Learner(eqx.Module, Generic[Model]):
             )
         self.model = copy(model)
         self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = as_max_grad_norm(max_grad_norm)
+        self.max_grad_norm = (
+            None if max_grad_norm is None else as_coefficient(max_grad_norm, "max_grad_norm")
+        )
         self.updates = jnp.zeros((), jnp.int32)
         self.optimizer = by_value(optimizer)
-        params, rate = eqx.filter(self.model, eqx.is_inexact_array), self._rate()
+        params, rate = split_weights(self.model)[0], self._rate()
         is_adam = optimizer is optax.adam  # It reads only shapes, and needs no checks.
         self._state = copy(optimizer(rate).init(params if is_adam else _finite(params)))
         is_narrow = has_narrow_floats(params)
         self._remainders = zero_remainders((params, self._state)) if is_narrow else None
         if not is_adam:
-            self._check_optimizer(params, rate)
+            self._check_optimizer(rate)
 
     def _rate(self) -> Scalar:
         return value_at(self.learning_rate, self.updates)
 
-    def _check_optimizer(self, params: Tree, rate: Scalar) -> None:
+    def _check_optimizer(self, rate: Scalar) -> None:
+        grads = eqx.filter(self.model, eqx.is_inexact_array)
         try:
-            unused = unused_inputs(lambda x: self._apply(params, x["rate"], None), {"rate": rate})
+            unused = unused_inputs(lambda x: self._apply(grads, x["rate"], None), {"rate": rate})
         except TypeError as error:
             if "required keyword-only argument" not in str(error):
                 raise
@@ -101,17 +114,28 @@ class Learner(eqx.Module, Generic[Model]):
                 "no effect. Give `learning_rate` a number, or choose another optimiser."
             )
 
-    def step(self, loss: Callable[..., tuple[Any, Any]], *args: Any) -> tuple["Learner", Any]:
+    def step(self, loss: Callable[..., Tree], *args: Tree) -> tuple["Learner", Tree]:
         """One gradient step on `loss(model, *args) -> (scalar, aux)`. Also returns `aux`."""
-        grads, aux = eqx.filter_grad(loss, has_aux=True)(self.model, *args)
+        grads, aux = self._gradients(loss, *args)
         return self.apply(grads), aux
+
+    def _gradients(self, loss: Callable[..., Tree], *args: Tree) -> tuple[Tree, Tree]:
+        gradient = eqx.filter_grad(lambda model: loss(in_training(model), *args), has_aux=True)
+        return gradient(self.model)
+
+    def _follower(self, model: Tree, optimizer: Optimizer | None = None) -> "Learner":
+        """A learner for a second model, which keeps no rate and is stepped at this one's."""
+        optimizer = optimizer or self.optimizer
+        learner = Learner(model, learning_rate=self.learning_rate, optimizer=optimizer)
+        return replace(learner, learning_rate=None)
 
     def apply(self, grads: Tree) -> "Learner":
         """One step along gradients that you have computed with `eqx.filter_grad`."""
         return self._apply(grads, self._rate(), self.max_grad_norm)
 
     def _apply(self, grads: Tree, rate: Scalar, max_norm: Scalar | None) -> "Learner":
-        stored, static = eqx.partition(self.model, eqx.is_inexact_array)
+        stored, static = split_weights(with_new_statistics(self.model, grads))
+        grads = split_weights(grads)[0]
         warn_if_cast_later(stored, self._remainders)
         params, old_state = widen((stored, self._state), self._remainders)
         # Optax objects compare by identity and close over the rate, so one is never kept.
@@ -140,23 +164,19 @@ class Learner(eqx.Module, Generic[Model]):
 
 
 def _finite(params: Tree) -> Tree:
-    """An optimiser sees 0 for a constant infinity, as in an attention mask: its decay is NaN."""
+    """Replaces constant infinities, as in an attention mask, since weight decay makes them NaN."""
     return jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), params)
 
 
 def _with_current_rate(state: Tree, fresh: Callable[[], Tree]) -> Tree:
     """`optax.inject_hyperparams` reads the rate from its state, so that has to be renewed."""
 
-    def is_injected(node: Any) -> bool:
+    def is_injected(node: object) -> bool:
         return "hyperparams" in getattr(node, "_fields", ())
 
-    def renew(old: Any, new: Any) -> Any:
+    def renew(old: Tree, new: Tree) -> Tree:
         return old._replace(hyperparams=new.hyperparams) if is_injected(old) else old
 
     if not any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
         return state
     return jax.tree.map(renew, state, fresh(), is_leaf=is_injected)
-
-
-def as_max_grad_norm(value: Number | None) -> Coefficient | None:
-    return None if value is None else as_coefficient(value, "max_grad_norm")

@@ -2,14 +2,14 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, final
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 
-from ._env import agent_axes
+from ._env import HasSpaces, agent_axes
 from ._population import refuse_list
 from ._random import split
 from ._spaces import sample, sample_legal, unmask
@@ -28,6 +28,11 @@ class AbstractPolicy(eqx.Module):
         """The leading member axes: `()` for one policy."""
         return ()
 
+    @property
+    def _team_shape(self) -> tuple[int, ...]:
+        """The agent axes of its observations: `(agents,)` for a `Team`, and otherwise `()`."""
+        return ()
+
     def start(self, *, key: Key) -> Memory:
         """The memory with which an episode begins: a PyTree of arrays, by default `None`."""
         return None
@@ -37,6 +42,9 @@ class AbstractPolicy(eqx.Module):
         self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
     ) -> tuple[Action, Memory, Extras]:
         """The action for one observation, the next memory, and what to store with the step."""
+
+
+Policy: TypeAlias = AbstractPolicy | Callable[..., Action]
 
 
 @final
@@ -70,8 +78,8 @@ class OpenLoop(AbstractPolicy):
         return action, memory + 1, None
 
 
-def as_policy(policy: Any, function: str) -> AbstractPolicy:
-    """`policy` behind the policy interface. Errors speak of the caller as `function`."""
+def as_policy(policy: object, function: str) -> AbstractPolicy:
+    """Wraps a callable as an `AbstractPolicy`. Errors name the calling `function`."""
     if isinstance(policy, AbstractPolicy):
         return policy
     refuse_list(policy, function)
@@ -98,7 +106,7 @@ def check_single(policy: AbstractPolicy, function: str) -> None:
         )
 
 
-def random_action(env: Any, obs: Obs, *, key: Key) -> Action:
+def random_action(env: HasSpaces, obs: Obs, *, key: Key) -> Action:
     """A uniformly random legal action, one for each agent in a shared world."""
 
     def one(obs: Obs, key: Key) -> Action:

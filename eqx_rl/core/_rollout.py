@@ -1,6 +1,6 @@
 """The one collector of experience."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 
 from ._arguments import as_count
 from ._data import Transition
-from ._env import AbstractEnv, agent_axes, check_is_env, checked_reset, checked_step
+from ._env import AbstractEnv, HasSpaces, agent_axes, check_is_env, checked_reset, checked_step
 from ._gradients import refuse_gradient
-from ._policy import AbstractPolicy, as_policy, check_single, weights_of
+from ._policy import AbstractPolicy, Policy, as_policy, check_single, weights_of
 from ._random import split
 from ._spaces import zeros
 from ._structure import conform
@@ -50,8 +50,8 @@ def begin(policy: AbstractPolicy, env: AbstractEnv, key: Key) -> Carry:
 
 
 def rollout(
-    policy: Any,
-    env: Any,
+    policy: Policy,
+    env: AbstractEnv,
     carry: Carry | None = None,
     *,
     steps: Count,
@@ -149,7 +149,9 @@ def track_returns(
     Returns the new pair and, for each step, the return of the episode that ended there or 0.
     """
 
-    def step(pair: tuple[Array, Array], x: tuple[Array, Array]) -> tuple[Any, Array]:
+    def step(
+        pair: tuple[Array, Array], x: tuple[Array, Array]
+    ) -> tuple[tuple[Array, Array], Array]:
         reward, done = x
         total, error = compensated_add(*pair, reward)
         return (jnp.where(done, 0, total), jnp.where(done, 0, error)), jnp.where(done, total, 0)
@@ -158,20 +160,21 @@ def track_returns(
     return jax.lax.scan(step, (running, error), (transitions.reward, done))
 
 
-def example_transition(env: Any, agent: Any = None) -> Transition:
+def example_transition(env: HasSpaces, agent: Policy | None = None) -> Transition:
     """One transition of zeros, from which to build a buffer.
 
-    It has room for the extras of `agent`, if one is given. In a shared world it is one agent's,
-    so give one agent rather than the team.
+    It has room for the extras of `agent`, if one is given. In a shared world it is one agent's.
     """
     obs, action = zeros(env.observation_space), zeros(env.action_space)
     extras = None
     if agent is not None:
         policy = as_policy(agent, "example_transition")
         check_single(policy, "example_transition")
+        team = policy._team_shape
+        seen = jax.tree.map(lambda x: jnp.broadcast_to(x, team + x.shape), obs)
         shapes = eqx.filter_eval_shape(
-            lambda key: as_arrays(policy.step(obs, policy.start(key=key), key=key)[2]), jr.key(0)
+            lambda key: as_arrays(policy.step(seen, policy.start(key=key), key=key)[2]), jr.key(0)
         )
-        extras = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        extras = jax.tree.map(lambda x: jnp.zeros(x.shape[len(team) :], x.dtype), shapes)
     reward, no = jnp.zeros((), default_float()), jnp.array(False)
     return as_arrays(Transition(obs, action, reward, obs, no, no, extras))

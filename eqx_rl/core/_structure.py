@@ -1,7 +1,7 @@
 """Comparing PyTrees, with errors that name the leaf."""
 
 import dataclasses
-from typing import Any
+import types
 
 import equinox as eqx
 import jax
@@ -11,10 +11,10 @@ from jaxtyping import Array
 
 from ._tracing import known_values
 from ._tree import is_key
-from ._types import Tree
+from ._types import Leaf, Tree
 
 
-def describe(value: Any) -> str:
+def describe(value: Tree) -> str:
     """`float32[4, 2]` for an array, and a short `repr` for anything else."""
     if is_shaped(value):
         return f"{value.dtype}{list(value.shape)}"
@@ -25,11 +25,17 @@ def describe(value: Any) -> str:
     return f"a {type(value).__name__}" if dataclasses.is_dataclass(value) else repr(value)
 
 
-def is_shaped(value: Any) -> bool:
+def holds(tree: Tree, kind: type | types.UnionType) -> bool:
+    """Whether any node of `tree` is a `kind`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def is_shaped(value: object) -> bool:
     return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
 
 
-def _children(node: Any) -> dict[str, Any] | None:
+def _children(node: Tree) -> dict[str, Tree] | None:
     """One level of a tree, static fields included; `None` for a leaf."""
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {f".{f.name}": getattr(node, f.name, None) for f in dataclasses.fields(node)}
@@ -53,7 +59,8 @@ def first_difference(
         elif is_shaped(a) or is_shaped(b):
             same = describe(a) == describe(b)
         else:
-            same = a == b
+            # A host environment has state, and so equals only itself. Its recipe says what it is.
+            same = getattr(a, "_recipe", a) == getattr(b, "_recipe", b)
     elif (
         a_children and b_children and type(a) is type(b) and a_children.keys() == b_children.keys()
     ):
@@ -102,7 +109,7 @@ def conform(
         )
         raise ValueError(f"`{name}{path}` is {given}, but {expected} was expected.")
 
-    def leaf(path: Any, given: Any, expected: Any) -> Array:
+    def leaf(path: tuple[object, ...], given: Leaf, expected: Leaf) -> Array:
         where = name + jax.tree_util.keystr(path)
         array = _conform_leaf(given, (*leading, *expected.shape), expected.dtype, where)
         if exact:
@@ -112,7 +119,7 @@ def conform(
     return jax.tree.map_with_path(leaf, tree, like)
 
 
-def _conform_leaf(given: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
+def _conform_leaf(given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str) -> Array:
     array = given if isinstance(given, jax.Array) else np.asarray(given)
     if array.shape != shape:
         raise ValueError(
@@ -131,7 +138,7 @@ def _conform_leaf(given: Any, shape: tuple[int, ...], dtype: Any, name: str) -> 
         return jnp.asarray(array, dtype)
 
 
-def _check_holds(dtype: Any, given: Any, name: str) -> None:
+def _check_holds(dtype: Leaf, given: Leaf, name: str) -> None:
     if getattr(given, "dtype", None) == dtype:
         return
     values = known_values(given)
@@ -147,7 +154,7 @@ def _check_holds(dtype: Any, given: Any, name: str) -> None:
         )
 
 
-def _casts_safely(array: Any, dtype: Any, weak: bool) -> bool:
+def _casts_safely(array: Leaf, dtype: Leaf, weak: bool) -> bool:
     """Whether values survive. Going from 64 bits to 32 counts as safe, as elsewhere in JAX."""
     if array.dtype.kind in "OUSc" or jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return False

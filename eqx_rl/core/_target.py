@@ -1,6 +1,6 @@
 """A slowly moving copy of a model."""
 
-from typing import Any, Generic, TypeVar, final
+from typing import Generic, TypeVar, final
 
 import equinox as eqx
 import jax
@@ -10,7 +10,8 @@ from jaxtyping import Array, Integer
 from ._arguments import as_coefficient, as_period
 from ._precision import Remainders, narrow, warn_if_cast_later, widen, zero_remainders
 from ._tree import copy, replace, select
-from ._types import SINCE_VERSION_2, Coefficient, Number
+from ._types import SINCE_VERSION_2, Coefficient, Number, Tree
+from ._unlearned import Frozen
 
 Model = TypeVar("Model")
 
@@ -46,9 +47,9 @@ class Target(eqx.Module, Generic[Model]):
 
 
 def polyak(old: Model, remainders: Remainders, new: Model, tau: Array) -> tuple[Model, Remainders]:
-    """`(1 - tau) * old + tau * new` for every floating-point array, and `old` for the rest."""
+    """`(1 - tau) * old + tau * new` for the floating-point arrays that are not `Frozen`."""
 
-    def mix(old: Any, new: Any) -> Any:
+    def mix(old: Tree, new: Tree) -> Tree:
         if not eqx.is_inexact_array(old):
             return old
         share, new = jnp.asarray(tau, old.dtype), new.astype(old.dtype)
@@ -56,4 +57,5 @@ def polyak(old: Model, remainders: Remainders, new: Model, tau: Array) -> tuple[
         return jnp.where(jnp.isinf(old), new, (1 - share) * old + share * new)
 
     warn_if_cast_later(old, remainders)
-    return narrow(jax.tree.map(mix, widen(old, remainders), new), old, remainders)
+    mixed = jax.tree.map(mix, widen(old, remainders), new, is_leaf=lambda x: isinstance(x, Frozen))
+    return narrow(mixed, old, remainders)

@@ -1,5 +1,6 @@
 """Names for the kinds of value that recur in signatures."""
 
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, SupportsInt, TypeAlias
 
 import jax.numpy as jnp
@@ -17,6 +18,11 @@ Key: TypeAlias = PRNGKeyArray
 Count: TypeAlias = SupportsInt
 """A whole number in any spelling: `100_000`, `1e5` or `np.int64(100_000)`."""
 
+Counts: TypeAlias = Count | Iterable[Count]
+"""Several whole numbers, such as the widths of layers. A lone number stands for one."""
+
+Activation: TypeAlias = Callable[[Array], Array]
+
 Number: TypeAlias = ArrayLike
 """A coefficient as given: a Python or NumPy number, or a JAX scalar that may be traced."""
 
@@ -27,7 +33,7 @@ Scalar: TypeAlias = Float[Array, ""]
 Flag: TypeAlias = Bool[Array, ""]
 
 Leaf: TypeAlias = Any
-"""What a property hands on from a field. Inside `eqx.tree_at` that is a stand-in, not an array."""
+"""One leaf of a PyTree: an array, or what stands in for it in `eqx.tree_at` or `vmap`'s axes."""
 
 # PyTrees whose structure is up to the user.
 Tree: TypeAlias = Any

@@ -35,6 +35,16 @@ def settings_of(env: Any) -> dict[str, Any]:
     return found | _constant_attributes(env)
 
 
+def snapshot(value: Any) -> Any:
+    """The numbers among the settings of an environment, to tell later whether any was changed."""
+    value = settings_of(value) or value
+    if isinstance(value, dict | list):
+        return [snapshot(x) for x in (value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, np.ndarray | np.number):
+        return value.tobytes()
+    return repr(value) if isinstance(value, int | float | str | tuple) else None
+
+
 def _wrapper_settings(wrapper: Any) -> dict[str, Any]:
     """Only what its constructor takes. Wrappers that keep statistics also keep the time."""
     taken = inspect.signature(type(wrapper).__init__).parameters

@@ -1,7 +1,8 @@
 """Translating Gymnasium's spaces, and values in them. Gymnasium is imported by the caller."""
 
+import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -87,12 +88,22 @@ def encode(space: Any, value: Any, leading: tuple[int, ...], name: str = "obs") 
         return _encode_discrete(space, given, leading, name)
     if given.dtype.kind not in "biuf":
         raise _misfit(name, f"the value {value!r}", space)
+    if given.dtype == (dtype := jax.dtypes.canonicalize_dtype(space.dtype)):
+        return given.copy()
     with np.errstate(over="ignore"):
-        array = given.astype(jax.dtypes.canonicalize_dtype(space.dtype))
+        array = given.astype(dtype)
     kept = np.isinf(array) == np.isinf(given) if array.dtype.kind == "f" else array == given
     if not kept.all():
         raise _misfit(name, f"values of dtype {given.dtype} that {array.dtype} cannot hold", space)
     return array
+
+
+def encode_each(space: Any, values: Sequence[Tree]) -> Tree:
+    """`encode` for the values of several environments, joined along a leading axis."""
+    if space.shape is not None:  # It is no `Dict` or `Tuple`.
+        with contextlib.suppress(ValueError):  # The slower way below names the value at fault.
+            return encode(space, np.array(values), (len(values),))
+    return jax.tree.map(lambda *xs: np.stack(xs), *(encode(space, x, ()) for x in values))
 
 
 def _encode_discrete(space: Any, given: np.ndarray, leading: tuple[int, ...], name: str) -> Tree:

@@ -171,7 +171,7 @@ def _title(value: Any) -> str:
 def _parts(value: Any, used: Collection[Any]) -> dict[str, Any]:
     """What decides how an object behaves, by name."""
     if isinstance(value, GymnasiumEnv):
-        return settings_of(value.env) | {"action_mask": value._masks is not None}
+        return value._settings()
     if settings := settings_of(value):
         return settings
     if isinstance(value, functools.partial):

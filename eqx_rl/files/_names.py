@@ -49,11 +49,13 @@ class Outline:
 
 def outline(tree: Tree) -> Outline:
     found = Outline()
-    _visit(tree, "", found)
+    _visit(tree, "", found, {})
     return found
 
 
-def _visit(node: Any, name: str, found: Outline, since: int = 1) -> None:
+def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str], since: int = 1) -> None:
+    """`moved` has the `__saved_names__` of the modules above: each path's name in files."""
+    name = moved.get(name, name)
     if node is None:
         found.static.setdefault(name, "None")
         return
@@ -74,10 +76,11 @@ def _visit(node: Any, name: str, found: Outline, since: int = 1) -> None:
     elif not isinstance(node, tuple | list | Mapping):
         found.static.setdefault(name, f"{_class_name(type(node))}({spell(data[1])})")
         found.objects.setdefault(name, (type(node), data[1]))
-    added = _added_fields(node)
+    added, own = _added_fields(node), getattr(type(node), "__saved_names__", {})
+    moved = {**moved, **{_join(name, new): _join(name, old) for new, old in own.items()}}
     for key, (_, child) in zip(keys, children):
         version = max(since, added.get(key.name, 1)) if isinstance(key, GetAttrKey) else since
-        _visit(child, _join(name, _segment(key, fields)), found, version)
+        _visit(child, _join(name, _segment(key, fields)), found, moved, version)
 
 
 def _added_fields(node: Any) -> dict[str, int]:

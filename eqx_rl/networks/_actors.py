@@ -1,8 +1,7 @@
 """Networks that choose continuous actions."""
 
 import math
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -11,24 +10,25 @@ import jax.random as jr
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_constant
-from ..core._random import fused, split
+from ..core._random import fused
 from ..core._tracing import known_values
-from ..core._types import Key, Number, Obs, Scalar, Space
+from ..core._types import Activation, Counts, Key, Number, Obs, Scalar, Space
 from ._bounds import Bounds
-from ._encoder import Encoder
 from ._mlp import MLP, with_small_output
+from ._network import AbstractNetwork, DefaultWidths
+from ._roles import BodyFunction, EncoderFunction
 
 _MAX_LOG_STD = 2.0
 
 
 @final
-class GaussianActor(eqx.Module):
+class GaussianActor(AbstractNetwork):
     """A diagonal Gaussian that is squashed by tanh and scaled to the bounds of the actions.
 
     Args:
         observation_space: Any space.
         action_space: A `Box` of floats, of any shape and with any finite bounds.
-        hidden: The widths of the hidden layers.
+        encoder: As for `QNetwork`, and so are `body` and `hidden`.
         activation: Applied after each hidden layer.
         std: If given, the Gaussian starts near mean 0 and this deviation in every observation.
             Otherwise its mean is that of a random network, and its deviation is near 1.
@@ -37,8 +37,6 @@ class GaussianActor(eqx.Module):
         key: For the initial weights.
     """
 
-    encoder: Encoder
-    mlp: MLP
     _bounds: Bounds
     min_std: float = eqx.field(static=True)
 
@@ -47,22 +45,23 @@ class GaussianActor(eqx.Module):
         observation_space: Space,
         action_space: Space,
         *,
-        hidden: Any = (256, 256),
-        activation: Callable[[Array], Array] = jax.nn.relu,
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((256, 256)),
+        activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 2e-9,
         key: Key,
     ):
-        encoder_key, mlp_key = split(key)
         self._bounds = Bounds(action_space, "GaussianActor")
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
-        self.encoder = Encoder(observation_space, key=encoder_key)
-        sizes = self.encoder.size, 2 * self._bounds.size
-        mlp = MLP(*sizes, hidden=hidden, activation=activation, key=mlp_key)
-        self.mlp = mlp if std is None else _starting_at(mlp, std, self.min_std)
+        size = 2 * self._bounds.size
+        self._build(observation_space, size, encoder, body, hidden, key, activation=activation)
+        if std is not None:
+            self.mlp = _starting_at(self.mlp, std, self.min_std)
 
-    def _gaussian(self, obs: Obs) -> tuple[Array, Array]:
-        mean, log_std = jnp.split(self.mlp(self.encoder(obs)), 2)
+    def _gaussian(self, obs: Obs, key: Key | None = None) -> tuple[Array, Array]:
+        mean, log_std = jnp.split(self._outputs(obs, key), 2)
         return mean, jnp.exp(jnp.clip(log_std, math.log(self.min_std), _MAX_LOG_STD))
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "..."]:
@@ -75,7 +74,7 @@ class GaussianActor(eqx.Module):
         The density is that of the action in [-1, 1], before it is scaled, so entropies do not
         depend on the units of the actions.
         """
-        mean, std = self._gaussian(obs)
+        mean, std = self._gaussian(obs, key)
         unit, log_prob = squash(mean, std, jr.normal(fused(key), mean.shape, mean.dtype))
         return self._bounds.from_unit(unit), log_prob
 
@@ -89,26 +88,27 @@ class GaussianActor(eqx.Module):
         draw = mean + std * noise
         return self._bounds.from_unit(jnp.tanh(draw)), draw, _log_density((draw - mean) / std, std)
 
-    def assess(self, obs: Obs, draw: Float[Array, " size"]) -> tuple[Scalar, Scalar]:
+    def assess(
+        self, obs: Obs, draw: Float[Array, " size"], *, key: Key | None = None
+    ) -> tuple[Scalar, Scalar]:
         """The log-density of an earlier `draw`, and an estimate of the action's entropy.
 
         That is the Gaussian's exact entropy, plus the log-slope of tanh at `draw`.
         """
-        mean, std = self._gaussian(obs)
+        mean, std = self._gaussian(obs, key)
         noise = (draw - mean) / std
         gaussian = jnp.sum(jnp.log(std) + math.log(2 * math.pi * math.e) / 2)
-        return _log_density(noise, std), gaussian + _tanh(
-            mean + std * jax.lax.stop_gradient(noise)
-        )[1]
+        _, log_slope = _tanh(mean + std * jax.lax.stop_gradient(noise))
+        return _log_density(noise, std), gaussian + log_slope
 
 
-def _starting_at(mlp: Any, std: Number, min_std: float) -> MLP:
+def _starting_at(mlp: MLP, std: Number, min_std: float) -> MLP:
     std = as_coefficient(std, "std", high=math.exp(_MAX_LOG_STD))
     if (known_values(std) < min_std).any():
         raise ValueError(
             f"`std` is below `min_std`, {min_std:g}: raise the one or lower the other."
         )
-    bias = jnp.repeat(jnp.stack([0, jnp.log(std)]), len(mlp.layers[-1].bias) // 2)
+    bias = jnp.repeat(jnp.stack([0, jnp.log(std)]), jax.tree.leaves(mlp.layers[-1])[-1].size // 2)
     return eqx.tree_at(lambda mlp: mlp.layers[-1].bias, with_small_output(mlp), bias)
 
 
@@ -132,14 +132,12 @@ def _log_density(noise: Array, std: Array) -> Scalar:
 
 
 @final
-class DeterministicActor(eqx.Module):
+class DeterministicActor(AbstractNetwork):
     """A network whose output is squashed by tanh and scaled to the bounds of the actions.
 
     Its arguments are those of `GaussianActor`, without `std`.
     """
 
-    encoder: Encoder
-    mlp: MLP
     _bounds: Bounds
 
     def __init__(
@@ -147,19 +145,19 @@ class DeterministicActor(eqx.Module):
         observation_space: Space,
         action_space: Space,
         *,
-        hidden: Any = (256, 256),
-        activation: Callable[[Array], Array] = jax.nn.relu,
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((256, 256)),
+        activation: Activation = jax.nn.relu,
         key: Key,
     ):
-        encoder_key, mlp_key = split(key)
         self._bounds = Bounds(action_space, "DeterministicActor")
-        self.encoder = Encoder(observation_space, key=encoder_key)
-        sizes = self.encoder.size, self._bounds.size
-        self.mlp = MLP(*sizes, hidden=hidden, activation=activation, key=mlp_key)
+        size = self._bounds.size
+        self._build(observation_space, size, encoder, body, hidden, key, activation=activation)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "..."]:
-        """The action. It ignores `key`."""
-        return self._bounds.from_unit(jnp.tanh(self.mlp(self.encoder(obs))))
+        """The action. A key turns on the dropout of an encoder or a body."""
+        return self._bounds.from_unit(jnp.tanh(self._outputs(obs, key)))
 
     def perturb(self, action: Array, noise: Array) -> Float[Array, "..."]:
         """`action + noise` kept in bounds, with noise in units of half the range of the actions."""

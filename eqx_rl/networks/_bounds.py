@@ -1,6 +1,6 @@
 """Mapping between a box of actions and [-1, 1]."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Integer
 
 from ..core._spaces import Box, continuous_actions
 from ..core._structure import conform
-from ..core._types import Space, default_float
+from ..core._types import Action, Space, default_float
 
 
 @final
@@ -46,7 +46,7 @@ class Bounds(eqx.Module):
         action = jnp.where(action > high, high, jnp.where(action < low, low, action))
         return action.reshape(self.shape).astype(self.dtype)
 
-    def to_unit(self, action: Any) -> Float[Array, " size"]:
+    def to_unit(self, action: Action) -> Float[Array, " size"]:
         low, high = self._low_high()
         action = conform(action, jax.ShapeDtypeStruct(self.shape, default_float()), "action")
         return (2 * action.ravel() - low - high) / jnp.where(high > low, high - low, 1)

@@ -1,54 +1,50 @@
 """A network that chooses discrete actions."""
 
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
-from ..core._random import fused, split
+from ..core._random import fused
 from ..core._spaces import mask_logits, num_actions, unmask
-from ..core._types import Key, Obs, Scalar, Space
-from ._encoder import Encoder
-from ._mlp import MLP, with_small_output
+from ..core._types import Activation, Counts, Key, Obs, Scalar, Space
+from ._mlp import with_small_output
+from ._network import AbstractNetwork, DefaultWidths
+from ._roles import BodyFunction, EncoderFunction
 
 
 @final
-class CategoricalActor(eqx.Module):
+class CategoricalActor(AbstractNetwork):
     """A softmax over discrete actions, at first nearly uniform. Illegal ones get no probability.
 
     Args:
         observation_space: Any space. If it is `Masked`, the mask is respected.
         action_space: A `Discrete` space.
-        hidden: The widths of the hidden layers.
+        encoder: As for `QNetwork`, and so are `body` and `hidden`.
         activation: Applied after each hidden layer.
         key: For the initial weights.
     """
-
-    encoder: Encoder
-    mlp: MLP
 
     def __init__(
         self,
         observation_space: Space,
         action_space: Space,
         *,
-        hidden: Any = (64, 64),
-        activation: Callable[[Array], Array] = jax.nn.relu,
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((64, 64)),
+        activation: Activation = jax.nn.relu,
         key: Key,
     ):
         actions = num_actions(action_space, "CategoricalActor")
-        encoder_key, mlp_key = split(key)
-        self.encoder = Encoder(observation_space, key=encoder_key)
-        mlp = MLP(self.encoder.size, actions, hidden=hidden, activation=activation, key=mlp_key)
-        self.mlp = with_small_output(mlp)
+        self._build(observation_space, actions, encoder, body, hidden, key, activation=activation)
+        self.mlp = with_small_output(self.mlp)
 
-    def log_probs(self, obs: Obs) -> Float[Array, " actions"]:
+    def log_probs(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " actions"]:
         """The log-probability of each action."""
-        return jax.nn.log_softmax(mask_logits(self.mlp(self.encoder(obs)), unmask(obs)[1]))
+        return jax.nn.log_softmax(mask_logits(self._outputs(obs, key), unmask(obs)[1]))
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Integer[Array, ""]:
         """The likeliest action. It ignores `key`."""
@@ -60,9 +56,11 @@ class CategoricalActor(eqx.Module):
         action = jr.categorical(fused(key), log_probs).astype(jnp.int32)
         return action, action, _of_action(log_probs, action)
 
-    def assess(self, obs: Obs, draw: Integer[Array, ""]) -> tuple[Scalar, Scalar]:
-        """The log-probability of an earlier `draw`, and the entropy."""
-        log_probs = self.log_probs(obs)
+    def assess(
+        self, obs: Obs, draw: Integer[Array, ""], *, key: Key | None = None
+    ) -> tuple[Scalar, Scalar]:
+        """The log-probability of an earlier `draw`, and the entropy. A key turns dropout on."""
+        log_probs = self.log_probs(obs, key=key)
         return _of_action(log_probs, draw), -jnp.sum(jnp.exp(log_probs) * log_probs)
 
 

@@ -1,7 +1,7 @@
 """Networks that value continuous actions."""
 
-from collections.abc import Callable
-from typing import Any, final
+import contextlib
+from typing import final
 
 import equinox as eqx
 import jax
@@ -9,20 +9,32 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
+from ..core._calls import call, extra_key
 from ..core._random import split
-from ..core._types import Action, Count, Key, Number, Obs, Scalar, Space
+from ..core._tree import map_arrays
+from ..core._types import Action, Activation, Count, Counts, Key, Number, Obs, Scalar, Space, Tree
 from ._bounds import Bounds
 from ._encoder import Encoder
 from ._mlp import MLP
+from ._network import DefaultWidths, after_body, body_size, encode, encoder_size
+from ._roles import BodyFunction, EncoderFunction
 
 
 @final
 class _Critic(eqx.Module):
-    encoder: Encoder
+    encoder: Encoder | None
+    body: Tree
     mlp: MLP
+    body_takes_action: bool = eqx.field(static=True)
 
     def __call__(self, obs: Obs, action: Array, key: Key | None) -> Scalar:
-        return self.mlp(jnp.concatenate([self.encoder(obs), action]), key=key)[0]
+        """Without an encoder of its own, it is given the shared encoder's features as `obs`."""
+        x = obs if self.encoder is None else self.encoder(obs)
+        if self.body_takes_action:
+            x = call(self.body, jnp.concatenate([x, action]), key=extra_key(key, 1))
+            return self.mlp(x, key=key)[0]
+        x = x if self.body is None else call(self.body, x, key=extra_key(key, 1))
+        return self.mlp(jnp.concatenate([x, action]), key=key)[0]
 
 
 @final
@@ -33,6 +45,11 @@ class CriticEnsemble(eqx.Module):
         observation_space: Any space.
         action_space: A bounded `Box` of floats. The critics see actions scaled to [-1, 1].
         num_critics: How many critics there are.
+        encoder: Your own module from an observation to a vector, which all critics share. By
+            default, each has an `Encoder` of its own.
+        body: Your own module in place of the hidden layers, of which each critic trains a copy.
+            It is given the features and then the action, as one vector. If it takes only the
+            features, the action joins after it, and the hidden layers stay.
         hidden: The widths of the hidden layers.
         dropout: The rate of dropout in the hidden layers, which applies when a call has a key.
         layer_norm: Whether the hidden layers are normalised.
@@ -40,6 +57,7 @@ class CriticEnsemble(eqx.Module):
         key: For the initial weights.
     """
 
+    encoder: Tree
     _critics: _Critic
     _bounds: Bounds
     num_critics: int = eqx.field(static=True)
@@ -50,39 +68,57 @@ class CriticEnsemble(eqx.Module):
         action_space: Space,
         *,
         num_critics: Count = 2,
-        hidden: Any = (256, 256),
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((256, 256)),
         dropout: Number = 0.0,
         layer_norm: bool = False,
-        activation: Callable[[Array], Array] = jax.nn.relu,
+        activation: Activation = jax.nn.relu,
         key: Key,
     ):
         self._bounds = bounds = Bounds(action_space, "CriticEnsemble")
         self.num_critics = as_count(num_critics, "num_critics")
+        self.encoder = encoder
+        layers: dict[str, Tree] = {
+            "activation": activation,
+            "dropout": dropout,
+            "layer_norm": layer_norm,
+        }
 
         def make(key: Key) -> _Critic:
             encoder_key, mlp_key = split(key)
-            encoder = Encoder(observation_space, key=encoder_key)
-            mlp = MLP(
-                encoder.size + bounds.size,
-                1,
-                hidden=hidden,
-                activation=activation,
-                dropout=dropout,
-                layer_norm=layer_norm,
-                key=mlp_key,
+            own = Encoder(observation_space, key=encoder_key) if encoder is None else None
+            size = encoder_size(self.encoder, observation_space) if own is None else own.size
+            size, takes_action = _head_inputs(body, size, bounds.size)
+            widths = after_body(hidden, layers) if takes_action else hidden
+            return _Critic(
+                own, body, MLP(size, 1, hidden=widths, **layers, key=mlp_key), takes_action
             )
-            return _Critic(encoder, mlp)
 
-        self._critics = jax.vmap(make)(split(key, self.num_critics))
+        self._critics = eqx.filter_vmap(make)(split(key, self.num_critics))
 
     def __call__(
         self, obs: Obs, action: Action, *, key: Key | None = None, only: Array | None = None
     ) -> Float[Array, " critics"]:
         """Each critic's value of `action`, or those of the critics whose indices are in `only`."""
-        critics = self._critics if only is None else jax.tree.map(lambda x: x[only], self._critics)
+        critics = self._critics if only is None else map_arrays(lambda x: x[only], self._critics)
         count = self.num_critics if only is None else len(only)
         keys = None if key is None else split(key, count)
         # With an action of its own for each critic, a caller's batch axis lands behind the critics'
         # axis from the first layer on. Otherwise XLA transposes every activation to put it there.
         units = jnp.tile(self._bounds.to_unit(action), (count, 1))
-        return jax.vmap(lambda critic, unit, key: critic(obs, unit, key))(critics, units, keys)
+        seen = obs if self.encoder is None else encode(self.encoder, obs, key)
+        each = eqx.filter_vmap(lambda critic, unit, key: critic(seen, unit, key))
+        return each(critics, units, keys)
+
+
+def _head_inputs(body: BodyFunction | None, features: int, actions: int) -> tuple[int, bool]:
+    """The length of the input of a critic's `MLP`, and whether the body takes the action."""
+    if body is None:
+        return features + actions, False
+    try:
+        return body_size(body, features + actions), True
+    except ValueError:
+        with contextlib.suppress(ValueError):
+            return body_size(body, features) + actions, False
+        raise

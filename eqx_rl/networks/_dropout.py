@@ -1,21 +1,21 @@
 """Dropout."""
 
-from typing import Any, final
+from typing import final
 
-import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int32
 
 from ..core._arguments import as_coefficient
+from ..core._calls import AbstractRandomLayer
 from ..core._random import fused
-from ..core._types import Key
+from ..core._types import Key, Leaf
 
 _LEVELS = 2**16
 
 
 @final
-class Dropout(eqx.Module):
+class Dropout(AbstractRandomLayer):
     """Zeroes a random share of its input and scales the rest up; without a key, does nothing.
 
     The rate is kept as a whole number of 65,536ths. That makes it a leaf that no optimiser
@@ -24,9 +24,12 @@ class Dropout(eqx.Module):
 
     _dropped: Int32[Array, "*members"]
 
-    def __init__(self, rate: Any):
+    def __init__(self, rate: Leaf):
         rate = as_coefficient(rate, "dropout", high=0.9999)
         self._dropped = jnp.round(rate * _LEVELS).astype(jnp.int32)
+
+    def without_noise(self) -> None:
+        return None
 
     def __call__(self, x: Float[Array, " size"], *, key: Key | None) -> Float[Array, " size"]:
         if key is None:

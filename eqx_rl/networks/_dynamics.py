@@ -1,7 +1,6 @@
 """Learned dynamics."""
 
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
 from ..core._random import split
-from ..core._types import Count, Key
+from ..core._types import Activation, Count, Counts, Key
 from ._mlp import MLP
 
 
@@ -37,8 +36,8 @@ def gaussian_ensemble(
     out_size: int,
     *,
     num_models: Count,
-    hidden: Any,
-    activation: Callable[[Array], Array],
+    hidden: Counts,
+    activation: Activation,
     key: Key,
 ) -> GaussianMLP:
     """A stack of independently initialised models."""

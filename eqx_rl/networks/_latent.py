@@ -1,7 +1,7 @@
 """The three networks of a model that plans on latent states."""
 
 import math
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -9,43 +9,46 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
-from ..core._random import split
 from ..core._spaces import Discrete
-from ..core._types import Action, Count, Key, Obs, Space
+from ..core._types import Action, Count, Counts, Key, Obs, Space
 from ._bounds import Bounds
-from ._encoder import Encoder
 from ._mlp import MLP, with_small_output
+from ._network import AbstractNetwork, DefaultWidths
+from ._roles import BodyFunction, EncoderFunction
 
 
 @final
-class Representation(eqx.Module):
-    """From an observation to a latent vector: an `Encoder` and an `MLP`.
+class Representation(AbstractNetwork):
+    """Maps an observation to a latent vector.
 
     Args:
         observation_space: Any space.
         latent_size: The length of the vector.
-        hidden: The widths of the hidden layers.
+        encoder: As for `QNetwork`, and so are `body` and `hidden`.
         key: For the initial weights.
     """
 
-    encoder: Encoder
-    mlp: MLP
-
     def __init__(
-        self, observation_space: Space, *, latent_size: Count = 32, hidden: Any = (64,), key: Key
+        self,
+        observation_space: Space,
+        *,
+        latent_size: Count = 32,
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((64,)),
+        key: Key,
     ):
-        encoder_key, mlp_key = split(key)
-        self.encoder = Encoder(observation_space, key=encoder_key)
-        size = as_count(latent_size, "latent_size")
-        self.mlp = MLP(self.encoder.size, size, hidden=hidden, key=mlp_key)
+        self._build(
+            observation_space, as_count(latent_size, "latent_size"), encoder, body, hidden, key
+        )
 
-    def __call__(self, obs: Obs) -> Float[Array, " latent"]:
-        return self.mlp(self.encoder(obs))
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " latent"]:
+        return self._outputs(obs, key)
 
 
 @final
 class LatentDynamics(eqx.Module):
-    """From a latent vector and an action to the next vector, and logits of the reward.
+    """Maps a latent vector and an action to the next vector, and logits of the reward.
 
     One `MLP` gives the change of the vector and the logits.
 
@@ -53,7 +56,7 @@ class LatentDynamics(eqx.Module):
         action_space: A `Discrete` space, or a bounded `Box` of floats.
         num_atoms: The number of logits.
 
-    The other arguments are those of `Representation`.
+    `latent_size`, `hidden` and `key` are as for `Representation`.
     """
 
     mlp: MLP
@@ -65,7 +68,7 @@ class LatentDynamics(eqx.Module):
         action_space: Space,
         *,
         latent_size: Count = 32,
-        hidden: Any = (64, 64),
+        hidden: Counts = (64, 64),
         num_atoms: Count = 21,
         key: Key,
     ):
@@ -85,7 +88,7 @@ class LatentDynamics(eqx.Module):
             code = jax.nn.one_hot(action, self._action_size, dtype=latent.dtype)
         else:
             code = self._bounds.to_unit(action)
-        # The action is a few numbers beside many, and would be slow to make itself heard.
+        # The action has few entries beside the latent's many, so scale it up to equal influence.
         gain = math.sqrt(len(latent) / len(code))
         outputs = self.mlp(jnp.concatenate([latent, gain * code]))
         return latent + outputs[: len(latent)], outputs[len(latent) :]
@@ -93,7 +96,7 @@ class LatentDynamics(eqx.Module):
 
 @final
 class Prediction(eqx.Module):
-    """From a latent vector to logits of the policy and of the value, by one `MLP`.
+    """Maps a latent vector to logits of the policy and of the value, by one `MLP`.
 
     The policy's are `[actions]`, or `[dimensions, num_bins]` for continuous actions.
 
@@ -111,7 +114,7 @@ class Prediction(eqx.Module):
         action_space: Space,
         *,
         latent_size: Count = 32,
-        hidden: Any = (64, 64),
+        hidden: Counts = (64, 64),
         num_atoms: Count = 41,
         num_bins: Count = 7,
         key: Key,

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float
 
+from ..core._calls import AbstractRandomLayer
 from ..core._random import fused, split
 from ..core._types import Key, default_float
 
@@ -67,7 +68,7 @@ class Linear(eqx.Module):
         self.narrows = out_size < in_size
 
     def __call__(
-        self, x: Float[Array, " in_size"], *, key: Any = None
+        self, x: Float[Array, " in_size"], *, key: Key | None = None
     ) -> Float[Array, " out_size"]:
         if len(self.weight) > _THIN:
             return _dot(x, self.weight, self.narrows) + self.bias
@@ -75,7 +76,7 @@ class Linear(eqx.Module):
 
 
 @final
-class NoisyLinear(eqx.Module):
+class NoisyLinear(AbstractRandomLayer):
     """A linear layer with learned, factorised Gaussian noise (Fortunato et al., 2018).
 
     Without a key it has no noise. A key that is shared over a batch gives the batch one draw.
@@ -87,6 +88,9 @@ class NoisyLinear(eqx.Module):
     def __init__(self, in_size: int, out_size: int, *, key: Key):
         self.mean = Linear(in_size, out_size, key=key)
         self.scale = jax.tree.map(lambda x: jnp.full_like(x, 0.5 / math.sqrt(in_size)), self.mean)
+
+    def without_noise(self) -> Linear:
+        return self.mean
 
     def __call__(
         self, x: Float[Array, " in_size"], *, key: Key | None = None

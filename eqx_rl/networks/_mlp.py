@@ -1,8 +1,7 @@
 """The multi-layer perceptron."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -12,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Real
 
 from ..core._arguments import as_count, as_counts
 from ..core._random import split
-from ..core._types import Count, Key, Number, default_float
+from ..core._types import Activation, Count, Counts, Key, Number, default_float
 from ._dropout import Dropout
 from ._linear import Linear, NoisyLinear
 
@@ -31,20 +30,25 @@ class MLP(eqx.Module):
         layer_norm: Whether each hidden layer is normalised, after dropout and before `activation`.
         noisy: Whether the weights have learned noise, which is drawn when a call is given a key.
         key: For the initial weights.
+
+    Example:
+        ```python
+        outputs = rl.MLP(3, 2, hidden=(16, 16), layer_norm=True, key=key)(jnp.ones(3))
+        ```
     """
 
     layers: tuple[Linear | NoisyLinear, ...]
     _dropout: Dropout | None
     _norms: tuple[eqx.nn.LayerNorm, ...] | None
-    activation: Callable[[Array], Array] = eqx.field(static=True)
+    activation: Activation = eqx.field(static=True)
 
     def __init__(
         self,
         in_size: Count,
         out_size: Count,
         *,
-        hidden: Any = (128, 128),
-        activation: Callable[[Array], Array] = jax.nn.relu,
+        hidden: Counts = (128, 128),
+        activation: Activation = jax.nn.relu,
         dropout: Number = 0.0,
         layer_norm: bool = False,
         noisy: bool = False,
@@ -68,7 +72,8 @@ class MLP(eqx.Module):
         self, x: Real[ArrayLike, " in_size"], *, key: Key | None = None
     ) -> Float[Array, " out_size"]:
         x = jnp.asarray(x, default_float())
-        keys = iter(() if key is None else split(key, 2 * len(self.layers)))
+        is_random = self._dropout is not None or isinstance(self.layers[0], NoisyLinear)
+        keys = iter(() if key is None or not is_random else split(key, 2 * len(self.layers)))
         for i, layer in enumerate(self.layers[:-1]):
             x = layer(x, key=next(keys, None))
             if self._dropout is not None:

@@ -1,28 +1,28 @@
 """Networks that value each discrete action."""
 
-from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
-from ..core._random import split
 from ..core._spaces import num_actions
-from ..core._types import Count, Key, Obs, Space
-from ._encoder import Encoder
-from ._mlp import MLP
+from ..core._types import Activation, Count, Counts, Key, Obs, Space
+from ._network import AbstractNetwork, DefaultWidths
+from ._roles import BodyFunction, EncoderFunction
 
 
 @final
-class QNetwork(eqx.Module):
-    """An `Encoder` and an `MLP`, giving the value of each action in one observation.
+class QNetwork(AbstractNetwork):
+    """The value of each action in one observation, from an encoder, a body and a linear head.
 
     Args:
         observation_space: Any space.
         action_space: A `Discrete` space.
-        hidden: The widths of the hidden layers.
+        encoder: Your own module from an observation to a vector. By default, an `Encoder`.
+        body: Your own module from that vector to another, in place of the hidden layers.
+        hidden: The widths of the hidden layers. With a `body`, there are none unless you give them.
         dueling: Whether to form `Q = V + A - mean(A)` from a state value and advantages (Wang et
             al., 2016). Unlike in the paper, the two share all hidden layers.
         noisy: Whether the `MLP` has learned noise, which is drawn when a call is given a key.
@@ -31,10 +31,15 @@ class QNetwork(eqx.Module):
             logits and `QuantileDQN` as quantiles.
         activation: Applied after each hidden layer.
         key: For the initial weights.
+
+    Example:
+        ```python
+        body = eqx.nn.MLP(4, 32, width_size=32, depth=1, final_activation=jnp.tanh, key=key)
+        q_network = rl.QNetwork(env.observation_space, env.action_space, body=body, key=key)
+        values = q_network(jnp.zeros(4))  # [2]
+        ```
     """
 
-    encoder: Encoder
-    mlp: MLP
     dueling: bool = eqx.field(static=True)
     num_atoms: int | None = eqx.field(static=True)
 
@@ -43,31 +48,25 @@ class QNetwork(eqx.Module):
         observation_space: Space,
         action_space: Space,
         *,
-        hidden: Any = (128, 128),
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((128, 128)),
         dueling: bool = False,
         noisy: bool = False,
         layer_norm: bool = False,
         num_atoms: Count | None = None,
-        activation: Callable[[Array], Array] = jax.nn.relu,
+        activation: Activation = jax.nn.relu,
         key: Key,
     ):
         actions = num_actions(action_space, "A Q-network (for DQN and its relatives)")
         self.dueling = dueling
         self.num_atoms = None if num_atoms is None else as_count(num_atoms, "num_atoms")
-        encoder_key, mlp_key = split(key)
-        self.encoder = Encoder(observation_space, key=encoder_key)
-        self.mlp = MLP(
-            self.encoder.size,
-            (actions + dueling) * (self.num_atoms or 1),
-            hidden=hidden,
-            activation=activation,
-            noisy=noisy,
-            layer_norm=layer_norm,
-            key=mlp_key,
-        )
+        size = (actions + dueling) * (self.num_atoms or 1)
+        layers = {"activation": activation, "noisy": noisy, "layer_norm": layer_norm}
+        self._build(observation_space, size, encoder, body, hidden, key, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "actions ..."]:
-        outputs = self.mlp(self.encoder(obs), key=key)
+        outputs = self._outputs(obs, key)
         if self.num_atoms is not None:
             outputs = outputs.reshape(-1, self.num_atoms)
         if not self.dueling:

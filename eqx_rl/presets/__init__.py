@@ -1,8 +1,7 @@
 """Tuned runs, ready for `train`. Their default values may change between releases.
 
 Each keyword means what it does in the constructor that it is passed on to. Map a preset with
-`eqx.filter_vmap` for a population. Given a Gymnasium environment, a preset that has a buffer makes
-a `GymnasiumRun` with that environment's own `num_envs`.
+`eqx.filter_vmap` for a population. A Gymnasium environment brings its own `num_envs`.
 """
 
 from ._bootstrapped_dqn import bootstrapped_dqn as bootstrapped_dqn

@@ -1,21 +1,23 @@
 """The parts that all presets share."""
 
-from typing import Any, TypeAlias, final
+import dataclasses
+from typing import TypeAlias, final
 
 from ..agents._base import AbstractAgent
 from ..agents._normalized import Normalized
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
 from ..core._arguments import as_count
-from ..core._env import check_is_env
+from ..core._env import AbstractEnv
 from ..core._rollout import example_transition
-from ..core._types import Count
-from ..envs._gymnasium import GymnasiumEnv, adapt
-from ..runs._gymnasium_run import GymnasiumRun
-from ..runs._off_policy import OffPolicyRun
+from ..core._types import Count, Key, Number, Tree
+from ..envs._gymnasium import GymnasiumEnv
+from ..runs._off_policy import GymnasiumRun, OffPolicyRun
 from ..runs._on_policy import OnPolicyRun
+from ..runs._sources import check_num_envs
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
+_Env: TypeAlias = AbstractEnv | GymnasiumEnv
 
 
 @final
@@ -23,47 +25,58 @@ class Default(int):
     """A number that the caller did not choose, and that a Gymnasium environment may overrule."""
 
 
-def as_env(env: Any) -> Any:
-    env = adapt(env)
-    if not isinstance(env, GymnasiumEnv):
-        check_is_env(env)
-    return env
+@final
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """How a preset stores its steps, and how often it learns from them."""
+
+    prioritized: bool
+    capacity: Count
+    batch_size: Count
+    warmup_steps: Number
+    updates_per_step: Count
+    update_period: Count
+
+    def run(
+        self,
+        agent: AbstractAgent,
+        env: _Env,
+        normalize: bool | str,
+        num_envs: Count | None,
+        key: Key,
+    ) -> Run:
+        agent, settings = _normalized(agent, env, normalize), dict(vars(self))
+        kind = PrioritizedReplayBuffer if settings.pop("prioritized") else ReplayBuffer
+        example, capacity = example_transition(env, agent), settings.pop("capacity")
+        buffer = kind(example, capacity, num_envs=_num_envs(env, num_envs))
+        run = GymnasiumRun if isinstance(env, GymnasiumEnv) else OffPolicyRun
+        return run(agent, env, buffer, **settings, key=key)
 
 
-def assemble(
+def on_policy_run(
     agent: AbstractAgent,
-    env: Any,
-    *,
+    env: _Env,
     normalize: bool | str,
-    prioritized: bool,
-    capacity: Count,
     num_envs: Count,
-    **run_arguments: Any,
-) -> Run:
-    """A run of either kind. A Gymnasium environment brings its own number of environments."""
-    agent, on_host = _normalized(agent, env, normalize), isinstance(env, GymnasiumEnv)
-    if (
-        on_host
-        and not isinstance(num_envs, Default)
-        and as_count(num_envs, "num_envs") != env.num_envs
-    ):
-        raise ValueError(
-            f"`num_envs` is {num_envs}, but the Gymnasium environment brings {env.num_envs}. Leave "
-            f"it out here, and use `rl.GymnasiumEnv(name, num_envs={num_envs})`."
-        )
-    kind = PrioritizedReplayBuffer if prioritized else ReplayBuffer
-    buffer = kind(
-        example_transition(env, agent), capacity, num_envs=env.num_envs if on_host else num_envs
-    )
-    return (GymnasiumRun if on_host else OffPolicyRun)(agent, env, buffer, **run_arguments)
-
-
-def assemble_on_policy(
-    agent: AbstractAgent, env: Any, *, normalize: bool | str, **run_arguments: Any
+    horizon: Count,
+    key: Key,
 ) -> OnPolicyRun:
-    return OnPolicyRun(_normalized(agent, env, normalize), env, **run_arguments)
+    """With fewer Gymnasium environments, a default `horizon` grows to keep the batch's size."""
+    count = _num_envs(env, num_envs)
+    if isinstance(horizon, Default) and isinstance(num_envs, Default):
+        horizon = horizon * -(-num_envs // int(count))
+    agent = _normalized(agent, env, normalize)
+    return OnPolicyRun(agent, env, num_envs=count, horizon=horizon, key=key)
 
 
-def _normalized(agent: AbstractAgent, env: Any, normalize: bool | str) -> AbstractAgent:
+def _num_envs(env: _Env, num_envs: Tree) -> Tree:
+    if not isinstance(env, GymnasiumEnv):
+        return num_envs
+    if not isinstance(num_envs, Default):
+        check_num_envs(env, as_count(num_envs, "num_envs"))
+    return env.num_envs
+
+
+def _normalized(agent: AbstractAgent, env: _Env, normalize: bool | str) -> AbstractAgent:
     parts = normalize if isinstance(normalize, str) else None
     return Normalized(agent, env.observation_space, parts=parts) if normalize else agent

@@ -1,25 +1,28 @@
 """The preset of bootstrapped DQN."""
 
-from typing import Any
-
 import equinox as eqx
+import optax
 
 from ..agents._bootstrapped_dqn import BootstrappedDQN
 from ..core._arguments import as_count
+from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Count, Key, Number
+from ..core._types import Count, Counts, Key, Number
 from ..networks._q_network import QNetwork
-from ._assemble import Default, Run, as_env, assemble
+from ..runs._sources import Env, as_env
+from ._assemble import Default, Replay, Run
 
 
 def bootstrapped_dqn(
-    env: Any,
+    env: Env,
     *,
-    hidden: Any = (50, 50),
+    hidden: Counts = (50, 50),
     learning_rate: Schedule = 1e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Any = 1,
+    n_steps: Counts = 1,
     target_period: Number = 4,
     num_heads: Count = 10,
     prior_scale: Number = 5.0,
@@ -31,6 +34,7 @@ def bootstrapped_dqn(
     batch_size: Count = 64,
     warmup_steps: Number = 160,
     updates_per_step: Count = 1,
+    update_period: Count = 1,
     key: Key,
 ) -> Run:
     """Bootstrapped DQN with randomized priors, tuned for sparse rewards of about 1."""
@@ -48,19 +52,13 @@ def bootstrapped_dqn(
         prior_scale=prior_scale,
         mask_probability=mask_probability,
         learning_rate=learning_rate,
+        optimizer=optimizer,
+        max_grad_norm=max_grad_norm,
         gamma=gamma,
         n_steps=n_steps,
         target_period=target_period,
     )
-    return assemble(
-        agent,
-        env,
-        normalize=normalize,
-        prioritized=prioritized,
-        capacity=capacity,
-        num_envs=num_envs,
-        batch_size=batch_size,
-        warmup_steps=warmup_steps,
-        updates_per_step=updates_per_step,
-        key=run_key,
+    replay = Replay(
+        prioritized, capacity, batch_size, warmup_steps, updates_per_step, update_period
     )
+    return replay.run(agent, env, normalize, num_envs, run_key)

@@ -1,20 +1,22 @@
 """The preset of MuZero."""
 
-from typing import Any
+import optax
 
 from ..agents._muzero import MuZero
+from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Count, Key, Number
+from ..core._types import Count, Counts, Key, Number
 from ..networks._latent import LatentDynamics, Prediction, Representation
 from ..planners._tree_search import TreeSearch
-from ._assemble import Default, Run, as_env, assemble
+from ..runs._sources import Env, as_env
+from ._assemble import Default, Replay, Run
 
 
 def muzero(
-    env: Any,
+    env: Env,
     *,
-    hidden: Any = (64, 64),
+    hidden: Counts = (64, 64),
     latent_size: Count = 32,
     num_bins: Count = 7,
     num_simulations: Count = 8,
@@ -22,6 +24,8 @@ def muzero(
     puct: bool = False,
     value_scale: Number = 0.02,
     learning_rate: Schedule = 2e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = 5.0,
     gamma: Number = 0.99,
     unroll_steps: Count = 3,
     n_steps: Count = 5,
@@ -39,6 +43,7 @@ def muzero(
     batch_size: Count = 128,
     warmup_steps: Number = 2_000,
     updates_per_step: Count = 1,
+    update_period: Count = 1,
     key: Key,
 ) -> Run:
     """MuZero with Gumbel search, for discrete or continuous actions."""
@@ -57,6 +62,8 @@ def muzero(
             value_scale=value_scale,
         ),
         learning_rate=learning_rate,
+        optimizer=optimizer,
+        max_grad_norm=max_grad_norm,
         gamma=gamma,
         unroll_steps=unroll_steps,
         n_steps=n_steps,
@@ -68,15 +75,7 @@ def muzero(
         fresh_values=fresh_values,
         reanalyze=reanalyze,
     )
-    return assemble(
-        agent,
-        env,
-        normalize=normalize,
-        prioritized=prioritized,
-        capacity=capacity,
-        num_envs=num_envs,
-        batch_size=batch_size,
-        warmup_steps=warmup_steps,
-        updates_per_step=updates_per_step,
-        key=run_key,
+    replay = Replay(
+        prioritized, capacity, batch_size, warmup_steps, updates_per_step, update_period
     )
+    return replay.run(agent, env, normalize, num_envs, run_key)

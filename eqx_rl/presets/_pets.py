@@ -1,27 +1,32 @@
 """The preset of PETS."""
 
 from collections.abc import Callable
-from typing import Any
+
+import optax
 
 from ..agents._learned_model import DynamicsEnsemble
 from ..agents._pets import PETS
+from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete
-from ..core._types import Count, Key, Number
+from ..core._types import Count, Counts, Key, Number
 from ..planners._cem import CEM
 from ..planners._icem import iCEM
-from ._assemble import Default, Run, as_env, assemble
+from ..runs._sources import Env, as_env
+from ._assemble import Default, Replay, Run
 
 
 def pets(
-    env: Any,
+    env: Env,
     *,
-    reward: Callable[..., Any] | None = None,
-    terminated: Callable[..., Any] | None = None,
+    reward: Callable[..., Number] | None = None,
+    terminated: Callable[..., Number] | None = None,
     num_models: Count = 5,
-    hidden: Any = (64, 64),
+    hidden: Counts = (64, 64),
     learning_rate: Schedule = 3e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
     gamma: Number = 1.0,
     horizon: Count = 20,
     num_samples: Count = 64,
@@ -34,6 +39,7 @@ def pets(
     batch_size: Count = 64,
     warmup_steps: Number = 200,
     updates_per_step: Count = 4,
+    update_period: Count = 1,
     key: Key,
 ) -> Run:
     """PETS, planning with iCEM, or with CEM if the actions are discrete.
@@ -59,17 +65,15 @@ def pets(
         num_iterations=num_iterations,
     )
     agent = PETS(
-        model, planner, num_particles=num_particles, gamma=gamma, learning_rate=learning_rate
+        model,
+        planner,
+        num_particles=num_particles,
+        gamma=gamma,
+        learning_rate=learning_rate,
+        optimizer=optimizer,
+        max_grad_norm=max_grad_norm,
     )
-    return assemble(
-        agent,
-        env,
-        normalize=False,
-        prioritized=prioritized,
-        capacity=capacity,
-        num_envs=num_envs,
-        batch_size=batch_size,
-        warmup_steps=warmup_steps,
-        updates_per_step=updates_per_step,
-        key=run_key,
+    replay = Replay(
+        prioritized, capacity, batch_size, warmup_steps, updates_per_step, update_period
     )
+    return replay.run(agent, env, False, num_envs, run_key)

@@ -1,22 +1,26 @@
 """The preset of Rainbow."""
 
-from typing import Any
+import optax
 
 from ..agents._categorical_dqn import CategoricalDQN
+from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Count, Key, Number
+from ..core._types import Count, Counts, Key, Number
 from ..networks._q_network import QNetwork
-from ._assemble import Default, Run, as_env, assemble
+from ..runs._sources import Env, as_env
+from ._assemble import Default, Replay, Run
 
 
 def rainbow(
-    env: Any,
+    env: Env,
     *,
-    hidden: Any = (64, 64),
+    hidden: Counts = (64, 64),
     learning_rate: Schedule = 5e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Any = 3,
+    n_steps: Counts = 3,
     target_period: Number = 20,
     epsilon: Schedule = 0.0,
     num_atoms: Count = 51,
@@ -29,6 +33,7 @@ def rainbow(
     batch_size: Count = 64,
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,
+    update_period: Count = 1,
     key: Key,
 ) -> Run:
     """Rainbow: categorical values, noisy layers, dueling, double, 3-step and prioritized replay.
@@ -51,20 +56,14 @@ def rainbow(
         v_min=v_min,
         v_max=v_max,
         learning_rate=learning_rate,
+        optimizer=optimizer,
+        max_grad_norm=max_grad_norm,
         gamma=gamma,
         n_steps=n_steps,
         target_period=target_period,
         epsilon=epsilon,
     )
-    return assemble(
-        agent,
-        env,
-        normalize=normalize,
-        prioritized=prioritized,
-        capacity=capacity,
-        num_envs=num_envs,
-        batch_size=batch_size,
-        warmup_steps=warmup_steps,
-        updates_per_step=updates_per_step,
-        key=run_key,
+    replay = Replay(
+        prioritized, capacity, batch_size, warmup_steps, updates_per_step, update_period
     )
+    return replay.run(agent, env, normalize, num_envs, run_key)

@@ -2,22 +2,28 @@
 
 from typing import Any
 
+import optax
+
 from ..agents._sac import SAC
+from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Count, Key, Number
+from ..core._types import Count, Counts, Key, Number
 from ..networks._actors import GaussianActor
 from ..networks._critics import CriticEnsemble
-from ._assemble import Default, Run, as_env, assemble
+from ..runs._sources import Env, as_env
+from ._assemble import Default, Replay, Run
 
 
 def sac(
-    env: Any,
+    env: Env,
     *,
-    hidden: Any = (64, 64),
+    hidden: Counts = (64, 64),
     learning_rate: Schedule = 2e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Any = 1,
+    n_steps: Counts = 1,
     tau: Number = 0.005,
     actor_period: Number = 1,
     temperature: Number = 1.0,
@@ -33,6 +39,7 @@ def sac(
     batch_size: Count = 256,
     warmup_steps: Number = 200,
     updates_per_step: Count = 1,
+    update_period: Count = 1,
     key: Key,
 ) -> Run:
     """SAC with a learned temperature. For tasks the size of MuJoCo's, widen `hidden` to 256."""
@@ -52,6 +59,8 @@ def sac(
         actor,
         critics,
         learning_rate=learning_rate,
+        optimizer=optimizer,
+        max_grad_norm=max_grad_norm,
         gamma=gamma,
         n_steps=n_steps,
         tau=tau,
@@ -60,18 +69,10 @@ def sac(
         num_target_critics=num_target_critics,
         pessimistic_actor=pessimistic_actor,
     )
-    return assemble(
-        agent,
-        env,
-        normalize=normalize,
-        prioritized=prioritized,
-        capacity=capacity,
-        num_envs=num_envs,
-        batch_size=batch_size,
-        warmup_steps=warmup_steps,
-        updates_per_step=updates_per_step,
-        key=run_key,
+    replay = Replay(
+        prioritized, capacity, batch_size, warmup_steps, updates_per_step, update_period
     )
+    return replay.run(agent, env, normalize, num_envs, run_key)
 
 
 _MANY_UPDATES: dict[str, Any] = {
@@ -81,7 +82,7 @@ _MANY_UPDATES: dict[str, Any] = {
 }
 
 
-def redq(env: Any, *, key: Key, **settings: Any) -> Run:
+def redq(env: Env, *, key: Key, **settings: Any) -> Run:
     """REDQ (Chen et al., 2021): 20 updates a step of 10 critics, with targets from a random 2.
 
     It takes the keywords of `sac`.
@@ -90,7 +91,7 @@ def redq(env: Any, *, key: Key, **settings: Any) -> Run:
     return sac(env, **defaults | settings, key=key)
 
 
-def droq(env: Any, *, key: Key, **settings: Any) -> Run:
+def droq(env: Env, *, key: Key, **settings: Any) -> Run:
     """DroQ (Hiraoka et al., 2022): 20 updates a step of 2 critics with dropout and layer norm.
 
     It takes the keywords of `sac`.

@@ -1,23 +1,27 @@
 """The preset of TD3."""
 
-from typing import Any
+import optax
 
 from ..agents._td3 import TD3
+from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Count, Key, Number
+from ..core._types import Count, Counts, Key, Number
 from ..networks._actors import DeterministicActor
 from ..networks._critics import CriticEnsemble
-from ._assemble import Default, Run, as_env, assemble
+from ..runs._sources import Env, as_env
+from ._assemble import Default, Replay, Run
 
 
 def td3(
-    env: Any,
+    env: Env,
     *,
-    hidden: Any = (64, 64),
+    hidden: Counts = (64, 64),
     learning_rate: Schedule = 2e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Any = 1,
+    n_steps: Counts = 1,
     tau: Number = 0.005,
     actor_period: Number = 2,
     exploration_noise: Schedule = 0.1,
@@ -28,6 +32,7 @@ def td3(
     batch_size: Count = 256,
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,
+    update_period: Count = 1,
     key: Key,
 ) -> Run:
     """TD3. For tasks the size of MuJoCo's, widen `hidden` to 256."""
@@ -40,21 +45,15 @@ def td3(
         actor,
         critics,
         learning_rate=learning_rate,
+        optimizer=optimizer,
+        max_grad_norm=max_grad_norm,
         gamma=gamma,
         n_steps=n_steps,
         tau=tau,
         actor_period=actor_period,
         exploration_noise=exploration_noise,
     )
-    return assemble(
-        agent,
-        env,
-        normalize=normalize,
-        prioritized=prioritized,
-        capacity=capacity,
-        num_envs=num_envs,
-        batch_size=batch_size,
-        warmup_steps=warmup_steps,
-        updates_per_step=updates_per_step,
-        key=run_key,
+    replay = Replay(
+        prioritized, capacity, batch_size, warmup_steps, updates_per_step, update_period
     )
+    return replay.run(agent, env, normalize, num_envs, run_key)

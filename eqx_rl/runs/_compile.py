@@ -5,15 +5,17 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeAlias
 
 import equinox as eqx
 import jax
 
 from ..core._types import Tree
 
+Options: TypeAlias = dict[str, int | str | bool]
+
 # Each group is used if XLA knows it: options come and go, and an unknown one is an error.
-_OPTIONS: dict[str, list[dict[str, Any]]] = {
+_OPTIONS: dict[str, list[Options]] = {
     "cpu": [{"xla_cpu_prefer_vector_width": 512}],
     "gpu": [
         # A whole loop as one CUDA graph. Otherwise the host waits for each test of a loop's end.
@@ -27,12 +29,18 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
 
 
 @functools.cache
-def tuned_jit(f: Callable[..., Tree], donate: Any = "none") -> Callable[..., Tree]:
+def tuned_jit(
+    f: Callable[..., Tree], donate: Literal["none", "all"] = "none"
+) -> Callable[..., Tree]:
     """`eqx.filter_jit` for an outermost call. It starts JAX's backend, so it is no decorator."""
-    options: dict[str, Any] = {}
+    return eqx.filter_jit(f, donate=donate, compiler_options=compiler_options())  # pyright: ignore
+
+
+def compiler_options() -> Options | None:
+    options: Options = {}
     for group in filter(_are_accepted, _OPTIONS.get(jax.default_backend(), [])):
         options |= {name: x for name, x in group.items() if name not in _users_flags()}
-    return eqx.filter_jit(f, donate=donate, compiler_options=options or None)  # pyright: ignore
+    return options or None
 
 
 def _users_flags() -> set[str]:
@@ -43,7 +51,7 @@ def _users_flags() -> set[str]:
     return set(re.findall(r"--(\w+)", flags))
 
 
-def _are_accepted(options: dict[str, Any]) -> bool:
+def _are_accepted(options: Options) -> bool:
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

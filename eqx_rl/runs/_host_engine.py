@@ -1,9 +1,9 @@
-"""Advancing a run whose environment lives on the host."""
+"""Advancing a run whose environments live on the host: a Python loop around compiled calls."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, final
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -13,93 +13,188 @@ from jaxtyping import Array
 
 from ..core._data import Transition
 from ..core._divergence import count_infinities
-from ..core._processes import to_host
-from ..core._tree import copy, replace
-from ..core._types import Tree
-from ._donation import Loan
-from ._engine import AbstractEngine, check_copy_fits
-from ._gymnasium_run import GymnasiumRun
-from ._host_collector import Episodes, Spaces, act_in_all
-from ._packed import Packed
-from ._run import Report
-from ._totals import Totals, add_report
+from ..core._env import Spaces
+from ..core._layout import Layout
+from ..core._processes import is_single_process
+from ..core._random import split
+from ..core._rollout import example_transition
+from ..core._tree import loop, replace
+from ..core._types import Tree, default_float
+from ._engine import AbstractEngine
+from ._host_acting import Acting
+from ._host_episodes import Episodes, Row, seed_of
+from ._packing import Packing
+from ._run import AbstractRun
+from ._totals import Report, Totals, add_report
 
 
-@jax.jit
-def _act(packed: Packed, *args: Any) -> Tree:
-    run = packed.unpack()
-    policy, key = run._behaviour(run.env)
-    return act_in_all(policy, run.env, key, True, *args)
+@final
+class _Collected(eqx.Module):
+    """Stands in for a run's source in compiled code, with what the host has collected."""
+
+    transitions: Transition
+    episodes: Array
+    total_return: Array
+
+    def collect(self, *_: object) -> tuple[Transition, "_Collected"]:
+        return self.transitions, self
+
+    def count_episodes(self, _: Transition) -> tuple["_Collected", Array, Array]:
+        return self, self.episodes, self.total_return
 
 
-@jax.jit(donate_argnums=0)
-def _absorb(packed: Packed, totals: Array, transitions: Transition) -> tuple[Packed, Array]:
-    run, report = packed.unpack()._absorb(transitions, True)
-    return Packed.of(run), add_report(totals, report)
+@eqx.filter_jit  # So that finding the names of the metrics costs no second trace.
+def _step(run: Tree, spaces: Spaces, collected: Tree, lockstep: bool) -> tuple[Tree, Report]:
+    """One iteration of a run without its `env`, on the result of `Episodes.collect`."""
+    row, *counts = collected
+    source = _Collected(Transition(*jax.tree.map(lambda x: x.swapaxes(0, 1), row)), *counts)
+    new, report = replace(run, env=spaces, _source=source)._step(lockstep=lockstep)
+    return replace(new, env=None, _source=run._source), report
 
 
-@jax.jit
-def _report_on(packed: Packed, transitions: Transition) -> Report:
-    return packed.unpack()._absorb(transitions, True)[1]
+class _Programs(NamedTuple):
+    """Between `pack` and `unpack`, the run and its totals are a packed state."""
+
+    pack: Callable[..., Tree]
+    act: Callable[..., Tree]
+    learn_and_act: Callable[..., Tree]
+    unpack: Callable[..., Tree]
 
 
-@jax.jit(donate_argnums=0)
-def _restart(packed: Packed) -> Packed:
-    run = packed.unpack()
-    zeros = {name: jnp.zeros_like(run._returns) for name in ("_returns", "_returns_error")}
-    return Packed.of(replace(run, buffer=run.buffer._end_episodes(), **zeros))
+@functools.lru_cache(64)
+def _compile(acting: Acting, state: Packing, message: Packing, lockstep: bool) -> _Programs:
+    def choose(run: Tree, inputs: Tree) -> list[Array]:
+        policy = replace(run, env=acting.spaces)._behaviour_policy()
+        return acting.act(policy, inputs, split(run._key, 3)[1], explore=True)
+
+    def pack(arrays: Tree, totals: Array, is_interrupted: Array) -> list[Array]:
+        return state.pack(
+            (eqx.combine(arrays, state.shapes[0])._end_episodes(is_interrupted), totals)
+        )
+
+    def act(packed: Tree, inputs: Tree) -> list[Array]:
+        return choose(state.unpack(packed)[0], acting.inputs.unpack(inputs))
+
+    def learn_and_act(packed: Tree, sent: Tree) -> Tree:
+        # A chunk's first call learns 0 times. With one program, where chunks end changes no bit.
+        collected, times, inputs = message.unpack(sent)
+
+        def learn(carry: Tree) -> Tree:
+            run, report = _step(carry[0], acting.spaces, collected, lockstep)
+            return run, add_report(carry[1], report)
+
+        run, totals = loop(times, learn, state.unpack(packed))
+        return state.pack((run, totals)), choose(run, inputs)
+
+    def unpack(packed: Tree) -> Tree:
+        run, totals = state.unpack(packed)
+        return eqx.filter(run, eqx.is_array), totals, count_infinities(run.agent)
+
+    return _Programs(*(acting.compile(f, f is not act) for f in (pack, act, learn_and_act, unpack)))
 
 
 @final
 class HostEngine(AbstractEngine):
-    """The engine of a `GymnasiumRun`: a compiled call to act, and one to store and learn."""
+    """One compiled call learns from an iteration's steps and chooses the next actions."""
 
-    def __init__(self, run: GymnasiumRun, *, donate: bool, consume: bool):
-        if run.population_shape:
+    _replaced: np.ndarray | bool = False  # The members that PBT has replaced since the last chunk.
+
+    def _prepare(self, run: Tree) -> Iterable[str]:
+        env, layout = run.env, self._layout
+        env._check_members(layout.members)
+        if layout.members > 1 and not is_single_process():
             raise ValueError(
-                "There are no populations of a `GymnasiumRun`, since its environment cannot be "
-                "vmapped. Train one run for each member."
+                "A population on Gymnasium trains in one process. Leave `jax.distributed` out, and "
+                "give each process a population and a folder of its own."
             )
-        self._env, self._donate, self._must_copy = run.env, donate, not consume
-        self._loan = Loan()
-        if not consume:
-            check_copy_fits(run)
-        spaces = copy(Spaces(run.env.observation_space, run.env.action_space))
-        self._run = Packed.of(replace(run, env=spaces))
-        rows = run.update_period, run.env.num_envs
-        example = run.buffer._ring.example
-        self._rows = jax.tree.map(lambda x: np.zeros(rows + x.shape, x.dtype), example)
-        self.totals = Totals.zeros((), _report_on.eval_shape(self._run, self._rows).metrics)
+        if run.steps_per_iteration != run._horizon * env.num_envs:
+            raise ValueError(f"The run was not built for the {env.num_envs} environments of `env`.")
+        one = Packing.of(replace(run, env=None), len(layout.shape)).shapes
+        self._acting = acting = Acting.of(one.agent, env, env.num_envs, layout, explore=True)
+        collected = eqx.filter_eval_shape(
+            _example, acting.spaces, acting.outputs.shapes, one._horizon
+        )
+        _, report = eqx.filter_eval_shape(_step, one, acting.spaces, collected, self._lockstep)
+        self._state = Packing.of((one, Totals.zeros((), report.metrics).array))
+        self._message = Packing.of((collected, np.zeros((), np.int32), acting.inputs.shapes))
+        if episodes := self._episodes_of(run._source.token, env):
+            episodes.owners.append(self._mark)
+        return report.metrics
+
+    @functools.cached_property
+    def _mark(self) -> object:
+        return object()
 
     def advance(self, iterations: int) -> None:
-        if iterations == 0:
-            _absorb.lower(self._run, self.totals.array, self._rows).compile()
-            return
-        # Every iteration makes a new array of returns, so that object stands for this very state.
-        episodes = self._env._resume(self._run.unpack()._returns)
-        if self._must_copy:
-            self._run, self._must_copy, self._loan = copy(self._run), False, Loan()
-        self._run = Packed.of(self._loan.take_back(self._run.unpack()))
-        if episodes is None:
-            self._run = _restart(self._run)
-            episodes = Episodes(self._env, self._run.unpack()._key)
-        totals = self.totals.array
+        layout, env, acting = self._layout, self._run.env, self._acting
+        programs = _compile(acting, self._state, self._message, self._lockstep)
+        collected, _, inputs = self._message.zeros_on_host(layout.members)
+        episodes, is_interrupted = self._go_on() if iterations else (None, False)
+        run = replace(self._donated(), env=None)
+        given = self.totals.array, np.broadcast_to(is_interrupted, layout.shape)
+        state = programs.pack(eqx.filter(run, eqx.is_array), *map(layout.pad, given))
+
+        def act() -> Tree:
+            packed = acting.inputs.pack_on_host(episodes.inputs if episodes else inputs, layout)
+            return acting.outputs.unpack_on_host(programs.act(state, packed), layout)
+
+        counts = np.zeros(layout.members, np.int32), np.ones(layout.members, np.int32)
         try:
-            for _ in range(iterations):
-                rows = episodes.collect(functools.partial(_act, self._run), len(self._rows.reward))
-                self.whole = False
-                self._run, totals = _absorb(self._run, totals, rows)
-                self.iterations, self.whole = self.iterations + 1, True
+            for i in range(iterations + 1):
+                message = collected, counts[i > 0], episodes.inputs if episodes else inputs
+                self.is_intact = False
+                state, outputs = programs.learn_and_act(
+                    state, self._message.pack_on_host(message, layout)
+                )
+                outputs = acting.outputs.unpack_on_host(outputs, layout)
+                self.iterations, self.is_intact = self.iterations + (i > 0), True
+                if episodes and i < iterations:
+                    collected = episodes.collect(outputs, act, run._horizon, run._is_on_policy)
+            if episodes:  # After an error they have no owner, since a step may be half made.
+                episodes.owners = [self._mark]
+            elif run._horizon > 1:
+                act()
         finally:
-            self.totals = dataclasses.replace(self.totals, array=np.asarray(totals))
-        self._env._pause(self._run.unpack()._returns, episodes)
+            if self.is_intact:
+                arrays, totals, infinities = programs.unpack(state)
+                self._run = replace(eqx.combine(arrays, run), env=env)
+                self.totals = dataclasses.replace(self.totals, array=layout.to_host(totals))
+                self.infinities = layout.to_host(infinities)
 
-    def infinities(self) -> np.ndarray:
-        return np.asarray(eqx.filter_jit(count_infinities)(self._run.unpack().agent))
+    def _go_on(self) -> tuple[Episodes, np.ndarray | bool]:
+        """The episodes to go on with, and the members whose stored steps they do not follow."""
+        env, members = self._run.env, self._layout.members
+        is_interrupted, self._replaced = self._replaced, False
+        if (episodes := self._episodes_of(self._mark, self._run.env)) is None:
+            seeds = self._layout.to_host(jnp.vectorize(seed_of)(self._run._key))
+            pool, is_interrupted = env._pool(members), True
+            episodes = pool.paused = Episodes(pool, seeds, self._acting)
+        episodes.owners = []
+        return episodes, is_interrupted
 
-    def read(self, where: Callable[[Any], Tree]) -> Tree:
-        return jax.tree.map(to_host, where(self._run.unpack()))
+    def _episodes_of(self, owner: object, env: Tree) -> Episodes | None:
+        """The episodes under way, unless anything but `owner` has used the environments since."""
+        paused = env._paused(self._layout.members)
+        is_own = paused and any(x is owner for x in paused.owners)
+        return paused if is_own and paused.acting.outputs == self._acting.outputs else None
 
-    def run(self, *, last: bool = False, lasting: bool = False) -> GymnasiumRun:
-        run = self._run.unpack()
-        return replace(self._loan.lend(run) if lasting and not self._donate else run, env=self._env)
+    def evolve(self, f: Callable[[Tree, Layout], Tree]) -> np.ndarray:
+        parents = AbstractEngine.evolve(self, f)
+        self._replaced = parents != np.indices(parents.shape)[-1]
+        return parents
+
+    def run(self, *, final: bool = False, keep_usable: bool = False) -> AbstractRun:
+        episodes = self._episodes_of(self._mark, self._run.env)
+        run = AbstractEngine.run(self, final=final, keep_usable=keep_usable)
+        if episodes is not None:
+            episodes.owners.append(run._source.token)
+        return run
+
+
+def _example(spaces: Spaces, outputs: Tree, steps: int) -> Tree:
+    """Zeros with the shapes of one member's result of `Episodes.collect`."""
+    one, envs = example_transition(spaces), len(jax.tree.leaves(outputs)[0])
+    extras = jax.tree.map(lambda x: x[0], outputs[2])
+    row = Row(**vars(one) | {"extras": extras})
+    row = jax.tree.map(lambda x: jnp.broadcast_to(x, (envs, steps, *x.shape)), row)
+    return row, jnp.zeros((), jnp.int32), jnp.zeros((), default_float())

@@ -1,28 +1,122 @@
-"""The run of an agent that learns from replay, in a JAX environment."""
+"""Learning from replay."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Integer
 
-from ..agents._base import AbstractAgent
+from ..agents._base import AbstractAgent, AbstractReplayAgent, Collect
+from ..agents._team import by_agent
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_count, as_period
 from ..core._counter import Counter
+from ..core._data import Batch, flatten_steps
 from ..core._env import AbstractEnv
+from ..core._memory import check_fits, tree_bytes
+from ..core._policy import AbstractPolicy
+from ..core._population import refuse_list
+from ..core._processes import to_host
 from ..core._random import split
-from ..core._rollout import Carry
-from ..core._tree import copy, replace
-from ..core._types import SINCE_VERSION_2, Count, Key, Number
-from ._collection import begin_all, collect, world_shape
-from ._replay_run import AbstractReplayRun, check_parts, resumed
-from ._run import AbstractPureRun, Report
+from ..core._rollout import example_transition
+from ..core._spaces import Discrete
+from ..core._structure import conform, describe
+from ..core._tracing import is_traced, known_values
+from ..core._tree import any_member, copy, loop, replace, select
+from ..core._types import Count, Flag, Key, Number, Self, Space, Tree, default_float
+from ..envs._gymnasium import GymnasiumEnv
+from ._run import AbstractRun, Metrics, scalar_fields
+from ._sources import Env, as_env, check_agent, check_num_envs, innermost, start_source
+from ._warmup import WarmingUp
+
+
+class AbstractReplayRun(AbstractRun):
+    """A run that stores its steps in a buffer, and learns from samples of it."""
+
+    buffer: Tree
+    warmup_steps: Integer[Array, "*members"]
+    batch_size: int = eqx.field(static=True)
+    updates_per_step: int = eqx.field(static=True)
+    update_period: int = eqx.field(static=True)
+    _is_on_policy = False
+
+    def __init__(
+        self,
+        agent: AbstractAgent,
+        env: Env | str,
+        buffer: AbstractBuffer,
+        *,
+        batch_size: Count,
+        warmup_steps: Number,
+        updates_per_step: Count = 1,
+        update_period: Count = 1,
+        key: Key,
+    ):
+        env = self._as_env(env)
+        _check_parts(type(self).__name__, agent, env, buffer)
+        ended = _for_each(agent, lambda buffer: buffer._end_episodes())(buffer)
+        self.agent, self.env, self.buffer = copy((agent, env, ended))
+        self.batch_size = as_count(batch_size, "batch_size")
+        self.warmup_steps = as_period(warmup_steps, "warmup_steps", minimum=0)
+        self.updates_per_step = as_count(updates_per_step, "updates_per_step")
+        self.update_period = as_count(update_period, "update_period")
+        self._source, self._key = start_source(agent, env, buffer.num_envs or 1, key)
+        self._steps_done, self._steps_requested = Counter(), Counter()
+
+    def _as_env(self, env: object) -> AbstractEnv | GymnasiumEnv:
+        return as_env(env)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.update_period * (self.buffer.num_envs or 1)
+
+    @property
+    def _horizon(self) -> int:
+        return self.update_period
+
+    def _warmup_steps(self) -> np.ndarray:
+        return to_host(self.warmup_steps).astype(np.int64)
+
+    def _in_lockstep(self) -> bool:
+        return np.ptp(self.steps - np.asarray(self.warmup_steps)).item() == 0
+
+    def _behaviour_policy(self) -> AbstractPolicy:
+        return WarmingUp(self.agent, self.env, self._steps_done.reached(self.warmup_steps))
+
+    def _end_episodes(self, where: Array) -> Self:
+        return replace(self, buffer=self.buffer._end_episodes(where))
+
+    def _learn(
+        self, collect: Collect, key: Key, lockstep: bool
+    ) -> tuple[Self, Tree, Array, Metrics]:
+        transitions, rest = collect(self._behaviour_policy())
+        flat = flatten_steps(transitions)
+        new = flat if self.buffer.num_envs is None else transitions
+        extend = _for_each(self.agent, lambda buffer, steps: buffer.extend(steps))
+        buffer = extend(self.buffer, by_agent(new) if self.agent._team_shape else new)
+        agent = self.agent.observe(flat)
+        due = self._steps_done.add(self.steps_per_iteration).reached(self.warmup_steps)
+        # The count is the same for all members, so the loop really is skipped during warm-up.
+        count = jnp.where(any_member(due), self.updates_per_step, 0)
+        gate = True if lockstep else due
+
+        def once(carry: Tree) -> Tree:
+            agent, buffer, sums, key = carry
+            key, update_key = split(key)
+            agent, buffer, metrics = _update(agent, buffer, self.batch_size, gate, update_key)
+            return agent, buffer, select(gate, jax.tree.map(jnp.add, sums, metrics), sums), key
+
+        *_, names = eqx.filter_eval_shape(_update, agent, buffer, self.batch_size, gate, key)
+        sums = {name: jnp.zeros((), default_float()) for name in names}
+        agent, buffer, sums, _ = loop(count, once, (agent, buffer, sums, key))
+        updates = jnp.where(due, jnp.int32(self.updates_per_step), 0)
+        return replace(self, agent=agent, buffer=buffer), rest, updates, sums
 
 
 @final
-class OffPolicyRun(AbstractReplayRun, AbstractPureRun):
+class OffPolicyRun(AbstractReplayRun):
     """An agent, its environments and its replay buffer, ready for `train`.
 
     Each iteration steps all environments `update_period` times, stores the transitions, and makes
@@ -30,7 +124,8 @@ class OffPolicyRun(AbstractReplayRun, AbstractPureRun):
 
     Args:
         agent: An `AbstractReplayAgent` such as `DQN`, or a `Team` of them in a shared world.
-        env: An `AbstractEnv`. As many copies are stepped as the buffer has `num_envs`.
+        env: An `AbstractEnv`, of which as many copies are stepped as the buffer has `num_envs`; or
+            a `GymnasiumEnv` with that many.
         buffer: Built from `example_transition(env, agent)`. It may already hold experience.
             A team has a stack of buffers, one for each agent.
         batch_size: The number of windows in one update.
@@ -39,49 +134,92 @@ class OffPolicyRun(AbstractReplayRun, AbstractPureRun):
         updates_per_step: Updates in each iteration.
         update_period: Steps of all environments in each iteration.
         key: Seeds all of the run's randomness.
+
+    Example:
+        ```python
+        agent = rl.DQN(rl.QNetwork(env.observation_space, env.action_space, key=key))
+        buffer = rl.ReplayBuffer(rl.example_transition(env), 10_000, num_envs=8)
+        run = rl.OffPolicyRun(agent, env, buffer, batch_size=64, warmup_steps=1_000, key=key)
+        ```
     """
 
-    agent: AbstractAgent
-    env: AbstractEnv
-    buffer: AbstractBuffer
-    warmup_steps: Integer[Array, "*members"]
-    _carry: Carry
-    _returns: Float[Array, "..."]
-    _returns_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
-    _key: Key
-    _made: Counter
-    _asked: Counter
-    batch_size: int = eqx.field(static=True)
-    updates_per_step: int = eqx.field(static=True)
-    update_period: int = eqx.field(static=True)
+    __init__ = AbstractReplayRun.__init__
 
-    def __init__(
-        self,
-        agent: Any,
-        env: Any,
-        buffer: Any,
-        *,
-        batch_size: Count,
-        warmup_steps: Number,
-        updates_per_step: Count = 1,
-        update_period: Count = 1,
-        key: Key,
-    ):
-        check_parts("OffPolicyRun", agent, env, buffer, world_shape(env))
-        self.agent, self.env, self.buffer = copy((agent, env, resumed(buffer)))
-        self.batch_size = as_count(batch_size, "batch_size")
-        self.warmup_steps = as_period(warmup_steps, "warmup_steps", minimum=0)
-        self.updates_per_step = as_count(updates_per_step, "updates_per_step")
-        self.update_period = as_count(update_period, "update_period")
-        self._key, begin_key = split(key)
-        self._carry, self._returns = begin_all(agent, env, buffer.num_envs or 1, begin_key)
-        self._returns_error = jnp.zeros_like(self._returns)
-        self._made, self._asked = Counter(), Counter()
 
-    def _in_lockstep(self) -> bool:
-        return np.ptp(self.steps - np.asarray(self.warmup_steps)).item() == 0
+@final
+class GymnasiumRun(AbstractReplayRun):
+    """An `OffPolicyRun` whose `env` is a `GymnasiumEnv`, or anything that makes one."""
 
-    def _step(self, *, lockstep: bool) -> tuple["OffPolicyRun", Report]:
-        policy, key = self._behaviour(self.env)
-        transitions, carry = collect(policy, self.env, self._carry, self.update_period, key)
-        return replace(self, _carry=carry)._absorb(transitions, lockstep)
+    __init__ = AbstractReplayRun.__init__
+
+    def _as_env(self, env: Tree) -> GymnasiumEnv:
+        return env if isinstance(env, GymnasiumEnv) else GymnasiumEnv(env)
+
+
+def _for_each(agent: AbstractAgent, f: Tree) -> Tree:
+    """`f` for a lone agent's buffer, or mapped over the stacked buffers of a team."""
+    return eqx.filter_vmap(f) if agent._team_shape else f
+
+
+@eqx.filter_jit  # So that finding the names of the metrics costs no second trace.
+def _update(agent: Tree, buffer: AbstractBuffer, size: int, due: Flag | bool, key: Key) -> Tree:
+    """One update if it is `due`: the new agent and buffer, and the metrics."""
+
+    def sample(buffer: AbstractBuffer, key: Key) -> Batch:
+        return buffer.sample(size, key=split(key)[0], window=agent.window)
+
+    def refresh(buffer: AbstractBuffer, ids: Tree, priorities: Array) -> AbstractBuffer:
+        return buffer.update_priorities(ids, priorities, where=due)
+
+    team = agent._team_shape
+    batch = _for_each(agent, sample)(buffer, split(key, team) if team else key)
+    updated, info = agent.update(batch, key=key if team else split(key)[1])
+    buffer = _for_each(agent, refresh)(buffer, batch.ids, info.priorities)
+    return select(due, updated, agent), buffer, scalar_fields(info, agent)
+
+
+def _check_parts(run: str, agent: Tree, env: AbstractEnv | GymnasiumEnv, buffer: object) -> None:
+    if not isinstance(learner := innermost(agent, run), AbstractReplayAgent):
+        raise TypeError(
+            f"`agent` must be a replay agent such as `rl.DQN`, got {describe(learner)}. An agent "
+            "that needs no buffer goes in an `rl.OnPolicyRun`."
+        )
+    refuse_list(buffer, run)
+    if not isinstance(buffer, AbstractBuffer):
+        raise TypeError(
+            f"`buffer` must be a buffer such as `rl.ReplayBuffer`, got {describe(buffer)}."
+        )
+    check_agent(agent, env)
+    check_num_envs(env, buffer.num_envs or 1, "The buffer's `num_envs`")
+    if buffer.size.shape != (world := agent._team_shape):
+        raise ValueError(
+            f"The agent axes must agree, but `agent` has {world} and `buffer` {buffer.size.shape}. "
+            "A team takes a stack of as many buffers; for a population, map the run with "
+            "`eqx.filter_vmap`."
+        )
+    try:
+        conform(example_transition(env, agent), buffer._ring.example, "transition")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "The buffer cannot hold this run's transitions: build it from "
+            f"`rl.example_transition(env, agent)`. {error}"
+        ) from error
+    _check_stored_actions(buffer, env.action_space)
+    if not is_traced(buffer):
+        remedy = "build the run under `eqx.filter_jit`, which needs no copy, or lower `capacity`"
+        check_fits(2 * tree_bytes(buffer), "The buffer and the run's copy", remedy)
+    if buffer.capacity < agent.window * (buffer.num_envs or 1):
+        raise ValueError(
+            f"A `capacity` of {buffer.capacity} cannot hold a window of {agent.window} steps for "
+            f"each of {buffer.num_envs or 1} environments: raise it."
+        )
+
+
+def _check_stored_actions(buffer: AbstractBuffer, space: Space) -> None:
+    if isinstance(space, Discrete) and known_values(buffer.size).any():
+        actions = known_values(buffer._ring.items.action)
+        if (wrong := actions[(actions < 0) | (actions >= space.n)]).size:
+            raise ValueError(
+                f"The buffer holds the action {wrong[0]}, but the environment's are 0 to "
+                f"{space.n - 1}: renumber the recorded actions."
+            )

@@ -1,40 +1,50 @@
-"""The interface between a run and the driver."""
+"""A run: a source of experience, and a way of learning from it."""
 
 import abc
-from typing import Any, final
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array
 
-from ..agents._normalized import Normalized
-from ..agents._team import Team, team_shape
+from ..agents._base import AbstractAgent, Collect
 from ..core._counter import Counter
-from ..core._policy import check_single
-from ..core._types import Key, Self, default_float
+from ..core._data import Transition
+from ..core._policy import AbstractPolicy, check_single
+from ..core._random import split
+from ..core._tree import replace
+from ..core._types import Key, Self, Tree, default_float
+from ._engine import AbstractEngine
+from ._summary import summarize
+from ._totals import Report
+
+Metrics: TypeAlias = dict[str, Array]
 
 
-@final
-class Report(eqx.Module):
-    """Sums over one iteration of a run.
+class AbstractSource(eqx.Module):
+    """Where a run's experience comes from, with the state of the episodes under way."""
 
-    Attributes:
-        episodes: The number of episodes that ended.
-        total_return: The sum of their returns.
-        updates: The number of updates made.
-        metrics: For each scalar that the agent reports, its sum over those updates.
-    """
+    @abc.abstractmethod
+    def collect(
+        self, policy: AbstractPolicy, env: Tree, steps: int, key: Key
+    ) -> tuple[Transition, Self]:
+        """Transitions `[steps, envs]`, and the source after them."""
 
-    episodes: Int32[Array, "*members"]
-    total_return: Float[Array, "*members"]
-    updates: Int32[Array, "*members"]
-    metrics: dict[str, Float[Array, "*members"]]
+    @abc.abstractmethod
+    def count_episodes(self, transitions: Transition) -> tuple[Self, Array, Array]:
+        """Adds up rewards. Also returns how many episodes ended, and their total return."""
+
+    @abc.abstractmethod
+    def engine(self) -> type[AbstractEngine]:
+        """What `train` advances a run of this source with."""
 
 
 class AbstractRun(eqx.Module):
     """Everything that training changes, as one module. `train` drives it.
+
+    Its `_source` collects experience, and a subclass says how the agent learns from that.
 
     Attributes:
         agent: The agent as trained so far.
@@ -42,37 +52,33 @@ class AbstractRun(eqx.Module):
         steps_per_iteration: The environment steps that one iteration makes.
     """
 
-    agent: eqx.AbstractVar[Any]
-    env: eqx.AbstractVar[Any]
+    agent: Tree
+    env: Tree
+    _source: AbstractSource = eqx.field(metadata={"saved_as": ""})
+    _key: Key
+    _steps_done: Counter = eqx.field(metadata={"saved_as": "made"})
+    _steps_requested: Counter = eqx.field(metadata={"saved_as": "asked"})
     steps_per_iteration: eqx.AbstractVar[int]
-    _key: eqx.AbstractVar[Key]
-    _made: eqx.AbstractVar[Counter]
-    _asked: eqx.AbstractVar[Counter]
+    _horizon: eqx.AbstractVar[int]
+    """The steps of each environment in one iteration."""
+    _is_on_policy: eqx.AbstractClassVar[bool]
+    """Whether it may learn only from steps of the present policy."""
+
+    def __repr__(self) -> str:
+        return summarize(self)
 
     @property
     def population_shape(self) -> tuple[int, ...]:
         """The leading member axes: `()` for one run."""
-        return self._made.words.shape[:-1]
+        return self._steps_done.words.shape[:-1]
 
     @property
     def steps(self) -> np.ndarray:
         """The environment steps that each member has made, as int64 on the host."""
-        return self._made.on_host()
-
-    def _in_lockstep(self) -> bool:
-        """Whether all members of this population end their warm-up in the same iteration."""
-        return False
-
-    def _warmup_steps(self) -> np.ndarray:
-        """The steps at which each member begins to learn, and so to take longer over a step."""
-        return np.zeros(self.population_shape, np.int64)
-
-
-class AbstractPureRun(AbstractRun):
-    """A run whose environment is in JAX, so that a whole iteration is a pure function."""
+        return self._steps_done.on_host()
 
     def step(self) -> tuple[Self, Report]:
-        """One iteration of collecting and learning, for one member.
+        """One iteration of collecting and learning, for one member in a JAX environment.
 
         It is pure, so it goes under your own `jit`, `vmap` and `scan`.
 
@@ -83,31 +89,50 @@ class AbstractPureRun(AbstractRun):
         check_single(self.agent, "step")
         return self._step(lockstep=False)
 
-    @abc.abstractmethod
     def _step(self, *, lockstep: bool) -> tuple[Self, Report]:
         """With `lockstep`, no member needs its updates held back while the others learn."""
+        key, collect_key, learn_key = split(self._key, 3)
+
+        def collect(policy: AbstractPolicy) -> tuple[Transition, Tree]:
+            collected = self._source.collect(policy, self.env, self._horizon, collect_key)
+            return collected[0], collected
+
+        run, (transitions, source), updates, metrics = self._learn(collect, learn_key, lockstep)
+        source, episodes, total = source.count_episodes(transitions)
+        steps = self._steps_done.add(self.steps_per_iteration)
+        run = replace(run, _source=source, _key=key, _steps_done=steps)
+        return run, Report(episodes, total, updates, metrics)
+
+    @abc.abstractmethod
+    def _learn(
+        self, collect: Collect, key: Key, lockstep: bool
+    ) -> tuple[Self, Tree, Array, Metrics]:
+        """Calls `collect` once, and learns.
+
+        Returns the run, the second result of `collect`, the updates made, and their summed metrics.
+        """
+
+    def _behaviour_policy(self) -> AbstractPolicy:
+        """The policy that collects in this iteration."""
+        return self.agent
+
+    def _end_episodes(self, where: Array) -> Self:
+        """Takes note, if `where` is true, that the next steps do not follow on from the last."""
+        return self
+
+    def _in_lockstep(self) -> bool:
+        """Whether all members of this population end their warm-up in the same iteration."""
+        return False
+
+    def _warmup_steps(self) -> np.ndarray:
+        """The steps at which each member begins to learn, and so to take longer over a step."""
+        return np.zeros(self.population_shape, np.int64)
 
 
-def check_agent(run: str, agent: Any, env: Any, world: tuple[int, ...]) -> None:
-    """Checks that the agent of a `run` fits `env`, whose agent axes are `world`."""
-    check_single(agent, run)
-    if isinstance(agent, Normalized) and isinstance(agent.agent, Team):
-        raise TypeError(
-            "`Normalized` cannot wrap a `Team` in a run. Wrap each agent in it, and then make a "
-            "team of those."
-        )
-    if team_shape(agent) != world:
-        raise ValueError(
-            f"The agent axes must agree, but `agent` has {team_shape(agent)} and the environment's "
-            f"observations {world}. A shared world takes `rl.Team(agents)`."
-        )
-    agent.check_spaces(env.observation_space, env.action_space)
-
-
-def scalar_fields(info: Any) -> dict[str, Any]:
-    """The scalars in an agent's report of an update, by name."""
+def scalar_fields(info: Tree, agent: AbstractAgent) -> Metrics:
+    """The scalars in an agent's report of an update, by name. A team gives its agents' means."""
     return {
-        jax.tree_util.keystr(path, simple=True, separator="."): jnp.asarray(leaf, default_float())
-        for path, leaf in jax.tree.leaves_with_path(info)
-        if eqx.is_array(leaf) and leaf.shape == ()
+        jax.tree_util.keystr(path, simple=True, separator="."): jnp.mean(x, dtype=default_float())
+        for path, x in jax.tree.leaves_with_path(info)
+        if eqx.is_array(x) and x.shape == agent._team_shape
     }

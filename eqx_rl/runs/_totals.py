@@ -1,18 +1,35 @@
-"""Adding up the reports of the iterations between two records."""
+"""The report of one iteration, and the sums of such reports between two records."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import final
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from ..core._sums import compensated_add
 from ..core._types import default_float
-from ._run import Report
 
 _COUNTS = "episodes", "total_return", "updates"
+
+
+@final
+class Report(eqx.Module):
+    """Sums over one iteration of a run.
+
+    Attributes:
+        episodes: The number of episodes that ended.
+        total_return: The sum of their returns.
+        updates: The number of updates made.
+        metrics: For each scalar that the agent reports, its sum over those updates.
+    """
+
+    episodes: Int32[Array, "*members"]
+    total_return: Float[Array, "*members"]
+    updates: Int32[Array, "*members"]
+    metrics: dict[str, Float[Array, "*members"]]
 
 
 def add_report(totals: Float[Array, "2 sums"], report: Report) -> Float[Array, "2 sums"]:

@@ -3,16 +3,20 @@
 import abc
 import math
 import time
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeAlias, final
+from typing import TypeAlias, final
 
 import equinox as eqx
 import numpy as np
 
+from ..agents._base import AbstractAgent
 from ..core._processes import to_host
+from ..core._types import Tree
+from ..runs._run import AbstractRun
 from ._history import History
 
-Callback: TypeAlias = Callable[[Any, History], Any]
+Callback: TypeAlias = Callable[[Tree, History], object]
 
 _LOGGING_SECONDS = 1.0
 
@@ -21,7 +25,7 @@ class AbstractLogger(abc.ABC):
     """A callback that reads only the history, and that may be shown the same one twice."""
 
     @abc.abstractmethod
-    def __call__(self, run: Any, history: History) -> None:
+    def __call__(self, run: Tree, history: History) -> None:
         """Writes the records that it has not yet written."""
 
 
@@ -42,7 +46,22 @@ class LoggingPace:
         return True
 
 
-def asks_to_stop(answer: Any) -> bool:
+def call_each(callbacks: list[Callback], run: Tree, history: History) -> tuple[Tree, bool]:
+    """Returns the run, as any of them has changed it for the next, and whether any asks to stop."""
+    answers = []
+    for callback in callbacks:
+        answers.append(answer := callback(run, history))
+        run = answer if isinstance(answer, AbstractRun) else run
+        if isinstance(answer, AbstractAgent):
+            warnings.warn(
+                "A callback returned an agent, which is ignored. To train on with it, return "
+                "`eqx.tree_at(lambda run: run.agent, run, agent)`.",
+                stacklevel=2,
+            )
+    return run, any(list(map(_asks_to_stop, answers)))
+
+
+def _asks_to_stop(answer: Tree) -> bool:
     """Whether a callback returned one true boolean. Other values, such as a count, say nothing."""
     if isinstance(answer, list | tuple):
         if not answer or not all(isinstance(x, bool | np.bool_) for x in answer):

@@ -1,7 +1,6 @@
 """Scoring policies."""
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,8 +14,8 @@ from ..core._counter import Counter
 from ..core._divergence import has_diverged
 from ..core._env import AbstractEnv, agent_axes, check_is_env, may_be_population
 from ..core._layout import Layout
-from ..core._policy import AbstractPolicy, as_policy
-from ..core._population import check_population, member
+from ..core._policy import AbstractPolicy, Policy, as_policy
+from ..core._population import check_population
 from ..core._processes import to_host, to_local
 from ..core._random import split
 from ..core._rollout import begin, take_step
@@ -24,17 +23,16 @@ from ..core._structure import describe
 from ..core._sums import compensated_add
 from ..core._tracing import is_traced, known_values
 from ..core._tree import any_member, map_arrays, scan, select
-from ..core._types import Count, Flag, Key, default_float
+from ..core._types import Count, Flag, Key, Tree, default_float
 from ..envs._gymnasium import GymnasiumEnv, adapt
 from ..runs._compile import tuned_jit
-from ..runs._host_collector import play_on_host
-
-_has_diverged = eqx.filter_jit(has_diverged)
+from ..runs._sources import Env
+from ._host_evaluate import play_on_host
 
 
 def evaluate(
-    policy: Any,
-    env: Any,
+    policy: Policy,
+    env: Env,
     *,
     episodes: Count,
     key: Key,
@@ -49,26 +47,24 @@ def evaluate(
 
     Args:
         policy: A policy or a callable, or a population of agents.
-        env: An `AbstractEnv` or a Gymnasium environment. The latter is reset.
+        env: An `AbstractEnv` or a Gymnasium environment. The latter is reset for a lone policy,
+            and copied for the members of a population if it can be.
         episodes: How many episodes each member plays.
         key: Split into one key for each episode.
         max_steps: An episode that lasts longer is an error; under `jit`, a return of NaN.
         env_per_member: Whether `env` has the member axes of `policy`, as `runs.env` does, so that
             each member plays in its own.
+
+    Example:
+        ```python
+        returns = rl.evaluate(lambda obs, key: (obs[3] > 0).astype(int), env, episodes=4, key=key)
+        ```
     """
     policy = as_policy(policy, "evaluate")
-    shape, env = policy.population_shape, adapt(env)
+    env = adapt(env)
     episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
     if isinstance(env, GymnasiumEnv):
-        if env_per_member:
-            raise ValueError("Members share a Gymnasium environment: leave `env_per_member` out.")
-        members = [member(policy, i) if shape else policy for i in np.ndindex(shape)]
-        unplayed = np.full(episodes, np.nan), np.ones(episodes, bool)
-        results = [
-            unplayed if _has_diverged(one) else play_on_host(one, env, episodes, key, max_steps)
-            for one in members
-        ]
-        returns, ended = (jnp.array(np.stack(x)).reshape(*shape, -1) for x in zip(*results))
+        returns, ended = map(jnp.array, play_on_host(policy, env, episodes, key, max_steps))
     else:
         returns, ended = _play_in_jax(policy, env, split(key, episodes), max_steps, env_per_member)
     if not known_values(ended).all():
@@ -79,7 +75,7 @@ def evaluate(
     return returns
 
 
-def mean_scores(scores: Any, shape: tuple[int, ...], function: str) -> np.ndarray:
+def mean_scores(scores: Tree, shape: tuple[int, ...], function: str) -> np.ndarray:
     """Each member's mean of the scores that a user's `function` gave."""
     scores = np.asarray(to_host(scores) if eqx.is_array(scores) else scores)
     if scores.dtype.kind in "OUS" or scores.shape[: len(shape)] != shape or not scores.size:
@@ -91,8 +87,8 @@ def mean_scores(scores: Any, shape: tuple[int, ...], function: str) -> np.ndarra
 
 
 def _play_in_jax(
-    policy: AbstractPolicy, env: Any, keys: Array, max_steps: int, env_per_member: bool
-) -> Any:
+    policy: AbstractPolicy, env: Tree, keys: Array, max_steps: int, env_per_member: bool
+) -> Tree:
     check_is_env(env)
     shape = policy.population_shape
     if not env_per_member and may_be_population(env, shape):
@@ -112,13 +108,13 @@ def _play_in_jax(
     return [jnp.array(layout.to_host(x)) for x in results]
 
 
-def _play_placed(own: Any, shared: Any, keys: Array, max_steps: int, layout: Layout) -> Any:
+def _play_placed(own: Tree, shared: Tree, keys: Array, max_steps: int, layout: Layout) -> Tree:
     return layout.map(
         functools.partial(_play_all, max_steps=max_steps, shape=()), own, shared, keys
     )
 
 
-def _play_all(own: Any, shared: Any, keys: Array, max_steps: int, shape: tuple[int, ...]) -> Any:
+def _play_all(own: Tree, shared: Tree, keys: Array, max_steps: int, shape: tuple[int, ...]) -> Tree:
     if shape:
         return eqx.filter_vmap(lambda own: _play_all(own, shared, keys, max_steps, shape[1:]))(own)
     policy, env = own[0], own[1] if shared is None else shared
@@ -131,7 +127,7 @@ def _play(policy: AbstractPolicy, env: AbstractEnv, key: Key, max_steps: int) ->
     carry = begin(policy, env, begin_key)
     play = functools.partial(take_step, policy, env, explore=False, restart=False)
 
-    def step(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+    def step(loop: tuple[Tree, ...]) -> tuple[Tree, ...]:
         count, carry, total, ended = loop
         carry, steps = scan(play, carry, 1, key=jr.fold_in(key, count.words[0]))
         total = select(ended, total, compensated_add(total[0], total[1], steps.reward[0]))

@@ -18,14 +18,14 @@ class _WithSpan:
 
     __slots__ = ("_span",)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self)
 
 
 @final
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class History(_WithSpan):
-    """The course of one call of `train`, as NumPy arrays `[*members, records]`.
+    """What one call of `train` recorded, as NumPy arrays `[*members, records]`.
 
     Attributes:
         steps: The environment steps that the run had made in all, at each record.
@@ -70,7 +70,7 @@ class History(_WithSpan):
             ancestor = np.take_along_axis(self.parent[..., i], ancestor, -1)
         return lineage
 
-    def to_pandas(self, labels: Mapping[str, Any] | None = None) -> Any:
+    def to_pandas(self, labels: Mapping[str, object] | None = None) -> Any:
         """A `DataFrame` with one row for each member and record. It needs the extra `pandas`.
 
         Args:
@@ -118,7 +118,7 @@ def short_columns(history: History) -> dict[str, np.ndarray]:
     return short
 
 
-def table(history: History, labels: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def table(history: History, labels: Mapping[str, object]) -> dict[str, np.ndarray]:
     """Columns `[*members, records]`: each member's number, its labels, and what was recorded."""
     shape, recorded = history.steps.shape[:-1], short_columns(history)
     own = {"member": np.arange(np.prod(shape, dtype=int)).reshape(shape)}
@@ -130,7 +130,7 @@ def table(history: History, labels: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return repeated | recorded
 
 
-def _as_label(name: str, label: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _as_label(name: str, label: object, shape: tuple[int, ...]) -> np.ndarray:
     label = to_host(label) if is_global(label) else np.asarray(label)
     if label.ndim > len(shape) or any(a not in (1, b) for a, b in zip(label.shape, shape)):
         raise ValueError(
@@ -138,75 +138,3 @@ def _as_label(name: str, label: Any, shape: tuple[int, ...]) -> np.ndarray:
             "one value, or one for each member."
         )
     return np.broadcast_to(label.reshape(label.shape + (1,) * (len(shape) - label.ndim)), shape)
-
-
-@final
-class Recorder:
-    """Builds a `History` one record at a time, after those of an `earlier` one.
-
-    Args:
-        shape: That of the population.
-        metrics: The names of the agent's metrics.
-        extras: The dtype of each further column.
-        most: How many records will be added, at most.
-        earlier: The columns of the history so far, if there is one.
-    """
-
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        metrics: list[str],
-        extras: Mapping[str, Any],
-        most: int,
-        earlier: Mapping[str, np.ndarray],
-    ):
-        dtypes = {
-            "steps": np.int64,
-            "episode_return": float,
-            "episodes": np.int64,
-            "diverged": bool,
-        }
-        dtypes |= {f"metrics.{name}": float for name in metrics} | dict(extras)
-        self._count = earlier["steps"].shape[-1] if earlier else 0
-        self._all = {name: np.zeros((*shape, self._count + most), x) for name, x in dtypes.items()}
-        for name, column in self._all.items() if earlier else ():
-            column[..., : self._count] = earlier.get(name, np.nan)  # An agent may gain a metric.
-
-    def record(
-        self,
-        steps: np.ndarray,
-        sums: Mapping[str, np.ndarray],
-        diverged: np.ndarray,
-        extras: Mapping[str, Any],
-    ) -> None:
-        """Adds a record from the sums over the stretch since the last one."""
-        parent = extras.get("parent")
-        before = self._last("episode_return", parent, np.nan)
-        record = {
-            "steps": steps,
-            "episodes": sums["episodes"],
-            "episode_return": _mean(sums["total_return"], sums["episodes"], before),
-            "diverged": diverged | self._last("diverged", parent, False),
-            **extras,
-        }
-        for name, total in with_prefix("metrics.", sums).items():
-            record[f"metrics.{name}"] = _mean(total, sums["updates"], np.nan)
-        for name, value in record.items():
-            self._all[name][..., self._count] = value
-        self._count += 1
-
-    def _last(self, name: str, parent: np.ndarray | None, otherwise: Any) -> Any:
-        """The last record's value. A member that was replaced has its parent's."""
-        if not self._count:
-            return otherwise
-        last = self._all[name][..., self._count - 1]
-        return last if parent is None else np.take_along_axis(last, parent, -1)
-
-    def history(self, *, interrupted: bool = False, span: Span | None = None) -> History:
-        columns = {name: column[..., : self._count] for name, column in self._all.items()}
-        return from_columns(columns, interrupted=interrupted, span=span)
-
-
-def _mean(total: object, count: object, otherwise: object) -> np.ndarray:
-    total, count = np.asarray(total, np.float64), np.asarray(count)
-    return np.where(count > 0, total / np.maximum(count, 1), np.asarray(otherwise))

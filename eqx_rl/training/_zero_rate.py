@@ -1,7 +1,6 @@
 """Noticing that a run's learning rate has decayed to nothing."""
 
 import warnings
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..agents._descent import AbstractDescending
+from ..agents._learning import AbstractLearningAgent
 from ..core._arguments import INT32_MAX
 from ..core._learner import Learner
 from ..core._processes import to_host
 from ..core._schedules import value_at
-from ..core._types import Flag
+from ..core._types import Flag, Tree
 
 _NEGLIGIBLE_RATE = 1e-20
 
 
-def warn_if_not_learning(agent: Any) -> None:
+def warn_if_not_learning(agent: Tree) -> None:
     """A rate that is the number 0 freezes a member on purpose, so only schedules count."""
     for owner in jax.tree.leaves(agent, is_leaf=_has_a_rate):
         if not _has_a_rate(owner) or not callable(owner.learning_rate):
@@ -28,9 +27,9 @@ def warn_if_not_learning(agent: Any) -> None:
         if not updates.any():
             continue
         schedule = jax.tree.map(lambda x: to_host(x) if eqx.is_array(x) else x, owner.learning_rate)
-        if (spent := np.asarray(_is_spent(schedule, updates))).any():
+        if (is_zero := np.asarray(_stays_zero(schedule, updates))).any():
             warnings.warn(
-                f"The learning rate's schedule has reached 0, after {updates[spent].min():,} "
+                f"The learning rate's schedule has reached 0, after {updates[is_zero].min():,} "
                 "updates, so further training leaves the weights as they are. To fine-tune, put in "
                 "a new `learning_rate` with `eqx.tree_at`; its count goes on from `agent.updates`.",
                 stacklevel=4,
@@ -38,15 +37,15 @@ def warn_if_not_learning(agent: Any) -> None:
             return
 
 
-def _has_a_rate(node: Any) -> bool:
-    return isinstance(node, AbstractDescending | Learner)
+def _has_a_rate(node: object) -> bool:
+    return isinstance(node, AbstractLearningAgent | Learner)
 
 
 @eqx.filter_jit
-def _is_spent(schedule: Any, updates: Any) -> Flag | Array:
+def _stays_zero(schedule: Tree, updates: Tree) -> Flag | Array:
     """Whether the rate is 0 now and at later counts. A warm-up or a cycle is 0 only in passing."""
     if updates.ndim:
-        return eqx.filter_vmap(_is_spent)(schedule, updates)
+        return eqx.filter_vmap(_stays_zero)(schedule, updates)
     later = jnp.asarray(np.r_[0, np.geomspace(1, 2**30, 64)].astype(np.int32))
     counts = updates + jnp.minimum(later, INT32_MAX - updates)
     rates = jax.vmap(lambda count: value_at(schedule, count))(counts)

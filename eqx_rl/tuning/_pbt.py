@@ -1,8 +1,8 @@
 """Population-based training."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, final
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -15,15 +15,19 @@ from ..core._arguments import as_count, as_key, canonical
 from ..core._layout import Layout
 from ..core._structure import describe
 from ..core._tree import loop, map_arrays, replace, select
-from ..core._types import Count, Key
+from ..core._types import Count, Key, Number, Tree
 from ..runs._run import AbstractRun
 from ..training._evaluate import evaluate, mean_scores
+from ..training._options import AbstractTuner
+
+Rule: TypeAlias = Sequence[Number] | Number | Callable[[Array, Key], Number]
+"""Bounds `(low, high)`, or a function `explore(value, key)`."""
 
 _EPISODES = 8
 
 
 @final
-class PBT(eqx.Module):
+class PBT(AbstractTuner):
     """Population-based training (Jaderberg et al., 2017), for `train(..., pbt=...)`.
 
     In each round the members are scored. Each of the worst `fraction` becomes a copy of a random
@@ -43,11 +47,16 @@ class PBT(eqx.Module):
         score: `score(runs, key) -> [*members, ...]`, of which each member's mean counts, and
             higher is better. By default it is `evaluate` on 8 episodes.
         key: Seeds all rounds. Each round's key follows from its steps, so resuming is exact.
+
+    Example:
+        ```python
+        pbt = rl.PBT({"agent.learning_rate": (1e-5, 1e-2)}, every_steps=10_000, key=key)
+        ```
     """
 
     _key: Key
-    _coefficients: tuple[tuple[str, Any], ...] = eqx.field(static=True)
-    _score: Callable[..., Any] | None = eqx.field(static=True)
+    _coefficients: tuple[tuple[str, Tree], ...] = eqx.field(static=True)
+    _score: Callable[..., Tree] | None = eqx.field(static=True)
     every_steps: int = eqx.field(static=True)
     fraction: float = eqx.field(static=True)
     factors: tuple[float, ...] = eqx.field(static=True)
@@ -55,13 +64,13 @@ class PBT(eqx.Module):
 
     def __init__(
         self,
-        coefficients: Mapping[str, Any],
+        coefficients: Mapping[str, Rule],
         *,
         every_steps: Count,
         fraction: float | int = 0.25,
-        factors: Any = (0.8, 1.25),
+        factors: Sequence[float] | Number = (0.8, 1.25),
         resample: float | int = 0.25,
-        score: Callable[..., Any] | None = None,
+        score: Callable[..., Tree] | None = None,
         key: Key,
     ):
         if not isinstance(coefficients, Mapping):
@@ -83,11 +92,10 @@ class PBT(eqx.Module):
         if score is not None and not callable(score):
             raise TypeError(f"`score` must be a function of `(runs, key)`, got {describe(score)}.")
 
-    def _getters(self) -> dict[str, Callable[[Any], Any]]:
-        return {name: functools.partial(_follow, name) for name, _ in self._coefficients}
+    def _getters(self) -> dict[str, Callable[[Tree], Tree]]:
+        return {name: functools.partial(_get_path, name) for name, _ in self._coefficients}
 
     def _check(self, run: AbstractRun) -> None:
-        """Raises if a round would, before any training."""
         shape = run.population_shape
         if shape[-1:] < (2,):
             raise ValueError(
@@ -106,9 +114,8 @@ class PBT(eqx.Module):
             jax.eval_shape(functools.partial(self._explore, name, rule), one, self._key)
 
     def _round(
-        self, run: Any, steps: int, diverged: np.ndarray
-    ) -> Callable[[Any, Layout], tuple[Any, Array]]:
-        """Scores `run`, and gives the change to make to it once it is placed."""
+        self, run: Tree, steps: int, diverged: np.ndarray
+    ) -> Callable[[Tree, Layout], tuple[Tree, Array]]:
         number = steps // self.every_steps
         score_key, key = jr.split(jr.fold_in(self._key, np.uint32(number % 2**32)))
         if self._score is None:
@@ -132,7 +139,7 @@ class PBT(eqx.Module):
         parents = jr.choice(key, best, (count,))
         return worst, jnp.where(scores[parents] > scores[worst], parents, worst)
 
-    def _explore(self, name: str, rule: Any, value: Array, key: Key) -> Array:
+    def _explore(self, name: str, rule: Tree, value: Array, key: Key) -> Array:
         whole = jnp.issubdtype(value.dtype, jnp.integer)
         if callable(rule):
             new = jnp.asarray(rule(value, key))
@@ -152,7 +159,7 @@ class PBT(eqx.Module):
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _evolve(given: tuple[PBT, Array, Key], run: Any, layout: Layout) -> tuple[Any, Array]:
+def _evolve(given: tuple[PBT, Array, Key], run: Tree, layout: Layout) -> tuple[Tree, Array]:
     """Exploits and explores in a placed run. Also gives each member's parent, `[*members]`."""
     pbt, scores, key = given
     choice_key, *explore_keys = jr.split(key, 1 + len(pbt._coefficients))
@@ -163,20 +170,20 @@ def _evolve(given: tuple[PBT, Array, Key], run: Any, layout: Layout) -> tuple[An
 
     new = replace(_copy_members(run, parents, worst), _key=run._key)
     for (name, rule), explore_key in zip(pbt._coefficients, explore_keys):
-        values = _follow(name, new)
+        values = _get_path(name, new)
         explore = jax.vmap(functools.partial(pbt._explore, name, rule))
         explored = explore(values[worst], jr.split(explore_key, len(worst)))
         values = values.at[worst].set(jax.vmap(select)(parents == worst, values[worst], explored))
-        new = eqx.tree_at(functools.partial(_follow, name), new, values)
+        new = eqx.tree_at(functools.partial(_get_path, name), new, values)
     if layout.sharding is not None:
         new = eqx.filter_shard(new, layout.sharding)
     return new, members.ravel().at[worst].set(parents).reshape(layout.shape) % layout.shape[-1]
 
 
-def _copy_members(run: Any, sources: Array, targets: Array) -> Any:
-    """One at a time, since every device holds all the members that are on their way."""
+def _copy_members(run: Tree, sources: Array, targets: Array) -> Tree:
+    """Copies one at a time, since every device needs room for all the members in transit."""
 
-    def copy_next(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+    def copy_next(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
         i, run = carry
         return i + 1, map_arrays(lambda x: x.at[targets[i, None]].set(x[sources[i, None]]), run)
 
@@ -188,7 +195,7 @@ def _draw(bounds: tuple[float, float], key: Key) -> Array:
     return low * (high / low) ** fraction if low > 0 else low + (high - low) * fraction
 
 
-def _as_rule(name: str, rule: Any) -> Any:
+def _as_rule(name: str, rule: Tree) -> Tree:
     if callable(rule):
         return rule
     if np.shape(rule) != (2,) or not -np.inf < rule[0] <= rule[1] < np.inf:
@@ -198,7 +205,7 @@ def _as_rule(name: str, rule: Any) -> Any:
     return float(rule[0]), float(rule[1])
 
 
-def _follow(path: str, node: Any) -> Any:
+def _get_path(path: str, node: Tree) -> Tree:
     for step in path.split("."):
         if isinstance(node, Mapping):
             node = node[step]
@@ -207,9 +214,9 @@ def _follow(path: str, node: Any) -> Any:
     return node
 
 
-def _coefficient(run: AbstractRun, name: str) -> Any:
+def _coefficient(run: AbstractRun, name: str) -> Tree:
     try:
-        value = _follow(name, run)
+        value = _get_path(name, run)
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(
             f"The run has no `{name}` ({error}). Give the path from the run, such as "

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -20,12 +19,13 @@ from ..core._tree import map_arrays
 from ..core._types import Count, Key, Tree
 from ..files._checkpoints import Checkpoints
 from ..files._names import outline, spell
-from ..runs._gymnasium_run import GymnasiumRun
 from ..runs._run import AbstractRun
-from ..training._driver import Driver, Options
+from ..training._checks import check_run
+from ..training._driver import drive
 from ..training._history import History, columns_of, from_columns
+from ..training._options import Options, as_options
 from ..training._span import Span
-from ..training._train import as_options, check_run, warn
+from ..training._train import warn
 from ._settings import as_values, grid as grid, random_draw as random_draw
 
 _SHARE_OF_MEMORY = 0.4  # Building a block, or evaluating one, may briefly hold it twice.
@@ -33,18 +33,18 @@ _MOST_DISTINCT = 16
 
 
 def sweep(
-    make: Callable[..., Any],
-    settings: Mapping[str, Any],
+    make: Callable[..., AbstractRun],
+    settings: Mapping[str, Tree],
     steps: Count,
     *,
     seeds: Count,
     key: Key,
     progress: bool = True,
     records: Count = 100,
-    evaluate: Callable[[Any], Any] | None = None,
+    evaluate: Callable[[Tree], Tree] | None = None,
     checkpoints: Checkpoints | None = None,
     block_size: Count | None = None,
-) -> tuple[Any, History]:
+) -> tuple[Tree, History]:
     """Trains every setting with every seed, as one compiled population.
 
     A population that is too large for memory goes in blocks, one after another, which share one
@@ -70,7 +70,7 @@ def sweep(
     options = as_options(records, True, (), evaluate, checkpoints, None)
     settings, keys = _as_settings(settings), jr.split(as_key(key), seeds)
     shape = len(next(iter(settings.values()))), seeds
-    one, members = _try_out(make, settings, keys[0]), shape[0] * seeds
+    one, members = _example_run(make, settings, keys[0]), shape[0] * seeds
     with checkpoints._locked() if checkpoints else contextlib.nullcontext():
         size = _choose_size(one, members, block_size, checkpoints)
         agents, histories = _train_blocks(make, settings, keys, steps, size, options, progress)
@@ -80,14 +80,14 @@ def sweep(
 
 
 def _train_blocks(
-    make: Callable[..., Any],
+    make: Callable[..., AbstractRun],
     settings: dict[str, np.ndarray],
-    keys: Any,
+    keys: Tree,
     steps: int,
     size: int,
     options: Options,
     progress: bool,
-) -> tuple[list[Any], list[History]]:
+) -> tuple[list[Tree], list[History]]:
     members, checkpoints = len(next(iter(settings.values()))) * len(keys), options.checkpoints
     agents, histories, count = [], [], -(-members // size)
     for block in range(count):
@@ -98,16 +98,16 @@ def _train_blocks(
         stopped = any(history.interrupted for history in histories)
         folder = checkpoints._within(_folder(size, block)) if checkpoints and not stopped else None
         options = dataclasses.replace(options, checkpoints=folder)
-        driver = Driver(runs, 0 if stopped else steps, options)
         label = f"block {block + 1} of {count}" if count > 1 else "training"
-        runs, history = driver.drive(progress and not stopped, lambda _: None, label)
+        length, show = (0, False) if stopped else (steps, progress)
+        runs, history = drive(runs, length, options, show, lambda _: None, label)
         agents.append(map_arrays(to_local, runs.agent))
         histories.append(history)
-        del runs, driver  # The next block needs their memory.
+        del runs  # The next block needs their memory.
     return agents, histories
 
 
-def _as_settings(settings: Any) -> dict[str, np.ndarray]:
+def _as_settings(settings: Tree) -> dict[str, np.ndarray]:
     if not isinstance(settings, Mapping) or not settings or "key" in settings:
         raise TypeError(
             "`settings` must be a dict of values by name, as `rl.grid` and `rl.random_draw` give, "
@@ -141,7 +141,9 @@ def _check_fits_jax(name: str, column: np.ndarray) -> None:
         )
 
 
-def _try_out(make: Callable[..., Any], settings: dict[str, np.ndarray], key: Key) -> AbstractRun:
+def _example_run(
+    make: Callable[..., AbstractRun], settings: dict[str, np.ndarray], key: Key
+) -> AbstractRun:
     """The shapes of one run. Compiled constructors cannot see values, so they see extremes here."""
     extremes = {int(pick(x)) for x in settings.values() for pick in (np.argmin, np.argmax)}
     # A constructor may build less for a plain 0.0, which it will not do for a traced one.
@@ -151,10 +153,8 @@ def _try_out(make: Callable[..., Any], settings: dict[str, np.ndarray], key: Key
     ]
     runs = [eqx.filter_eval_shape(lambda row=row: make(key=key, **row)) for row in rows]
     run = runs[0]
-    if not isinstance(run, AbstractRun) or isinstance(run, GymnasiumRun) or run.population_shape:
-        raise TypeError(
-            f"`make` must give one run in a JAX environment, not a population. Got {describe(run)}."
-        )
+    if not isinstance(run, AbstractRun) or run.population_shape:
+        raise TypeError(f"`make` must give one run, not a population. Got {describe(run)}.")
     for other in runs[1:]:
         _check_same_form(run, other)
     return run
@@ -190,14 +190,14 @@ def _choose_size(
                 f"above `block_size={most}`: raise it, or name another folder."
             )
         return size
-    most = most or _fitting(one, members)
+    most = most or _members_that_fit(one, members)
     unit = jax.device_count() if not is_single_process() or most >= jax.device_count() else 1
     blocks = -(-members // max(most // unit * unit, unit)) if most < members else 1
     size = -(-members // blocks)
     return size if blocks == 1 and is_single_process() else -(-size // unit) * unit
 
 
-def _fitting(one: AbstractRun, members: int) -> int:
+def _members_that_fit(one: AbstractRun, members: int) -> int:
     """How many runs fit beside the agents of all members, which are copied once at the end."""
     agents, each = 2 * members * tree_bytes(one.agent), tree_bytes(one)
     check_fits(agents + each, f"The agents of {members:,} members", "sweep over fewer at once")
@@ -206,12 +206,12 @@ def _fitting(one: AbstractRun, members: int) -> int:
     return max(min(int(min(room / each, members)) * devices, members), 1)
 
 
-def _arguments(settings: dict[str, np.ndarray], rows: Any) -> dict[str, Any]:
+def _arguments(settings: dict[str, np.ndarray], rows: Tree) -> dict[str, Tree]:
     """The settings in `rows`. One that never varies is a plain number, so it may be a size."""
     return {name: x[rows] if (x != x[0]).any() else x[0].item() for name, x in settings.items()}
 
 
-def _build(make: Callable[..., Any], keys: Any, settings: dict[str, Any]) -> AbstractRun:
+def _build(make: Callable[..., AbstractRun], keys: Tree, settings: dict[str, Tree]) -> AbstractRun:
     """A block of runs, each built on the device that will train it."""
     layout = Layout.of(keys.shape)
     placed = _build_placed(make, layout.place((keys, settings), consume=False), layout)
@@ -219,7 +219,7 @@ def _build(make: Callable[..., Any], keys: Any, settings: dict[str, Any]) -> Abs
 
 
 @eqx.filter_jit
-def _build_placed(make: Callable[..., Any], arguments: Tree, layout: Layout) -> AbstractRun:
+def _build_placed(make: Callable[..., AbstractRun], arguments: Tree, layout: Layout) -> AbstractRun:
     rest = []
 
     def build(arguments: Tree) -> Tree:
@@ -230,7 +230,7 @@ def _build_placed(make: Callable[..., Any], arguments: Tree, layout: Layout) -> 
     return eqx.combine(layout.map(build, arguments), rest[-1])
 
 
-def _join(xp: Any, blocks: Any, shape: tuple[int, int]) -> Any:
+def _join(xp: Tree, blocks: Tree, shape: tuple[int, int]) -> Tree:
     joined = xp.concatenate(blocks)[: shape[0] * shape[1]]
     return joined.reshape(*shape, *joined.shape[1:])
 
@@ -239,7 +239,7 @@ def _join_histories(
     histories: list[History], settings: dict[str, np.ndarray], shape: tuple[int, int]
 ) -> History:
     records = max(history.steps.shape[-1] for history in histories)
-    blocks = [_lengthened(history, records) for history in histories]
+    blocks = [_padded_columns(history, records) for history in histories]
     columns = {name: _join(np, [block[name] for block in blocks], shape) for name in blocks[0]}
     for name, values in settings.items():
         columns[f"settings.{name}"] = np.broadcast_to(values[:, None, None], (*shape, records))
@@ -248,7 +248,7 @@ def _join_histories(
     return from_columns(columns, interrupted=interrupted, span=span)
 
 
-def _lengthened(history: History, records: int) -> dict[str, np.ndarray]:
+def _padded_columns(history: History, records: int) -> dict[str, np.ndarray]:
     """The columns of a history that stopped early: it made no more steps, and measured nothing."""
     width = (0, 0), (0, records - history.steps.shape[-1])
     columns = {}

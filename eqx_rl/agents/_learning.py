@@ -1,0 +1,147 @@
+"""What our agents have in common: networks, a loss, and one `Learner` that holds the rate."""
+
+import abc
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+from jaxtyping import Array, ArrayLike, Float
+
+from ..core._calls import extra_key
+from ..core._data import Transition
+from ..core._env import Spaces
+from ..core._learner import Learner, Optimizer
+from ..core._rollout import example_transition
+from ..core._schedules import Schedule, value_at
+from ..core._structure import describe
+from ..core._tree import copy, replace, select
+from ..core._types import Flag, Key, Leaf, Number, Scalar, Space, Tree
+from ..core._unlearned import split_weights
+from ._base import AbstractAgent
+
+AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
+"""`aux_loss(networks, transitions, key)`: a scalar, for transitions with a leading batch axis."""
+
+
+def saved_apart(learner: str = "learner") -> dict[str, str]:
+    """The `__saved_names__` of an agent whose files have its rate beside its `learner`."""
+    return {"learner": learner} | {f"{learner}.{x}": x for x in ("learning_rate", "max_grad_norm")}
+
+
+class UpdateMetrics(eqx.Module):
+    """The base of an update's report. `aux_loss` is the value of that loss, if there is one."""
+
+    aux_loss: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+
+
+Info = TypeVar("Info", bound=UpdateMetrics)
+
+
+class AbstractLearningAgent(AbstractAgent):
+    """An agent that learns by gradient descent.
+
+    `_learner` holds the learning rate and the clipping. A network that is stepped apart from it,
+    such as SAC's actor, has a `Learner._follower`. Schedules count calls of `update`.
+    """
+
+    _learner: Learner
+    aux_loss: AuxLoss | None
+
+    def _set_learner(
+        self,
+        networks: Tree,
+        learning_rate: Schedule,
+        optimizer: Optimizer,
+        max_grad_norm: Number | None,
+        aux_loss: AuxLoss | None,
+    ) -> None:
+        if aux_loss is not None and not callable(aux_loss):
+            raise TypeError(
+                "`aux_loss` must be a function of `(networks, transitions, key)`, got "
+                f"{describe(aux_loss)}."
+            )
+        self._learner = Learner(
+            networks, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = copy(aux_loss)
+
+    @property
+    def learning_rate(self) -> Leaf:
+        return self._learner.learning_rate
+
+    @property
+    def max_grad_norm(self) -> Leaf:
+        return self._learner.max_grad_norm
+
+    @property
+    def updates(self) -> Leaf:
+        """The number of calls of `update` so far."""
+        return self._learner.updates
+
+    @property
+    def population_shape(self) -> tuple[int, ...]:
+        return self.updates.shape
+
+    @property
+    def _networks(self) -> Tree:
+        """What `aux_loss` is given."""
+        return self._learner.model
+
+    def _apply(self, learner: Learner, grads: Tree) -> Learner:
+        return learner._apply(grads, value_at(self.learning_rate, self.updates), self.max_grad_norm)
+
+    def _descend(
+        self, learner: Learner, loss: Callable[..., Tree], *args: Tree
+    ) -> tuple[Learner, Tree]:
+        """`learner.step(loss, *args)` at this agent's rate."""
+        grads, aux = learner._gradients(loss, *args)
+        return self._apply(learner, grads), aux
+
+    def _descend_if_finite(
+        self, learner: Learner, loss: Callable[..., Tree], *args: Tree
+    ) -> tuple[Learner, Tree, Scalar, Flag]:
+        """Also gives the gradient's norm, or 0, and whether it was skipped as not finite."""
+        grads, aux = learner._gradients(loss, *args)
+        norm = optax.tree.norm(split_weights(grads)[0])
+        finite = jnp.isfinite(norm)
+        learner = select(finite, self._apply(learner, grads), learner)
+        return learner, aux, jnp.where(finite, norm, 0), ~finite
+
+    def _with_aux_loss(
+        self, loss: Scalar, info: Info, networks: Tree, transitions: Transition, key: Key
+    ) -> tuple[Scalar, Info]:
+        if self.aux_loss is None:
+            return loss, info
+        extra = self.aux_loss(networks, jax.lax.stop_gradient(transitions), extra_key(key, 2))
+        if not eqx.is_array_like(extra) or jnp.shape(extra) != ():
+            raise ValueError(
+                f"`aux_loss` must give one number, got {describe(extra)}: take the mean over the "
+                "batch."
+            )
+        extra = jnp.asarray(extra, loss.dtype)
+        return loss + extra, replace(info, aux_loss=extra)
+
+    @abc.abstractmethod
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+        """Raises if the networks do not fit these spaces."""
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        self._check_networks(observation_space, action_space)
+        if self.aux_loss is None:
+            return
+        example = example_transition(Spaces(observation_space, action_space), self)
+        batch = jax.tree.map(lambda x: jnp.broadcast_to(x, (64, *x.shape)), example)
+        args = jnp.zeros(()), UpdateMetrics(), self._networks, batch, jr.key(0)
+        try:
+            eqx.filter_eval_shape(self._with_aux_loss, *args)
+        except Exception as error:
+            error.add_note(
+                "`aux_loss(networks, transitions, key)` is given the agent's networks, here "
+                f"{describe(self._networks)}, and transitions with a leading batch axis. A network "
+                "takes one sample, so map it with `jax.vmap`."
+            )
+            raise

@@ -1,0 +1,98 @@
+"""The base of an agent that changes how another one sees, acts or learns."""
+
+import jax
+import jax.numpy as jnp
+
+from ..core._data import Batch, Transition
+from ..core._structure import describe
+from ..core._tree import replace
+from ..core._types import Action, Extras, Key, Memory, Obs, Self, Space, Tree
+from ._base import AbstractAgent, Collect
+
+
+class AbstractAgentWrapper(AbstractAgent):
+    """An agent around another one, to which it forwards all that its subclass does not define.
+
+    It goes in the run that the agent inside goes in, and can wrap a `Team` or be a member of one.
+    Override `transform` to change what the agent learns from, `step` to change how it acts, or
+    `update` and `observe` to learn something of your own.
+
+    Attributes:
+        agent: The agent inside. Its attributes, such as `gamma`, are the wrapper's too.
+
+    Example:
+        ```python
+        class ClippedRewards(rl.AbstractAgentWrapper):
+            def transform(self, transitions):
+                return eqx.tree_at(lambda t: t.reward, transitions, replace_fn=jnp.sign)
+
+
+        agent = ClippedRewards(rl.presets.dqn(env, capacity=100, key=key).agent)
+        ```
+    """
+
+    agent: AbstractAgent
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.agent, AbstractAgent):
+            raise TypeError(f"`agent` must be an agent, got {describe(self.agent)}.")
+
+    def __getattr__(self, name: str) -> Tree:
+        if name.startswith("_") or name == "agent":
+            raise AttributeError(name)
+        return getattr(self.agent, name)
+
+    @property
+    def population_shape(self) -> tuple[int, ...]:
+        return self.agent.population_shape
+
+    @property
+    def _team_shape(self) -> tuple[int, ...]:
+        return self.agent._team_shape
+
+    @property
+    def _innermost(self) -> AbstractAgent:
+        return self.agent._innermost
+
+    def transform(self, transitions: Transition) -> Transition:
+        """The transitions as the agent inside sees them in `update` and `observe`.
+
+        They have the leading axes of `transitions.reward`, of which a team's agents are the last.
+        """
+        return transitions
+
+    def start(self, *, key: Key) -> Memory:
+        return self.agent.start(key=key)
+
+    def step(
+        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
+    ) -> tuple[Action, Memory, Extras]:
+        return self.agent.step(obs, memory, key=key, explore=explore)
+
+    def observe(self, transitions: Transition) -> Self:
+        return replace(self, agent=self.agent.observe(self.transform(transitions)))
+
+    def update(self, experience: Batch | Transition | Collect, *, key: Key) -> tuple[Tree, ...]:
+        """Takes and returns what the `update` of the agent inside does, but keeps it wrapped."""
+        inner: Tree = self.agent
+        agent, *results = inner.update(self._transform_experience(experience), key=key)
+        return replace(self, agent=agent), *results
+
+    def _transform_experience(self, experience: Tree) -> Batch | Transition | Collect:
+        if isinstance(experience, Batch):
+            return replace(experience, items=self._transform_experience(experience.items))
+        if isinstance(experience, Transition):
+            if not self._team_shape:
+                return self.transform(experience)
+            last = experience.reward.ndim - 1  # A team's `update` takes the agent axis first.
+            steps = self.transform(jax.tree.map(lambda x: jnp.moveaxis(x, 0, last), experience))
+            return jax.tree.map(lambda x: jnp.moveaxis(x, last, 0), steps)
+
+        def collect(agent: Tree) -> tuple[Transition, Tree]:
+            transitions, rest = experience(replace(self, agent=agent))
+            return self.transform(transitions), rest
+
+        return collect
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        self.agent.check_spaces(observation_space, action_space)

@@ -1,0 +1,70 @@
+"""Calling a network that may be the user's: with a key if it takes one, and over a batch."""
+
+import abc
+import inspect
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.random as jr
+import numpy as np
+
+from ._random import fused, split, unfused
+from ._types import Key, Tree
+
+BATCH_AXIS = "batch"
+"""The name of the `vmap` over a loss's samples, along which `BatchNorm` takes its statistics."""
+
+
+class AbstractRandomLayer(eqx.Module):
+    """One of our layers that draws noise whenever it is given a key."""
+
+    @abc.abstractmethod
+    def without_noise(self) -> Tree:
+        """What stands in for this layer in a deterministic call."""
+
+
+def call(
+    network: Tree, *args: Tree, key: Key | None = None, method: str | None = None, **kwargs: Tree
+) -> Tree:
+    """Calls `network`, or its `method`, and passes `key` if that has a parameter of this name.
+
+    Without a key the call is deterministic: dropout and noise are turned off. A network that
+    requires a key all the same is given a constant one.
+    """
+    function = network if method is None else getattr(network, method)
+    try:
+        parameter = inspect.signature(function).parameters["key"]
+    except (KeyError, ValueError):  # Some compiled functions have no signature.
+        return function(*args, **kwargs)
+    if key is None:
+        network = jax.tree.map_with_path(_turn_off, network, is_leaf=_is_random_layer)
+        function = network if method is None else getattr(network, method)
+        key = jr.key(0) if parameter.default is parameter.empty else None
+    return function(*args, key=key, **kwargs)
+
+
+def _is_random_layer(node: object) -> bool:
+    return isinstance(node, AbstractRandomLayer)
+
+
+def _turn_off(path: tuple[object, ...], node: Tree) -> Tree:
+    """Equinox's random layers have a leaf `inference`, which turns them off."""
+    if _is_random_layer(node):
+        return node.without_noise()
+    return True if node is False and path[-1:] == (jax.tree_util.GetAttrKey("inference"),) else node
+
+
+def extra_key(key: Key | None, index: int = 0) -> Tree:
+    """A key that is independent of all draws and splits of `key`, or `None` without one.
+
+    An optional part, such as the user's dropout, thus changes no other random number of a run.
+    """
+    return None if key is None else unfused(jr.fold_in(fused(key), np.uint32(2**32 - 1 - index)))
+
+
+def map_batch(f: Callable[..., Tree], *batches: Tree, key: Key, shared_key: bool = False) -> Tree:
+    """`f(*samples, key)` for each sample, with a key of its own unless the key is shared."""
+    keys = key if shared_key else split(key, len(jax.tree.leaves(batches)[0]))
+    axes = (0,) * len(batches) + (None if shared_key else 0,)
+    return jax.vmap(f, axes, axis_name=BATCH_AXIS)(*batches, keys)

@@ -1,0 +1,113 @@
+"""The arrays of a network that no optimiser changes: frozen weights and running statistics."""
+
+from typing import TypeVar, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ._calls import call
+from ._tree import map_arrays, replace
+from ._types import Coefficient, Key, Tree
+
+T = TypeVar("T")
+
+
+@final
+class Frozen(eqx.Module):
+    """A module whose arrays never change in training. It has the module's call and attributes.
+
+    It has no optimiser state, weight decay leaves it alone, and a `BatchNorm` inside keeps to its
+    stored statistics. Gradients still pass through it to its input.
+
+    Example:
+        ```python
+        pretrained = rl.Frozen(eqx.nn.Linear(4, 16, key=key))
+        critic = rl.ValueNetwork(env.observation_space, encoder=pretrained, key=key)
+        ```
+    """
+
+    module: Tree
+
+    def __call__(self, *args: Tree, key: Key | None = None, **kwargs: Tree) -> Tree:
+        return call(map_arrays(jax.lax.stop_gradient, self.module), *args, key=key, **kwargs)
+
+    def __getattr__(self, name: str) -> Tree:
+        if name.startswith("_") or name in ("module", "inference"):
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+
+@final
+class RunningStatistics(eqx.Module):
+    """A moving mean and variance, which a `Learner` updates from the batches of its loss.
+
+    A call cannot change a module, so `record` sends a batch's statistics out through the backward
+    pass: the "gradient" of `mean` is the sum of the recorded means, and that of `count` their
+    number. That works inside any network of the user's, and under `vmap` and `scan`.
+    """
+
+    mean: Float[Array, "*members size"]
+    variance: Float[Array, "*members size"]
+    count: Coefficient
+    momentum: Coefficient
+    training: bool = eqx.field(static=True, default=False)
+
+    def record(self, output: Array, mean: Array, variance: Array) -> Array:
+        """Returns `output`, and notes the statistics if the loss depends on it."""
+        mean, variance = jax.lax.stop_gradient((mean, variance))
+        return _tie(output, jnp.sum(self.mean * mean + self.variance * variance) + self.count)
+
+    def updated(self, sums: "RunningStatistics") -> "RunningStatistics":
+        """Moves towards what was recorded. Early batches are averaged evenly, so as not to lag."""
+        is_recorded = sums.count > 0
+        step = jnp.where(is_recorded, jnp.maximum(1 - self.momentum, 1 / (self.count + 1)), 0)
+        step, calls = step[..., None], jnp.maximum(sums.count, 1)[..., None]
+        return replace(
+            self,
+            mean=self.mean + step * (sums.mean / calls - self.mean),
+            variance=self.variance + step * (sums.variance / calls - self.variance),
+            count=self.count + is_recorded.astype(self.count.dtype),
+        )
+
+
+@jax.custom_vjp
+def _tie(output: Array, scalar: Array) -> Array:
+    """Returns `output`, and gives `scalar` a gradient of exactly 1."""
+    return output
+
+
+_tie.defvjp(lambda output, scalar: (output, scalar), lambda x, grad: (grad, jnp.ones_like(x)))
+
+
+def _is_unlearned(node: object) -> bool:
+    return isinstance(node, Frozen | RunningStatistics)
+
+
+def split_weights(model: Tree) -> tuple[Tree, Tree]:
+    """The floating-point arrays that an optimiser changes, and all the rest."""
+    return eqx.partition(model, eqx.is_inexact_array, is_leaf=_is_unlearned)
+
+
+def has_statistics(model: Tree) -> bool:
+    nodes = jax.tree.leaves(model, is_leaf=_is_unlearned)
+    return any(isinstance(node, RunningStatistics) for node in nodes)
+
+
+def in_training(model: T) -> T:
+    """`model`, set to normalise by the statistics of its batch and to record them."""
+
+    def visit(node: Tree) -> Tree:
+        return replace(node, training=True) if isinstance(node, RunningStatistics) else node
+
+    return jax.tree.map(visit, model, is_leaf=_is_unlearned) if has_statistics(model) else model
+
+
+def with_new_statistics(model: T, grads: Tree) -> T:
+    def visit(node: Tree, sums: Tree) -> Tree:
+        return node.updated(sums) if isinstance(node, RunningStatistics) else node
+
+    if not has_statistics(model):
+        return model
+    return jax.tree.map(visit, model, grads, is_leaf=_is_unlearned)

@@ -1,0 +1,295 @@
+"""Stepping many Gymnasium environments together, with the true successor at each episode's end."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from ..core._extras import import_extra
+from ..core._structure import describe
+from ..core._types import Action, Obs, Tree
+from . import _gymnasium_masks as masks
+from ._gymnasium_masks import Masks
+from ._gymnasium_spaces import decode, encode, encode_each
+
+_MOST_STEPS_TO_SETTLE = 8
+
+
+@final
+@dataclasses.dataclass
+class Codec:
+    """One environment's Gymnasium spaces, and how its legal actions are read."""
+
+    observation_space: Any
+    action_space: Any
+    masks: Masks | None
+    warns_of_masks: bool
+
+    def with_mask(self, obs: Obs, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
+        if self.warns_of_masks and masks.KEY in info:
+            self.warns_of_masks = False
+            masks.hint("info")
+        return obs if self.masks is None else self.masks.apply(obs, info, needed)
+
+    def encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
+        """Observations with the leading axes of `needed`, which says where a mask must be."""
+        return self.with_mask(encode(self.observation_space, obs, needed.shape), info, needed)
+
+
+@final
+@dataclasses.dataclass
+class _Usage:
+    """What all pools of one Gymnasium object share. It is kept on that object.
+
+    Attributes:
+        resetting: The environments whose next step will be a reset.
+        latest_reset: A mark, by which a pool sees that another has reset them since it did.
+    """
+
+    resetting: np.ndarray
+    latest_reset: object = None
+
+
+class AbstractPool(abc.ABC):
+    """Environments that are stepped together. All arrays have a leading axis `[size]`.
+
+    Attributes:
+        paused: The episodes that a run has under way here, if any. A reset forgets them.
+    """
+
+    def __init__(self, env: Any, codec: Codec):
+        self.env, self._codec, self._is_vector = env, codec, is_vector(env)
+        self.size: int = env.num_envs if self._is_vector else 1
+        usage = _Usage(np.zeros(self.size, bool))
+        self._usage: _Usage = vars(env.unwrapped).setdefault("_eqx_rl_usage", usage)
+        self._own_reset, self.paused = object(), None
+
+    @property
+    def is_undisturbed(self) -> bool:
+        return self._usage.latest_reset is self._own_reset
+
+    def reset(self, seeds: list[int]) -> Obs:
+        """Each seed is for one member's environments, which get it and the numbers after it."""
+        self._own_reset = self._usage.latest_reset = object()
+        self.paused, each = None, self.size // len(seeds)
+        return self._reset([seed + i for seed in seeds for i in range(each)], len(seeds) == 1)
+
+    @abc.abstractmethod
+    def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs: ...
+
+    @abc.abstractmethod
+    def step(self, actions: Action) -> tuple[Tree, ...]:
+        """Returns `(next_obs, reward, terminated, truncated, real, obs)`.
+
+        `obs` is what to act on next. `real` says which environments stepped rather than reset, and
+        is `None` if all did.
+        """
+
+
+@final
+class SequentialPool(AbstractPool):
+    """One environment, or those of a `SyncVectorEnv`, which are cheaper to step without it."""
+
+    @property
+    def _envs(self) -> Sequence[Any]:
+        return self.env.envs if self._is_vector else [self.env]
+
+    def _encode(self, obs: Sequence[Tree], infos: Sequence[Any], needed: np.ndarray) -> Obs:
+        codec, info = self._codec, {}
+        if codec.masks or (codec.warns_of_masks and masks.KEY in infos[0]):
+            info = {masks.KEY: [x.get(masks.KEY) for x in infos]}
+            info[f"_{masks.KEY}"] = [masks.KEY in x for x in infos]
+        return codec.with_mask(encode_each(codec.observation_space, obs), info, needed)
+
+    def _encode_resets(self, results: list[Any]) -> Obs:
+        obs, infos = zip(*map(_reset_result, results))
+        return self._encode(obs, infos, np.ones(len(obs), bool))
+
+    def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
+        return self._encode_resets([env.reset(seed=x) for env, x in zip(self._envs, seeds)])
+
+    def step(self, actions: Action) -> tuple[Tree, ...]:
+        envs, space = self._envs, self._codec.action_space
+        results = [env.step(x) for env, x in zip(envs, _unbatch(decode(space, actions)))]
+        obs, (reward, terminated, truncated), infos = _columns(results)
+        terminated, truncated = terminated != 0, truncated != 0
+        obs = final = self._encode(obs, infos, ~terminated)
+        if (ended := (terminated | truncated).nonzero()[0]).size:
+            obs = _with_rows(obs, ended, self._encode_resets([envs[i].reset() for i in ended]))
+        return final, reward, terminated, truncated, None, obs
+
+
+@final
+class VectorPool(AbstractPool):
+    """Any other vector environment, in any autoreset mode."""
+
+    @functools.cached_property
+    def _mode(self) -> str:
+        return _autoreset_mode(self.env)
+
+    def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
+        self._settle()
+        obs, info = _reset_result(self.env.reset(seed=seeds[0] if are_consecutive else seeds))
+        return self._codec.encode(obs, info, np.ones(self.size, bool))
+
+    def _settle(self) -> None:
+        """Gets automatic resets that are due out of the way, if `reset` does not cancel them."""
+        if not _keeps_due_resets(self.env):
+            self._usage.resetting = np.zeros(self.size, bool)
+        for _ in range(_MOST_STEPS_TO_SETTLE if self._usage.resetting.any() else 0):
+            *_, terminated, truncated, _ = self.env.step(self.env.action_space.sample())
+            self._usage.resetting = terminated | truncated
+            if not self._usage.resetting.any():
+                break
+
+    def step(self, actions: Action) -> tuple[Tree, ...]:
+        codec, mode = self._codec, self._mode
+        result = self.env.step(decode(codec.action_space, actions))
+        obs, reward, terminated, truncated, info = _step_result(result, self.size)
+        done, real = terminated | truncated, ~self._usage.resetting
+        obs = final = codec.encode(obs, info, ~terminated | (mode == "same step"))
+        ended = done.nonzero()[0]
+        if mode == "next step":
+            self._usage.resetting = done
+        elif ended.size and mode == "same step":
+            finals = [self._final(info, i, terminated[i]) for i in ended]
+            final = _with_rows(obs, ended, jax.tree.map(lambda *xs: np.stack(xs), *finals))
+        elif ended.size:
+            fresh = _reset_result(self.env.reset(options={"reset_mask": done.copy()}))
+            obs = _with_rows(
+                obs, ended, jax.tree.map(lambda x: x[ended], codec.encode(*fresh, done))
+            )
+        return final, reward, terminated, truncated, None if real.all() else real, obs
+
+    def _final(self, info: Mapping[str, Any], i: np.integer, terminated: np.bool_) -> Obs:
+        infos, codec = info.get("final_info", {}), self._codec
+        has_mask = masks.KEY in infos and infos[f"_{masks.KEY}"][i]
+        obs = encode(codec.observation_space, info["final_obs"][i], (), "final_obs")
+        own = {masks.KEY: infos[masks.KEY][i]} if has_mask else {}
+        return codec.with_mask(obs, own, np.asarray(~terminated))
+
+
+@final
+class EnvPool(AbstractPool):
+    """EnvPool's C++ environments. They take seeds only when made, so a reset remakes them."""
+
+    def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
+        self._seeded = make_envpool(self.env.task_id, self.size, seed=seeds)
+        return self._codec.encode(self._seeded.reset()[0], {}, np.ones(self.size, bool))
+
+    def step(self, actions: Action) -> tuple[Tree, ...]:
+        codec, env = self._codec, self._seeded
+        obs, reward, terminated, truncated, info = env.step(decode(codec.action_space, actions))
+        obs = final = codec.encode(obs, info, ~terminated)
+        if (ended := (terminated | truncated).nonzero()[0]).size:
+            fresh, info = env.reset(ended.astype(np.int32))
+            obs = _with_rows(
+                obs, info["env_id"], codec.encode(fresh, info, np.ones(ended.size, bool))
+            )
+        return final, reward, terminated, truncated, None, obs
+
+
+def make_envpool(name: str, count: int, **settings: Tree) -> Any:
+    envpool = import_extra("envpool", "envpool", '`vectorization="envpool"`')
+    if name not in envpool.list_all_envs():
+        raise ValueError(f"EnvPool has no task {name!r}: see `envpool.list_all_envs()`.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        env = envpool.make_gymnasium(name, num_envs=count, **settings)
+        env.task_id, _ = name, (env.single_observation_space, env.single_action_space)
+    return env
+
+
+def is_vector(env: object) -> bool:
+    from gymnasium.vector import VectorEnv
+
+    return isinstance(env, VectorEnv)
+
+
+def _unbatch(values: Tree) -> Iterable[Tree]:
+    if isinstance(values, dict):
+        return [dict(zip(values, row)) for row in zip(*map(_unbatch, values.values()))]
+    return list(zip(*map(_unbatch, values))) if isinstance(values, tuple) else values
+
+
+def _with_rows(obs: Obs, where: np.ndarray, rows: Obs) -> Obs:
+    def put(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        (old := old.copy())[where] = new
+        return old
+
+    return jax.tree.map(put, obs, rows)
+
+
+def _columns(results: list[Any]) -> tuple[Sequence[Tree], np.ndarray, Sequence[Any]]:
+    """The observations, the rewards and flags as `[3, envs]`, and the infos of single steps."""
+    with contextlib.suppress(TypeError, ValueError):
+        obs, *numbers, infos = zip(*results, strict=True)
+        if not np.isnan(array := np.array(numbers, float).reshape(3, len(results))).any():
+            return obs, array, infos
+    obs, *numbers, infos = zip(*(_step_result(result, 1) for result in results))  # It names a slip.
+    return obs, np.array(numbers, float).reshape(3, -1), infos
+
+
+def _reset_result(result: Any) -> tuple[Any, Any]:
+    if (
+        not isinstance(result, tuple | list)
+        or len(result) != 2
+        or not isinstance(result[1], Mapping)
+    ):
+        raise TypeError(
+            f"The environment's `reset` must return `(obs, info)`, but returned "
+            f"{describe(result)}. The old Gym's interface gave the observation alone: add `{{}}`."
+        )
+    return result[0], result[1]
+
+
+def _step_result(result: Any, num_envs: int) -> tuple[Any, ...]:
+    """Checked, with the reward and the flags as arrays `[num_envs]`."""
+    count = len(result) if isinstance(result, tuple | list) else 1
+    if count != 5:
+        raise TypeError(
+            "The environment's `step` must return five values, `(obs, reward, terminated, "
+            f"truncated, info)`, but returned {count}. The old Gym's interface had four: split its "
+            "`done` into `terminated` and `truncated`."
+        )
+    names, dtypes = ("reward", "terminated", "truncated"), (float, bool, bool)
+    arrays = [np.asarray(x) for x in result[1:4]]
+    for name, given, array in zip(names, result[1:4], arrays):
+        if array.dtype.kind not in "biuf" or array.size != num_envs:
+            raise TypeError(
+                f"The environment's `step` gave {given!r} as its `{name}`, which must be one "
+                f"{'number' if name == 'reward' else 'boolean'} for each environment at every step."
+            )
+    if np.isnan(arrays[0]).any():  # A vector environment turns `None` into NaN.
+        raise ValueError(
+            "The environment's `step` gave a `reward` of NaN or `None`: always give a number."
+        )
+    return result[0], *(x.astype(t).reshape(num_envs) for x, t in zip(arrays, dtypes)), result[4]
+
+
+def _keeps_due_resets(env: Any) -> bool:
+    """Without shared memory, an asynchronous worker resets again after it was told to reset."""
+    from gymnasium.vector import AsyncVectorEnv
+
+    return isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
+
+
+def _autoreset_mode(env: Any) -> str:
+    from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+    # These two share `metadata` with their environments' class, where another may overwrite it.
+    is_generic = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    mode = AutoresetMode(env.unwrapped.autoreset_mode if is_generic else declared)
+    if mode is AutoresetMode.SAME_STEP:
+        return "same step"
+    # Resetting by hand spares a wasted step, but wrappers and native vector tasks may not allow it.
+    allows_it = is_generic and env is env.unwrapped and not _keeps_due_resets(env)
+    by_hand = mode is AutoresetMode.DISABLED or allows_it
+    return "by hand" if by_hand else "next step"

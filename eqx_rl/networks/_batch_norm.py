@@ -1,0 +1,69 @@
+"""Batch normalisation."""
+
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_coefficient, as_constant, as_count
+from ..core._calls import BATCH_AXIS
+from ..core._types import Count, Key, Number
+from ..core._unlearned import RunningStatistics
+
+
+@final
+class BatchNorm(eqx.Module):
+    """Batch normalisation (Ioffe and Szegedy, 2015) of a sample's last axis. It needs no state.
+
+    In the network that an agent's loss is training, it normalises by the batch, and the update
+    moves `statistics.mean` and `statistics.variance` towards the batch's. Everywhere else, as in
+    acting and in target networks, it normalises by those and changes nothing.
+
+    Args:
+        size: The length of the last axis. Other axes, such as an image's, count as more samples.
+        momentum: The share of the running statistics that each gradient step keeps.
+        epsilon: Added to the variance.
+
+    Example:
+        ```python
+        layers = [eqx.nn.Linear(4, 32, key=key), rl.BatchNorm(32), eqx.nn.Lambda(jax.nn.relu)]
+        critic = rl.ValueNetwork(env.observation_space, body=eqx.nn.Sequential(layers), key=key)
+        ```
+    """
+
+    weight: Float[Array, "*members size"]
+    bias: Float[Array, "*members size"]
+    statistics: RunningStatistics
+    size: int = eqx.field(static=True)
+    epsilon: float = eqx.field(static=True)
+
+    def __init__(self, size: Count, *, momentum: Number = 0.99, epsilon: Number = 1e-3):
+        self.size = n = as_count(size, "size")
+        self.weight, self.bias = jnp.ones(n), jnp.zeros(n)
+        momentum = as_coefficient(momentum, "momentum", high=1.0)
+        self.statistics = RunningStatistics(jnp.zeros(n), jnp.ones(n), jnp.zeros(()), momentum)
+        self.epsilon = as_constant(epsilon, "epsilon", 1e-30, 1e30)
+
+    def __call__(self, x: Array, *, key: Key | None = None) -> Float[Array, "... size"]:
+        if x.shape[-1:] != (self.size,):
+            raise ValueError(f"`BatchNorm({self.size})` needs that last axis, got shape {x.shape}.")
+        if not self.statistics.training or not _is_in_a_batch():
+            stored = jax.lax.stop_gradient(self.statistics)
+            return self._normalize(x, stored.mean, stored.variance)
+        rows = x.reshape(-1, self.size)
+        mean = jax.lax.pmean(rows.mean(0), BATCH_AXIS)
+        variance = jax.lax.pmean(((rows - mean[None]) ** 2).mean(0), BATCH_AXIS)
+        return self.statistics.record(self._normalize(x, mean, variance), mean, variance)
+
+    def _normalize(self, x: Array, mean: Array, variance: Array) -> Array:
+        with jax.numpy_rank_promotion("allow"):
+            return (x - mean) * (self.weight * jax.lax.rsqrt(variance + self.epsilon)) + self.bias
+
+
+def _is_in_a_batch() -> bool:
+    try:
+        return jax.lax.axis_size(BATCH_AXIS) > 1
+    except NameError:
+        return False

@@ -1,0 +1,84 @@
+"""What agents call on their networks. A module with these methods can replace one of ours.
+
+Each call is for one sample. It may also have a parameter `key`, which is then given one.
+"""
+
+from typing import Any, Protocol, runtime_checkable
+
+from jaxtyping import Array
+
+from ..core._types import Action, Key, Obs
+
+
+@runtime_checkable
+class EncoderFunction(Protocol):
+    def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Array:
+        """The features of an observation, as a vector."""
+        ...
+
+
+@runtime_checkable
+class BodyFunction(Protocol):
+    def __call__(self, features: Array, /, *args: Any, **kwargs: Any) -> Array:
+        """Another vector."""
+        ...
+
+
+@runtime_checkable
+class ValueFunction(Protocol):
+    def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Array:
+        """A scalar for a critic; `[actions]` or `[actions, atoms]` for a Q-network."""
+        ...
+
+
+@runtime_checkable
+class Critics(Protocol):
+    def __call__(self, obs: Obs, action: Array, /, *args: Any, **kwargs: Any) -> Array:
+        """Each critic's value of a continuous action, `[critics]`."""
+        ...
+
+
+class Actor(Protocol):
+    def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Action:
+        """The action without exploration."""
+
+
+@runtime_checkable
+class ReparameterizedActor(Actor, Protocol):
+    def sample(self, obs: Obs, /, *, key: Key) -> tuple[Action, Array]:
+        """An action through which gradients flow, and its log-density."""
+        ...
+
+
+@runtime_checkable
+class LikelihoodActor(Actor, Protocol):
+    def propose(self, obs: Obs, /, *, key: Key) -> tuple[Action, Array, Array]:
+        """An action, the draw that it was made from, and that draw's log-probability."""
+        ...
+
+    def assess(self, obs: Obs, draw: Array, /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+        """The log-probability of an earlier draw, and the entropy."""
+        ...
+
+
+@runtime_checkable
+class PerturbableActor(Actor, Protocol):
+    def perturb(self, action: Array, noise: Array, /) -> Array:
+        """The action with noise, within its bounds."""
+        ...
+
+
+@runtime_checkable
+class DynamicsFunction(Protocol):
+    def __call__(
+        self, latent: Array, action: Action, /, *args: Any, **kwargs: Any
+    ) -> tuple[Array, Array]:
+        """The next latent state, and the logits of the reward."""
+        ...
+
+
+@runtime_checkable
+class PredictionFunction(Protocol):
+    def __call__(self, latent: Array, /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+        """The logits of the policy and of the value."""
+        ...

@@ -1,0 +1,110 @@
+"""Collecting from environments on the host, where `rollout` cannot go."""
+
+import collections
+from collections.abc import Callable
+from typing import NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array
+
+from ..core._types import Key, Tree
+from ..envs._gymnasium_pools import AbstractPool
+from ._host_acting import Acting
+
+
+class Row(NamedTuple):
+    """A `Transition` in NumPy, for the environments of all members. It is cheaper to build."""
+
+    obs: Tree
+    action: Tree
+    reward: np.ndarray
+    next_obs: Tree
+    terminated: np.ndarray
+    truncated: np.ndarray
+    extras: Tree
+
+
+@jax.jit
+def seed_of(key: Key) -> Array:
+    return jr.bits(key, (), jnp.uint32) >> 1
+
+
+@final
+class Episodes:
+    """The episodes under way in a pool, from a reset with one seed for each member.
+
+    Attributes:
+        owners: What may go on with them: an engine's mark, and the tokens of its runs.
+    """
+
+    def __init__(self, pool: AbstractPool, seeds: np.ndarray, acting: Acting):
+        self._pool, self._members, self.acting = pool, seeds.size, acting
+        self._obs = pool.reset(seeds.ravel().tolist())
+        self._memory = acting.inputs.zeros_on_host(seeds.size)[1]
+        self._is_starting, self._count = np.ones(pool.size, bool), 0
+        self._waiting = [collections.deque() for _ in range(pool.size)]
+        self._returns, self._ended = np.zeros(pool.size), np.zeros((2, self._members))
+        self.owners: list[object] = []
+
+    @property
+    def inputs(self) -> Tree:
+        """What the next actions are computed from: `Acting.inputs`."""
+        count = np.full(self._members, self._count % 2**32, np.uint32)
+        return self._obs, self._memory, self._is_starting, count
+
+    def step(self, outputs: Tree) -> tuple[Row, np.ndarray | None]:
+        """Takes the actions in `outputs`.
+
+        Also returns which environments really stepped rather than reset, or `None` if all did.
+        """
+        (actions, self._memory, extras), obs = outputs, self._obs
+        next_obs, reward, terminated, truncated, real, self._obs = self._pool.step(actions)
+        self._is_starting, self._count = terminated | truncated, self._count + 1
+        if real is not None:
+            self._is_starting |= ~real
+        return Row(obs, actions, reward, next_obs, terminated, truncated, extras), real
+
+    def collect(self, outputs: Tree, act: Callable[[], Tree], steps: int, on_policy: bool) -> Tree:
+        """Real transitions `[envs, steps]`, and each member's ended episodes and total return.
+
+        The first actions are in `outputs`, and `act` gives the later ones. An environment that
+        spends a step on resetting falls behind, and the others make surplus steps. Those wait for
+        the next call, unless the run is `on_policy`: by then they would be an old policy's.
+        """
+        rows, waiting = [], self._waiting
+        while len(rows) < steps:
+            if all(waiting):
+                rows.append(_gather([line.popleft() for line in waiting]))
+                continue
+            (row, real), outputs = self.step(outputs or act()), None
+            if on_policy:
+                self._add_rewards(row, real)
+            if real is None and not any(waiting):
+                rows.append(row)
+                continue
+            flat = jax.tree.flatten(row)
+            for i in range(len(waiting)) if real is None else np.flatnonzero(real):
+                waiting[i].append(flat)
+        for line in waiting if on_policy else ():
+            line.clear()
+        for row in () if on_policy else rows:
+            self._add_rewards(row, None)
+        ended, self._ended = self._ended, np.zeros_like(self._ended)
+        stacked = rows[0] if steps == 1 else jax.tree.map(lambda *xs: np.stack(xs, 1), *rows)
+        return stacked, ended[0], ended[1]
+
+    def _add_rewards(self, row: Row, real: np.ndarray | None) -> None:
+        reward, done = row.reward, row.terminated | row.truncated
+        self._returns += reward if real is None else reward * real
+        if done.any():
+            self._ended += np.reshape([done, done * self._returns], (2, self._members, -1)).sum(2)
+            self._returns[done] = 0
+
+
+def _gather(flat_rows: list[Tree]) -> Row:
+    """One row whose environment `i` is that of the `i`-th of these flattened rows."""
+    columns = zip(*(leaves for leaves, _ in flat_rows))
+    return flat_rows[0][1].unflatten(np.array([x[i] for i, x in enumerate(xs)]) for xs in columns)

@@ -1,0 +1,49 @@
+"""A description of a run that fits a screen."""
+
+import dataclasses
+import textwrap
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core._memory import tree_bytes
+from ..core._processes import is_global
+from ..core._structure import describe, is_shaped
+from ..core._tracing import is_traced
+from ..core._types import Tree
+
+# Settings that a part offers as properties.
+_PROPERTIES = "learning_rate", "updates", "capacity", "num_envs"
+
+
+def summarize(run: Tree) -> str:
+    """Each part with its settings, but not its networks. `eqx.tree_pformat` shows everything."""
+    words = run._steps_done.words
+    shape = words.shape[:-1] if is_shaped(words) else ()
+    fields = {"population_shape": shape} | ({"steps": run.steps} if _is_known(words) else {})
+    lines = [f"{name}={_text(x, shape, 2)}," for name, x in (fields | _settings(run)).items()]
+    body = [textwrap.fill(x, 100, initial_indent="  ", subsequent_indent="    ") for x in lines]
+    return "\n".join([f"{type(run).__name__}(  # {tree_bytes(run) / 2**20:,.1f} MiB", *body, ")"])
+
+
+def _settings(module: Tree) -> dict[str, Tree]:
+    names = [field.name for field in dataclasses.fields(module) if field.name[0] != "_"]
+    names += [name for name in _PROPERTIES if isinstance(getattr(type(module), name, 0), property)]
+    return {name: x for name in names if (x := getattr(module, name, None)) is not None}
+
+
+def _is_known(x: object) -> bool:
+    is_here = isinstance(x, jax.Array) and not (is_traced(x) or x.is_deleted() or is_global(x))
+    return is_here or isinstance(x, np.ndarray)
+
+
+def _text(value: Tree, shape: tuple[int, ...], depth: int) -> str:
+    if isinstance(value, eqx.Module):
+        parts = [f"{k}={_text(x, shape, depth - 1)}" for k, x in _settings(value).items() if depth]
+        return f"{type(value).__name__}({', '.join(parts) or '...'})"
+    if _is_known(value) and value.shape == shape and jnp.issubdtype(value.dtype, jnp.number):
+        low, high = (f"{f(np.asarray(value)).item():.7g}" for f in (np.min, np.max))
+        return low if low == high else f"{low} to {high}"
+    return textwrap.shorten(getattr(value, "__name__", None) or describe(value), 60)

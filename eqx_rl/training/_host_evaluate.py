@@ -1,0 +1,78 @@
+"""Playing whole episodes in environments on the host."""
+
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from ..core._divergence import has_diverged
+from ..core._layout import Layout
+from ..core._policy import AbstractPolicy
+from ..core._population import member
+from ..core._processes import is_single_process
+from ..core._random import split
+from ..core._types import Key, Tree
+from ..envs._gymnasium import GymnasiumEnv
+from ..runs._host_acting import Acting
+from ..runs._host_episodes import Episodes, seed_of
+from ..runs._packing import Packing
+
+
+def play_on_host(
+    policy: AbstractPolicy, env: GymnasiumEnv, episodes: int, key: Key, max_steps: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The returns of whole episodes, `[*members, episodes]`, and whether each ended.
+
+    Each round takes the first episode of every environment. Taking episodes as they end would
+    favour short ones.
+    """
+    shape = policy.population_shape
+    if shape and not (is_single_process() and env._why_no_copies() is None):
+        each = [
+            play_on_host(member(policy, i), env, episodes, key, max_steps)
+            for i in np.ndindex(shape)
+        ]
+        returns, ended = (np.stack(x).reshape(*shape, -1) for x in zip(*each))
+        return returns, ended
+    layout, weights = Layout.of(shape), Packing.of(policy, len(shape))
+    acting = Acting.of(weights.shapes, env, env.num_envs, layout, explore=False)
+    pack, act = _compile(acting, weights)
+    packed, diverged = pack(layout.place(eqx.filter(policy, eqx.is_array), consume=False))
+    diverged = np.repeat(layout.to_host(diverged), env.num_envs)
+    pool, rounds = env._pool(layout.members, evaluation=True), -(-episodes // env.num_envs)
+    returns, ended = (
+        np.tile(np.where(diverged, np.nan, 0), (rounds, 1)),
+        np.tile(diverged, (rounds, 1)),
+    )
+    for total, done, (reset_key, act_key) in zip(returns, ended, split(key, (rounds, 2))):
+        playing = Episodes(pool, np.full(layout.members, seed_of(reset_key)), acting)
+        keys = layout.place(jnp.broadcast_to(act_key, shape), consume=False)
+        for _ in range(max_steps):
+            if done.all():
+                break
+            outputs = act(packed, acting.inputs.pack_on_host(playing.inputs, layout), keys)
+            row, _ = playing.step(acting.outputs.unpack_on_host(outputs, layout))
+            total += np.where(done, 0, row.reward)
+            done |= row.terminated | row.truncated
+        if not done.all():
+            break
+
+    def by_member(x: np.ndarray) -> np.ndarray:
+        return (
+            x.reshape(rounds, -1, env.num_envs).swapaxes(0, 1).reshape(*shape, -1)[..., :episodes]
+        )
+
+    return by_member(returns), by_member(ended)
+
+
+@functools.lru_cache(64)
+def _compile(acting: Acting, weights: Packing) -> tuple[Callable[..., Tree], Callable[..., Tree]]:
+    def pack(arrays: Tree) -> Tree:
+        return weights.pack(arrays), has_diverged(arrays)
+
+    def act(packed: Tree, inputs: Tree, key: Key) -> Tree:
+        return acting.act(weights.unpack(packed), acting.inputs.unpack(inputs), key, explore=False)
+
+    return acting.compile(pack), acting.compile(act)

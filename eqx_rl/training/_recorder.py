@@ -1,0 +1,110 @@
+"""Building a `History` one record at a time."""
+
+from collections.abc import Mapping
+from typing import final
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..runs._engine import AbstractEngine
+from ._history import History, from_columns, with_prefix
+from ._plan import Plan
+from ._resume import CheckpointNotes
+from ._span import Span, fingerprinted_arrays, fingerprints
+
+_COLUMNS = {"steps": np.int64, "episode_return": float, "episodes": np.int64, "diverged": bool}
+
+
+@final
+class Recorder:
+    """The history of a call of `train`, which goes on from that in a checkpoint's `notes`.
+
+    Attributes:
+        recorded: The iteration of the last record.
+        is_partial: Whether a stop has cut that record short.
+        is_interrupted: Whether a signal has stopped the call.
+    """
+
+    def __init__(
+        self, plan: Plan, engine: AbstractEngine, extras: Mapping[str, type], notes: CheckpointNotes
+    ):
+        self._plan, self._engine, self._start, earlier = plan, engine, notes.start, notes.history
+        dtypes = (
+            _COLUMNS | {f"metrics.{name}": float for name in engine.totals.metrics} | {**extras}
+        )
+        self._count = earlier["steps"].shape[-1] if earlier else 0
+        shape = *plan.start.shape, self._count + len(plan.records)
+        self._columns = {name: np.zeros(shape, dtype) for name, dtype in dtypes.items()}
+        for name, column in self._columns.items() if earlier else ():
+            column[..., : self._count] = earlier.get(name, np.nan)  # An agent may gain a metric.
+        engine.totals = engine.totals.restarted(notes.pending)
+        # Totals from before this call wait for its first record, if it makes one.
+        self.recorded = max(plan.iteration_at(earlier["steps"][..., -1]), 0) if self._count else 0
+        self.is_partial = self.is_interrupted = False
+        self._parent = notes.pending.get("parent")
+        # How many infinities each agent may have, such as constants. NaN once it has diverged.
+        diverged = notes.pending.get("diverged", False) | self._last("diverged", False)
+        self._allowed = np.where(diverged, np.nan, np.inf)
+
+    def watch_for_divergence(self, *, anew: bool = False) -> None:
+        """From now on, more infinities than the agents have mean divergence."""
+        counts = self._engine.infinities
+        self._allowed = counts if anew else np.minimum(self._allowed, counts)
+
+    def diverged(self) -> np.ndarray:
+        return np.asarray(~(self._engine.infinities <= self._allowed))
+
+    def note_parents(self, parents: np.ndarray) -> None:
+        self._parent, self._allowed = parents, np.take_along_axis(self._allowed, parents, -1)
+
+    def pending(self) -> dict[str, np.ndarray]:
+        """What a checkpoint has to keep of the stretch since the last record."""
+        parent = {} if self._parent is None else {"parent": self._parent}
+        return self._engine.totals.to_notes() | {"diverged": self.diverged()} | parent
+
+    def record(self, extras: Mapping[str, ArrayLike]) -> None:
+        """Adds a record of the iterations since the last one."""
+        engine, sums, diverged = self._engine, self._engine.totals.sums(), self.diverged()
+        before = self._last("episode_return", np.nan)
+        record = {
+            "steps": self._plan.steps_after(engine.iterations),
+            "episodes": sums["episodes"],
+            "episode_return": _mean(sums["total_return"], sums["episodes"], before),
+            "diverged": diverged,
+            **extras,
+        }
+        if "parent" in self._columns:
+            record["parent"] = (
+                np.indices(diverged.shape)[-1] if self._parent is None else self._parent
+            )
+        for name, total in with_prefix("metrics.", sums).items():
+            record[f"metrics.{name}"] = _mean(total, sums["updates"], np.nan)
+        for name, value in record.items():
+            self._columns[name][..., self._count] = value
+        engine.totals, self._allowed = (
+            engine.totals.restarted({}),
+            np.where(diverged, np.nan, self._allowed),
+        )
+        self._count, self.recorded, self._parent = self._count + 1, engine.iterations, None
+
+    def _last(self, name: str, otherwise: float | bool) -> np.ndarray:
+        """The last record's value. A member that was replaced has its parent's."""
+        if not self._count:
+            return np.full(self._plan.start.shape, otherwise)
+        last = self._columns[name][..., self._count - 1]
+        return last if self._parent is None else np.take_along_axis(last, self._parent, -1)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        return {name: column[..., : self._count] for name, column in self._columns.items()}
+
+    def history(self) -> History:
+        engine, start = self._engine, self._start
+        end = unknown = np.zeros_like(self._plan.start)
+        if engine.is_intact and engine.iterations <= self.recorded:
+            end = fingerprints(engine.read(fingerprinted_arrays), unknown.shape)
+        span = Span(start["steps"], start.get("fingerprint", unknown), end, self.is_partial)
+        return from_columns(self.columns(), interrupted=self.is_interrupted, span=span)
+
+
+def _mean(total: np.ndarray, count: np.ndarray, otherwise: ArrayLike) -> np.ndarray:
+    return np.where(count > 0, total / np.maximum(count, 1), otherwise)

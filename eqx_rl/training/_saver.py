@@ -1,0 +1,73 @@
+"""The checkpoints of one call of `train`."""
+
+import dataclasses
+import time
+from typing import final
+
+import jax
+import numpy as np
+
+from ..core._processes import to_host
+from ..files._identity import Identity
+from ..runs._run import AbstractRun
+from ._options import Options
+from ._plan import Plan
+from ._recorder import Recorder
+from ._resume import CheckpointNotes, Resumption, position
+from ._span import fingerprinted_arrays, fingerprints
+
+
+@final
+class Saver:
+    """Resumes from the newest checkpoint, and writes the next ones. Without any it does nothing.
+
+    Attributes:
+        notes: What the newest checkpoint holds beside its run.
+        changed_at: The last iteration at which a callback changed the run. A checkpoint notes it,
+            so that a resumed call does not make that change twice.
+    """
+
+    def __init__(self, run: AbstractRun, plan: Plan, options: Options):
+        self._plan, self._options = plan, options
+        arrays = jax.tree.map(to_host, fingerprinted_arrays(run))
+        start = {"steps": plan.start, "fingerprint": fingerprints(arrays, plan.start.shape)}
+        self.notes, self.changed_at = CheckpointNotes(start), None
+        self._saved, self.saved_at = (0, None), time.monotonic()
+
+    def resume(self, run: AbstractRun) -> AbstractRun:
+        options, plan = self._options, self._plan
+        if options.checkpoints is None:
+            return run
+        self._identity = Identity.of(run, options.pbt, options.evaluate)
+        last, extras = plan.steps_after(plan.iterations), options.extra_columns
+        resumption = Resumption(run, self._identity, self.notes.start, last, extras, options.donate)
+        run, self.notes = resumption.resume(options.checkpoints)
+        iteration = plan.iteration_at(run.steps)
+        self.changed_at = iteration if "changed" in self.notes.pending else None
+        self._saved = iteration, self.changed_at
+        return run
+
+    def next_due(self, done: int) -> int:
+        """The next iteration that must end a chunk, for a checkpoint by steps."""
+        checkpoints = self._options.checkpoints
+        return self._plan.next_multiple(checkpoints and checkpoints._steps, done)
+
+    def is_due(self, by_steps: bool, unsaved_seconds: float) -> bool:
+        checkpoints = self._options.checkpoints
+        return bool(checkpoints and (by_steps or unsaved_seconds >= checkpoints._seconds))
+
+    def is_behind(self, done: int) -> bool:
+        return self._options.checkpoints is not None and self._saved != (done, self.changed_at)
+
+    def save(self, run: AbstractRun, done: int, recorder: Recorder) -> None:
+        options, changed = self._options, {"changed": np.array(True)}
+        pending = recorder.pending() | (changed if self.changed_at == done else {})
+        notes = dataclasses.replace(
+            self.notes, now=position(run), history=recorder.columns(), pending=pending
+        )
+        if (experiment := notes.experiment()) is not None:
+            now = Identity.of(run, options.pbt, options.evaluate, arrays=False)
+            notes = notes.of_experiment(experiment.without_state(self._identity, now))
+        assert options.checkpoints is not None
+        options.checkpoints._write(run, int(run.steps.max()), notes.to_flat())
+        self.notes, self._saved, self.saved_at = notes, (done, self.changed_at), time.monotonic()
