@@ -1,4 +1,4 @@
-"""Converters that turn arguments into fields, or say what is wrong with them."""
+"""Validating constructor arguments, and converting them to fields."""
 
 import math
 from collections.abc import Iterable
@@ -17,8 +17,8 @@ INT32_MAX = 2**31 - 1
 _MAX_COUNT = 2**62  # The sum of two counts must fit an int64.
 
 
-def as_count(value: Any, name: str, minimum: int = 1) -> int:
-    """A size: a Python integer, since it decides shapes."""
+def as_count(value: object, name: str, minimum: int = 1) -> int:
+    """Validates a size, and returns it as a Python integer, since it determines shapes."""
     if is_traced(value):
         raise TypeError(
             f"`{name}` is a size, so it cannot be traced or differ between members: pass a Python "
@@ -34,8 +34,12 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
     return int(number)
 
 
-def canonical(values: Any, name: str = "An array") -> np.ndarray:
-    """`values` in the dtype that JAX gives them, unless that would wrap one or make it infinite."""
+def as_optional_count(value: object, name: str) -> int | None:
+    return None if value is None else as_count(value, name)
+
+
+def canonical(values: object, name: str = "An array") -> np.ndarray:
+    """Casts `values` to JAX's default precision. Raises if one would overflow."""
     values = np.asarray(values)
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
     if dtype == values.dtype:
@@ -51,46 +55,46 @@ def canonical(values: Any, name: str = "An array") -> np.ndarray:
     return cast
 
 
-def as_counts(values: Any, name: str) -> tuple[int, ...]:
-    """Several sizes. A lone number stands for a tuple of one."""
-    several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
-    return tuple(as_count(value, name) for value in (values if several else [values]))
+def as_counts(values: object, name: str) -> tuple[int, ...]:
+    """Validates a tuple of sizes. A single number counts as a tuple of one."""
+    if not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        values = [values]
+    return tuple(as_count(value, name) for value in values)
 
 
-def as_n_steps(n_steps: Any) -> tuple[int, ...]:
+def as_n_steps(n_steps: object) -> tuple[int, ...]:
     if not (counts := as_counts(n_steps, "n_steps")):
         raise ValueError("`n_steps` must hold at least one number of steps, such as 1 or (1, 3).")
     return counts
 
 
-def as_coefficient(value: Any, name: str, low: float = 0.0, high: float = math.inf) -> Scalar:
-    """A float leaf of its own, checked against `[low, high]` wherever its value is known."""
-    _check_scalar(value, name, low, high)
-    if not isinstance(value, jax.Array):
-        canonical(float(value), f"`{name}`")
-    return jnp.array(value, default_float())
+def as_coefficient(value: object, name: str, low: float = 0.0, high: float = math.inf) -> Scalar:
+    """Converts to a new float array, checked against `[low, high]` if its value is known."""
+    number = _checked_scalar(value, name, low, high)
+    if not isinstance(number, jax.Array):
+        canonical(float(number), f"`{name}`")
+    return jnp.array(number, default_float())
 
 
-def as_constant(value: Any, name: str, low: float, high: float) -> float:
-    """A Python float, for a network: as a leaf, it would be trained."""
+def as_constant(value: object, name: str, low: float, high: float) -> float:
+    """Converts to a Python float, for a network's setting: an array would be trained."""
     if is_traced(value):
         raise TypeError(
             f"`{name}` cannot be traced or differ between members: pass a Python number, and build "
             "one population for each value."
         )
-    _check_scalar(value, name, low, high)
-    return float(value)
+    return float(_checked_scalar(value, name, low, high))
 
 
-def as_period(value: Any, name: str, minimum: int = 1) -> Integer[Array, ""]:
-    """An int32 leaf: a count that decides no shape, and so may differ between members."""
-    _check_scalar(value, name, float(minimum), float(INT32_MAX))
-    for known in known_values(value):
+def as_period(value: object, name: str, minimum: int = 1) -> Integer[Array, ""]:
+    """Converts to an int32 array: a count that sets no shape, so members may differ in it."""
+    number = _checked_scalar(value, name, float(minimum), float(INT32_MAX))
+    for known in known_values(number):
         as_count(known, name, minimum)
-    return jnp.array(value if isinstance(value, jax.Array) else int(value), jnp.int32)
+    return jnp.array(number if isinstance(number, jax.Array) else int(number), jnp.int32)
 
 
-def _check_scalar(value: Any, name: str, low: float, high: float) -> None:
+def _checked_scalar(value: object, name: str, low: float, high: float) -> Any:
     if not isinstance(value, jax.Array | np.ndarray | np.number | int | float | list | tuple):
         raise TypeError(f"`{name}` must be a number, got {value!r}.")
     if np.shape(value) != ():
@@ -103,10 +107,11 @@ def _check_scalar(value: Any, name: str, low: float, high: float) -> None:
             unbounded = high == math.inf or (high == INT32_MAX and known < low)
             allowed = f"at least {low:g}" if unbounded else f"in [{low:g}, {high:.10g}]"
             raise ValueError(f"`{name}` must be {allowed}, got {known:g}.")
+    return value
 
 
 def as_key(key: Any) -> Key:
-    """One typed key, from either kind."""
+    """Validates a single PRNG key, typed or legacy uint32, and returns it as a typed key."""
     if isinstance(key, jax.Array | np.ndarray):
         if key.dtype == jnp.uint32 and key.shape[-1:] == (2,):
             key = jr.wrap_key_data(jnp.asarray(key))

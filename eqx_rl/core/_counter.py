@@ -1,6 +1,6 @@
 """A count of steps that does not overflow when JAX has no 64-bit integers."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ class Counter(eqx.Module):
 
     words: UInt32[Array, "*members 2"]
 
-    def __init__(self, value: Any = 0):
+    def __init__(self, value: ArrayLike = 0):
         value = np.asarray(value, np.int64)
         self.words = jnp.array(np.stack([value % 2**32, value // 2**32], -1).astype(np.uint32))
 

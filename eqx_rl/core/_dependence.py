@@ -1,16 +1,16 @@
 """Finding the inputs that a function ignores, so that a setting without effect can be refused."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
 from jax.interpreters import partial_eval
+from jaxtyping import Array
 
 from ._types import Tree
 
 
-def unused_inputs(f: Callable[[dict[str, Any]], Tree], inputs: Mapping[str, Any]) -> set[str]:
+def unused_inputs(f: Callable[[dict[str, Array]], Tree], inputs: Mapping[str, Tree]) -> set[str]:
     """The names of the arrays in `inputs` on which no output of `f(inputs)` depends.
 
     It traces `f` and removes dead code, so nothing is compiled or run. An input that is only ever

@@ -1,4 +1,4 @@
-"""Letting the functions of JAX and optax in a module be compared and pickled."""
+"""Makes the JAX and optax functions held in a module comparable and picklable."""
 
 import copyreg
 import functools
@@ -11,31 +11,33 @@ import cloudpickle
 import jax
 import numpy as np
 
+from ._types import Tree
+
 
 @final
 class OptaxFunction:
     """A schedule or an optimiser from optax, equal to any other made with the same arguments.
 
-    Bare, these are closures, which compare by identity and cannot be pickled. Two equal agents
+    Unwrapped, these are closures, which compare by identity and cannot be pickled. Two equal agents
     would then neither stack nor share a compilation.
     """
 
-    def __init__(self, function: Callable[..., Any]):
-        self.function, self._recipe = function, _recipe(function)
+    def __init__(self, function: Callable[..., Tree]):
+        self.function, self._key = function, _comparison_key(function)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Tree) -> Tree:
         return self.function(*args)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OptaxFunction) and self._recipe == other._recipe
+        return isinstance(other, OptaxFunction) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._recipe)
+        return hash(self._key)
 
     def __repr__(self) -> str:
         return repr(self.function)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (cloudpickle.dumps(self.function),)
 
 
@@ -43,8 +45,8 @@ def _unpickle(data: bytes) -> OptaxFunction:
     return OptaxFunction(cloudpickle.loads(data))
 
 
-def by_value(function: Any) -> Any:
-    """`function` as an `OptaxFunction`, if it is made of optax's code and plain values alone.
+def by_value(function: Tree) -> Tree:
+    """Wraps `function` in an `OptaxFunction`, if it holds only optax's code and plain values.
 
     A user's function may read globals that change, so it goes on comparing by identity.
     """
@@ -61,28 +63,28 @@ class _NotPlainError(Exception):
     pass
 
 
-def _recipe(value: Any) -> Any:
+def _comparison_key(value: object) -> object:
     if isinstance(value, bool | int | float | str | np.number | type | None):
         return value  # Without its type: optax turns a captured `int` into a `float` when called.
     if isinstance(value, list | tuple):
-        return tuple(map(_recipe, value))
+        return tuple(map(_comparison_key, value))
     if isinstance(value, dict):
-        return _recipe(list(value.items()))
+        return _comparison_key(list(value.items()))
     if isinstance(value, functools.partial):
-        return _recipe((value.func, value.args, value.keywords))
+        return _comparison_key((value.func, value.args, value.keywords))
     if isinstance(value, types.FunctionType) and str(value.__module__).startswith("optax."):
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
         place = value.__module__, value.__qualname__, value.__code__.co_firstlineno
-        return place, _recipe((captured, value.__defaults__))
+        return place, _comparison_key((captured, value.__defaults__))
     raise _NotPlainError
 
 
-def _find(module: str, name: str) -> Any:
+def _find(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
 
-def _reduce_by_name(function: Any) -> Any:
-    """`pickle` fails on `jax.nn.relu` and its like, since it looks for the function inside."""
+def _reduce_by_name(function: object) -> str | tuple[Any, ...]:
+    """Pickles `jax.nn.relu` and the like by name: `pickle` fails on the function they wrap."""
     name = getattr(function, "__name__", "")
     for module in (jax.nn, jax.numpy):
         if vars(module).get(name) is function:

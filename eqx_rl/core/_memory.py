@@ -12,7 +12,7 @@ from ._types import Tree
 
 
 def tree_bytes(tree: Tree) -> int:
-    """The size of all arrays in `tree`, and of those that its shapes stand for."""
+    """The total bytes of the arrays and `ShapeDtypeStruct`s in `tree`."""
     leaves = filter(is_shaped, jax.tree.leaves(tree))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
@@ -20,8 +20,7 @@ def tree_bytes(tree: Tree) -> int:
 def accelerator_bytes() -> float | None:
     """The memory of the smallest accelerator; `None` where the devices share the host's."""
     stats = [device.memory_stats() or {} for device in jax.local_devices()]
-    limits = [float(x["bytes_limit"]) for x in stats if "bytes_limit" in x]
-    return min(limits, default=None)
+    return min((float(x["bytes_limit"]) for x in stats if "bytes_limit" in x), default=None)
 
 
 def device_bytes() -> float:
@@ -37,7 +36,7 @@ def device_bytes() -> float:
 
 
 def check_fits(needed: int, what: str, remedy: str) -> None:
-    """Refuses `needed` bytes on one device, or spread over the mesh of `jax.set_mesh`."""
+    """Raises unless `needed` bytes fit on one device, or on the mesh of `jax.set_mesh`."""
     available, place = device_bytes(), "there is"
     if accelerator_bytes() is not None:
         mesh = jax.sharding.get_abstract_mesh()

@@ -15,8 +15,8 @@ from ._types import SINCE_VERSION_2
 class Moments(eqx.Module):
     """The mean and variance of all values seen, or 0 and 1 before the first.
 
-    All three sums are compensated: after a million values, one more changes them by less than
-    float32 can show.
+    All three use Kahan summation, because after a million values, one more changes them by less
+    than float32 can resolve.
     """
 
     mean: Float[Array, "..."]
@@ -36,25 +36,19 @@ class Moments(eqx.Module):
         values = values.astype(self.mean.dtype)
         count, count_error = compensated_add(self.count, self._count_error, len(values))
         share = len(values) / count
-        # Measured from the first value, a constant has a variance of exactly 0.
+        # Offsets from the first value give a constant input a variance of exactly 0.
         offsets = values - values[:1]
         shift = (values[0] - self.mean) + (offsets.mean(0) - self._mean_error)
         mean, mean_error = compensated_add(self.mean, self._mean_error, share * shift)
         old = jnp.where(self.count > 0, self.variance, 0)
         change = share * (self.count / count * shift * shift + offsets.var(0) - old)
         variance, variance_error = compensated_add(old, self._variance_error, change)
-        return replace(
-            self,
-            mean=mean,
-            variance=jnp.maximum(variance, 0),
-            count=count,
-            _mean_error=mean_error,
-            _variance_error=variance_error,
-            _count_error=count_error,
-        )
+        new = replace(self, count=count, _count_error=count_error)
+        new = replace(new, mean=mean, _mean_error=mean_error)
+        return replace(new, variance=jnp.maximum(variance, 0), _variance_error=variance_error)
 
     def standardize(self, value: Array) -> Array:
-        """`value` at mean 0 and variance 1. It may have leading axes."""
+        """Normalises `value`, which may have leading axes, to mean 0 and variance 1."""
         return self._rescale(value, self._std)
 
     def standardize_input(self, value: Array) -> Array:

@@ -1,15 +1,16 @@
-"""Changing 16-bit weights by less than they can show.
+"""Updating 16-bit weights by amounts below their precision.
 
 bfloat16 has 8 significant bits, so a Polyak step or a small gradient step rounds to no change at
 all. Beside each such array we keep a float32 remainder, and work on the sum of the two.
 """
 
 import warnings
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float32
 
 from ._types import Tree
@@ -20,23 +21,23 @@ Remainders: TypeAlias = tuple[Float32[Array, "..."] | None, ...] | None
 """An entry for each leaf of a tree, or `None` if the tree has no 16-bit floats."""
 
 
-def _is_narrow(leaf: Any) -> bool:
+def _is_16_bit(leaf: Tree) -> bool:
     return eqx.is_inexact_array(leaf) and leaf.dtype.itemsize < 4
 
 
 def has_narrow_floats(tree: Tree) -> bool:
-    return any(map(_is_narrow, jax.tree.leaves(tree)))
+    return any(map(_is_16_bit, jax.tree.leaves(tree)))
 
 
 def zero_remainders(tree: Tree) -> Remainders:
     if not has_narrow_floats(tree):
         return None
     leaves = jax.tree.leaves(tree)
-    return tuple(jnp.zeros(x.shape, jnp.float32) if _is_narrow(x) else None for x in leaves)
+    return tuple(jnp.zeros(x.shape, jnp.float32) if _is_16_bit(x) else None for x in leaves)
 
 
 def widen(tree: T, remainders: Remainders) -> T:
-    """`tree` with its 16-bit arrays in float32, at their exact values."""
+    """Casts the 16-bit arrays of `tree` to float32, and adds their remainders."""
     if remainders is None:
         return tree
     leaves, structure = jax.tree.flatten(tree)
@@ -45,19 +46,19 @@ def widen(tree: T, remainders: Remainders) -> T:
 
 
 def narrow(wide: T, like: T, remainders: Remainders) -> tuple[T, Remainders]:
-    """The inverse of `widen(like, remainders)`."""
+    """Rounds `wide` to the dtypes of `like`, and returns it with the new remainders."""
     if remainders is None:
         return wide, None
     leaves, structure = jax.tree.flatten(wide)
     parts = [
-        (x, None) if r is None else _split(x.astype(r.dtype), old.dtype)
+        (x, None) if r is None else _round_with_remainder(x.astype(r.dtype), old.dtype)
         for x, old, r in zip(leaves, jax.tree.leaves(like), remainders, strict=True)
     ]
     return structure.unflatten(x for x, _ in parts), tuple(r for _, r in parts)
 
 
-def _split(exact: Array, dtype: Any) -> tuple[Array, Array]:
-    # XLA may drop a cast there and back, but never this.
+def _round_with_remainder(exact: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    # XLA may optimise away a cast to 16 bits and back, but never `reduce_precision`.
     rounded = jax.lax.reduce_precision(exact, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
     return rounded.astype(dtype), jnp.where(jnp.isfinite(rounded), exact - rounded, 0)
 

@@ -1,20 +1,20 @@
 """Working as one of several processes under `jax.distributed`.
 
-Everything here is collective: all processes must call it, in the same order. In a lone process it
+Everything here is collective: all processes must call it, in the same order. In a single process it
 costs nothing.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
 
 from ._tracing import is_traced
 from ._tree import is_key, to_one_device
@@ -30,18 +30,18 @@ def is_main_process() -> bool:
     return jax.process_index() == 0
 
 
-def is_global(array: Any) -> bool:
+def is_global(array: object) -> bool:
     """Whether part of `array` is in another process."""
     return isinstance(array, jax.Array) and not is_traced(array) and not array.is_fully_addressable
 
 
 @functools.cache
-def _replicate(sharding: Any) -> Callable[[Any], Any]:
+def _replicate(sharding: NamedSharding) -> Callable[[Array], Array]:
     return jax.jit(lambda x: x, out_shardings=sharding.update(spec=PartitionSpec()))
 
 
-def to_host(array: Any) -> np.ndarray:
-    """All of `array` in NumPy, wherever its parts are. Keys give their data."""
+def to_host(array: Tree) -> np.ndarray:
+    """Gathers `array` from all devices and processes into NumPy. Keys become their raw data."""
     if is_key(array):
         array = jr.key_data(array)
     if is_global(array):
@@ -54,8 +54,8 @@ def tree_to_host(tree: Tree) -> Tree:
     return jax.device_get(tree) if is_single_process() else jax.tree.map(to_host, tree)
 
 
-def to_local(array: Any) -> Any:
-    """All of `array` on one device of this process."""
+def to_local(array: Tree) -> Tree:
+    """Gathers `array` onto one device of this process."""
     if not is_global(array):
         return to_one_device(array)
     local = jnp.array(to_host(array))
@@ -63,11 +63,11 @@ def to_local(array: Any) -> Any:
 
 
 def all_gather(*numbers: float | int) -> np.ndarray:
-    """What every process gave, as float64 `[processes, numbers]`."""
+    """Gathers `numbers` from every process, as float64 `[processes, numbers]`."""
     own = np.array(numbers, np.float64)
     if is_single_process():
         return own[None]
-    # As pairs of words, since JAX would round 64-bit numbers.
+    # Each number is sent as two uint32s, since JAX would round a float64 to 32 bits.
     return np.asarray(multihost_utils.process_allgather(own.view(np.uint32))).view(np.float64)
 
 

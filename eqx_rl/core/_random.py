@@ -6,7 +6,7 @@ a training step costs far more than the arithmetic. Written out, the rounds fuse
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.extend
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from ._arguments import as_key
 from ._types import Key
@@ -37,26 +37,26 @@ def _threefry(key: Array, counts: Array) -> tuple[Array, Array]:
     return a, b
 
 
-def _counts(shape: Any) -> Array:
+def _counters(shape: Sequence[int]) -> Array:
     return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
 
 
-def _derive(key: Array, counts: Array) -> Array:
+def _derive_keys(key: Array, counts: Array) -> Array:
     # Without the barrier, JAX 0.11 fuses a chain of hashes into a kernel that never ends compiling.
     return lax.optimization_barrier(jnp.stack(_threefry(key, counts), axis=-1))
 
 
 @jax.jit(static_argnums=1)
-def _split(key: Array, shape: Any) -> Array:
-    return _derive(key, _counts(shape))
+def _split(key: Array, shape: Sequence[int]) -> Array:
+    return _derive_keys(key, _counters(shape))
 
 
-def _fold_in(key: Array, data: Any) -> Array:
-    return _derive(key, jnp.asarray(data, jnp.uint32))
+def _fold_in(key: Array, data: ArrayLike) -> Array:
+    return _derive_keys(key, jnp.asarray(data, jnp.uint32))
 
 
-def _random_bits(key: Array, width: int, shape: Any) -> Array:
-    a, b = _threefry(key, _counts(shape))
+def _random_bits(key: Array, width: int, shape: Sequence[int]) -> Array:
+    a, b = _threefry(key, _counters(shape))
     if width == 64:
         return (a.astype(jnp.uint64) << np.uint64(32)) | b.astype(jnp.uint64)
     return (a ^ b).astype(f"uint{width}")
@@ -79,13 +79,13 @@ def _is_default(key: Key) -> bool:
 
 
 def fused(key: Key) -> Key:
-    """`key`, for a draw of our own. Never hand it to a user's code: `jr.poisson` refuses it."""
+    """Converts `key` to the fused form. Never pass that to user code: `jr.poisson` refuses it."""
     key = as_key(key)
     return jr.wrap_key_data(jr.key_data(key), impl=_FUSED) if _is_default(key) else key
 
 
 def unfused(key: Key) -> Key:
-    """The ordinary form of a key that may have come from `fused`."""
+    """Undoes `fused`. Any other key is returned unchanged."""
     is_fused = jr.key_impl(key) == _FUSED
     return jr.wrap_key_data(jr.key_data(key), impl="threefry2x32") if is_fused else key
 
@@ -100,7 +100,7 @@ def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
 
 
 def shuffled(key: Key, n: int) -> Array:
-    """A random order of 0 to `n - 1`, by swap-or-not (Hoang et al., 2012), which needs no sort.
+    """Permutes 0 to `n - 1` by swap-or-not (Hoang et al., 2012), which needs no sort.
 
     Each round pairs `i` with `pivot - i`, and swaps a pair on the toss of a coin that both compute.
     """
@@ -124,19 +124,14 @@ def _scramble(word: Array) -> Array:
     return word
 
 
-def random_index(key: Key, n: Any, shape: tuple[int, ...] = ()) -> Array:
+def random_index(key: Key, n: ArrayLike, shape: tuple[int, ...] = ()) -> Array:
     """Uniform int32s from 0 to `n - 1` (0 if `n` is 0), for half the work of `jr.randint`.
 
-    A word in the last, incomplete run of `n` values gives way to a second word. No probability
-    is then off by more than a fraction `n**2 / 2**64`.
+    A random word at or above the largest multiple of `n` is replaced by a second word, to reduce
+    modulo bias. No probability is then off by more than a fraction `n**2 / 2**64`.
     """
-    words = (
-        jr.key_data(split(key, shape))
-        if _is_default(as_key(key))
-        else jr.bits(key, (*shape, 2), jnp.uint32)
-    )
+    is_default = _is_default(as_key(key))
+    words = jr.key_data(split(key, shape)) if is_default else jr.bits(key, (*shape, 2), jnp.uint32)
     n = jnp.maximum(n, 1).astype(jnp.uint32)
-    whole_runs = np.uint32(2**32 - 1) // n * n
-    return (jnp.where(words[..., 0] < whole_runs, words[..., 0], words[..., 1]) % n).astype(
-        jnp.int32
-    )
+    word = jnp.where(words[..., 0] < np.uint32(2**32 - 1) // n * n, words[..., 0], words[..., 1])
+    return (word % n).astype(jnp.int32)

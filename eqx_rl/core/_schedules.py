@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias, final
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,15 +13,21 @@ from ._functions import by_value
 from ._tree import copy
 from ._types import Coefficient, Number, Scalar, default_float
 
-Schedule: TypeAlias = Number | Callable[[Any], Any]
+Schedule: TypeAlias = Number | Callable[[Array], ArrayLike]
 """A number, or a function of the number of updates made so far."""
 
 
 @final
 class LinearSchedule(eqx.Module):
-    """Goes from `start` to `end` in a straight line over `updates` updates, and stays there.
+    """Interpolates linearly from `start` to `end` over `updates` updates, then stays at `end`.
 
     All three are array leaves, so members may differ in them.
+
+    Example:
+        ```python
+        epsilon = rl.LinearSchedule(1.0, 0.1, updates=1_000)
+        halfway = epsilon(500)  # 0.55
+        ```
     """
 
     start: Coefficient
@@ -36,11 +42,11 @@ class LinearSchedule(eqx.Module):
     def __call__(self, count: ArrayLike) -> Array:
         """The value after `count` updates."""
         done, total = (jnp.asarray(x, self.start.dtype) for x in (count, self.updates))
-        on_the_way = self.start + (self.end - self.start) * done / jnp.maximum(total, 1)
-        return jnp.where(done >= total, self.end, on_the_way)
+        interpolated = self.start + (self.end - self.start) * done / jnp.maximum(total, 1)
+        return jnp.where(done >= total, self.end, interpolated)
 
 
-def as_schedule(value: Any, name: str, low: float = 0.0, high: float = math.inf) -> Schedule:
+def as_schedule(value: object, name: str, low: float = 0.0, high: float = math.inf) -> Schedule:
     if isinstance(value, LinearSchedule):
         as_coefficient(value.start, f"{name}.start", low, high)
         as_coefficient(value.end, f"{name}.end", low, high)

@@ -1,6 +1,8 @@
 """Spaces. Any PyTree whose leaves are a `Box` or a `Discrete` is a space too."""
 
 import math
+from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import Any, final
 
 import equinox as eqx
@@ -8,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
 
 from ._arguments import INT32_MAX, as_count, as_counts
 from ._random import fused, random_index, split
 from ._tracing import is_traced, known_values
 from ._types import SINCE_VERSION_2, Count, Flag, Key, Obs, Space, Tree
+
+Mask = ArrayLike | None  # Which actions are legal; `None` if all are.
 
 
 @final
@@ -29,6 +34,12 @@ class Box(eqx.Module):
             `H` and `W` for height and width, `C` for channels, and `T` for stacked frames. So
             `"CHW"` or `"THWC"`. `"flat"` says that it is no image. By default `Encoder` goes by
             the shape, and warns where that is ambiguous.
+
+    Example:
+        ```python
+        space = rl.Box(-1.0, 1.0, (3,))
+        assert space.contains(space.sample(key=key))
+        ```
     """
 
     low: Shaped[ArrayLike, "*shape"]
@@ -41,10 +52,10 @@ class Box(eqx.Module):
 
     def __init__(
         self,
-        low: Any,
-        high: Any,
-        shape: Any = None,
-        dtype: Any = jnp.float32,
+        low: ArrayLike | Sequence[Tree],
+        high: ArrayLike | Sequence[Tree],
+        shape: Count | Iterable[Count] | None = None,
+        dtype: DTypeLike | None = jnp.float32,
         *,
         layout: str | None = None,
     ):
@@ -95,14 +106,14 @@ def _as_layout(layout: str | None, shape: tuple[int, ...]) -> str | None:
 
 
 def is_bounded(bound: Any) -> Any:
-    """Gymnax and Gymnasium write "no bound" as the largest float32, so that counts as none."""
+    """Whether `bound` is finite. gymnax and Gymnasium write "no bound" as the largest float32."""
     return abs(bound) < np.finfo(np.float32).max
 
 
-def _as_bound(bound: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+def _as_bound(bound: Tree, name: str, shape: tuple[int, ...], dtype: np.dtype) -> ArrayLike:
     # Known bounds stay in NumPy, where constructors can read them even under `jit`.
     traced = is_traced(bound)
-    xp: Any = jnp if traced else np
+    xp: ModuleType = jnp if traced else np
     bound = xp.asarray(bound)
     if jnp.issubdtype(dtype, jnp.integer) and not traced:
         bound = np.clip(bound.astype(object), np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -154,11 +165,11 @@ class Masked(eqx.Module):
     """
 
     obs: Obs
-    legal: Any
+    legal: Tree
 
 
-def unmask(obs: Obs) -> tuple[Obs, Any]:
-    """What a network sees, and the legal actions or `None`. It unwraps spaces too."""
+def unmask(obs: Obs) -> tuple[Obs, Tree]:
+    """Splits a `Masked` observation or space into `(obs, legal)`; others give `(obs, None)`."""
     return (obs.obs, obs.legal) if isinstance(obs, Masked) else (obs, None)
 
 
@@ -171,12 +182,12 @@ def check_mask(obs: Obs, actions: int) -> None:
         )
 
 
-def mask_logits(logits: Array, legal: Any) -> Array:
-    """`logits` with no probability for illegal actions. They stay finite, and so do gradients."""
+def mask_logits(logits: Array, legal: Mask) -> Array:
+    """Gives illegal actions probability 0, keeping the logits and their gradients finite."""
     return logits if legal is None else jnp.where(legal, logits, -1e30)
 
 
-def is_leaf_space(space: Any) -> bool:
+def is_leaf_space(space: object) -> bool:
     return isinstance(space, Box | Discrete)
 
 
@@ -205,15 +216,14 @@ def sample(space: Space, *, key: Key) -> Tree:
 
 def sample_legal(legal: Bool[ArrayLike, " actions"], *, key: Key) -> Integer[Array, ""]:
     """A uniform draw among the legal actions; 0 if there is none."""
-    return jnp.argmax(jnp.where(legal, jr.uniform(fused(key), jnp.shape(legal)), -1)).astype(
-        jnp.int32
-    )
+    scores = jnp.where(legal, jr.uniform(fused(key), jnp.shape(legal)), -1)
+    return jnp.argmax(scores).astype(jnp.int32)
 
 
 def num_actions(action_space: Space, user: str) -> int:
-    """The size of a discrete action space, which is the only kind that `user` can work with."""
+    """Returns the size of a `Discrete` space. For any other, raises an error that names `user`."""
     if not isinstance(action_space, Discrete):
-        _refuse_parts(action_space, user)
+        _refuse_composite(action_space, user)
         is_float = jnp.issubdtype(action_space.dtype, jnp.floating)
         kind = "a continuous `Box`" if is_float else "a `Box` of integers (or a `MultiBinary`)"
         raise TypeError(
@@ -223,7 +233,7 @@ def num_actions(action_space: Space, user: str) -> int:
     return action_space.n
 
 
-def _refuse_parts(action_space: Space, user: str) -> None:
+def _refuse_composite(action_space: Space, user: str) -> None:
     if is_leaf_space(action_space):
         return
     parts = flatten_space(action_space)[0]
@@ -242,8 +252,8 @@ def _refuse_parts(action_space: Space, user: str) -> None:
 
 
 def continuous_actions(action_space: Space, user: str) -> Box:
-    """`action_space`, checked to be the bounded box of floats that `user` needs."""
-    _refuse_parts(action_space, user)
+    """Returns `action_space` if it is a bounded `Box` of floats, or raises, naming `user`."""
+    _refuse_composite(action_space, user)
     if not isinstance(action_space, Box) or not jnp.issubdtype(action_space.dtype, jnp.floating):
         raise TypeError(
             f"{user} needs a continuous action space, a `Box` of floats, got {action_space!r}. For "

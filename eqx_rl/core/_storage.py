@@ -11,12 +11,12 @@ from ._types import Tree
 
 @final
 class Deferred:
-    """Stands in a field of an `AbstractStorage` for the value `make(source)`."""
+    """A lazy field of an `AbstractStorage`, whose value is `make(source)`."""
 
     def __init__(self, make: Callable[[Tree], Tree], source: Tree):
         self.get = functools.partial(make, source)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _same, (self.get(),)
 
 
@@ -25,7 +25,7 @@ def _same(value: Tree) -> Tree:
 
 
 class AbstractStorage(eqx.Module):
-    """A module whose `Deferred` fields become real when one is read, or the module is flattened."""
+    """A module whose `Deferred` fields are computed when one is read, or when it is flattened."""
 
     def __getattribute__(self, name: str, /) -> Any:
         fields = object.__getattribute__(self, "__dict__")
@@ -34,5 +34,5 @@ class AbstractStorage(eqx.Module):
         return eqx.Module.__getattribute__(self, name)
 
 
-def is_storage(node: Any) -> bool:
+def is_storage(node: object) -> bool:
     return isinstance(node, AbstractStorage)

@@ -1,4 +1,4 @@
-"""Sums that stay right in float32, however many terms they have."""
+"""Compensated summation, which stays accurate in float32 for any number of terms."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float

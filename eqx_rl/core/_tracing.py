@@ -1,4 +1,4 @@
-"""What a constructor can see through an enclosing `vmap`, so as to report bad input early.
+"""Reading concrete values through an enclosing `vmap`, so that constructors can check them.
 
 JAX documents none of the attributes read here. If one disappears, these functions see nothing and
 the checks that rest on them are skipped; a test notices.

@@ -1,7 +1,7 @@
 """Helpers for PyTrees that hold arrays beside other leaves, such as activation functions."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike, Bool
 
 from ._arguments import as_count, canonical
 from ._random import split
@@ -20,16 +20,16 @@ from ._types import Count, Key, Tree
 T = TypeVar("T")
 
 
-def map_arrays(f: Callable[..., Any], tree: T, *rest: Tree) -> T:
+def map_arrays(f: Callable[..., Tree], tree: T, *rest: Tree) -> T:
     """`jax.tree.map` over the arrays alone."""
     return jax.tree.map(lambda x, *more: f(x, *more) if eqx.is_array(x) else x, tree, *rest)
 
 
-def is_key(array: Any) -> bool:
+def is_key(array: Tree) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _strong_copy(leaf: Any) -> Array:
+def _strong_copy(leaf: Tree) -> Array:
     if eqx.is_array(leaf) and is_key(leaf):
         return jnp.copy(leaf)
     if isinstance(leaf, np.ndarray | np.generic):
@@ -38,7 +38,7 @@ def _strong_copy(leaf: Any) -> Array:
 
 
 def copy(tree: T) -> T:
-    """`tree` with arrays of its own, none weakly typed: safe to donate, and compiled for once."""
+    """Copies the arrays of `tree` without weak types, so it can be donated and compiles once."""
     return map_arrays(_strong_copy, tree)
 
 
@@ -47,7 +47,7 @@ def as_arrays(tree: Tree) -> Tree:
     return jax.tree.map(_strong_copy, tree)
 
 
-def replace(module: T, **fields: Any) -> T:
+def replace(module: T, **fields: Tree) -> T:
     """`eqx.tree_at` for fields of `module` itself, which spares two walks over the whole tree."""
     if unknown := fields.keys() - vars(module).keys():
         raise AttributeError(f"{type(module).__name__} has no field {sorted(unknown)}.")
@@ -63,8 +63,8 @@ def select(condition: Bool[Array, ""] | bool, if_true: T, if_false: T) -> T:
     return map_arrays(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
-def _arrays_of(carry: Tree, static: Tree) -> Tree:
-    """The arrays of a loop's new carry, whose other leaves must still be `static`."""
+def _carry_arrays(carry: Tree, static: Tree) -> Tree:
+    """Returns the arrays of a loop's new carry. Raises if the rest differs from `static`."""
     arrays, new_static = eqx.partition(carry, eqx.is_array)
     if not eqx.tree_equal(static, new_static):
         raise TypeError(
@@ -75,12 +75,12 @@ def _arrays_of(carry: Tree, static: Tree) -> Tree:
     return arrays
 
 
-def loop(count: Any, f: Callable[[T], T], carry: T) -> T:
+def loop(count: ArrayLike, f: Callable[[T], T], carry: T) -> T:
     """Applies `f` to `carry` `count` times, where `count` may be traced."""
     arrays, static = eqx.partition(carry, eqx.is_array)
 
     def body(_: Array, arrays: Tree) -> Tree:
-        return _arrays_of(f(eqx.combine(arrays, static)), static)
+        return _carry_arrays(f(eqx.combine(arrays, static)), static)
 
     return eqx.combine(lax.fori_loop(0, count, body, arrays), static)
 
@@ -88,7 +88,7 @@ def loop(count: Any, f: Callable[[T], T], carry: T) -> T:
 def any_member(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
     """Whether `condition` holds in any member of any enclosing `vmap`.
 
-    The answer is the same for all members, so control flow on it stays real control flow.
+    The result is not batched, so a `cond` or a loop on it is not turned into a `select`.
     """
     return eqxi.unvmap_any(condition)
 
@@ -110,23 +110,21 @@ def scan(
     return scan_over(f, carry, split(key, as_count(length, "length", minimum=0)))
 
 
-def scan_over(f: Callable[[T, Any], tuple[T, Tree]], carry: T, xs: Tree) -> tuple[T, Tree]:
+def scan_over(f: Callable[[T, Tree], tuple[T, Tree]], carry: T, xs: Tree) -> tuple[T, Tree]:
     """`jax.lax.scan` with any module in the carry."""
     arrays, static = eqx.partition(carry, eqx.is_array)
 
     def body(arrays: Tree, x: Tree) -> tuple[Tree, Tree]:
         carry, out = f(eqx.combine(arrays, static), x)
-        return _arrays_of(carry, static), out
+        return _carry_arrays(carry, static), out
 
     arrays, outs = lax.scan(body, arrays, xs)
     return eqx.combine(arrays, static), outs
 
 
-def to_one_device(array: Any) -> Any:
-    """`array` on the default device, free to meet arrays from any other placement."""
-    if is_traced(array) or not isinstance(array, jax.Array):
-        return array
-    if len(array.sharding.device_set) == 1:
+def to_one_device(array: Tree) -> Tree:
+    """Moves a sharded `array` to the default device, so it can be combined with any other array."""
+    if is_traced(array) or not isinstance(array, jax.Array) or len(array.sharding.device_set) == 1:
         return array
     if is_key(array):
         return jr.wrap_key_data(to_one_device(jr.key_data(array)), impl=jr.key_impl(array))

@@ -1,4 +1,4 @@
-"""The structure of a PyTree, as a static field can hold it."""
+"""A PyTree structure that can be pickled, for use in static fields."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -12,18 +12,18 @@ from ._types import Tree
 @final
 @dataclasses.dataclass(frozen=True)
 class TreeDef:
-    """JAX's `PyTreeDef`, which by itself is broken by pickling if it has an `eqx.Module` in it."""
+    """Wraps JAX's `PyTreeDef`, which does not survive pickling if it contains an `eqx.Module`."""
 
-    _inner: Any
+    _inner: Any  # JAX's `PyTreeDef`, which type checkers do not accept as a type.
 
-    def unflatten(self, leaves: Iterable[Any]) -> Tree:
+    def unflatten(self, leaves: Iterable[Tree]) -> Tree:
         return self._inner.unflatten(leaves)
 
     def skeleton(self) -> Tree:
         """The tree with 0 for each leaf."""
         return self.unflatten([0] * self._inner.num_leaves)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _from_skeleton, (self.skeleton(),)
 
 
