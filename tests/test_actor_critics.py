@@ -227,7 +227,7 @@ def test_twenty_updates_with_fresh_priorities_on_mixed_observations():
 
     (agent, buffer), info = learn(agent.observe(data), buffer, jr.key(1))
     assert info.priorities.shape == (20, 32) and np.isfinite(info.loss).all()
-    assert len(np.unique(buffer._tree.masses(jnp.arange(50)))) == 50
+    assert len(np.unique(buffer._tree.priorities(jnp.arange(50)))) == 50
     assert agent.agent._actor.updates == 1 and buffer._ring.items.obs["image"].dtype == np.uint8
     assert actions.contains(agent.act(jax.tree.map(lambda x: x[0], obs), key=KEY))
 

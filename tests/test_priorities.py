@@ -25,7 +25,7 @@ def filled(errors, capacity=None, **settings):
 
 
 def masses(buffer):
-    return buffer._tree.masses(jnp.arange(buffer.size)).tolist()
+    return buffer._tree.priorities(jnp.arange(buffer.size)).tolist()
 
 
 def frequencies(buffer, draws=40_000):
@@ -43,7 +43,7 @@ def test_draws_are_proportional_across_the_levels_of_the_tree():
 @pytest.mark.parametrize("capacity", [4, 5000])
 def test_a_huge_priority_leaves_no_trace(capacity):
     buffer = update(update(filled([1, 1, 1, 1], capacity), [0], [1e8]), [0], [1])
-    assert buffer._tree.total == 4
+    assert buffer._tree.levels[-1].sum() == 4
 
 
 @pytest.mark.slow
@@ -57,7 +57,7 @@ def test_no_unfilled_slot_is_drawn_after_a_long_run():
     inputs = jr.split(KEY, 20_000), jnp.geomspace(100, 0.001, 20_000)
     buffer, highest = jax.lax.scan(cycle, filled(np.ones(600), 1000), inputs)
     assert highest.max() == 599
-    assert buffer._tree.total == pytest.approx(sum(masses(buffer)), rel=1e-6)
+    assert buffer._tree.levels[-1].sum() == pytest.approx(sum(masses(buffer)), rel=1e-6)
 
 
 def test_the_search_skips_empty_leaves_at_both_edges():
@@ -67,7 +67,7 @@ def test_the_search_skips_empty_leaves_at_both_edges():
 
 @pytest.mark.parametrize("errors", [[5, 7], [7, 5], [np.nan, 7], [-7, 5]])
 def test_the_largest_of_duplicate_errors_wins(errors):
-    assert update(filled([1, 2, 3, 4]), [1, 1], errors)._tree.total == 15
+    assert update(filled([1, 2, 3, 4]), [1, 1], errors)._tree.levels[-1].sum() == 15
 
 
 def test_duplicates_can_lower_a_priority():
@@ -77,7 +77,7 @@ def test_duplicates_can_lower_a_priority():
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_non_finite_error_is_ignored_and_counted(bad):
     buffer = update(filled([1, 2, 3], 4), [1], [bad])
-    assert buffer._tree.total == 6 and buffer.num_nonfinite == 1
+    assert buffer._tree.levels[-1].sum() == 6 and buffer.num_nonfinite == 1
     assert masses(buffer.add(3)) == [1, 2, 3, 3]
 
 

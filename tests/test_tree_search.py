@@ -77,7 +77,7 @@ def test_repeated_searches_find_a_continuous_action(dimensions):
     np.testing.assert_allclose(found.policy.sum(2), 1, rtol=1e-5)
 
 
-def test_bad_searches_are_named():
+def test_bad_searches_are_named(without_type_checks):
     env, space = Lock(), rl.Box(0, 1, (2,))
     state, obs = env.reset(key=KEY)
     wrong = {"predict": lambda obs: (jnp.zeros(2), 0.0), "key": KEY}

@@ -1,7 +1,7 @@
-"""What all buffers do alike."""
+"""The interface and the shared logic of replay buffers."""
 
 import abc
-from typing import Any
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32
 
-from ..core._arguments import as_count
+from ..core._arguments import as_count, as_optional_count
 from ..core._data import Batch, Transition
 from ..core._structure import conform
 from ..core._tracing import known_values
@@ -17,15 +17,18 @@ from ..core._tree import replace
 from ..core._types import Count, Key, Leaf, Self, Tree
 from ._ring import Ids, Ring
 
+Errors = ArrayLike | Sequence[ArrayLike]
+SlotsAndWeights = tuple[Int32[Array, " batch"], Float[Array, " batch"]]
+
 
 class AbstractBuffer(eqx.Module):
-    """Keeps the newest `capacity` items, and draws from them with replacement."""
+    """Stores the newest `capacity` items, and samples them with replacement."""
 
     _ring: eqx.AbstractVar[Ring]
 
     @property
     def capacity(self) -> int:
-        """The most items kept, over all environments."""
+        """The maximum number of items stored, over all environments."""
         return self._ring.capacity
 
     @property
@@ -53,8 +56,8 @@ class AbstractBuffer(eqx.Module):
 
         Args:
             transitions: Steps in the order they were taken, along one leading axis. The last one
-                counts as the end of an episode. A buffer of several environments takes them as
-                that many strips, and evens the strips out by repeating the first few steps.
+                counts as the end of an episode. A buffer of several environments splits them into
+                one sequence for each, and repeats the first few steps to make the lengths equal.
         """
         if not isinstance(transitions, Transition):
             raise TypeError(f"`fill` takes an `rl.Transition`, got a {type(transitions).__name__}.")
@@ -87,14 +90,14 @@ class AbstractBuffer(eqx.Module):
         """
         self._ring.check_single()
         batch_size = as_count(batch_size, "batch_size")
-        window = None if window is None else as_count(window, "window")
+        window = as_optional_count(window, "window")
         if not known_values(self.size).all():
             raise ValueError("Cannot sample from an empty buffer: `add` something first.")
         slots, weights = self._draw(batch_size, key)
         items, mask = self._ring.read(slots, window)
         return Batch(items, mask, jnp.where(self.size > 0, weights, 0), self._ring.ids(slots))
 
-    def update_priorities(self, ids: Any, errors: Any, *, where: ArrayLike = True) -> Self:
+    def update_priorities(self, ids: Ids, errors: Errors, *, where: ArrayLike = True) -> Self:
         """Sets the priorities of sampled items. It does nothing on a `ReplayBuffer`.
 
         Of duplicate ids the largest error wins. An id whose slot has been overwritten since is
@@ -115,19 +118,17 @@ class AbstractBuffer(eqx.Module):
                 f"`errors` has shape {errors.shape}, but {ids.slot.shape} was expected: give one "
                 "error for each id."
             )
-        ids, errors = jax.tree.map(jnp.ravel, (ids, errors))
-        return self._prioritize(ids, errors, jnp.asarray(where, bool))
+        ids = jax.tree.map(jnp.ravel, ids)
+        return self._prioritize(ids, errors.ravel(), jnp.asarray(where, bool))
 
     @abc.abstractmethod
     def _write(self, items: Tree) -> Self:
         """Stores checked items, which have one leading axis."""
 
     @abc.abstractmethod
-    def _draw(
-        self, batch_size: int, key: Key
-    ) -> tuple[Int32[Array, " batch"], Float[Array, " batch"]]:
-        """Slots and their importance weights."""
+    def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:
+        """Samples slots, and returns them with their importance weights."""
 
-    @abc.abstractmethod
     def _prioritize(self, ids: Ids, errors: Array, where: Array) -> Self:
-        """`update_priorities` with checked arguments."""
+        """Implements `update_priorities` for checked arguments. By default it does nothing."""
+        return self

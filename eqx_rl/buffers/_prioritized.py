@@ -4,18 +4,18 @@ from typing import final
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 from ..core._arguments import INT32_MAX, as_coefficient
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._tree import replace
 from ..core._types import Coefficient, Count, Key, Number, Tree, default_float
-from ._base import AbstractBuffer
+from ._base import AbstractBuffer, SlotsAndWeights
 from ._ring import Ids, Ring
 from ._sum_tree import SumTree
 
-# Every stored item has some mass, and 2**30 masses have a finite sum.
-_LEAST_MASS, _MOST_MASS = 1e-30, 1e29
+# Priorities are clipped, so that every item can be sampled and 2**30 of them have a finite sum.
+_MIN_PRIORITY, _MAX_PRIORITY = 1e-30, 1e29
 
 
 @final
@@ -26,17 +26,21 @@ class PrioritizedReplayBuffer(AbstractBuffer):
     has the weight `(size * P) ** -beta`, divided by the largest weight in its batch.
 
     Args:
-        example: One item, as any PyTree of arrays. Storage has its shapes and dtypes.
-        capacity: The most items kept, over all environments.
-        num_envs: The number of environments that each step comes from. `None` is one
-            environment, whose steps have no axis for it.
         alpha: How much priorities matter; 0 draws uniformly.
         beta: How much of the resulting bias the weights undo, from 0 to 1. A schedule counts calls
             of `update_priorities`.
-        eps: Keeps items with no error in play.
+        eps: Added to each error, so that items with an error of 0 are still sampled.
+
+    The other arguments are those of `ReplayBuffer`.
 
     Attributes:
         num_nonfinite: How many errors were ignored for not being finite, up to `2**31 - 1`.
+
+    Example:
+        ```python
+        buffer = rl.PrioritizedReplayBuffer({"x": 0.0}, 100).add({"x": 1.0})
+        buffer = buffer.update_priorities(buffer.sample(4, key=key).ids, errors=jnp.ones(4))
+        ```
     """
 
     _ring: Ring
@@ -72,28 +76,26 @@ class PrioritizedReplayBuffer(AbstractBuffer):
         tree = self._tree.set(slots, jnp.full(slots.shape, self._max_mass))
         return replace(self, _ring=ring, _tree=tree)
 
-    def _draw(
-        self, batch_size: int, key: Key
-    ) -> tuple[Int32[Array, " batch"], Float[Array, " batch"]]:
+    def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:
         slots = self._tree.draw(batch_size, key)
-        masses = self._tree.masses(slots)
-        # This changes no slot. It makes a later update wait for the masses to be read, without
-        # which XLA protects that read by copying the whole tree at every step.
-        slots = jnp.where(masses > 0, slots, 0)
-        masses = jnp.maximum(masses, _LEAST_MASS).astype(default_float())
-        return slots, (masses.min() / masses) ** value_at(self.beta, self._updates)
+        priorities = self._tree.priorities(slots)
+        # This `where` changes no slot. It makes a later update depend on the read above; otherwise
+        # XLA protects that read by copying the whole tree at every step.
+        slots = jnp.where(priorities > 0, slots, 0)
+        priorities = jnp.maximum(priorities, _MIN_PRIORITY).astype(default_float())
+        return slots, (priorities.min() / priorities) ** value_at(self.beta, self._updates)
 
     def _prioritize(self, ids: Ids, errors: Array, where: Array) -> "PrioritizedReplayBuffer":
         errors = errors.astype(default_float())
         finite = jnp.isfinite(errors)
-        usable = where & finite & self._ring.holds(ids)
-        masses = (jnp.abs(errors) + self.eps) ** self.alpha
-        masses = jnp.clip(masses, _LEAST_MASS, _MOST_MASS).astype(jnp.float32)
+        usable = where & finite & self._ring.still_stored(ids)
+        priorities = (jnp.abs(errors) + self.eps) ** self.alpha
+        priorities = jnp.clip(priorities, _MIN_PRIORITY, _MAX_PRIORITY).astype(jnp.float32)
         ignored = jnp.sum(where & ~finite, dtype=jnp.int32)
         return replace(
             self,
-            _tree=self._tree.set(ids.slot, masses, usable),
-            _max_mass=jnp.maximum(self._max_mass, jnp.max(masses, where=usable, initial=0)),
+            _tree=self._tree.set(ids.slot, priorities, usable),
+            _max_mass=jnp.maximum(self._max_mass, jnp.max(priorities, where=usable, initial=0)),
             _updates=jnp.where(where, optax.safe_increment(self._updates), self._updates),
             num_nonfinite=self.num_nonfinite + jnp.minimum(ignored, INT32_MAX - self.num_nonfinite),
         )

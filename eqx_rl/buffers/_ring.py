@@ -1,13 +1,13 @@
-"""The storage behind every buffer."""
+"""The circular storage that every buffer uses."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Integer, UInt32
 
-from ..core._arguments import as_count
+from ..core._arguments import as_count, as_optional_count
 from ..core._memory import check_fits, tree_bytes
 from ..core._storage import AbstractStorage
 from ..core._structure import conform
@@ -20,7 +20,7 @@ _MAX_CAPACITY = 2**30  # The sum of two slot numbers must fit an int32.
 
 @final
 class Ids(eqx.Module):
-    """Names items for as long as they are stored: by slot, and by the lap that wrote the slot."""
+    """Identifies stored items by slot and by `lap`: how often the ring had wrapped at the write."""
 
     slot: Integer[Array, "*batch"]
     lap: Integer[Array, "*batch"]
@@ -28,7 +28,7 @@ class Ids(eqx.Module):
 
 @final
 class Ring(AbstractStorage):
-    """`capacity` slots, written in order and then over again.
+    """A ring buffer of `capacity` slots, in which new items overwrite the oldest.
 
     A step of all environments fills `width` consecutive slots, so the item that follows another in
     its environment is `width` slots further on. `capacity` need not be a multiple of `width`.
@@ -43,9 +43,9 @@ class Ring(AbstractStorage):
     num_envs: int | None = eqx.field(static=True)
 
     def __init__(self, example: Tree, capacity: Count, num_envs: Count | None, overhead: int = 0):
-        """`overhead` is the bytes that the owner adds for each slot, for the check of memory."""
+        """`overhead` is the buffer's extra bytes per slot, which the memory check includes."""
         self.capacity = as_count(capacity, "capacity")
-        self.num_envs = None if num_envs is None else as_count(num_envs, "num_envs")
+        self.num_envs = as_optional_count(num_envs, "num_envs")
         example = _as_example(example)
         members = known_members()
         check_fits(
@@ -74,7 +74,7 @@ class Ring(AbstractStorage):
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), self.items)
 
     def flatten(self, items: Tree, steps: tuple[int, ...], name: str) -> Tree:
-        """Checks items that have the leading axes `steps` and `num_envs`, and joins those axes."""
+        """Validates items with the leading axes `steps` and `num_envs`, and merges those axes."""
         self.check_single()
         leading = steps if self.num_envs is None else (*steps, self.num_envs)
         items = conform(items, self.example, name, leading, exact=True)
@@ -84,8 +84,8 @@ class Ring(AbstractStorage):
     def write(self, items: Tree) -> tuple["Ring", Int32[Array, " written"]]:
         """Stores flattened items. Returns the new ring, and the distinct slots that it wrote."""
         count = len(jax.tree.leaves(items)[0])
-        # Only the newest items of an overlong write are kept. A scatter with repeated slots would
-        # leave the winner to the device.
+        # A write longer than the capacity keeps only its newest items, because a scatter to
+        # repeated slots is not deterministic.
         skipped = max(count - self.capacity, 0)
         offsets = jnp.arange(count - skipped, dtype=jnp.int32)
         slots = self._wrap(self._wrap(self.cursor + skipped % self.capacity) + offsets)
@@ -93,9 +93,8 @@ class Ring(AbstractStorage):
         def store(stored: Array, new: Array) -> Array:
             if count == self.width and self.capacity % count == 0:  # This cannot wrap around.
                 return jax.lax.dynamic_update_slice_in_dim(stored, new, self.cursor, 0)
-            return stored.at[slots].set(
-                new[skipped:], unique_indices=True, mode="promise_in_bounds"
-            )
+            places = stored.at[slots]
+            return places.set(new[skipped:], unique_indices=True, mode="promise_in_bounds")
 
         end = self.cursor + count % self.capacity
         ring = replace(
@@ -107,10 +106,8 @@ class Ring(AbstractStorage):
         )
         return ring, slots
 
-    def read(
-        self, slots: Int32[Array, " batch"], window: int | None
-    ) -> tuple[Tree, Bool[Array, "batch ..."]]:
-        """The items in `slots`, or the windows that start there, and their mask.
+    def read(self, slots: Int32[Array, " batch"], window: int | None) -> tuple[Tree, Array]:
+        """Returns the items in `slots`, or the windows that start there, and a validity mask.
 
         Past the newest step a window repeats that step, so masked entries are real data too.
         """
@@ -119,9 +116,8 @@ class Ring(AbstractStorage):
             later_steps = self._wrap(self.cursor + (self.capacity - 1 - slots)) // self.width
             steps = jnp.arange(window, dtype=jnp.int32)[None, :]
             mask = steps <= later_steps[:, None]
-            slots = self._wrap(
-                slots[:, None] + jnp.minimum(steps, later_steps[:, None]) * self.width
-            )
+            steps = jnp.minimum(steps, later_steps[:, None])
+            slots = self._wrap(slots[:, None] + steps * self.width)
         items = jax.tree.map(lambda x: x.at[slots].get(mode="promise_in_bounds"), self.items)
         return items, mask & (self.size > 0)
 
@@ -129,8 +125,8 @@ class Ring(AbstractStorage):
         """The ids of the items that are now in `slots`."""
         return Ids(slots, self.laps - (slots >= self.cursor).astype(jnp.uint32))
 
-    def holds(self, ids: Ids) -> Bool[Array, " batch"]:
-        """Which of the items are still stored."""
+    def still_stored(self, ids: Ids) -> Bool[Array, " batch"]:
+        """Whether each item has not been overwritten yet."""
         return (ids.slot >= 0) & (ids.slot < self.size) & (ids.lap == self.ids(ids.slot).lap)
 
     def check_single(self) -> None:
@@ -145,7 +141,7 @@ class Ring(AbstractStorage):
         return jnp.where(slots >= self.capacity, slots - self.capacity, slots)
 
 
-def _as_example(example: Any) -> Tree:
+def _as_example(example: Tree) -> Tree:
     try:
         example = as_arrays(example)
     except (TypeError, ValueError) as error:

@@ -1,11 +1,11 @@
-"""Drawing slots in proportion to their masses, in logarithmic time."""
+"""Sampling slots in proportion to their priorities, in logarithmic time."""
 
 import itertools
 from typing import final
 
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, Bool, Float32, Int32, Integer
+from jaxtyping import Array, Float32, Int32, Integer
 
 from ..core._random import fused
 from ..core._storage import AbstractStorage
@@ -14,15 +14,17 @@ from ..core._types import Key
 
 _BITS = 4
 _FANOUT = 2**_BITS
+Slots = Integer[Array, " batch"]
+Priorities = Float32[Array, " batch"]
 
 
 @final
 class SumTree(AbstractStorage):
-    """A 16-way tree over the masses of slots, in which each node is the sum of its children.
+    """A 16-way tree over the priorities of slots, in which each node is the sum of its children.
 
-    `levels[0]` holds the slots' masses and `levels[-1]` the root's children, in rows of siblings.
-    A parent is always summed afresh from its children, never adjusted by a difference, so rounding
-    cannot build up, and a subtree without mass sums to exactly 0.
+    `levels[0]` holds the slots' priorities and `levels[-1]` the root's children, in rows of
+    siblings. A parent is always recomputed from its children, never adjusted by a difference, so
+    rounding errors cannot build up, and an empty subtree sums to exactly 0.
     """
 
     levels: tuple[Float32[Array, "*members _rows 16"], ...]
@@ -33,35 +35,26 @@ class SumTree(AbstractStorage):
             rows.append(-(-rows[-1] // _FANOUT))
         self.levels = tuple(jnp.zeros((count, _FANOUT), jnp.float32) for count in rows)
 
-    @property
-    def total(self) -> Float32[Array, ""]:
-        return self.levels[-1].sum()
+    def priorities(self, slots: Slots) -> Priorities:
+        return self.levels[0].at[_row_and_column(slots)].get(mode="promise_in_bounds")
 
-    def masses(self, slots: Integer[Array, " batch"]) -> Float32[Array, " batch"]:
-        return self.levels[0].at[_position(slots)].get(mode="promise_in_bounds")
-
-    def set(
-        self,
-        slots: Integer[Array, " batch"],
-        masses: Float32[Array, " batch"],
-        where: Bool[Array, " batch"] | None = None,
-    ) -> "SumTree":
-        """Gives slots new masses. With `where`, slots may repeat, and the largest mass wins."""
+    def set(self, slots: Slots, priorities: Priorities, where: Array | None = None) -> "SumTree":
+        """Sets priorities. With the mask `where`, slots may repeat, and the largest value wins."""
         leaves = self.levels[0]
         if where is None:
-            leaves = leaves.at[_position(slots)].set(masses, mode="promise_in_bounds")
+            leaves = leaves.at[_row_and_column(slots)].set(priorities, mode="promise_in_bounds")
         else:
             # Clearing, then taking maxima, gives one result in whatever order a device scatters.
-            targets = _position(jnp.where(where, slots, leaves.size))
-            leaves = leaves.at[targets].set(0, mode="drop").at[targets].max(masses, mode="drop")
+            index = _row_and_column(jnp.where(where, slots, leaves.size))
+            leaves = leaves.at[index].set(0, mode="drop").at[index].max(priorities, mode="drop")
         levels, nodes = [leaves], jnp.clip(slots, 0, leaves.size - 1)
         for level in self.levels[1:]:
             nodes = nodes >> _BITS
-            levels.append(_refresh(level, levels[-1], nodes))
+            levels.append(_recompute_sums(level, levels[-1], nodes))
         return replace(self, levels=tuple(levels))
 
     def draw(self, batch_size: int, key: Key) -> Int32[Array, " batch"]:
-        """Slots drawn in proportion to their masses; slot 0 if there is no mass at all.
+        """Samples slots in proportion to their priorities; slot 0 if all priorities are 0.
 
         Each level uses a random number of its own. One float32 carried all the way down has 2**23
         values, too few to reach every slot of a large buffer.
@@ -74,15 +67,13 @@ class SumTree(AbstractStorage):
         return nodes
 
 
-def choose(
-    masses: Float32[Array, "batch children"], fraction: Float32[Array, " batch"]
-) -> Int32[Array, " batch"]:
-    """In each row, the child that holds the point at `fraction` of the row's total mass.
+def choose(priorities: Float32[Array, "batch children"], fraction: Array) -> Int32[Array, " batch"]:
+    """Inverts the cumulative sum of each row: returns the child at `fraction` of its total.
 
-    It is never a child without mass, even for a fraction of 0 or 1: the sums are added in order,
-    so such a child ends exactly where the one before it does.
+    A child of priority 0 is never chosen, even for a fraction of 0 or 1: the sums are added in
+    order, so its interval ends exactly where the previous one does.
     """
-    *ends, total = itertools.accumulate(jnp.unstack(masses, axis=1))
+    *ends, total = itertools.accumulate(jnp.unstack(priorities, axis=1))
     point = fraction * total
     passed = sum(((end <= point) & (end < total)).astype(jnp.float32) for end in ends)
     # The division changes no result. XLA will not duplicate one, which stops it from fusing this
@@ -90,13 +81,13 @@ def choose(
     return ((passed + 0.5) / jnp.where(total > 0, 1.0, 2.0)).astype(jnp.int32)
 
 
-def _position(nodes: Array) -> tuple[Array, Array]:
+def _row_and_column(nodes: Array) -> tuple[Array, Array]:
     return nodes >> _BITS, nodes & (_FANOUT - 1)
 
 
-def _refresh(level: Array, children: Array, nodes: Array) -> Array:
-    """`level` with `nodes` summed afresh. Repeated nodes all write the same value."""
+def _recompute_sums(level: Array, children: Array, nodes: Array) -> Array:
+    """Recomputes `nodes` of `level` from their children. Repeated nodes write the same value."""
     if len(children) <= len(nodes):  # Summing the whole level is then no more work.
         return jnp.pad(children.sum(1), (0, level.size - len(children))).reshape(level.shape)
     sums = children.at[nodes].get(mode="promise_in_bounds").sum(1)
-    return level.at[_position(nodes)].set(sums, mode="promise_in_bounds")
+    return level.at[_row_and_column(nodes)].set(sums, mode="promise_in_bounds")

@@ -3,24 +3,29 @@
 from typing import final
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
 
 from ..core._random import random_index
 from ..core._tree import replace
 from ..core._types import Count, Key, Tree, default_float
-from ._base import AbstractBuffer
-from ._ring import Ids, Ring
+from ._base import AbstractBuffer, SlotsAndWeights
+from ._ring import Ring
 
 
 @final
 class ReplayBuffer(AbstractBuffer):
-    """A buffer that draws every stored item with the same probability.
+    """A buffer that samples every stored item with the same probability.
 
     Args:
         example: One item, as any PyTree of arrays. Storage has its shapes and dtypes.
-        capacity: The most items kept, over all environments.
+        capacity: The maximum number of items stored, over all environments.
         num_envs: The number of environments that each step comes from. `None` is one
             environment, whose steps have no axis for it.
+
+    Example:
+        ```python
+        buffer = rl.ReplayBuffer({"x": 0.0}, 100).add({"x": 1.0})
+        batch = buffer.sample(4, key=key)
+        ```
     """
 
     _ring: Ring
@@ -31,11 +36,5 @@ class ReplayBuffer(AbstractBuffer):
     def _write(self, items: Tree) -> "ReplayBuffer":
         return replace(self, _ring=self._ring.write(items)[0])
 
-    def _draw(
-        self, batch_size: int, key: Key
-    ) -> tuple[Int32[Array, " batch"], Float[Array, " batch"]]:
-        slots = random_index(key, self.size, (batch_size,))
-        return slots, jnp.ones(batch_size, default_float())
-
-    def _prioritize(self, ids: Ids, errors: Array, where: Array) -> "ReplayBuffer":
-        return self
+    def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:
+        return random_index(key, self.size, (batch_size,)), jnp.ones(batch_size, default_float())

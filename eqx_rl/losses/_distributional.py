@@ -18,19 +18,17 @@ def categorical_loss(
     """The KL divergence of a prediction from a target projected onto its atoms.
 
     Each target atom shares its probability between the two nearest `atoms`, and one outside them
-    gives it all to the end (Bellemare et al., 2017). No gradient flows into the target.
+    gives it all to the nearest (Bellemare et al., 2017). No gradient flows into the target.
 
     Args:
         logits: The predicted distribution, `[atoms]`.
-        atoms: The returns that it is over, increasing and evenly spaced.
+        atoms: Its support, increasing and evenly spaced.
         target_probs: The target distribution.
-        target_atoms: The returns that it is over: `td_target(reward, discount, atoms)`.
+        target_atoms: Its support: `td_target(reward, discount, atoms)`.
     """
-    logits, atoms = _vectors("categorical_loss", logits, atoms, same_length=True)
-    target_probs, target_atoms = _vectors(
-        "categorical_loss", target_probs, target_atoms, same_length=True
-    )
-    # A dense sum has neither a scatter's order nor a matrix product's precision to depend on.
+    logits, atoms = _vectors("categorical_loss", logits, atoms)
+    target_probs, target_atoms = _vectors("categorical_loss", target_probs, target_atoms)
+    # A dense sum depends neither on a scatter's order nor on a matrix product's precision.
     shares = jax.vmap(two_hot, (0, None))(target_atoms, atoms)
     target = jax.lax.stop_gradient((target_probs[:, None] * shares).sum(0))
     return jnp.sum(jax.scipy.special.xlogy(target, target) - target * jax.nn.log_softmax(logits))
@@ -51,13 +49,11 @@ def quantile_loss(
     return (jnp.where(errors < 0, 1 - levels, levels) * huber(errors, delta)).mean(1).sum() / delta
 
 
-def _vectors(
-    function: str, a: ArrayLike, b: ArrayLike, *, same_length: bool
-) -> tuple[Array, Array]:
+def _vectors(name: str, a: ArrayLike, b: ArrayLike, same_length: bool = True) -> tuple[Array, ...]:
     a, b = jnp.asarray(a, default_float()), jnp.asarray(b, default_float())
     if a.ndim != 1 or b.ndim != 1 or (same_length and a.shape != b.shape):
         raise ValueError(
-            f"`{function}` takes the vectors of one sample, got shapes {a.shape} and {b.shape}. "
+            f"`{name}` takes the vectors of one sample, got shapes {a.shape} and {b.shape}. "
             "Map it over a batch with `jax.vmap`."
         )
     return a, b

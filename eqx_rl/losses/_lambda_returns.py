@@ -1,13 +1,13 @@
-"""Returns that mix all numbers of steps."""
+"""TD(lambda) returns."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ..core._data import Transition, flatten_steps
-from ..core._types import Number, default_float
+from ..core._types import Number, Obs, default_float
 
 
 def lambda_returns(
@@ -16,7 +16,7 @@ def lambda_returns(
     """`G = reward + gamma * ((1 - lambda_) * V(next_obs) + lambda_ * G')`, for each step.
 
     After a truncation and after the last step, `V(next_obs)` stands in for `G'`; after a
-    termination nothing follows. The generalised advantage estimate (Schulman et al., 2016) is
+    termination both are 0. The generalised advantage estimate (Schulman et al., 2016) is
     `G - V(obs)`. Gradients flow through it.
 
     Args:
@@ -36,19 +36,19 @@ def lambda_returns(
         )
     values = jnp.where(terminated, 0, values)
 
-    def prepend(later: Array, step: Any) -> tuple[Array, Array]:
+    def backup(later: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
         reward, value, ends = step
         now = reward + gamma * jnp.where(ends, value, (1 - lambda_) * value + lambda_ * later)
         return now, now
 
     steps = rewards, values, terminated | truncated
-    return jax.lax.scan(prepend, values[-1], steps, reverse=True)[1]
+    return jax.lax.scan(backup, values[-1], steps, reverse=True)[1]
 
 
 def returns_of_envs(
-    transitions: Transition, value: Any, gamma: Number, lambda_: Number
+    transitions: Transition, value: Callable[[Obs], Array], gamma: Number, lambda_: Number
 ) -> Float[Array, "steps envs"]:
-    """`lambda_returns` of transitions `[steps, envs]`, under the function `value(obs)`."""
+    """Computes `lambda_returns` for transitions `[steps, envs]`, bootstrapping on `value(obs)`."""
     if jnp.ndim(transitions.reward) != 2:
         raise ValueError(
             "`update` takes transitions with leading axes [steps, envs], but the rewards are "

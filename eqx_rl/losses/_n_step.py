@@ -1,6 +1,6 @@
-"""The one n-step sum."""
+"""N-step returns."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ..core._data import Transition
-from ..core._types import Number, Obs, default_float
+from ..core._types import Number, Obs, Tree, default_float
 
 
 @final
 class NStep(eqx.Module):
-    """Several steps seen as one, whose target is `reward + discount * V(next_obs)`."""
+    """An n-step transition, whose target is `reward + discount * V(next_obs)`."""
 
     reward: Float[Array, "*batch"]
     discount: Float[Array, "*batch"]
@@ -45,23 +45,19 @@ def n_step(transitions: Transition, gamma: Number, mask: ArrayLike | None = None
         )
     gamma = jnp.asarray(gamma, rewards.dtype)
     discounts = jnp.where(terminated, 0, gamma)
-    goes_on = ~(terminated | truncated)[:-1] & mask[1:]
+    continues = ~(terminated | truncated)[:-1] & mask[1:]
 
-    def prepend(later: Any, step: Any) -> tuple[Any, None]:
-        (later_reward, later_discount, later_steps), (reward, discount, goes_on) = later, step
+    def backup(later: Tree, step: Tree) -> tuple[Tree, None]:
+        (later_reward, later_discount, later_steps), (reward, discount, continues) = later, step
         return (
-            reward + jnp.where(goes_on, gamma * later_reward, 0),
-            jnp.where(goes_on, gamma * later_discount, discount),
-            jnp.where(goes_on, later_steps + 1, 0),
+            reward + jnp.where(continues, gamma * later_reward, 0),
+            jnp.where(continues, gamma * later_discount, discount),
+            jnp.where(continues, later_steps + 1, 0),
         ), None
 
-    (reward, discount, last), _ = jax.lax.scan(
-        prepend,
-        (rewards[-1], discounts[-1], jnp.int32(0)),
-        (rewards[:-1], discounts[:-1], goes_on),
-        reverse=True,
-        unroll=8,
-    )
+    final_step = rewards[-1], discounts[-1], jnp.int32(0)
+    earlier = rewards[:-1], discounts[:-1], continues
+    (reward, discount, last), _ = jax.lax.scan(backup, final_step, earlier, reverse=True, unroll=8)
     index = last if len(rewards) > 1 else 0
     next_obs = jax.tree.map(lambda x: jnp.asarray(x)[index], transitions.next_obs)
     return NStep(reward, discount, next_obs)

@@ -1,7 +1,5 @@
 """Temporal-difference learning of action values, for one sample."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Integer, Real
@@ -12,7 +10,7 @@ from ..core._types import Number, Scalar, default_float
 def greedy(
     q_values: Real[ArrayLike, " actions"], legal: Bool[ArrayLike, " actions"] | None = None
 ) -> Integer[Array, ""]:
-    """The first legal action of the highest value."""
+    """Returns the legal action of the highest value; the first of them in a tie."""
     scores = jnp.asarray(q_values)
     if legal is not None:
         # The floor keeps a legal action of value -inf ahead of the illegal ones.
@@ -62,7 +60,7 @@ def td_loss(prediction: Number, target: Number, huber_delta: Number = 1.0) -> Sc
     return huber(error, huber_delta)
 
 
-def huber(error: Array, delta: Any) -> Array:
-    """The values of `optax.huber_loss`, whose gradient cancels to 0 when `delta` is large."""
-    clipped = jnp.clip(error, -delta, delta)
+def huber(error: Array, delta: Number) -> Array:
+    """The Huber loss. The gradient of `optax.huber_loss` rounds to 0 when `delta` is large."""
+    clipped = jnp.clip(error, -delta, delta)  # pyright: ignore[reportOperatorIssue]
     return clipped * (error - clipped / 2)

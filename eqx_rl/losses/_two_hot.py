@@ -1,4 +1,4 @@
-"""Learning a scalar of any size as a distribution over a few atoms."""
+"""Regression of an unbounded scalar as classification over a few atoms (two-hot encoding)."""
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ def decompress(value: ArrayLike, eps: Number = 1e-3) -> Array:
 
 
 def two_hot(value: Number, atoms: ArrayLike) -> Float[Array, " atoms"]:
-    """The weights on the two nearest `atoms` whose mean is `value`, or all on the nearest end.
+    """Encodes `value` as weights on the two nearest `atoms`, clipping it to their range.
 
     The atoms must be increasing and evenly spaced.
     """
@@ -41,10 +41,10 @@ def _atoms(logits: Array, limit: Scalar) -> Array:
 
 
 def scalar_of(logits: Float[Array, " atoms"], limit: Scalar) -> Scalar:
-    """The number in `[-limit, limit]` that `logits` stand for."""
+    """Decodes `logits` into a number in `[-limit, limit]`."""
     return decompress(jnp.sum(jax.nn.softmax(logits) * _atoms(logits, limit)))
 
 
 def two_hot_loss(logits: Float[Array, " atoms"], target: Scalar, limit: Scalar) -> Scalar:
-    """The cross-entropy that is least when `scalar_of(logits, limit)` is `target`."""
+    """The cross-entropy of `logits` against the two-hot `target`, as `scalar_of` decodes them."""
     return -jnp.sum(two_hot(compress(target), _atoms(logits, limit)) * jax.nn.log_softmax(logits))

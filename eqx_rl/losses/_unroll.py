@@ -42,31 +42,31 @@ def unroll_targets(
     gamma: Number,
     n_steps: int,
 ) -> UnrollTargets:
-    """The targets of all but the last `n_steps` positions of one window.
+    """Computes the targets of all but the last `n_steps` positions of one window.
 
-    A return ends on the stored value of the step that follows its last. Where none follows, at a
-    truncation or the write head, or if `fresh`, it ends on `fresh_value` of the true successor.
+    A return bootstraps from the stored value of the next step. If there is none (at a truncation or
+    the buffer's newest step), or if `fresh`, it bootstraps from `fresh_value` of the true
+    `next_obs`.
     """
     positions = len(mask) - n_steps
     done = window.terminated | window.truncated
-    real = mask & _never_before(done)
-    absorbed = ~_never_before(real & window.terminated)
-    followed = ~done[:-1] & mask[1:] & jnp.logical_not(fresh)
+    real = mask & _none_earlier(done)
+    absorbing = ~_none_earlier(real & window.terminated)
+    use_stored = ~done[:-1] & mask[1:] & jnp.logical_not(fresh)
     steps = jax.tree.map(lambda x: x[:-1], window)
-    steps = replace(steps, next_obs=(steps.next_obs, followed, stored_values[1:]))
+    steps = replace(steps, next_obs=(steps.next_obs, use_stored, stored_values[1:]))
 
     def value_from(span: Array) -> Scalar:
         ahead = n_step(jax.tree.map(lambda x: x[span], steps), gamma, mask[span])
-        obs, followed, stored = ahead.next_obs
-        next_value = jnp.where(followed, stored, fresh_value(obs))
+        obs, use_stored, stored = ahead.next_obs
+        next_value = jnp.where(use_stored, stored, fresh_value(obs))
         return td_target(ahead.reward, ahead.discount, next_value)
 
     values = jax.vmap(value_from)(jnp.arange(positions)[:, None] + jnp.arange(n_steps)[None])
-    real, absorbed, rewards = real[:positions], absorbed[:positions], window.reward[:positions]
-    return UnrollTargets(
-        jnp.where(real, values, 0), jnp.where(real, rewards, 0), real, real | absorbed
-    )
+    real, absorbing, rewards = real[:positions], absorbing[:positions], window.reward[:positions]
+    values, rewards = jnp.where(real, values, 0), jnp.where(real, rewards, 0)
+    return UnrollTargets(values, rewards, real, real | absorbing)
 
 
-def _never_before(flags: Array) -> Array:
+def _none_earlier(flags: Array) -> Array:
     return jnp.cumsum(flags) == flags

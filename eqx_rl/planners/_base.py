@@ -2,24 +2,24 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, ArrayLike, Float, Int32
 
 from ..core._arguments import as_count
 from ..core._random import split
 from ..core._structure import describe, first_difference
 from ..core._tree import copy, scan, select
-from ..core._types import Count, Key, default_float
+from ..core._types import Count, Key, Tree, default_float
 from ._plans import AbstractPlan
 
 
 @final
 class PlanInfo(eqx.Module):
-    """The report on one call of `optimize`.
+    """Diagnostics from one call of `optimize`.
 
     Attributes:
         best_scores: The best finite score of each iteration; `-inf` where there was none.
@@ -38,28 +38,28 @@ class AbstractPlanner(eqx.Module):
     num_samples: eqx.AbstractVar[int]
     num_iterations: eqx.AbstractVar[int]
 
-    def _propose(self, plan: Any, key: Key) -> Array:
-        """Candidates `[horizon, ..., num_samples]`."""
+    def _propose(self, plan: AbstractPlan, key: Key) -> Array:
+        """Samples candidate action sequences, `[horizon, ..., num_samples]`."""
         return plan._sample(self.num_samples, key)
 
     @abc.abstractmethod
-    def _refit(self, plan: Any, candidates: Array, scores: Float[Array, " samples"]) -> Any:
-        """The next plan. Scores that were not finite arrive as `-inf`."""
+    def _refit(self, plan: AbstractPlan, candidates: Array, scores: Array) -> AbstractPlan:
+        """Returns the plan fitted to `scores`, `[samples]`, in which non-finite ones are `-inf`."""
 
-    def init(self) -> Any:
-        """The plan that knows nothing: the middle of the bounds, with the first spread."""
+    def init(self) -> AbstractPlan:
+        """Returns the initial plan: centred between the bounds, with the initial spread."""
         return copy(self._first)
 
     def optimize(
-        self, score: Callable[[Array, Key], Any], plan: Any, *, key: Key
-    ) -> tuple[Any, PlanInfo]:
+        self, score: Callable[[Array, Key], ArrayLike], plan: AbstractPlan, *, key: Key
+    ) -> tuple[AbstractPlan, PlanInfo]:
         """Improves `plan`.
 
         Args:
             score: `score(actions, key)` is a scalar for one sequence `[horizon, ...]`, and higher
                 is better. The candidates of one iteration share a key, so that they are compared
-                under the same luck. A score that is not finite ranks last, and an iteration with
-                no other leaves the plan as it is.
+                with the same noise. A score that is not finite ranks last, and an iteration with
+                no finite score leaves the plan unchanged.
             plan: From `init`, or an earlier result after `shift`.
             key: For the samples and the score.
 
@@ -85,7 +85,7 @@ class AbstractPlanner(eqx.Module):
         return plan, PlanInfo(best_scores, nonfinite.sum(dtype=jnp.int32))
 
 
-def _as_score(value: Any) -> Array:
+def _as_score(value: Tree) -> Array:
     if not eqx.is_array_like(value) or jnp.shape(value) != ():
         raise ValueError(
             f"`score(actions, key)` must give one scalar for one sequence, got {describe(value)}. "
@@ -103,8 +103,8 @@ def as_num_elites(num_elites: Count, num_samples: int) -> int:
     return count
 
 
-def elites_of(candidates: Array, scores: Array, count: int) -> tuple[Array, Array]:
-    """The best `count` candidates, best first, and equal weights for those with finite scores."""
+def select_elites(candidates: Array, scores: Array, count: int) -> tuple[Array, Array]:
+    """Returns the top `count` candidates, best first, and equal weights for the finite scores."""
     best, indices = jax.lax.top_k(scores, count)
     usable = (best > -jnp.inf).astype(scores.dtype)
     return candidates.at[..., indices].get(mode="promise_in_bounds"), usable / usable.sum()

@@ -1,14 +1,14 @@
 """The cross-entropy method."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ..core._arguments import as_coefficient, as_count
 from ..core._spaces import Discrete
 from ..core._types import Coefficient, Count, Number, Space
-from ._base import AbstractPlanner, as_num_elites, elites_of
+from ._base import AbstractPlanner, as_num_elites, select_elites
 from ._plans import AbstractPlan, CategoricalPlan, GaussianPlan
 
 
@@ -24,10 +24,16 @@ class CEM(AbstractPlanner):
         num_samples: Sequences scored in each iteration.
         num_elites: How many of them the plan is refitted to.
         num_iterations: Iterations in one call of `optimize`.
-        spread: The first standard deviation, in units of half the range of the actions.
+        spread: The initial standard deviation, in units of half the range of the actions.
         min_spread: Its floor, in the same units. For discrete actions, the share of the uniform
             distribution that is mixed into each refit.
         smoothing: The share of the old plan that a refit keeps.
+
+    Example:
+        ```python
+        cem = rl.CEM(rl.Box(-1, 1, (2,)), horizon=5)
+        plan, info = cem.optimize(lambda actions, key: -jnp.sum(actions**2), cem.init(), key=key)
+        ```
     """
 
     _first: AbstractPlan
@@ -61,6 +67,6 @@ class CEM(AbstractPlanner):
         else:
             self._first = GaussianPlan(action_space, self.horizon, spread, "CEM")
 
-    def _refit(self, plan: Any, candidates: Array, scores: Float[Array, " samples"]) -> Any:
-        elites, weights = elites_of(candidates, scores, self.num_elites)
+    def _refit(self, plan: AbstractPlan, candidates: Array, scores: Array) -> AbstractPlan:
+        elites, weights = select_elites(candidates, scores, self.num_elites)
         return plan._fit(elites, weights, self.smoothing, self.min_spread)

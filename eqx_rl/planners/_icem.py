@@ -1,6 +1,6 @@
 """The improved cross-entropy method."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_coefficient, as_count
 from ..core._random import fused
 from ..core._tree import replace
-from ..core._types import Coefficient, Count, Key, Number, Scalar, Space
-from ._base import AbstractPlanner, as_num_elites, elites_of
+from ..core._types import Coefficient, Count, Key, Number, Scalar, Space, Tree
+from ._base import AbstractPlanner, as_num_elites, select_elites
 from ._plans import GaussianPlan
 
 
@@ -26,7 +26,7 @@ class iCEM(AbstractPlanner):
     Args:
         num_kept: How many elites go on to the next iteration and, shifted, to the next step.
         noise_exponent: The noise's power falls as `frequency ** -noise_exponent`. 0 is white;
-            raise it for systems that need a force held for long.
+            raise it for systems that need an action to be held for many steps.
 
     The other arguments are those of `CEM`, but the actions must be continuous.
     """
@@ -58,9 +58,8 @@ class iCEM(AbstractPlanner):
         self.horizon = as_count(horizon, "horizon")
         self.num_samples = as_count(num_samples, "num_samples")
         self.num_elites = as_num_elites(num_elites, self.num_samples)
-        self.num_kept = as_count(
-            -(-self.num_elites // 4) if num_kept is None else num_kept, "num_kept"
-        )
+        num_kept = -(-self.num_elites // 4) if num_kept is None else num_kept
+        self.num_kept = as_count(num_kept, "num_kept")
         if self.num_kept > min(self.num_elites, self.num_samples - 2):
             raise ValueError(
                 f"Cannot keep {self.num_kept} of {self.num_elites} elites, beside the mean and a "
@@ -72,13 +71,13 @@ class iCEM(AbstractPlanner):
         self.smoothing = as_coefficient(smoothing, "smoothing", high=1.0)
         self._first = GaussianPlan(action_space, self.horizon, spread, "iCEM", self.num_kept)
 
-    def _propose(self, plan: Any, key: Key) -> Array:
+    def _propose(self, plan: Tree, key: Key) -> Array:
         shape = *plan.mean.shape, self.num_samples - self.num_kept - 1
         noise = colour(jr.normal(fused(key), shape, plan.mean.dtype), self.noise_exponent)
         return jnp.concatenate([plan._kept, plan.mean[..., None], plan._perturb(noise)], -1)
 
-    def _refit(self, plan: Any, candidates: Array, scores: Float[Array, " samples"]) -> Any:
-        elites, weights = elites_of(candidates, scores, self.num_elites)
+    def _refit(self, plan: GaussianPlan, candidates: Array, scores: Array) -> GaussianPlan:
+        elites, weights = select_elites(candidates, scores, self.num_elites)
         plan = plan._fit(elites, weights, self.smoothing, self.min_spread)
         return replace(plan, _kept=elites[..., : self.num_kept])
 

@@ -1,10 +1,11 @@
 """Model-predictive control."""
 
 from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax.random as jr
+from jaxtyping import ArrayLike
 
 from ..core._arguments import as_coefficient, as_count
 from ..core._env import AbstractEnv, check_is_env
@@ -18,7 +19,7 @@ from ._score import model_score
 
 @final
 class MPC(AbstractPolicy):
-    """A policy that plans afresh at each step, starting from its last plan, which is its memory.
+    """Model-predictive control: replans at each step, warm-started from the plan in its memory.
 
     What it observes must be a state of `model`. To plan on a true environment, run it in
     `ObserveState(env)`.
@@ -28,21 +29,27 @@ class MPC(AbstractPolicy):
         model: Any `AbstractEnv`. Its arrays are leaves, so new weights cause no compilation.
 
     The other arguments are those of `model_score`.
+
+    Example:
+        ```python
+        policy = rl.MPC(rl.CEM(env.action_space, horizon=5), env)
+        action, plan, _ = policy.step(env.reset(key=key)[0], policy.start(key=key), key=key)
+        ```
     """
 
     planner: AbstractPlanner
     model: AbstractEnv
     gamma: Coefficient
-    terminal_value: Callable[[Obs], Any] | None
+    terminal_value: Callable[[Obs], ArrayLike] | None
     num_particles: int = eqx.field(static=True)
 
     def __init__(
         self,
-        planner: Any,
-        model: Any,
+        planner: AbstractPlanner,
+        model: AbstractEnv,
         *,
         gamma: Number = 1.0,
-        terminal_value: Callable[[Obs], Any] | None = None,
+        terminal_value: Callable[[Obs], ArrayLike] | None = None,
         num_particles: Count = 1,
     ):
         check_is_planner(planner)
@@ -83,6 +90,6 @@ class MPC(AbstractPolicy):
             ) from error
 
 
-def check_is_planner(planner: Any) -> None:
+def check_is_planner(planner: object) -> None:
     if not isinstance(planner, AbstractPlanner):
         raise TypeError(f"`planner` must be a planner such as `rl.CEM`, got {describe(planner)}.")

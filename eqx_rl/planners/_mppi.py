@@ -1,10 +1,10 @@
 """Model-predictive path integral control."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ..core._arguments import as_coefficient, as_count
 from ..core._types import Coefficient, Count, Number, Space
@@ -14,10 +14,10 @@ from ._plans import GaussianPlan, weighted_mean
 
 @final
 class MPPI(AbstractPlanner):
-    """Moves the mean to that of all samples, weighted by `softmax(score / temperature)`.
+    """Model-predictive path integral control: weights samples by `softmax(score / temperature)`.
 
-    The spread stays fixed. Unlike in Williams et al. (2017) no cost of control is added: put one in
-    the score if you want it.
+    The plan's mean moves to their weighted mean, and its spread stays fixed. Unlike in Williams et
+    al. (2017), no control cost is added: put one in the score if you want it.
 
     Args:
         temperature: In the units of the score. The lower it is, the fewer samples count.
@@ -47,6 +47,6 @@ class MPPI(AbstractPlanner):
         self.temperature = as_coefficient(temperature, "temperature", low=1e-30, high=1e30)
         self._first = GaussianPlan(action_space, self.horizon, spread, "MPPI")
 
-    def _refit(self, plan: Any, candidates: Array, scores: Float[Array, " samples"]) -> Any:
+    def _refit(self, plan: GaussianPlan, candidates: Array, scores: Array) -> GaussianPlan:
         weights = jax.nn.softmax((scores - scores.max()) / self.temperature)
-        return plan._centred(weighted_mean(candidates, weights))
+        return plan._with_mean(weighted_mean(candidates, weights))

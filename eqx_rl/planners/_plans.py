@@ -1,11 +1,11 @@
 """Distributions over sequences of actions.
 
-Candidates have their sample axis last. A score steps through time over all of them at once, and
-this way each step reads one contiguous block.
+Candidates have their sample axis last, so that each time step of a score, which is computed for all
+candidates at once, reads one contiguous block.
 """
 
 import abc
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -21,7 +21,7 @@ from ..core._types import Key, Number, Scalar, Self, Space, default_float
 
 
 class AbstractPlan(eqx.Module):
-    """What a planner currently believes the best actions to be."""
+    """A planner's current distribution over sequences of actions."""
 
     @property
     @abc.abstractmethod
@@ -30,11 +30,11 @@ class AbstractPlan(eqx.Module):
 
     @abc.abstractmethod
     def shift(self) -> Self:
-        """The plan one step later, as a warm start: it drops `action` and repeats the last step."""
+        """Shifts the plan by one step, as a warm start: drops `action`, repeats the last step."""
 
     @abc.abstractmethod
     def _sample(self, count: int, key: Key) -> Array:
-        """Candidates `[horizon, ..., count]`."""
+        """Samples candidate action sequences, `[horizon, ..., count]`."""
 
     @abc.abstractmethod
     def _fit(self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar) -> Self:
@@ -55,7 +55,7 @@ class GaussianPlan(AbstractPlan):
 
     Attributes:
         mean: `[horizon, *action shape]`.
-        std: Likewise. `shift` restores its first value.
+        std: Likewise. `shift` restores its initial value.
     """
 
     mean: Float[Array, "..."]
@@ -68,10 +68,8 @@ class GaussianPlan(AbstractPlan):
 
     def __init__(self, space: Space, horizon: int, spread: Number, user: str, kept: int = 0):
         box = continuous_actions(space, user)
-        self._low, self._high = (
-            jnp.array(jnp.broadcast_to(x, (horizon, *box.shape)), default_float())
-            for x in (box.low, box.high)
-        )
+        bounds = (jnp.broadcast_to(x, (horizon, *box.shape)) for x in (box.low, box.high))
+        self._low, self._high = (jnp.array(x, default_float()) for x in bounds)
         self.mean = (self._low + self._high) / 2
         self.std = as_coefficient(spread, "spread") * (self._high - self._low) / 2
         self._first_std = jnp.copy(self.std)
@@ -87,9 +85,9 @@ class GaussianPlan(AbstractPlan):
         return replace(self, mean=_shifted(self.mean), std=jnp.copy(self._first_std), _kept=kept)
 
     def _sample(self, count: int, key: Key) -> Array:
-        """Mirrored pairs, which halves the cost of the noise."""
+        """Samples antithetic pairs, which halves the cost of generating the noise."""
         half = jr.normal(fused(key), (self.mean.size, -(-count // 2)), self.mean.dtype)
-        # A division by 1 that XLA cannot remove. Without it, each reader computes the noise anew.
+        # XLA cannot remove this division by 1, which stops it recomputing the noise for each use.
         half = half / jnp.where(half < 100, 1, 2).astype(half.dtype)
         noise = jnp.concatenate([half, -half], axis=1)[:, :count]
         return self._perturb(noise.reshape(*self.mean.shape, count))
@@ -98,17 +96,15 @@ class GaussianPlan(AbstractPlan):
         raw = self.mean[..., None] + self.std[..., None] * noise
         return jnp.clip(raw, self._low[..., None], self._high[..., None])
 
-    def _fit(
-        self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar
-    ) -> "GaussianPlan":
+    def _fit(self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar) -> Self:
         mean = weighted_mean(elites, weights)
         std = jnp.sqrt(weighted_mean((elites - mean[..., None]) ** 2, weights))
         std = smoothing * self.std + (1 - smoothing) * std
-        plan = self._centred(smoothing * self.mean + (1 - smoothing) * mean)
+        plan = self._with_mean(smoothing * self.mean + (1 - smoothing) * mean)
         return replace(plan, std=jnp.maximum(std, min_spread * (self._high - self._low) / 2))
 
-    def _centred(self, mean: Array) -> "GaussianPlan":
-        """With a new mean, which rounding may have taken just out of bounds."""
+    def _with_mean(self, mean: Array) -> Self:
+        """Sets the mean, clipped because rounding may have taken it just out of bounds."""
         return replace(self, mean=jnp.clip(mean, self._low, self._high))
 
 
@@ -131,18 +127,16 @@ class CategoricalPlan(AbstractPlan):
         return jnp.argmax(self.probs[0]).astype(jnp.int32)
 
     def shift(self) -> "CategoricalPlan":
-        return self._mixed(_shifted(self.probs), 0.5)
+        return self._mix_with_uniform(_shifted(self.probs), 0.5)
 
     def _sample(self, count: int, key: Key) -> Array:
         draws = jr.uniform(fused(key), (len(self.probs), 1, count), self.probs.dtype)
         return (self.probs.cumsum(1)[:, :-1, None] <= draws).sum(1, dtype=jnp.int32)
 
-    def _fit(
-        self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar
-    ) -> "CategoricalPlan":
+    def _fit(self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar) -> Self:
         chosen = jax.nn.one_hot(elites, self.probs.shape[1], axis=1, dtype=weights.dtype)
         probs = smoothing * self.probs + (1 - smoothing) * weighted_mean(chosen, weights)
-        return self._mixed(probs, min_spread)
+        return self._mix_with_uniform(probs, min_spread)
 
-    def _mixed(self, probs: Array, uniform_share: Any) -> "CategoricalPlan":
+    def _mix_with_uniform(self, probs: Array, uniform_share: Number) -> Self:
         return replace(self, probs=(1 - uniform_share) * probs + uniform_share / probs.shape[1])

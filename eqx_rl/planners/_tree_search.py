@@ -1,45 +1,35 @@
 """Monte Carlo tree search, on mctx."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from ..core._arguments import as_coefficient, as_count
+from ..core._arguments import as_coefficient, as_count, as_optional_count
+from ..core._data import Step
 from ..core._env import AbstractEnv
 from ..core._extras import import_extra
 from ..core._random import fused, split, unfused
 from ..core._spaces import Discrete, unmask
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays, select
-from ..core._types import (
-    SINCE_VERSION_2,
-    Action,
-    Coefficient,
-    Count,
-    Flag,
-    Key,
-    Number,
-    Obs,
-    Scalar,
-    Space,
-    State,
-    default_float,
-)
+from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Obs, Space, State, Tree
 from ..envs._foreign import lenient
 from ..networks._bounds import Bounds
 from ._branches import AbstractBranches, AllActions, SampledBins
 
-Predict = Callable[[Obs], tuple[Any, Any]]
+Predict = Callable[[Obs], tuple[ArrayLike | Sequence[Tree], ArrayLike]]
+StepFunction = Callable[..., tuple[State, Step]]
 
 
 @final
 class SearchResult(eqx.Module):
-    """What a search found.
+    """The result of one search.
 
     Attributes:
         action: The action to take.
@@ -47,7 +37,7 @@ class SearchResult(eqx.Module):
         value: The mean, under that policy, of the values of the actions that were tried.
     """
 
-    action: Action
+    action: Array
     policy: Float[Array, "..."]
     value: Float[Array, "*batch"]
 
@@ -70,6 +60,12 @@ class TreeSearch(eqx.Module):
         noise: For PUCT when it explores, the share of Dirichlet noise in the root's prior.
         temperature: For PUCT when it explores: actions are drawn in proportion to
             `visits ** (1 / temperature)`.
+
+    Example:
+        ```python
+        search = rl.TreeSearch(env.action_space, num_simulations=4)
+        action = search.optimize(env, *env.reset(key=key), key=key).action
+        ```
     """
 
     _branches: AbstractBranches
@@ -103,12 +99,10 @@ class TreeSearch(eqx.Module):
             count = as_count(num_samples, "num_samples", minimum=2)
             self._branches = SampledBins(Bounds(action_space, "TreeSearch"), count)
         self.num_simulations, self.puct = as_count(num_simulations, "num_simulations"), puct
-        self.max_depth = None if max_depth is None else as_count(max_depth, "max_depth")
+        self.max_depth = as_optional_count(max_depth, "max_depth")
         if puct and num_candidates is not None:
             raise ValueError("PUCT may try every action: leave `num_candidates` or `puct` out.")
-        self.num_candidates = (
-            None if num_candidates is None else as_count(num_candidates, "num_candidates")
-        )
+        self.num_candidates = as_optional_count(num_candidates, "num_candidates")
         self.value_scale = as_coefficient(value_scale, "value_scale")
         self.exploration = as_coefficient(exploration, "exploration")
         self.noise = as_coefficient(noise, "noise", high=1.0)
@@ -116,7 +110,7 @@ class TreeSearch(eqx.Module):
 
     def optimize(
         self,
-        model: Any,
+        model: AbstractEnv | StepFunction,
         state: State,
         obs: Obs,
         *,
@@ -129,7 +123,7 @@ class TreeSearch(eqx.Module):
 
         Args:
             model: An `AbstractEnv`, true or learned, or a function like its `step`. Each branch is
-                stepped once, so a model with randomness is judged by one outcome.
+                stepped once, so a stochastic model is judged by one outcome.
             state: A state of `model`.
             obs: Its observation. Wherever one is `Masked`, only legal actions are tried.
             predict: From an observation, without its mask, to `(logits, value)`. The logits are
@@ -149,26 +143,25 @@ class TreeSearch(eqx.Module):
         root_key, search_key = split(key)
         logits, value = tree.predict_at(obs)
         legal = unmask(obs)[1]
-        prior, table = self._branches.open(logits, legal, root_key, explore)
+        prior, table = self._branches.expand(logits, legal, root_key, explore)
         node = as_arrays((state, table, False))
         root = _mctx().RootFnOutput(prior_logits=prior, value=value, embedding=node)
         illegal = None if legal is None else jnp.logical_not(legal)
         # mctx wants a batch axis.
         root, illegal = jax.tree.map(lambda x: x[None], (root, illegal))
+        search = self._mctx_policy(explore, len(prior))
         with lenient():
-            found = self._policy(explore, len(prior))(
-                None, fused(search_key), root, tree.expand, invalid_actions=illegal
-            )
-            summary = found.search_tree.summary()
-        weights = found.action_weights[0].astype(value.dtype)
+            output = search(None, fused(search_key), root, tree.expand, invalid_actions=illegal)
+            summary = output.search_tree.summary()
+        weights = output.action_weights[0].astype(value.dtype)
         tried = jnp.where(summary.visit_counts[0] > 0, weights + 1e-12, 0)
         return SearchResult(
-            action=self._branches.action(table, found.action[0]),
+            action=self._branches.action(table, output.action[0]),
             policy=self._branches.policy(table, weights, logits),
             value=jnp.sum(tried * summary.qvalues[0]) / tried.sum(),
         )
 
-    def _policy(self, explore: bool, branches: int) -> Callable[..., Any]:
+    def _mctx_policy(self, explore: bool, branches: int) -> Callable[..., Tree]:
         mctx, simulations = _mctx(), self.num_simulations
         depth = min(self.max_depth or simulations, simulations)
         sizes = {"num_simulations": simulations, "max_depth": depth}
@@ -192,39 +185,39 @@ class TreeSearch(eqx.Module):
 
 @final
 class _Tree(eqx.Module):
-    """How one search grows. A node holds a state, its table of branches, and whether it is over."""
+    """Expands the nodes of one search. A node holds a state, its actions, and a `done` flag."""
 
     branches: AbstractBranches
-    step: Any
+    step: StepFunction
     predict: Predict | None
-    gamma: Scalar
+    gamma: Coefficient
 
-    def predict_at(self, obs: Obs) -> tuple[Array, Scalar]:
-        zero = jnp.zeros((), default_float())
+    def predict_at(self, obs: Obs) -> tuple[Array, Array]:
+        zero = jnp.zeros(())
         if self.predict is None:
             return self.branches.uniform(), zero
         logits, value = self.predict(unmask(obs)[0])
         return jnp.asarray(logits, zero.dtype), conform(value, zero, "predict(obs)[1]")
 
-    def expand(self, params: None, key: Key, branch: Array, node: Any) -> Any:
+    def expand(self, params: None, key: Key, branch: Array, node: Tree) -> Tree:
         branch, node = jax.tree.map(lambda x: x[0], (branch, node))
         return jax.tree.map(lambda x: x[None], self._child(unfused(key), branch, *node))
 
-    def _child(self, key: Key, branch: Array, state: State, table: Any, was_over: Flag) -> Any:
-        step_key, open_key = split(key)
-        moved, step = self.step(state, self.branches.action(table, branch), key=step_key)
+    def _child(self, key: Key, branch: Array, state: State, table: Tree, was_done: Array) -> Tree:
+        step_key, expand_key = split(key)
+        next_state, step = self.step(state, self.branches.action(table, branch), key=step_key)
         logits, value = self.predict_at(step.obs)
-        prior, table = self.branches.open(logits, unmask(step.obs)[1], open_key, True)
-        # mctx goes on below a termination, where a model may give anything, even NaN.
-        over = was_over | step.terminated
+        prior, table = self.branches.expand(logits, unmask(step.obs)[1], expand_key, True)
+        # mctx expands nodes after a termination too, where the model's output may even be NaN.
+        done = was_done | step.terminated
         output = _mctx().RecurrentFnOutput(
-            reward=jnp.where(was_over, 0, conform(step.reward, value, "reward")),
-            discount=jnp.where(over, 0, self.gamma),
-            prior_logits=jnp.where(over, 0, prior),
-            value=jnp.where(over, 0, value),
+            reward=jnp.where(was_done, 0, conform(step.reward, value, "reward")),
+            discount=jnp.where(done, 0, self.gamma),
+            prior_logits=jnp.where(done, 0, prior),
+            value=jnp.where(done, 0, value),
         )
-        return output, (select(over, state, conform(moved, state, "state")), table, over)
+        return output, (select(done, state, conform(next_state, state, "state")), table, done)
 
 
-def _mctx() -> Any:
+def _mctx() -> ModuleType:
     return import_extra("mctx", "mctx", "Tree search")
