@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -23,10 +23,16 @@ from ..core._gradients import refuse_gradient
 from ..core._spaces import Box, zeros
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays
-from ..core._types import Action, Key, Number, Obs, Space, State, default_float
+from ..core._types import Action, Key, Number, Obs, Space, State, Tree, default_float
 from ._brax_params import system_arrays, to_simulate, unenforced_ranges, unread_options, with_params
-from ._foreign import as_array, check_one_env, freeze, key_for, lenient, suggest, without_effect
+from ._foreign import Options, as_array, check_one_env, freeze, key_for, lenient, no_effect, suggest
 
+if TYPE_CHECKING:
+    from brax.envs import Env
+else:
+    Env = object
+
+Params = dict[str, Array]
 _BACKENDS = ("generalized", "mjx", "positional", "spring")
 _CONSTANT_REWARD = (
     "This task's reward is a constant, so it has no gradient. Differentiate a function of the "
@@ -60,23 +66,23 @@ class BraxEnv(AbstractEnv):
 
     params: dict[str, Array]
     max_steps: Integer[Array, "*members"]
-    _task: Any = eqx.field(static=True)
-    _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+    _task: str | Env = eqx.field(static=True)
+    _options: Options = eqx.field(static=True)
 
     def __init__(
         self,
-        name: Any,
+        name: str | Env,
         *,
         backend: str | None = None,
-        params: Mapping[str, Any] | None = None,
-        options: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
+        options: Mapping[str, object] | None = None,
         max_steps: Number = 1_000,
         check_params: bool = True,
     ):
         options = dict(options or {}) | ({} if backend is None else {"backend": backend})
         _check_task(name, options)
         self._task, self._options = name, tuple((k, freeze(options[k])) for k in sorted(options))
-        env = _make(self._task, self._options, default_float())
+        env = self._env
         self.params = {path: _as_param(env, path, x) for path, x in (params or {}).items()}
         self.max_steps = as_period(max_steps, "max_steps")
         if check_params:
@@ -87,13 +93,13 @@ class BraxEnv(AbstractEnv):
         return _make(self._task, self._options, default_float())
 
     @property
-    def system(self) -> Any:
+    def system(self) -> Tree:
         """brax's `System`, with `params` applied: the place to look up a parameter's default."""
         return with_params(self._env, self.params).sys
 
     @property
     def observation_space(self) -> Space:
-        obs = _first_state(self._env, default_float()).obs
+        obs = _state_shapes(self._env, default_float()).obs
         return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), obs)
 
     @property
@@ -124,7 +130,7 @@ class BraxEnv(AbstractEnv):
         path.write_text(page, encoding="utf-8")
 
 
-def _check_task(task: Any, options: dict[str, Any]) -> None:
+def _check_task(task: object, options: dict[str, Any]) -> None:
     envs = import_extra("brax.envs", "brax", "`rl.BraxEnv`")
     if isinstance(task, str):
         if task not in envs._envs:
@@ -146,8 +152,8 @@ def _check_task(task: Any, options: dict[str, Any]) -> None:
 
 
 @functools.cache
-def _make(task: Any, options: tuple[tuple[str, Any], ...], precision: np.dtype) -> Any:
-    """The brax object, made once: those compare by identity."""
+def _make(task: str | Env, options: Options, precision: np.dtype) -> Any:
+    """Builds the brax object. It compares by identity, so it is cached."""
     if not isinstance(task, str):
         return task
     envs = import_extra("brax.envs", "brax", "`rl.BraxEnv`")
@@ -161,7 +167,7 @@ def _make(task: Any, options: tuple[tuple[str, Any], ...], precision: np.dtype) 
         ) from error
 
 
-def _as_param(env: Any, path: str, value: Any) -> Array:
+def _as_param(env: Any, path: str, value: object) -> Array:
     known = system_arrays(env.sys)
     if path not in known:
         raise ValueError(f"brax's `System` has no array {path!r}. {suggest(path, known)}")
@@ -171,10 +177,10 @@ def _as_param(env: Any, path: str, value: Any) -> Array:
 
 @functools.cache
 def _ignored_params(env: Any, precision: np.dtype) -> set[str]:
-    """The arrays of the `System` on which no observation, reward or end depends."""
+    """Returns the arrays of the `System` that affect no observation, reward or termination."""
 
-    def play(params: dict[str, Array]) -> Any:
-        def step(state: Any, _: None) -> Any:
+    def play(params: Params) -> Tree:
+        def step(state: State, _: None) -> Tree:
             # Not `_step`, whose guards on gradients would make every parameter look used.
             state = _simulate(env, params, state, jnp.zeros(env.action_size))[0]
             return state, (state.obs, state.reward, state.done)
@@ -190,7 +196,7 @@ def _ignored_params(env: Any, precision: np.dtype) -> set[str]:
 def _check_effects(env: Any, params: Collection[str], options: Collection[str]) -> None:
     name = type(env.unwrapped).__name__
     if unread := sorted(unread_options(type(env), options)):
-        raise without_effect(f"brax's {name} never reads its option `{unread[0]}`.")
+        raise no_effect(f"brax's {name} never reads its option `{unread[0]}`.")
     try:
         ignored = _ignored_params(env, default_float()) if params else set()
     except jax.errors.JAXTypeError:  # A user's task that needs some other array as a constant.
@@ -198,37 +204,36 @@ def _check_effects(env: Any, params: Collection[str], options: Collection[str]) 
     for path in sorted(ignored.intersection(params)):
         read = system_arrays(env.sys).keys() - ignored
         stem = re.split("[._]", path)[-1]
-        alike = [f"{x!r}" for x in sorted(read) if stem in re.split("[._]", x)]
-        hint = f"It reads {' and '.join(alike)}." if alike else f"It reads {sorted(read)}."
+        similar = [f"{x!r}" for x in sorted(read) if stem in re.split("[._]", x)]
+        hint = f"It reads {' and '.join(similar)}." if similar else f"It reads {sorted(read)}."
         back_end = getattr(env, "backend", "own")
-        raise without_effect(
-            f"brax's {name} never reads {path!r} on the {back_end} back end. {hint}"
-        )
+        raise no_effect(f"brax's {name} never reads {path!r} on the {back_end} back end. {hint}")
 
 
 @functools.cache
-def _first_state(env: Any, precision: np.dtype) -> Any:
+def _state_shapes(env: Env, precision: np.dtype) -> State:
     return jax.eval_shape(functools.partial(_reset, env), {}, jr.key(0))
 
 
-# The physics takes seconds to trace, and `jit` remembers the result.
+# `_reset` and `_step` are jitted to cache their traces: tracing the physics takes seconds.
 @jax.jit(static_argnums=0)
-def _reset(env: Any, params: dict[str, Array], key: Key) -> Any:
+def _reset(env: Env, params: Params, key: Key) -> State:
     with lenient():
         return as_arrays(to_simulate(env, params).reset(key_for(env, key)))
 
 
-def _simulate(env: Any, params: dict[str, Array], state: Any, action: Array) -> tuple[Any, bool]:
+def _simulate(env: Env, params: Params, state: State, action: Array) -> tuple[State, bool]:
     """The next state, and whether its reward is a constant."""
-    own = jax.tree.map(lambda x: x, state)  # Tasks write into the dicts of the state they get.
+    # Copy the containers, since tasks write into the dicts of the state that they are given.
+    state_copy = jax.tree.map(lambda x: x, state)
     with lenient():
-        new = to_simulate(env, params).step(own, action)
+        new = to_simulate(env, params).step(state_copy, action)
     is_constant = isinstance(new.reward, int | float)
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state), is_constant
 
 
 @jax.jit(static_argnums=0)
-def _step(env: Any, params: dict[str, Array], state: Any, action: Array) -> Any:
+def _step(env: Any, params: Params, state: State, action: Array) -> State:
     new, is_constant = _simulate(env, params, state, action)
     if is_constant:
         reward = refuse_gradient(new.reward, (params, state, action), _CONSTANT_REWARD)

@@ -1,16 +1,16 @@
-"""Telling the author of an environment what is wrong with it."""
+"""Checking a user's environment against the interface."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+from jaxtyping import Array
 
-from ..core._data import Step
+from ..core._data import Step, Transition
 from ..core._env import AbstractEnv, agent_axes, check_is_env
 from ..core._policy import random_action
 from ..core._random import split
@@ -23,12 +23,10 @@ from ..core._types import Count, Key, Tree, default_float
 _EPISODES = 4
 
 
-class _Fault(ValueError):
-    """Something that the environment does wrong."""
-
-
-def check_env(env: Any, *, key: Key | None = None, steps: Count = 200, bounds: bool = True) -> None:
-    """Tries an environment out, and raises a `ValueError` that explains the first fault it finds.
+def check_env(
+    env: AbstractEnv, *, key: Key | None = None, steps: Count = 200, bounds: bool = True
+) -> None:
+    """Tests an environment, and raises a `ValueError` that explains the first fault it finds.
 
     It checks what `reset` and `step` return against the spaces, that the state keeps its shapes
     and dtypes, that both work under `jit` and `vmap` and take their randomness from their key, and
@@ -43,95 +41,92 @@ def check_env(env: Any, *, key: Key | None = None, steps: Count = 200, bounds: b
     check_is_env(env)
     key = jr.key(0) if key is None else key
     for name in ("observation_space", "action_space"):
-        with _blame(f"`{name}` is not a space"):
+        with _explain_errors(f"`{name}` is not a space"):
             flatten_space(getattr(env, name))
     _check_one_step(env, key)
-    with _blame(
+    with _explain_errors(
         "The environment fails under `jit` and `vmap`. Use `jnp.where` for an `if` on the state, "
         "`jax.numpy` for NumPy, and shapes that never change"
     ):
-        play = eqx.filter_jit(eqx.filter_vmap(_play, in_axes=(None, None, 0)))
+        play = eqx.filter_jit(eqx.filter_vmap(_random_rollout, in_axes=(None, None, 0)))
         transitions = play(env, int(steps), split(key, _EPISODES))
     _check_values(env, transitions, bounds)
 
 
 @contextlib.contextmanager
-def _blame(what: str) -> Iterator[None]:
+def _explain_errors(what: str) -> Iterator[None]:
     try:
         yield
-    except _Fault:
-        raise
     except Exception as error:
         raise ValueError(f"{what}. {type(error).__name__}: {error}") from error
 
 
-def _play(env: AbstractEnv, steps: int, key: Key) -> Tree:
+def _random_rollout(env: AbstractEnv, steps: int, key: Key) -> Tree:
     return rollout(lambda obs, key: random_action(env, obs, key=key), env, steps=steps, key=key)[0]
 
 
 def _check_one_step(env: AbstractEnv, key: Key) -> None:
-    with _blame("`reset(key=key)` must return `(state, obs)`, both PyTrees of arrays"):
+    with _explain_errors("`reset(key=key)` must return `(state, obs)`, both PyTrees of arrays"):
         first = env.reset(key=key)
         if not isinstance(first, tuple):
             raise TypeError(f"It returned {describe(first)}.")
         state, obs = as_arrays(first)
-    with _blame("The observation from `reset`, its second result, does not fit the space"):
+    with _explain_errors("The observation from `reset`, its second result, does not fit the space"):
         agents = agent_axes(env, obs)
         conform(obs, zeros(env.observation_space), "obs", agents)
     action = random_action(env, obs, key=key)
-    with _blame("`step(state, action, key=key)` must return `(state, rl.Step(...))`"):
+    with _explain_errors("`step(state, action, key=key)` must return `(state, rl.Step(...))`"):
         second = env.step(as_arrays(state), action, key=key)
         new_state, step = as_arrays(second)
         if not isinstance(step, Step):
             raise TypeError(f"Its second result is {describe(step)}.")
-    with _blame("The `Step` from `step` is malformed"):
+    with _explain_errors("The `Step` from `step` is malformed"):
         no, reward = jnp.array(False), jnp.zeros(agents, default_float())
         conform(step, Step(obs, reward, no, no), "step")
     if difference := first_difference(state, new_state):
         path, before, after = difference
-        raise _Fault(
+        raise ValueError(
             f"`state{path}` is {before} after `reset`, but {after} after `step`. A compiled loop "
             "needs one shape and dtype: make the two agree."
         )
-    calls = {
-        "reset": (first, env.reset(key=key)),
-        "step": (second, env.step(as_arrays(state), action, key=key)),
-    }
-    for name, results in calls.items():
-        if not all(jax.tree.leaves(jax.tree.map(_same, *as_arrays(results)))):
-            raise _Fault(
+    resets = first, env.reset(key=key)
+    steps = second, env.step(as_arrays(state), action, key=key)
+    for name, results in {"reset": resets, "step": steps}.items():
+        if not all(jax.tree.leaves(jax.tree.map(_equal, *as_arrays(results)))):
+            raise ValueError(
                 f"`{name}` gave two results for the same key. Draw all randomness from `key`: "
                 "anything else is drawn once, at compilation, and then never again."
             )
 
 
-def _same(a: Any, b: Any) -> bool:
+def _equal(a: Array, b: Array) -> bool:
     return bool(jnp.array_equal(a, b, equal_nan=not is_key(a)))
 
 
-def _check_values(env: AbstractEnv, transitions: Tree, bounds: bool) -> None:
+def _check_values(env: AbstractEnv, transitions: Transition, bounds: bool) -> None:
     if not np.isfinite(transitions.reward).all():
-        raise _Fault(
+        raise ValueError(
             "Random play gave a reward that is not finite. Guard divisions and logarithms."
         )
     spaces, _ = flatten_space(env.observation_space)
-    # The last observation of a task is often what ended it, by leaving the bounds.
-    going_on = ~np.asarray(transitions.terminated)
-    seen = jax.tree.map(
-        lambda obs, next_obs: np.concatenate([np.concatenate(obs), np.asarray(next_obs)[going_on]]),
-        transitions.obs,
-        transitions.next_obs,
-    )
+    # Terminal observations are skipped, since leaving the bounds is often what ends an episode.
+    not_terminal = ~np.asarray(transitions.terminated)
+    next_obs = jax.tree.map(lambda x: np.asarray(x)[not_terminal], transitions.next_obs)
+    seen = jax.tree.map(lambda a, b: np.concatenate([*np.asarray(a), b]), transitions.obs, next_obs)
     for (path, values), space in zip(jax.tree.leaves_with_path(seen), spaces):
         name, values = f"`obs{jax.tree_util.keystr(path)}`", values.reshape(-1, *space.shape)
         if not np.isfinite(values).all():
-            raise _Fault(f"Random play gave an {name} that is not finite. Is the physics stable?")
+            raise ValueError(
+                f"Random play gave an {name} that is not finite. Is the physics stable?"
+            )
         inside = np.asarray(jax.vmap(space.contains)(values))
         if bounds and not inside.all():
-            raise _Fault(
+            raise ValueError(
                 f"Random play gave {name} = {values[~inside][0]}, outside its space. Widen the "
                 "space, or clip the observation."
             )
     legal = unmask(seen)[1]
     if legal is not None and not legal.any(-1).all():
-        raise _Fault("Random play reached an observation with no legal action: terminate there.")
+        raise ValueError(
+            "Random play reached an observation with no legal action: terminate there."
+        )

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, final
+from typing import TYPE_CHECKING, final
 
 import equinox as eqx
 import jax
@@ -23,10 +23,15 @@ from ..core._spaces import Box, Discrete, zeros
 from ..core._structure import conform
 from ..core._tracing import known_values
 from ..core._tree import as_arrays, map_arrays, replace
-from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Space, State, default_float
-from ._foreign import as_array, check_one_env, freeze, key_for, lenient, suggest, without_effect
+from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Space, State, Tree, default_float
+from ._foreign import Options, as_array, check_one_env, freeze, key_for, lenient, no_effect, suggest
 
-# Parameters that gymnax keeps although they follow from others: name -> (inputs, formula).
+if TYPE_CHECKING:
+    from gymnax.environments.environment import Environment
+else:
+    Environment = object
+
+# Parameters that gymnax stores although they derive from others: name -> (inputs, formula).
 _DERIVED = {
     "CartPole-v1": {
         "total_mass": (("masscart", "masspole"), jnp.add),
@@ -39,7 +44,7 @@ _NO_GRADIENTS = (
     "gymnax gives no gradients through {}. It does through Pendulum, MountainCarContinuous, "
     "Reacher, Swimmer and PointRobot. To treat the steps as data, use `jax.lax.stop_gradient`."
 )
-_SPARSE = (
+_SPARSE_REWARD = (
     "PointRobot's reward is 0 or 1, so its gradient is 0 everywhere. Build it with "
     '`params={"dense_reward": True}`, or use an agent that needs no gradients, such as `rl.PPO`.'
 )
@@ -53,43 +58,50 @@ class GymnaxEnv(AbstractEnv):
         name: Its registered name, such as `"CartPole-v1"`, or an instance of gymnax's
             `Environment`. Only adapters of the same instance stack.
         params: New values for fields of its `EnvParams`. All of them become array leaves of
-            `env.params`, so members may differ in them. Fields that follow from others (CartPole's
+            `env.params`, so members may differ in them. Fields derived from others (CartPole's
             `total_mass` and `polemass_length`) are computed, and cannot be given.
         options: Arguments of its constructor, such as DeepSea's `size`. JAX arrays among them,
             such as DeepSea's `action_mapping_key`, become leaves; the rest are static.
         check_params: Whether to refuse a new value for a parameter that the environment never
             reads. Turn it off to open a file that was saved with one.
+
+    Example:
+        ```python
+        env = rl.GymnaxEnv("CartPole-v1", params={"gravity": 5.0})
+        state, obs = env.reset(key=key)
+        ```
     """
 
     params: dict[str, Array]
     _array_options: dict[str, Array]
     name: str = eqx.field(static=True)
-    _options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+    _options: Options = eqx.field(static=True)
     _obs_dtypes: tuple[np.dtype, ...] = eqx.field(static=True)
-    _instance: Any = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    _instance: Environment | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
     _checks_params: bool = eqx.field(static=True, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
-        name: Any,
+        name: str | Environment,
         *,
-        params: Mapping[str, Any] | None = None,
-        options: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
+        options: Mapping[str, object] | None = None,
         check_params: bool = True,
     ):
         options = dict(options or {})
         self._instance = None if isinstance(name, str) else _as_instance(name, options)
         name = name if isinstance(name, str) else str(name.name)
-        arrays = {k: v for k, v in options.items() if isinstance(v, jax.Array) or _is_old_key(v)}
+        arrays = {k: v for k, v in options.items() if isinstance(v, jax.Array) or _is_legacy_key(v)}
         self.name, self._checks_params = name, check_params
         self._array_options = as_arrays(arrays)
         self._options = tuple((k, freeze(options[k])) for k in sorted(options.keys() - arrays))
         env = self._make()
         self.params = _as_params(name, env.default_params, params or {})
-        # What gymnax declares is not always what it returns.
+        # The observation's dtypes come from tracing `reset`, as gymnax's spaces can be wrong.
         try:
             with lenient():
-                obs, _ = jax.eval_shape(env.reset_env, jr.key(0), _pack(name, env, self.params))
+                packed = _env_params(name, env, self.params)
+                obs, _ = jax.eval_shape(env.reset_env, jr.key(0), packed)
         except (TypeError, ValueError) as error:
             if options:  # Reacher takes any `num_joints`, and works with 2.
                 error.add_note(f"gymnax's {name} fails with {options}: leave those options out.")
@@ -97,8 +109,8 @@ class GymnaxEnv(AbstractEnv):
         self._obs_dtypes = tuple(np.dtype(x.dtype) for x in jax.tree.leaves(obs))
         self._check_effects(params or {})
 
-    def _make(self) -> Any:
-        """The gymnax object. Those compare by identity, so none made here is kept in a field."""
+    def _make(self) -> Environment:
+        """Builds the gymnax object. It compares by identity, so it is not stored in a field."""
         if self._instance is not None:
             return _differentiable(self._instance)
         if self._array_options:
@@ -106,7 +118,7 @@ class GymnaxEnv(AbstractEnv):
         return _construct_once(self.name, self._options, default_float())
 
     def _check_effects(self, names: Iterable[str]) -> None:
-        """Refuses those of these parameters that differ from their defaults, but are never read."""
+        """Raises if one of these parameters differs from its default but is never read."""
         if not names or not self._checks_params:
             return
         one, shape = self, self.params["max_steps_in_episode"].shape
@@ -115,17 +127,17 @@ class GymnaxEnv(AbstractEnv):
         env = one._make()
         changed = {x for x in names if _may_differ(self.params[x], getattr(env.default_params, x))}
         if changed and (ignored := sorted(changed & _ignored_params(self.name, env))):
-            raise without_effect(f"gymnax's {self.name} never reads its parameter `{ignored[0]}`.")
+            raise no_effect(f"gymnax's {self.name} never reads its parameter `{ignored[0]}`.")
 
-    def _unwrap(self) -> tuple[Any, Any]:
+    def _env_and_params(self) -> tuple[Environment, Tree]:
         env = self._make()
-        return env, _pack(self.name, env, self.params)
+        return env, _env_params(self.name, env, self.params)
 
     def _space(self, which: str) -> Space:
         with jax.ensure_compile_time_eval(), lenient():
-            env, params = self._unwrap()
+            env, params = self._env_and_params()
             dtypes = self._obs_dtypes if which == "observation_space" else ()
-            return _convert(getattr(env, which)(params), iter(dtypes))
+            return _convert_space(getattr(env, which)(params), iter(dtypes))
 
     @property
     def observation_space(self) -> Space:
@@ -137,41 +149,33 @@ class GymnaxEnv(AbstractEnv):
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         check_one_env(self.params["max_steps_in_episode"])
-        env, params = self._unwrap()
+        env, params = self._env_and_params()
         with lenient():
             obs, state = env.reset_env(key_for(env, key), params)
         return as_arrays((state, obs))
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
-        env, params = self._unwrap()
+        env, params = self._env_and_params()
         action = conform(action, zeros(self.action_space), "action")
+        key = key_for(env, key)
         with lenient():
-            obs, new_state, reward, terminated, _ = env.step_env(
-                key_for(env, key), state, action, params
-            )
+            obs, new_state, reward, terminated, _ = env.step_env(key, state, action, params)
             truncated = env.is_truncated(new_state, params)
-        if self.name == "DiscountingChain-bsuite":  # It is over once its longest chain has paid.
+        if self.name == "DiscountingChain-bsuite":  # It terminates after its last reward.
             terminated = truncated & (new_state.time >= params.reward_timestep.max())
             truncated = truncated & ~terminated
         new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, state)
         leaves, structure = jax.tree.flatten(obs)
-        result = (
-            new_state,
-            Step(
-                obs=structure.unflatten(list(map(jnp.asarray, leaves, self._obs_dtypes))),
-                reward=jnp.asarray(reward, default_float()),
-                terminated=jnp.asarray(terminated, bool),
-                truncated=jnp.asarray(truncated, bool),
-            ),
-        )
+        obs = structure.unflatten(list(map(jnp.asarray, leaves, self._obs_dtypes)))
+        reward = jnp.asarray(reward, default_float())
+        step = Step(obs, reward, jnp.asarray(terminated, bool), jnp.asarray(truncated, bool))
+        inputs = self, state, action
         if self.name == "PointRobot-misc":
-            reward = refuse_gradient(
-                result[1].reward, (self, state, action), _SPARSE, unless=params.dense_reward
-            )
-            return new_state, replace(result[1], reward=reward)
+            reward = refuse_gradient(reward, inputs, _SPARSE_REWARD, unless=params.dense_reward)
+            return new_state, replace(step, reward=reward)
         if env.supports_transition_gradients:
-            return result
-        return refuse_gradient(result, (self, state, action), _NO_GRADIENTS.format(self.name))
+            return new_state, step
+        return refuse_gradient((new_state, step), inputs, _NO_GRADIENTS.format(self.name))
 
     def draw(self, states: list[State], path: Path) -> None:
         """Writes a GIF with gymnax's visualiser."""
@@ -183,26 +187,25 @@ class GymnaxEnv(AbstractEnv):
         visualize = import_extra("gymnax.visualize", "render", f"Drawing {self.name}")
         with lenient():
             states = jax.tree.map(jnp.asarray, states)
-            visualize.Visualizer(*self._unwrap(), states).animate(str(path))
+            visualize.Visualizer(*self._env_and_params(), states).animate(str(path))
 
 
-def _is_old_key(option: Any) -> bool:
+def _is_legacy_key(option: object) -> bool:
     return isinstance(option, np.ndarray) and (option.shape, option.dtype) == ((2,), np.uint32)
 
 
 @functools.cache
-def _construct_once(name: str, options: tuple[tuple[str, Any], ...], precision: np.dtype) -> Any:
+def _construct_once(name: str, options: Options, precision: np.dtype) -> Environment:
     with jax.ensure_compile_time_eval():
         return _construct(name, dict(options))
 
 
-def _construct(name: str, options: dict[str, Any]) -> Any:
+def _construct(name: str, options: dict[str, object]) -> Environment:
     import gymnax
 
     if name not in gymnax.registered_envs:
-        raise ValueError(
-            f"gymnax has no environment {name!r}. {suggest(name, gymnax.registered_envs)}"
-        )
+        hint = suggest(name, gymnax.registered_envs)
+        raise ValueError(f"gymnax has no environment {name!r}. {hint}")
     try:
         with lenient():
             env, _ = gymnax.make(name, **options)
@@ -214,14 +217,14 @@ def _construct(name: str, options: dict[str, Any]) -> Any:
     return _differentiable(env)
 
 
-def _differentiable(env: Any) -> Any:
+def _differentiable(env: Environment) -> Environment:
     return env.with_transition_gradients() if env.supports_transition_gradients else env
 
 
-def _as_instance(env: Any, options: Mapping[str, Any]) -> Any:
-    from gymnax.environments.environment import Environment
+def _as_instance(env: object, options: Mapping[str, object]) -> Environment:
+    from gymnax.environments import environment
 
-    if not isinstance(env, Environment):
+    if not isinstance(env, environment.Environment):
         remedy = " Of what `gymnax.make` gives, pass the first." * isinstance(env, tuple)
         raise TypeError(
             f"`name` must be a name or a gymnax `Environment`, got a {type(env).__name__}.{remedy}"
@@ -231,7 +234,7 @@ def _as_instance(env: Any, options: Mapping[str, Any]) -> Any:
     return env
 
 
-def _as_params(name: str, defaults: Any, given: Mapping[str, Any]) -> dict[str, Array]:
+def _as_params(name: str, defaults: Tree, given: Mapping[str, object]) -> dict[str, Array]:
     derived = _DERIVED.get(name, {})
     fields = [field for field in dataclasses.fields(defaults) if field.name not in derived]
     # A user's own parameters may have static fields, such as sizes, which stay as they are.
@@ -251,7 +254,7 @@ def _as_params(name: str, defaults: Any, given: Mapping[str, Any]) -> dict[str, 
     return params | {key: _as_param(value, params[key], key) for key, value in given.items()}
 
 
-def _as_param(value: Any, default: Array, name: str) -> Array:
+def _as_param(value: Tree, default: Array, name: str) -> Array:
     value = as_arrays(as_array(value, f"params[{name!r}]"))
     known = known_values(value)
     if known.size and np.array_equal(known.astype(default.dtype), known):  # Such as 1e3 steps.
@@ -261,7 +264,7 @@ def _as_param(value: Any, default: Array, name: str) -> Array:
     return conform(value, default, f"params[{name!r}]")
 
 
-def _may_differ(value: Array, default: Any) -> bool:
+def _may_differ(value: Array, default: Tree) -> bool:
     known = known_values(to_host(value) if is_global(value) else value)
     default = known_values(default).astype(value.dtype)
     if not known.size or not default.size:
@@ -270,14 +273,14 @@ def _may_differ(value: Array, default: Any) -> bool:
 
 
 @functools.lru_cache(64)
-def _ignored_params(name: str, env: Any) -> set[str]:
-    """The parameters on which no observation, reward, end or bound on the actions depends."""
+def _ignored_params(name: str, env: Environment) -> set[str]:
+    """Returns the parameters that affect no observation, reward, episode end or action bound."""
 
-    def play(arrays: dict[str, Array]) -> Any:
-        params, key = _pack(name, env, arrays), jr.key(0)
-        space = _convert(env.action_space(params), iter(()))
+    def play(arrays: dict[str, Array]) -> Tree:
+        params, key = _env_params(name, env, arrays), jr.key(0)
+        space = _convert_space(env.action_space(params), iter(()))
 
-        def step(old: Any, _: None) -> Any:
+        def step(old: State, _xs: None) -> Tree:
             obs, state, reward, terminated, _ = env.step_env(key, old, zeros(space), params)
             outcome = obs, reward, terminated, env.is_truncated(state, params)
             return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), state, old), outcome
@@ -289,22 +292,20 @@ def _ignored_params(name: str, env: Any) -> set[str]:
         return unused_inputs(play, _as_params(name, env.default_params, {}))
 
 
-def _pack(name: str, env: Any, params: dict[str, Array]) -> Any:
-    derived = {
-        key: formula(*(params[x] for x in inputs))
-        for key, (inputs, formula) in _DERIVED.get(name, {}).items()
-    }
-    return env.default_params.replace(**params, **derived)
+def _env_params(name: str, env: Environment, params: dict[str, Array]) -> Tree:
+    formulas, defaults = _DERIVED.get(name, {}), env.default_params
+    derived = {key: f(*(params[x] for x in inputs)) for key, (inputs, f) in formulas.items()}
+    return defaults.replace(**params, **derived)  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def _convert(space: Any, dtypes: Iterator[np.dtype]) -> Space:
-    """Our form of a gymnax space. Boxes take their dtypes from `dtypes` while it lasts."""
+def _convert_space(space: Space, dtypes: Iterator[np.dtype]) -> Space:
+    """Converts a gymnax space. Boxes take the next of `dtypes`, or else the default float."""
     from gymnax.environments import spaces
 
     if isinstance(space, spaces.Dict):
-        return {key: _convert(space.spaces[key], dtypes) for key in sorted(space.spaces)}
+        return {key: _convert_space(space.spaces[key], dtypes) for key in sorted(space.spaces)}
     if isinstance(space, spaces.Tuple):
-        return tuple(_convert(part, dtypes) for part in space.spaces)
+        return tuple(_convert_space(part, dtypes) for part in space.spaces)
     dtype = next(dtypes, default_float())
     if isinstance(space, spaces.Discrete):
         return Discrete(space.n)

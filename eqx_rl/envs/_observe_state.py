@@ -1,7 +1,7 @@
-"""Showing a policy the true state."""
+"""A wrapper that makes the true state observable."""
 
 from pathlib import Path
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -21,14 +21,14 @@ class ObserveState(AbstractEnv):
 
     env: AbstractEnv
 
-    def __init__(self, env: Any):
+    def __init__(self, env: AbstractEnv):
         check_is_env(env)
         self.env = copy(env)
 
     @property
     def observation_space(self) -> Space:
         state, _ = eqx.filter_eval_shape(self.reset, key=jr.key(0))
-        return jax.tree.map(_anything_like, state)
+        return jax.tree.map(_unbounded_box, state)
 
     @property
     def action_space(self) -> Space:
@@ -50,5 +50,5 @@ class ObserveState(AbstractEnv):
         return state, replace(step, obs=state)
 
 
-def _anything_like(leaf: jax.ShapeDtypeStruct) -> Box:
+def _unbounded_box(leaf: jax.ShapeDtypeStruct) -> Box:
     return Box(False if leaf.dtype == bool else -np.inf, np.inf, leaf.shape, leaf.dtype)

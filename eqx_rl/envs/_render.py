@@ -1,8 +1,7 @@
-"""Watching a policy."""
+"""Rendering an episode of a policy."""
 
 import os
 from pathlib import Path
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -18,7 +17,7 @@ from ..core._types import Count, Key, Tree
 
 
 def render(
-    policy: Any, env: Any, path: str | os.PathLike, *, key: Key, max_steps: Count = 1_000
+    policy: object, env: AbstractEnv, path: str | os.PathLike, *, key: Key, max_steps: Count = 1_000
 ) -> None:
     """Plays one episode without exploration, and has the environment draw it into a file.
 
@@ -41,7 +40,7 @@ def render(
 
 @eqx.filter_jit
 def _play(policy: AbstractPolicy, env: AbstractEnv, steps: int, key: Key) -> Tree:
-    """The state in which each action was taken, and whether it ended an episode."""
+    """Returns the state before each action, and whether that step ended an episode."""
 
     def step(carry: Carry, key: Key) -> tuple[Carry, Tree]:
         taken, after = rollout(policy, env, carry, steps=1, key=key, explore=False)

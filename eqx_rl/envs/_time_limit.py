@@ -1,7 +1,7 @@
 """Truncating the episodes of an environment."""
 
 from pathlib import Path
-from typing import Any, final
+from typing import final
 
 import jax.numpy as jnp
 from jaxtyping import Array, Integer
@@ -16,12 +16,19 @@ from ._foreign import check_one_env
 
 @final
 class TimeLimit(AbstractEnv):
-    """`env`, truncated after `max_steps` steps. Its state is `(state of env, steps taken)`."""
+    """Truncates the episodes of `env` after `max_steps`. The state is `(env's state, steps)`.
+
+    Example:
+        ```python
+        short = rl.TimeLimit(env, max_steps=50)
+        (inner_state, steps), obs = short.reset(key=key)
+        ```
+    """
 
     env: AbstractEnv
     max_steps: Integer[Array, "*members"]
 
-    def __init__(self, env: Any, max_steps: Number):
+    def __init__(self, env: AbstractEnv, max_steps: Number):
         check_is_env(env)
         self.env = copy(env)
         self.max_steps = as_period(max_steps, "max_steps")
