@@ -121,7 +121,7 @@ def test_a_grid_is_plotted_as_lines_and_a_draw_as_points():
     assert axes.get_xscale() == "linear"
 
 
-def test_bad_plots_are_refused():
+def test_bad_plots_are_refused(without_type_checks):
     for call, message in [
         (lambda: rl.plot_curves([history_of()]), "a dict of them"),
         (lambda: rl.plot_curves(history_of(steps=[])), "without records"),

@@ -1,6 +1,7 @@
 """The folder from which `train` resumes."""
 
 import contextlib
+import copy
 import math
 import re
 import tempfile
@@ -10,7 +11,7 @@ from typing import TypeAlias, final
 
 import numpy as np
 
-from ..core._arguments import as_count
+from ..core._arguments import as_count, as_optional_count
 from ..core._processes import all_gather, is_main_process, raise_in_all
 from ..core._types import Count, Tree
 from ._lock import locked
@@ -20,16 +21,16 @@ from ._tensors import UNFINISHED
 Notes: TypeAlias = dict[str, np.ndarray]
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 _DEFAULT_SECONDS = 300.0
-# By folder, the notes of a checkpoint that could not be written. With them, the run that the error
-# carried can go on in that folder.
-_UNWRITTEN: dict[Path, Notes] = {}
+# The notes of each folder's failed checkpoint write. They let the run attached to the error resume
+# in that folder.
+_FAILED_WRITES: dict[Path, Notes] = {}
 
 
 @final
 class Checkpoints:
     """Where and how often `train` saves its run and history, so that the same call resumes them.
 
-    A call whose folder holds checkpoints goes on from the newest whole one, and returns what an
+    A call whose folder holds checkpoints resumes from the newest intact one, and returns what an
     uninterrupted call would have. Give each call of `train` in a script a folder of its own. A
     folder of another experiment is refused, and so is one that another job is using.
 
@@ -39,6 +40,12 @@ class Checkpoints:
         every_seconds: Save this long after the last time. Without either, every 300 seconds.
             There is always a checkpoint at the end, at a Ctrl-C or SIGTERM, and at an error.
         keep: How many checkpoints to keep. Older ones are deleted once the newest is on disk.
+
+    Example:
+        ```python
+        checkpoints = rl.Checkpoints("runs/cartpole", every_steps=10_000, keep=2)
+        assert checkpoints.latest() is None  # Until `rl.train(..., checkpoints=checkpoints)` saves.
+        ```
     """
 
     def __init__(
@@ -50,7 +57,7 @@ class Checkpoints:
         keep: Count = 3,
     ):
         self.folder, self._keep = as_path(folder, "folder"), as_count(keep, "keep")
-        self._steps = None if every_steps is None else as_count(every_steps, "every_steps")
+        self._steps = as_optional_count(every_steps, "every_steps")
         if every_seconds is None:
             every_seconds = _DEFAULT_SECONDS if every_steps is None else math.inf
         if not every_seconds >= 0:
@@ -62,21 +69,18 @@ class Checkpoints:
         return next(iter(self._files()), None)
 
     def _files(self) -> list[Path]:
-        """Newest first."""
+        """Lists the checkpoints, newest first."""
         names = filter(None, (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*")))
         return [self.folder / name[0] for name in sorted(names, key=lambda name: -int(name[1]))]
 
     def _within(self, name: str) -> "Checkpoints":
-        return Checkpoints(
-            self.folder / name,
-            every_steps=self._steps,
-            every_seconds=self._seconds,
-            keep=self._keep,
-        )
+        nested = copy.copy(self)
+        nested.folder = self.folder / name
+        return nested
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Makes the folder, and keeps other jobs out of it."""
+        """Creates the folder, and locks it against other jobs."""
         with contextlib.ExitStack() as stack:
             with raise_in_all("Opening the folder of checkpoints"):
                 try:
@@ -89,11 +93,11 @@ class Checkpoints:
                     stack.enter_context(locked(self.folder))
             yield
 
-    def _prepare(self) -> list[Path]:
-        """The checkpoints in a folder that is locked, which this clears of unfinished ones."""
+    def _clean_and_list(self) -> list[Path]:
+        """Deletes unfinished checkpoints and lists the others. The folder must be locked."""
         with raise_in_all("Opening the folder of checkpoints"):
-            for draft in self.folder.glob(f".step-*{UNFINISHED}") if is_main_process() else ():
-                draft.unlink()
+            for partial in self.folder.glob(f".step-*{UNFINISHED}") if is_main_process() else ():
+                partial.unlink()
         files = self._files()
         if np.ptp(all_gather(len(files))):
             raise RuntimeError(
@@ -102,14 +106,14 @@ class Checkpoints:
             )
         return files
 
-    def _unwritten(self) -> Notes | None:
-        return _UNWRITTEN.get(self.folder.resolve())
+    def _failed_write_notes(self) -> Notes | None:
+        return _FAILED_WRITES.get(self.folder.resolve())
 
     def _write(self, run: Tree, steps: int, notes: Notes) -> None:
         path = self.folder / f"step-{steps:012d}.safetensors"
-        _UNWRITTEN[self.folder.resolve()] = notes
+        _FAILED_WRITES[self.folder.resolve()] = notes
         save_with_notes(path, run, notes)
-        del _UNWRITTEN[self.folder.resolve()]
+        del _FAILED_WRITES[self.folder.resolve()]
         with raise_in_all("Deleting old checkpoints"):
             for old in self._files()[self._keep :] if is_main_process() else ():
                 old.unlink(missing_ok=True)

@@ -1,11 +1,11 @@
-"""What tells one experiment from another, so that a checkpoint resumes only its own."""
+"""Identifying an experiment, so that a checkpoint is never resumed by a different one."""
 
 import dataclasses
 import json
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import numpy as np
@@ -19,7 +19,7 @@ from ._names import outline
 @final
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """An experiment as it began. Files name these fields, so they stay.
+    """Describes an experiment at its start. The field names are saved: do not rename them.
 
     Attributes:
         arrays: Every array of the run, exactly.
@@ -32,13 +32,11 @@ class Identity:
     evaluate: Description
 
     @staticmethod
-    def of(run: Tree, pbt: Any, evaluate: Any, *, arrays: bool = True) -> "Identity":
+    def of(run: Tree, pbt: object, evaluate: object, *, arrays: bool = True) -> "Identity":
         leaves = outline(run).leaves if arrays else {}
-        return Identity(
-            {name: describe_array(x) for name, x in leaves.items() if eqx.is_array(x)},
-            describe_rest(run) | describe_value(pbt, "pbt"),
-            describe_value(evaluate, "evaluate"),
-        )
+        described = {name: describe_array(x) for name, x in leaves.items() if eqx.is_array(x)}
+        settings = describe_rest(run) | describe_value(pbt, "pbt")
+        return Identity(described, settings, describe_value(evaluate, "evaluate"))
 
     @staticmethod
     def from_bytes(data: np.ndarray) -> "Identity":
@@ -48,9 +46,9 @@ class Identity:
         return np.frombuffer(json.dumps(vars(self)).encode(), np.uint8)
 
     def without_state(self, before: "Identity", after: "Identity") -> "Identity":
-        """Drops what training has changed between two moments, such as a counter in a global.
+        """Drops the entries that changed from `before` to `after`, such as a global counter.
 
-        That is state, not a setting, and a later call need not begin with the same.
+        Those are state, not settings, so a resuming call need not start with the same values.
         """
 
         def kept(own: Description, old: Description, new: Description) -> Description:
@@ -64,35 +62,33 @@ class Identity:
 
     def check(self, given: "Identity", path: Path) -> None:
         """Raises unless `given` is this experiment, which the checkpoint at `path` belongs to."""
-        # The first process wrote the settings, and those of another may hold its own number.
+        # Only the main process compares settings: another's may include its process index.
         settings = _differences(self.settings, given.settings) if is_main_process() else ()
         if differences := [*settings, *_differences(self.arrays, given.arrays)]:
-            raise another_experiment(path, differences)
-        if is_main_process() and (
-            changed := next(_differences(self.evaluate, given.evaluate), None)
-        ):
-            warnings.warn(
-                f"The earlier records in {path} were scored by another `evaluate`: {changed}.",
-                stacklevel=2,
-            )
+            raise mismatch_error(path, differences)
+        changed = next(_differences(self.evaluate, given.evaluate), None)
+        if changed and is_main_process():
+            message = f"The earlier records in {path} were scored by another `evaluate`: {changed}."
+            warnings.warn(message, stacklevel=2)
 
 
 def _differences(saved: Description, given: Description) -> Iterator[str]:
-    """Only names that both have count, so that a class of a library can gain or lose a field."""
+    """Describes each change. Only shared names count, so a class can gain or lose a field."""
     for name, old in saved.items():
         if (new := given.get(name, old)) == old:
             continue
         if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
             old, new = next((a, b) for a, b in zip(old, new) if a != b)
-        yield difference(name, old, new)
+        yield describe_change(name, old, new)
 
 
-def difference(name: str, old: Any, new: Any) -> str:
+def describe_change(name: str, old: object, new: object) -> str:
     return f"`{name}` was {old!s}, but this run has {new!s}"
 
 
-def another_experiment(path: Path, differences: list[str]) -> ValueError:
-    # A new key or coefficient changes what is drawn from it, so the plainest cause comes first.
+def mismatch_error(path: Path, differences: list[str]) -> ValueError:
+    # A new key or coefficient also changes the arrays derived from it, so list the root cause
+    # first.
     first, *others = sorted(
         differences, key=lambda x: (not x.startswith("`key`"), "SHA-" in x, x.startswith("`carry"))
     )

@@ -1,10 +1,8 @@
 """Checking a run against a checkpoint of format version 1, which has no exact `Identity`.
 
-Its notes hold each number of the first run that is one to a member, and the mean magnitude of the
-agent's other arrays. What training never changes can be read from the run in the file.
+Its notes hold the initial run's per-member scalars, and the mean magnitude of the agent's other
+arrays. Values that training never changes are read from the run in the file.
 """
-
-from collections.abc import Iterator
 
 import equinox as eqx
 import numpy as np
@@ -12,7 +10,7 @@ import numpy as np
 from ..core._processes import to_host
 from ..core._types import Tree
 from ._checkpoints import Notes
-from ._identity import another_experiment, difference
+from ._identity import describe_change, mismatch_error
 from ._names import outline
 from ._save import SavedTree
 
@@ -20,7 +18,7 @@ _ROUNDING, _MAGNITUDE_ROUNDING = 5e-7, 1e-4
 
 
 def summarize(run: Tree) -> Notes:
-    """What version 1 noted of a run, and under `constant.` its environment's arrays."""
+    """Computes version 1's notes for `run`, plus its environment's arrays under `constant.`."""
     shape, found = run.population_shape, {"steps": run.steps}
     for name, leaf in outline(run).leaves.items():
         # Version 1 started some optimisers at another rate than the one given.
@@ -39,21 +37,19 @@ def summarize(run: Tree) -> Notes:
 def check_version_1(file: SavedTree, start: Notes, run: Tree, summary: Notes, *, pbt: bool) -> None:
     leaves = outline(run).leaves
     differences = [
-        difference(name, value, leaves[name])
+        describe_change(name, value, leaves[name])
         for name, value in file.values.items()
         if not isinstance(value, dict) and repr(value) != repr(leaves[name])
     ]
-    if not pbt:  # It copies environments between members.
+    if not pbt:  # PBT copies environments between members, so they are not constant under it.
         constants = [name for name in summary if name.startswith("constant.")]
         start = start | {name: file.array(name.removeprefix("constant.")) for name in constants}
-    if differences := [*differences, *_differences(start, summary)]:
-        raise another_experiment(file.path, differences)
-
-
-def _differences(start: Notes, summary: Notes) -> Iterator[str]:
     for name, given in summary.items():
         saved = start.get(name, given)
         rounding = _MAGNITUDE_ROUNDING if name.startswith("magnitude.") else _ROUNDING
         differs = ~np.isclose(given, saved, rounding * (given.dtype.kind == "f"), 0, equal_nan=True)
         if differs.any():
-            yield difference(name.removeprefix("constant."), saved[differs][0], given[differs][0])
+            old, new = saved[differs][0], given[differs][0]
+            differences.append(describe_change(name.removeprefix("constant."), old, new))
+    if differences:
+        raise mismatch_error(file.path, differences)

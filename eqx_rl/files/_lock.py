@@ -1,6 +1,6 @@
-"""Keeping a second job out of a folder.
+"""Locking a folder against a second job.
 
-The lock is the operating system's, on an open file, so it ends with the process however that dies.
+It uses an operating-system file lock, which is released however the process dies.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 _NAME = ".job"
-_TAKEN = errno.EACCES, errno.EAGAIN, errno.EDEADLK
+_ALREADY_LOCKED = errno.EACCES, errno.EAGAIN, errno.EDEADLK
 _OPEN_FILES: set[IO[str]] = set()
 
 if sys.platform == "win32":
@@ -30,7 +30,7 @@ else:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _close_inherited_files() -> None:
-        """A forked worker, such as a vector environment's, would hold the lock after a kill."""
+        """Otherwise a forked worker, as in a vector environment, keeps a killed job's lock."""
         while _OPEN_FILES:
             _OPEN_FILES.pop().close()
 
@@ -69,7 +69,7 @@ def _lock_or_refuse(file: IO[str], folder: Path) -> None:
     try:
         _lock(file)
     except OSError as error:
-        if error.errno in _TAKEN:
+        if error.errno in _ALREADY_LOCKED:
             file.seek(0)
             raise RuntimeError(
                 f"{folder} is in use by another job ({file.readline().strip() or 'just started'}). "

@@ -9,12 +9,13 @@ import operator
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, final
+from typing import SupportsIndex, TypeAlias, TypeVar, final
 
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+from jaxtyping import Array
 
 from ..core._processes import is_global, is_main_process, is_single_process, raise_in_all, to_host
 from ..core._structure import describe, is_shaped
@@ -23,13 +24,14 @@ from ..core._tree import is_key
 from ..core._types import Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ._names import Outline, outline, spell
-from ._stored import Stored, is_spread, spread_as
-from ._tensors import DamagedFileError, Reader, Tensor, dtype_code, storage_order, write
+from ._stored import StoredArray, is_sharded, shard_like
+from ._tensors import DamagedFileError, Json, Reader, Tensor, dtype_code, write
 
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike
-_NOTE = "@"  # Starts the names of arrays that are stored beside the tree.
-_STORED = bool, int, float, str
+Member: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | None
+_NOTE = "@"  # Marks notes: arrays that are stored beside the tree.
+_JSON_TYPES = bool, int, float, str
 
 
 def save(path: PathLike, tree: Tree) -> None:
@@ -47,7 +49,7 @@ def save(path: PathLike, tree: Tree) -> None:
         TypeError: If a leaf is an object that holds arrays but is no PyTree.
     """
     for name, leaf in outline(tree).leaves.items():
-        if not isinstance(leaf, GymnasiumEnv) and not is_shaped(leaf) and _hides_arrays(leaf):
+        if not isinstance(leaf, GymnasiumEnv) and not is_shaped(leaf) and _contains_arrays(leaf):
             raise TypeError(
                 f"`{name or 'tree'}` is a {type(leaf).__name__}, which holds arrays but is no "
                 "PyTree, so they would be lost. Make it an `eqx.Module`, or save a dict of them."
@@ -55,13 +57,13 @@ def save(path: PathLike, tree: Tree) -> None:
     save_with_notes(as_path(path), tree, {})
 
 
-def load(path: PathLike, like: T, *, member: Any = None) -> T:
+def load(path: PathLike, like: T, *, member: Member = None) -> T:
     """Reads what `save` wrote, or the run in a checkpoint. No code is run from the file.
 
     Args:
         path: The file.
         like: A tree built as the saved one was. Its values do not matter, so it may come from
-            `eqx.filter_eval_shape`. An array that is spread over devices is loaded likewise.
+            `eqx.filter_eval_shape`. An array that is sharded over devices is loaded that way.
         member: If the file holds a population, the one member to read: an index, or a tuple of
             them for several leading axes. `like` is then one member.
 
@@ -73,7 +75,7 @@ def load(path: PathLike, like: T, *, member: Any = None) -> T:
         return file.load(like, member)
 
 
-def as_path(path: Any, name: str = "path") -> Path:
+def as_path(path: object, name: str = "path") -> Path:
     if not isinstance(path, PathLike):
         raise TypeError(f"`{name}` must be a path, and comes first. Got {describe(path)}.")
     return Path(path).expanduser()
@@ -85,19 +87,19 @@ def save_with_notes(path: Path, tree: Tree, notes: Mapping[str, np.ndarray]) -> 
         _check_leaf(name, leaf)
     arrays = {name: leaf for name, leaf in found.leaves.items() if is_shaped(leaf)}
     arrays |= {_NOTE + name: note for name, note in notes.items()}
-    description = {
-        "arrays": {name: _entry(array) for name, array in arrays.items()},
-        "values": {name: _value(x) for name, x in found.leaves.items() if name not in arrays},
-        "static": found.static,
-    }
-    tensors = storage_order({name: _tensor(x) for name, x in description["arrays"].items()})
+    entries = {name: _array_entry(array) for name, array in arrays.items()}
+    values = {name: _value_to_json(x) for name, x in found.leaves.items() if name not in arrays}
+    description = {"arrays": entries, "values": values, "static": found.static}
+    tensors = {name: _tensor(entry) for name, entry in entries.items()}
+    # The widest dtypes go first, so that every array starts at a multiple of its item size.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     contents = (pieces(arrays[name]) for name in tensors)
     with raise_in_all("Saving"):
         try:
             if is_main_process():
                 _refuse_folder(path)
                 write(path, tensors, contents, description)
-        finally:  # The first process gathers each array, which takes all of them.
+        finally:  # The other processes must take part in gathering each array.
             for _ in () if is_single_process() else contents:
                 pass
 
@@ -110,7 +112,7 @@ def _refuse_folder(path: Path) -> None:
         )
 
 
-def _check_leaf(name: str, leaf: Any) -> None:
+def _check_leaf(name: str, leaf: Tree) -> None:
     where = f"`{name or 'tree'}`"
     if is_traced(leaf):
         raise TypeError(f"{where} is traced: call `save` outside `jit` and `vmap`.")
@@ -122,49 +124,49 @@ def _check_leaf(name: str, leaf: Any) -> None:
         dtype_code(name, leaf.dtype)
 
 
-def _hides_arrays(leaf: Any) -> bool:
+def _contains_arrays(leaf: object) -> bool:
     """Whether an array can be reached from `leaf`, other than through code."""
-    waiting, seen = [leaf], set()
-    while waiting:
-        value = waiting.pop()
+    stack, seen = [leaf], set()
+    while stack:
+        value = stack.pop()
         if is_shaped(value) and not isinstance(value, np.generic):
             return True
         is_code = inspect.isroutine(inspect.unwrap(value) if callable(value) else value)
         is_code |= isinstance(value, type | functools.partial) or inspect.ismodule(value)
         if id(value) not in seen and not is_code:
             seen.add(id(value))
-            waiting += gc.get_referents(value)
+            stack += gc.get_referents(value)
     return False
 
 
-def _entry(array: Any) -> dict[str, Any]:
-    """What a file says of an array."""
+def _array_entry(array: Tree) -> dict[str, Json]:
+    """Describes an array for the file's header."""
     entry = {"dtype": array.dtype.name, "shape": list(array.shape)}
     if is_key(array):
         return entry | {"impl": str(jr.key_impl(array))}
     return entry if isinstance(array, jax.Array) else entry | {"numpy": True}
 
 
-def _value(leaf: Any) -> Any:
-    """What a file says of a leaf that is no array."""
+def _value_to_json(leaf: Tree) -> Json:
+    """Encodes a leaf that is not an array for the file's header."""
     if type(leaf) is float and not math.isfinite(leaf):
         return {"float": str(leaf)}
-    return leaf if type(leaf) in _STORED else {"object": spell(leaf)}
+    return leaf if type(leaf) in _JSON_TYPES else {"object": spell(leaf)}
 
 
-def _from_value(value: Any) -> Any:
+def _value_from_json(value: Json) -> Json:
     return float(value["float"]) if isinstance(value, dict) and "float" in value else value
 
 
-def _tensor(entry: dict[str, Any]) -> Tensor:
+def _tensor(entry: dict[str, Json]) -> Tensor:
     if "impl" not in entry:
         return Tensor(tuple(entry["shape"]), jnp.dtype(entry["dtype"]))
     data = jax.eval_shape(lambda: jr.key_data(jr.key(0, impl=entry["impl"])))
     return Tensor((*entry["shape"], *data.shape), data.dtype)
 
 
-def pieces(array: Any) -> list[np.ndarray]:
-    """The rows of `array` in order. On a CPU these are views of its shards."""
+def pieces(array: Tree) -> list[np.ndarray]:
+    """Returns `array` as consecutive blocks of rows. On a CPU these are views of its shards."""
     if isinstance(array, jax.Array) and not is_key(array) and not is_global(array) and array.ndim:
         shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
         if all(shard.shape[1:] == array.shape[1:] for shard in shards.values()):
@@ -181,17 +183,17 @@ def opened(path: Path) -> Iterator["SavedTree"]:
 
 @final
 class SavedTree:
-    """An open file, as the tree and the notes that it holds."""
+    """Reads the tree and the notes in an open file."""
 
     def __init__(self, reader: Reader):
         self._reader, self.path = reader, reader.path
         try:
             self._static, self._arrays = reader.tree["static"], reader.tree["arrays"]
-            self.values = {name: _from_value(x) for name, x in reader.tree["values"].items()}
+            self.values = {name: _value_from_json(x) for name, x in reader.tree["values"].items()}
             texts = [*self._static.values(), *map(_kind, self.values.values())]
             if not all(isinstance(text, str) for text in texts):
                 raise TypeError("A description is not text.")
-            for name, entry in self._arrays.items():  # Before any size that it claims is allocated.
+            for name, entry in self._arrays.items():  # Validate sizes before allocating them.
                 reader.offset(name, _tensor(entry))
         except DamagedFileError:
             raise
@@ -201,11 +203,11 @@ class SavedTree:
     def array(self, name: str) -> np.ndarray:
         return self._stored(name).to_numpy()
 
-    def holds(self, tree: Tree) -> bool:
+    def has_same_arrays(self, tree: Tree) -> bool:
         """Whether the arrays of `tree`, which has passed `check_like`, are those in the file."""
         arrays = {name: x for name, x in outline(tree).leaves.items() if name in self._arrays}
         same = [self._reader.matches(name, pieces(x)) for name, x in arrays.items()]
-        return all(same)  # Only now, since gathering an array takes all processes.
+        return all(same)  # Not short-circuited, since every process must gather every array.
 
     def _predates(self, like: Outline, name: str) -> bool:
         return self._reader.version < like.since.get(name, 1) and name not in self._arrays
@@ -216,14 +218,15 @@ class SavedTree:
 
     def check_data(self) -> None:
         for name in self._arrays:
-            self._stored(name).check()
+            for _ in self._stored(name).chunks():  # Reading verifies the checksums.
+                pass
 
     def check_like(self, like: Outline, index: tuple[int, ...] = (), name: str = "`like`") -> None:
         if not (difference := next(self._differences(like, len(index)), None)):
             return
         leaf, saved, given = difference
         remedy = "Build it with the arguments that the saved one was built with."
-        if self._has_more_axes(leaf, like.leaves.get(leaf), len(index)) and name == "`like`":
+        if name == "`like`" and self._has_more_axes(leaf, like.leaves.get(leaf), len(index)):
             remedy += " To take one member of a population, pass `member=`."
         if ("float64" in saved) != ("float64" in given):
             remedy += " `jax_enable_x64` must be as it was, too."
@@ -232,12 +235,12 @@ class SavedTree:
             f"file{', for one member' * bool(index)}, but {given} in {name}. {remedy}"
         )
 
-    def _has_more_axes(self, name: str, leaf: Any, axes: int) -> bool:
+    def _has_more_axes(self, name: str, leaf: Tree, axes: int) -> bool:
         saved = self._arrays.get(name)
         return saved is not None and is_shaped(leaf) and len(saved["shape"]) - axes > leaf.ndim
 
     def _differences(self, like: Outline, axes: int) -> Iterator[tuple[str, str, str]]:
-        """Static fields count only where both have them, so that a class can gain or lose one."""
+        """Yields mismatches. A static field counts only if both have it, so classes can change."""
         for name, given in like.static.items():
             if self._static.get(name, given) != given:
                 yield name, self._static[name], given
@@ -251,16 +254,16 @@ class SavedTree:
                 in_file, in_like = self._static | saved, like.static | given
                 yield name, in_file.get(name, "missing"), in_like.get(name, "missing")
 
-    def load(self, like: T, member: Any = None) -> T:
+    def load(self, like: T, member: Member = None) -> T:
         found, index = outline(like), self._as_index(member)
         self.check_like(found, index)
         leaves = [
-            _zeros_as(leaf) if self._predates(found, name) else self._leaf(name, leaf, index)
+            _zeros_like(leaf) if self._predates(found, name) else self._leaf(name, leaf, index)
             for name, leaf in found.leaves.items()
         ]
         return jax.tree.structure(like).unflatten(leaves)
 
-    def _as_index(self, member: Any) -> tuple[int, ...]:
+    def _as_index(self, member: Member) -> tuple[int, ...]:
         if member is None:
             return ()
         index = tuple(map(operator.index, member if isinstance(member, tuple) else (member,)))
@@ -275,7 +278,7 @@ class SavedTree:
             raise IndexError(f"There is no member {member} in a population of shape {shape}.")
         return tuple(i % size for i, size in zip(index, shape))
 
-    def _leaf(self, name: str, like: Any, index: tuple[int, ...]) -> Any:
+    def _leaf(self, name: str, like: Tree, index: tuple[int, ...]) -> Tree:
         if name in self.values:
             return like if isinstance(self.values[name], dict) else self.values[name]
         entry, stored = self._arrays[name], self._stored(name)
@@ -283,31 +286,31 @@ class SavedTree:
             stored = stored.row(i)
         if "impl" in entry:
             keys = jr.wrap_key_data(stored.to_device(), impl=entry["impl"])
-            return spread_as(like, lambda rows, _: keys[rows]) if is_spread(like) else keys
+            return shard_like(like, lambda rows, _: keys[rows]) if is_sharded(like) else keys
         would_round = jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype
         if would_round or (entry.get("numpy") and not isinstance(like, jax.Array)):
             return stored.to_numpy()
-        if is_spread(like):
-            return spread_as(like, lambda rows, device: stored.rows(rows).to_device(device))
+        if is_sharded(like):
+            return shard_like(like, lambda rows, device: stored.rows(rows).to_device(device))
         return stored.to_device()
 
-    def _stored(self, name: str) -> Stored:
+    def _stored(self, name: str) -> StoredArray:
         tensor = _tensor(self._arrays[name])
-        return Stored(self._reader, name, tensor, 0, tensor.shape)
+        return StoredArray(self._reader, name, tensor, 0, tensor.shape)
 
 
-def _zeros_as(like: Any) -> Any:
+def _zeros_like(like: Tree) -> Array:
     zeros = np.zeros(like.shape, like.dtype)
-    if is_spread(like):
-        return spread_as(like, lambda rows, device: jnp.copy(jax.device_put(zeros[rows], device)))
+    if is_sharded(like):
+        return shard_like(like, lambda rows, device: jnp.copy(jax.device_put(zeros[rows], device)))
     return jnp.array(zeros)
 
 
-def _kind(value: Any) -> str:
+def _kind(value: Json) -> str:
     return value["object"] if isinstance(value, dict) else f"a Python {type(value).__name__}"
 
 
-def _leaf_kind(leaf: Any) -> str:
+def _leaf_kind(leaf: Tree) -> str:
     if is_shaped(leaf):
         return f"{leaf.dtype.name}{list(leaf.shape)}"
-    return _kind(_from_value(_value(leaf)))
+    return _kind(_value_from_json(_value_to_json(leaf)))

@@ -1,9 +1,9 @@
-"""Bringing an array, or some rows of it, from a file to where it is needed."""
+"""Loading an array, or some of its rows, from a file to the host or to devices."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, final
+from typing import final
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from ..core._arguments import INT32_MAX
 from ..core._tracing import is_traced
+from ..core._types import Tree
 from ._tensors import Reader, Tensor
 
 _PIECE = 2**24  # The bytes of a large array that are on the host at once.
@@ -19,8 +20,8 @@ _PIECE = 2**24  # The bytes of a large array that are on the host at once.
 
 @final
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """The items of a stored tensor from `start` on, as an array of some `shape`."""
+class StoredArray:
+    """A lazy view of a stored tensor: the items from `start` on, in the given `shape`."""
 
     reader: Reader
     name: str
@@ -28,41 +29,37 @@ class Stored:
     start: int
     shape: tuple[int, ...]
 
-    def rows(self, rows: slice) -> "Stored":
+    def rows(self, rows: slice) -> "StoredArray":
         (first, last, _), rest = rows.indices(self.shape[0]), self.shape[1:]
         start = self.start + first * math.prod(rest)
         return dataclasses.replace(self, start=start, shape=(last - first, *rest))
 
-    def row(self, i: int) -> "Stored":
+    def row(self, i: int) -> "StoredArray":
         return dataclasses.replace(self.rows(slice(i, i + 1)), shape=self.shape[1:])
 
     def _read(self, offset: int, count: int) -> np.ndarray:
         first = self.start + offset
         return self.reader.read(self.name, self.tensor, first, first + count)
 
-    def _pieces(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each with its offset. The last reaches back, so that all have one size."""
+    def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields `(offset, chunk)`. The last overlaps the one before, so all have one size."""
         size = math.prod(self.shape)
         count = min(_PIECE // self.tensor.dtype.itemsize, size)
         for offset in range(0, size, count) if size else [0]:
             offset = min(offset, size - count)
             yield offset, self._read(offset, count)
 
-    def check(self) -> None:
-        for _ in self._pieces():
-            pass
-
     def to_numpy(self) -> np.ndarray:
         return self._read(0, math.prod(self.shape)).reshape(self.shape)
 
-    def to_device(self, device: Any = None) -> Array:
-        """An array that owns its memory. One that borrowed NumPy's could not be donated."""
+    def to_device(self, device: object = None) -> Array:
+        """Loads into memory that JAX owns: an array that aliases NumPy's cannot be donated."""
         size = math.prod(self.shape)
         if size * self.tensor.dtype.itemsize <= _PIECE or size > INT32_MAX:
             borrowed = jax.device_put(self.to_numpy(), device)
             return jax.device_put(borrowed, device, may_alias=False).block_until_ready()
         array = jnp.empty(self.shape, self.tensor.dtype, device=device)
-        for offset, piece in self._pieces():
+        for offset, piece in self.chunks():
             array = _insert(array.block_until_ready(), piece, np.int32(offset))
         return array.block_until_ready()
 
@@ -72,13 +69,13 @@ def _insert(array: Array, piece: Array, offset: Array) -> Array:
     return jax.lax.dynamic_update_slice(array.reshape(-1), piece, (offset,)).reshape(array.shape)
 
 
-def is_spread(like: Any) -> bool:
+def is_sharded(like: Tree) -> bool:
     sharding = None if is_traced(like) else getattr(like, "sharding", None)
     return sharding is not None and sharding.num_devices > 1 and like.ndim > 0
 
 
-def spread_as(like: Any, read: Callable[[slice, Any], Array]) -> Array:
-    """An array laid out as `like`. Each process calls `read(rows, device)` for its own devices."""
+def shard_like(like: Tree, read: Callable[[slice, object], Array]) -> Array:
+    """Builds an array sharded as `like`. Each process calls `read(rows, device)` for its shards."""
     shards = []
     for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
         rows = jax.device_put(read(index[0], device), device)

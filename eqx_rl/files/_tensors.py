@@ -1,11 +1,11 @@
 """Safetensors files with checksums, streamed so that no array has to exist twice.
 
-The library checks a file's layout. It would copy what it reads, and wants all that it writes in
-memory at once, so the bytes are moved here.
+The safetensors library only validates a file's layout. It copies what it reads, and needs all that
+it writes in memory at once, so this module reads and writes the bytes itself.
 """
 
 import contextlib
-import dataclasses
+import functools
 import io
 import json
 import math
@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, final
+from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 import safetensors
@@ -25,15 +25,16 @@ UNFINISHED = ".unfinished"
 _BLOCK = 2**20  # The bytes under one checksum, which is 8 hexadecimal digits.
 _ALIGNMENT = 64  # A CPU device can read memory in place if it is aligned to this.
 _MAX_HEADER = 100_000_000  # The limit of safetensors.
+_to_json = functools.partial(json.dumps, separators=(",", ":"))
+
+Json: TypeAlias = Any  # Parsed JSON, whose structure is checked as it is read.
 
 
 class DamagedFileError(ValueError):
     """The bytes of a file are not those that `save` wrote."""
 
 
-@final
-@dataclasses.dataclass(frozen=True)
-class Tensor:
+class Tensor(NamedTuple):
     """The shape and dtype of an array as it is stored."""
 
     shape: tuple[int, ...]
@@ -42,11 +43,6 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-def storage_order(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Widest dtypes first, so that every array starts at a multiple of its item size."""
-    return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
 def dtype_code(name: str, dtype: np.dtype) -> str:
@@ -59,19 +55,19 @@ def dtype_code(name: str, dtype: np.dtype) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[io.BufferedIOBase]:
-    """A file that takes the place of `path` once it is whole and on disk, or else never."""
+def _atomic_file(path: Path) -> Iterator[io.BufferedIOBase]:
+    """Opens a temporary file, which replaces `path` only once it is complete and on disk."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}{UNFINISHED}")
+    temporary = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}{UNFINISHED}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # Windows and some file systems cannot sync a folder.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -80,23 +76,28 @@ def replacing(path: Path) -> Iterator[io.BufferedIOBase]:
             os.close(folder)
 
 
+def write_atomically(path: Path, content: bytes) -> None:
+    with _atomic_file(path) as file:
+        file.write(content)
+
+
 def write(
-    path: Path, tensors: dict[str, Tensor], contents: Iterable[list[np.ndarray]], tree: Any
+    path: Path, tensors: dict[str, Tensor], contents: Iterable[list[np.ndarray]], tree: Json
 ) -> None:
     """Writes `tensors`, whose `contents` come one by one as consecutive pieces.
 
     `tree` is the description that goes with them, as anything that JSON can hold.
     """
-    sums = {name: "0" * 8 * -(-tensor.nbytes // _BLOCK) for name, tensor in tensors.items()}
-    with replacing(path) as file, ThreadPoolExecutor(1) as helper:
-        file.write(_header(tensors, tree, sums))
+    checksums = {name: "0" * 8 * -(-tensor.nbytes // _BLOCK) for name, tensor in tensors.items()}
+    with _atomic_file(path) as file, ThreadPoolExecutor(1) as pool:
+        file.write(_header(tensors, tree, checksums))
         for name, pieces in zip(tensors, contents, strict=True):
             views = [_bytes_of(piece) for piece in pieces]
-            summing = helper.submit(_checksums, views)
+            pending = pool.submit(_checksums, views)
             file.writelines(views)
-            sums[name] = summing.result()
+            checksums[name] = pending.result()
         file.seek(0)
-        file.write(_header(tensors, tree, sums))
+        file.write(_header(tensors, tree, checksums))
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
@@ -105,36 +106,33 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 
 
 def _checksums(views: list[memoryview]) -> str:
-    """The CRC-32 of each block of the views joined."""
-    sums, room = [], 0
+    """Returns the CRC-32 of each block of the concatenated views."""
+    checksums, room = [], 0
     for view in views:
         while len(view):
             if not room:
-                sums.append(0)
+                checksums.append(0)
                 room = _BLOCK
             part, view = view[:room], view[room:]
-            sums[-1], room = zlib.crc32(part, sums[-1]), room - len(part)
-    return "".join(f"{crc:08x}" for crc in sums)
+            checksums[-1], room = zlib.crc32(part, checksums[-1]), room - len(part)
+    return "".join(f"{crc:08x}" for crc in checksums)
 
 
 def _text_checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode()):08x}"
 
 
-def _compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
-
-
-def _header(tensors: dict[str, Tensor], tree: Any, sums: dict[str, str]) -> bytes:
-    text = _compact(tree)
+def _header(tensors: dict[str, Tensor], tree: Json, checksums: dict[str, str]) -> bytes:
+    text = _to_json(tree)
     metadata = {"format": FORMAT, "version": str(VERSION), "tree": text}
-    metadata |= {"tree_crc32": _text_checksum(text), "crc32": _compact(sums)}
-    header, start = {"__metadata__": metadata}, 0
+    metadata |= {"tree_crc32": _text_checksum(text), "crc32": _to_json(checksums)}
+    header: Json = {"__metadata__": metadata}
+    start = 0
     for name, tensor in tensors.items():
         span, start = [start, start + tensor.nbytes], start + tensor.nbytes
         code = dtype_code(name, tensor.dtype)
-        header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": span}  # pyright: ignore
-    encoded = _compact(header).encode()
+        header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": span}
+    encoded = _to_json(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     return len(encoded).to_bytes(8, "little") + encoded
 
@@ -145,7 +143,7 @@ class Reader:
 
     Attributes:
         tree: The description that was written with the tensors.
-        version: That of the file's format.
+        version: The version of the file's format.
     """
 
     def __init__(self, path: Path, file: io.BufferedIOBase):
@@ -161,7 +159,8 @@ class Reader:
                 pass
             if _text_checksum(metadata["tree"]) != metadata["tree_crc32"]:
                 raise self.corrupted("its header fails its checksum")
-            self.tree, self._sums = self._parse(metadata["tree"]), self._parse(metadata["crc32"])
+            self.tree = self._parse(metadata["tree"])
+            self._crcs = self._parse(metadata["crc32"])
         except (AttributeError, LookupError, TypeError) as error:
             raise self.corrupted("its header is malformed") from error
         except safetensors.SafetensorError as error:
@@ -173,7 +172,7 @@ class Reader:
     def corrupted(self, cause: str) -> DamagedFileError:
         return self._damaged(f"is corrupted: {cause}")
 
-    def _read_header(self, size: int) -> dict[str, Any]:
+    def _read_header(self, size: int) -> dict[str, Json]:
         length, opening = int.from_bytes(self._file.read(8), "little"), self._file.read(1)
         if length > _MAX_HEADER or opening not in (b"", b"{"):
             raise DamagedFileError(
@@ -185,7 +184,7 @@ class Reader:
         self._file.seek(8)
         return self._parse(self._file.read(length))
 
-    def _parse(self, text: str | bytes) -> dict[str, Any]:
+    def _parse(self, text: str | bytes) -> dict[str, Json]:
         try:
             parsed = json.loads(text)
         except ValueError as error:
@@ -196,7 +195,7 @@ class Reader:
             raise self.corrupted("its header is malformed")
         return parsed
 
-    def _read_version(self, metadata: Any) -> int:
+    def _read_version(self, metadata: Json) -> int:
         if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
             raise DamagedFileError(
                 f"{self.path} is a safetensors file that `rl.save` did not write. Read its arrays "
@@ -221,41 +220,38 @@ class Reader:
             )
 
     def read(self, name: str, tensor: Tensor, start: int, stop: int) -> np.ndarray:
-        """The items from `start` to `stop` of a flattened tensor."""
+        """Reads and verifies the items from `start` to `stop` of a flattened tensor."""
         offset = self.offset(name, tensor)
         low, high = start * tensor.dtype.itemsize, stop * tensor.dtype.itemsize
         first = low // _BLOCK * _BLOCK
-        data = _aligned(min(-(-high // _BLOCK) * _BLOCK, tensor.nbytes) - first)
+        nbytes = min(-(-high // _BLOCK) * _BLOCK, tensor.nbytes) - first
+        memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        data = memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes]
         blocks = [data[i : i + _BLOCK].data for i in range(0, len(data), _BLOCK)]
         self._file.seek(offset + first)
         if len(blocks) > 1:
-            with ThreadPoolExecutor(1) as helper:
-                summing = [helper.submit(_checksums, [self._fill(name, x)]) for x in blocks]
-            sums = "".join(future.result() for future in summing)
+            with ThreadPoolExecutor(1) as pool:
+                pending = [pool.submit(_checksums, [self._read_into(name, x)]) for x in blocks]
+            checksums = "".join(future.result() for future in pending)
         else:
-            sums = _checksums([self._fill(name, block) for block in blocks])
-        if not self._sums[name].startswith(sums, 8 * first // _BLOCK):
+            checksums = _checksums([self._read_into(name, block) for block in blocks])
+        if not self._crcs[name].startswith(checksums, 8 * first // _BLOCK):
             raise self.corrupted(f"`{name}` fails its checksum")
         return data[low - first : high - first].view(tensor.dtype)
 
     def offset(self, name: str, tensor: Tensor) -> int:
-        """Where a tensor starts, checked to have the shape and dtype that are claimed for it."""
+        """Returns a tensor's offset in the file, after checking its shape and dtype."""
         entry = self._entries.get(name, {})
-        stored = entry.get("dtype"), entry.get("shape"), type(self._sums.get(name))
+        stored = entry.get("dtype"), entry.get("shape"), type(self._crcs.get(name))
         if stored != (dtype_code(name, tensor.dtype), list(tensor.shape), str):
             raise self.corrupted(f"its header contradicts itself on `{name}`")
         return self._data_start + entry["data_offsets"][0]
 
     def matches(self, name: str, pieces: list[np.ndarray]) -> bool:
         """Whether a tensor has the checksums of these consecutive pieces."""
-        return self._sums.get(name) == _checksums([_bytes_of(piece) for piece in pieces])
+        return self._crcs.get(name) == _checksums([_bytes_of(piece) for piece in pieces])
 
-    def _fill(self, name: str, block: memoryview) -> memoryview:
+    def _read_into(self, name: str, block: memoryview) -> memoryview:
         if self._file.readinto(block) != len(block):
             raise self._damaged(f"is cut short within `{name}`")
         return block
-
-
-def _aligned(nbytes: int) -> np.ndarray:
-    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes]

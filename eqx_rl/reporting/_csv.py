@@ -1,20 +1,21 @@
 """A callback of `train` that writes its history to a CSV file as it grows."""
 
 import csv
+import functools
 import io
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
 from ..core._processes import is_main_process
 from ..files._save import PathLike, as_path
-from ..files._tensors import replacing
+from ..files._tensors import write_atomically
 from ..training._callbacks import AbstractLogger
 from ..training._history import History, table
-from ._log import ANY_FINGERPRINT, AbstractLog, Records, Row, set_aside
+from ._log import ANY_FINGERPRINT, AbstractLog, Records, Row, back_up
 
 _NEWLINE = "\r\n"
 _NUMBER = int, float, np.number, np.bool_
@@ -31,20 +32,26 @@ _NOT_TEXT = re.compile(
 class CSVLogger(AbstractLogger):
     """Writes the table of `History.to_pandas` to a file, record by record.
 
-    A resumed or continued run leaves each row once. No row is lost: a log of another run, or one
-    that was edited, is first copied to a name such as `log.earlier-1.csv`, with a warning. Of
-    several processes, only the first writes.
+    A resumed or continued run writes each row once. No row is lost: a log of another run, or one
+    that was edited, is first copied to a name such as `log.earlier-1.csv`, with a warning. Under
+    `jax.distributed`, only the first process writes.
 
     Args:
         path: The file, in UTF-8. Missing folders are made.
         labels: Further columns by name: each one value, or one for each member. Text that a
             spreadsheet would read as a formula, a number or a date gets a leading apostrophe.
+
+    Example:
+        ```python
+        logger = rl.CSVLogger("logs/cartpole.csv", labels={"agent": "DQN"})
+        callbacks = [logger]  # For `rl.train`.
+        ```
     """
 
-    def __init__(self, path: PathLike, *, labels: Mapping[str, Any] | None = None):
+    def __init__(self, path: PathLike, *, labels: Mapping[str, object] | None = None):
         self._log, self._labels = _CSVLog(as_path(path)), dict(labels or {})
 
-    def __call__(self, run: Any, history: History) -> None:
+    def __call__(self, run: object, history: History) -> None:
         columns = table(history, self._labels)
         if not is_main_process() or not history.steps.size:
             return
@@ -59,7 +66,7 @@ class CSVLogger(AbstractLogger):
 
 @final
 class _CSVLog(AbstractLog):
-    """It compares the file's lines with its own, and never parses them."""
+    """A CSV log. Its lines are compared as text, and never parsed."""
 
     def __init__(self, path: Path):
         AbstractLog.__init__(self, path.with_name(f".{path.name}.ledger"))
@@ -79,12 +86,12 @@ class _CSVLog(AbstractLog):
                 "move it away, or name another file."
             )
 
-    def _stamp(self) -> Any:
+    def _file_signature(self) -> object:
         stat = self._path.stat() if self._path.exists() else None
         return (stat.st_ino, stat.st_size, stat.st_mtime_ns) if stat and stat.st_size else None
 
-    def _adopt(self, records: Records) -> list[Row]:
-        """Such a log is continued if it has, for just these members, the steps where they begin."""
+    def _recover_rows(self, records: Records) -> list[Row]:
+        """Recovers a log that has exactly these members, each with a row at its starting step."""
         self._refuse_other_file()
         header, *lines = self._content().decode(errors="surrogateescape").splitlines() or [""]
         if records.starts is None or header + _NEWLINE != records.header:
@@ -92,14 +99,14 @@ class _CSVLog(AbstractLog):
         # A member's rows all start alike, up to the column `steps`.
         starts, firsts = [x[0] for x in records.starts], records.steps[:, 0].tolist()
         texts = [records.text(i, i, 0) for i in range(len(starts))]
-        leads = [text[: text.index(f",{first},") + 1] for text, first in zip(texts, firsts)]
-        wanted = tuple(f"{lead}{start}," for lead, start in zip(leads, starts))
+        prefixes = [text[: text.index(f",{first},") + 1] for text, first in zip(texts, firsts)]
+        wanted = tuple(f"{lead}{start}," for lead, start in zip(prefixes, starts))
         places = [i for i, line in enumerate(lines) if line.startswith(wanted)]
         if len(places) != len(starts) or any(x.startswith(f"{len(starts)},") for x in lines):
             return []
         earlier = "".join(line + _NEWLINE for line in lines[: places[-1] + 1])
-        marks = [Row(i, start, "", ANY_FINGERPRINT) for i, start in enumerate(starts)]
-        return [Row(None, 0, records.header), Row(None, 0, earlier), *marks]
+        markers = [Row(i, start, "", ANY_FINGERPRINT) for i, start in enumerate(starts)]
+        return [Row(None, 0, records.header), Row(None, 0, earlier), *markers]
 
     def _append(self, rows: list[Row]) -> None:
         with self._path.open("ab") as file:
@@ -109,33 +116,28 @@ class _CSVLog(AbstractLog):
         old, new = self._content(), _bytes_of(rows)
         if old == new:
             return
-        needless = (new + _bytes_of(row for row in dropped if row.partial)).splitlines()
-        lost = set(old.splitlines()) - {b"", *needless}
+        known = (new + _bytes_of(row for row in dropped if row.partial)).splitlines()
+        lost = set(old.splitlines()) - {b"", *known}
         # A process that was killed may have left part of a line.
         if len(lost) == 1 and old.endswith(part := next(iter(lost))):
-            lost = set() if any(line.startswith(part) for line in needless) else lost
+            lost = set() if any(line.startswith(part) for line in known) else lost
         if lost:
-            stem, suffix = self._path.stem, self._path.suffix
-            set_aside(self._path, lambda tag: f"{stem}.{tag}{suffix}", lambda to: _write(to, old))
-        _write(self._path, new)
-
-
-def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
-        file.write(content)
+            save = functools.partial(write_atomically, content=old)
+            back_up(self._path, lambda tag: f"{self._path.stem}.{tag}{self._path.suffix}", save)
+        write_atomically(self._path, new)
 
 
 def _bytes_of(rows: Iterable[Row]) -> bytes:
     return "".join(row.text for row in rows).encode(errors="surrogateescape")
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, _NUMBER):
         return "" if value != value else str(value)
     return _as_text(value)
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     text = "" if value is None else str(value)
     return "'" + text if _NOT_TEXT.fullmatch(text) else text
 

@@ -1,7 +1,7 @@
-"""What all loggers do alike: deciding how a history relates to what has been logged before.
+"""The logic that loggers share: merging a history with the rows that are already in a log.
 
-Beside each log lies a hidden ledger, with every row as it was written and the fingerprint of the
-run that it came from. Only the ledger is read back, so people may edit the log, or save it again.
+Each log has a hidden ledger file, with every row as it was written and the fingerprint of the run
+that it came from. Only the ledger is read back, so users may edit or re-save the log.
 """
 
 import abc
@@ -13,24 +13,25 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import numpy as np
 
-from ..files._tensors import replacing
+from ..files._tensors import write_atomically
 from ..training._history import History, span_of
 
 ANY_FINGERPRINT = -1
+RowText = Callable[[int, int, int], str]
 
 
 class Row(NamedTuple):
-    """A line of a ledger. Ledgers last, so new fields go at the end, with a default.
+    """A line of a ledger. Old ledgers must stay readable, so add fields last, with a default.
 
     Attributes:
-        curve: The number under which the log has this member; `None` for a header.
+        curve: The member's number in the log; `None` for a header.
         steps: The steps at the record.
-        text: What the log holds for it.
-        fingerprint: The member's there, or 0 if it is unknown.
+        text: The row as it appears in the log.
+        fingerprint: The member's fingerprint at the record, or 0 if it is unknown.
         partial: Whether a stop cut the record short.
         time: When it was logged.
     """
@@ -46,7 +47,7 @@ class Row(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True)
 class Records:
-    """Some members of a history, numbered from 0, as one log is to hold them.
+    """The records of some members of a history, numbered from 0, to be written to one log.
 
     Attributes:
         header: What the log starts with. Histories with different headers never share a log.
@@ -59,32 +60,27 @@ class Records:
     """
 
     header: str
-    text: Callable[[int, int, int], str]
+    text: RowText
     steps: np.ndarray
     starts: list[tuple[int, int]] | None
     ends: list[int]
     partial: bool
 
     @staticmethod
-    def of(
-        history: History, members: slice, header: str, text: Callable[[int, int, int], str]
-    ) -> "Records":
+    def of(history: History, members: slice, header: str, text: RowText) -> "Records":
         steps, span = history.steps.reshape(-1, history.steps.shape[-1])[members], span_of(history)
         if span is None:
             return Records(header, text, steps, None, [0] * len(steps), history.interrupted)
-        first, start, end = (
-            x.ravel()[members].tolist()
-            for x in (span.start_steps, span.start_fingerprint, span.end_fingerprint)
-        )
+        columns = span.start_steps, span.start_fingerprint, span.end_fingerprint
+        first, start, end = (x.ravel()[members].tolist() for x in columns)
         return Records(header, text, steps, list(zip(first, start)), end, span.partial)
 
     def rows(self, record: int, curves: list[int]) -> list[Row]:
         is_last, now = record == self.steps.shape[1] - 1, time.time()
         steps, ends = self.steps[:, record].tolist(), self.ends if is_last else [0] * len(curves)
+        partial = is_last and self.partial
         return [
-            Row(
-                curve, steps[i], self.text(i, curve, record), ends[i], is_last and self.partial, now
-            )
+            Row(curve, steps[i], self.text(i, curve, record), ends[i], partial, now)
             for i, curve in enumerate(curves)
         ]
 
@@ -93,55 +89,55 @@ class AbstractLog(abc.ABC):
     """A file or folder that holds one run, or one population, with each record once."""
 
     def __init__(self, ledger: Path):
-        self._ledger, self._known_stamp = ledger, None
+        self._ledger, self._last_signature = ledger, None
         self._rows: list[Row] = []
         self._curves: list[int] = []
-        # By curve, the rows in the log that the history has yet to reach.
-        self._ahead: dict[int | None, collections.deque[Row]] = {}
+        # For each curve, the logged rows that the history has not reached yet.
+        self._unmatched: dict[int | None, collections.deque[Row]] = {}
         self._seen, self._last_seen = 0, []
 
     @abc.abstractmethod
-    def _stamp(self) -> Any:
-        """Something that changes whenever the log does; `None` if there is no log."""
+    def _file_signature(self) -> object:
+        """Returns a value that changes whenever the log does; `None` if there is no log."""
 
-    @abc.abstractmethod
-    def _adopt(self, records: Records) -> list[Row]:
-        """The rows of a log without a ledger, as far as `records` go on from them."""
+    def _recover_rows(self, records: Records) -> list[Row]:
+        """Recovers the rows that `records` continue from a log that has lost its ledger."""
+        return []
 
     @abc.abstractmethod
     def _append(self, rows: list[Row]) -> None:
-        """Adds rows to a log that is as this object left it."""
+        """Appends rows to a log that has not changed since this object last wrote it."""
 
     @abc.abstractmethod
     def _rewrite(self, rows: list[Row], dropped: list[Row]) -> None:
-        """Makes the log hold `rows`. Whatever else it held is set aside, but for partial rows."""
+        """Replaces the log with `rows`. Any other content but partial rows is backed up first."""
 
     def write(self, records: Records) -> None:
-        stamp = self._stamp()
-        is_stale, dropped = stamp is None or stamp != self._known_stamp, []
-        self._known_stamp = None  # Until all is written.
+        signature = self._file_signature()
+        is_stale, dropped = signature is None or signature != self._last_signature, []
+        self._last_signature = None  # Stays `None` if the write fails.
         if is_stale:
-            self._rows = [] if stamp is None else self._read_ledger() or self._adopt(records)
-        if is_stale or not self._has_grown(records):
+            exists = signature is not None
+            self._rows = (self._read_ledger() or self._recover_rows(records)) if exists else []
+        if is_stale or not self._extends_last_history(records):
             dropped = self._align(records)
         added = []
         for record in range(self._seen, records.steps.shape[1]):
             rows = records.rows(record, self._curves)
             if not all(map(self._is_consistent, rows)):
-                dropped += self._drop_rows_ahead()
-            new = [row for row in rows if not self._reach(row)]
+                dropped += self._drop_unmatched()
+            new = [row for row in rows if not self._pop_if_logged(row)]
             self._rows += new
             added += new
             self._seen, self._last_seen = record + 1, [row.text for row in rows]
         if is_stale or dropped:
             self._rewrite(self._rows, dropped)
-            with replacing(self._ledger) as file:
-                file.write(_encode(self._rows))
+            write_atomically(self._ledger, _encode(self._rows))
         elif added:
             with self._ledger.open("ab") as file:
                 file.write(_encode(added))
             self._append(added)
-        self._known_stamp = self._stamp()
+        self._last_signature = self._file_signature()
 
     def _read_ledger(self) -> list[Row]:
         try:  # A process that was killed may have left part of a line at the end.
@@ -149,7 +145,7 @@ class AbstractLog(abc.ABC):
         except (FileNotFoundError, TypeError, ValueError):
             return []
 
-    def _has_grown(self, records: Records) -> bool:
+    def _extends_last_history(self, records: Records) -> bool:
         """Whether this is the history of the last call, with further records."""
         members, count = records.steps.shape
         if members != len(self._curves) or not 0 < self._seen < count or self._rows[-1].partial:
@@ -157,7 +153,7 @@ class AbstractLog(abc.ABC):
         return [row.text for row in records.rows(self._seen - 1, self._curves)] == self._last_seen
 
     def _align(self, records: Records) -> list[Row]:
-        """Finds each member's curve and place. Drops, and gives, the rows of another run."""
+        """Finds each member's curve and position. Removes and returns another run's rows."""
         members, dropped = len(records.steps), []
         curves = {row.curve for row in self._rows} - {None}
         starts = records.starts or self._guess_starts(records)
@@ -166,18 +162,18 @@ class AbstractLog(abc.ABC):
         if not has_header or (continued is None and curves != set(range(members))):
             dropped, self._rows, continued = self._rows, [Row(None, 0, records.header)], None
         begins: dict[int | None, int]
-        if continued is None:  # From the top, where it may be the same run again.
+        if continued is None:  # Match from the first row, since this may be a rerun.
             self._curves, begins = list(range(members)), dict.fromkeys([None, *range(members)], -1)
         else:
             self._curves, begins = continued, {c: x[0] for c, x in zip(continued, starts)}
-        self._seen, self._ahead = 0, {curve: collections.deque() for curve in begins}
+        self._seen, self._unmatched = 0, {curve: collections.deque() for curve in begins}
         for row in self._rows[1:]:
             if row.steps > begins.get(row.curve, np.inf):
-                self._ahead[row.curve].append(row)
+                self._unmatched[row.curve].append(row)
         return dropped
 
     def _guess_starts(self, records: Records) -> list[tuple[int, int]]:
-        """A history made by hand goes on from the log if it begins after the log's end."""
+        """Treats a hand-built history as a continuation if it begins after the log's end."""
         ends = {row.curve: row.steps for row in self._rows}
         firsts = enumerate(records.steps[:, 0].tolist())
         return [(ends[i] if ends.get(i, first) < first else 0, 0) for i, first in firsts]
@@ -188,7 +184,7 @@ class AbstractLog(abc.ABC):
         for row in self._rows:
             if row.steps in wanted and row.curve is not None:
                 logged[row.curve, row.steps] = row.fingerprint
-        owners = {(steps, mark): curve for (curve, steps), mark in logged.items() if mark > 0}
+        owners = {(steps, hash_): curve for (curve, steps), hash_ in logged.items() if hash_ > 0}
 
         def find(member: int, steps: int, fingerprint: int) -> int | None:
             own = logged.get((member, steps))
@@ -202,19 +198,19 @@ class AbstractLog(abc.ABC):
         return found if len(set(found)) == len(starts) else None
 
     def _is_consistent(self, row: Row) -> bool:
-        ahead = self._ahead[row.curve]
-        return not ahead or ahead[0].text == row.text
+        unmatched = self._unmatched[row.curve]
+        return not unmatched or unmatched[0].text == row.text
 
-    def _reach(self, row: Row) -> bool:
-        """Whether the log has this row already."""
-        return bool(self._ahead[row.curve] and self._ahead[row.curve].popleft())
+    def _pop_if_logged(self, row: Row) -> bool:
+        """Returns whether the log already has this row, and if so marks it as matched."""
+        return bool(self._unmatched[row.curve] and self._unmatched[row.curve].popleft())
 
-    def _drop_rows_ahead(self) -> list[Row]:
-        """They are of another run, or of a branch that a resumed run has not taken."""
-        dropped = [row for rows in self._ahead.values() for row in rows]
+    def _drop_unmatched(self) -> list[Row]:
+        """Removes and returns unmatched rows: those of another run or an abandoned branch."""
+        dropped = [row for rows in self._unmatched.values() for row in rows]
         gone = set(map(id, dropped))
         self._rows = [row for row in self._rows if id(row) not in gone]
-        self._ahead = {curve: collections.deque() for curve in self._ahead}
+        self._unmatched = {curve: collections.deque() for curve in self._unmatched}
         return dropped
 
 
@@ -222,11 +218,9 @@ def _encode(rows: Iterable[Row]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
-def set_aside(log: Path, name: Callable[[str], str], move: Callable[[Path], Any]) -> None:
-    """Has `move` put what `log` holds under the first free `name`, and says so."""
+def back_up(log: Path, name: Callable[[str], str], move: Callable[[Path], object]) -> None:
+    """Calls `move` with the first unused backup path for `log`, and warns about it."""
     paths = (log.with_name(name(f"earlier-{i}")) for i in itertools.count(1))
     move(path := next(path for path in paths if not path.exists()))
-    warnings.warn(
-        f"{log} held rows that are not this run's, or was edited. It is kept as {path.name}.",
-        stacklevel=2,
-    )
+    message = f"{log} held rows that are not this run's, or was edited. It is kept as {path.name}."
+    warnings.warn(message, stacklevel=2)

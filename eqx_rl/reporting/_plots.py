@@ -1,7 +1,7 @@
 """Plots of histories. They need the extra `plot`."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.random as jr
 import numpy as np
@@ -9,14 +9,24 @@ import numpy as np
 from ..core._extras import import_extra
 from ..core._structure import describe
 from ..training._history import History, columns_of, short_columns
-from ._statistics import bootstrap_interval, interquartile_mean
+from ._statistics import Summary, bootstrap_interval, interquartile_mean
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import FigureBase
+else:
+    Axes = FigureBase = object
+
+Histories = History | Mapping[Any, History]
+Curve = tuple[str, np.ndarray, np.ndarray]  # A label, steps, and values `[members, records]`.
 _RESAMPLES = 2_000
-_MOST_LINES = 10  # Matplotlib's colours repeat after that.
+_MAX_LINES = 10  # Matplotlib's colours repeat after that.
 
 
-def plot_curves(histories: Any, *, value: str | None = None, axes: Any = None) -> Any:
-    """Learning curves: the members' interquartile mean, in its 95% bootstrap interval.
+def plot_curves(
+    histories: Histories, *, value: str | None = None, axes: Axes | None = None
+) -> FigureBase:
+    """Plots learning curves: the members' interquartile mean and its 95% bootstrap interval.
 
     A curve has a gap where any of its members has no value.
 
@@ -34,8 +44,8 @@ def plot_curves(histories: Any, *, value: str | None = None, axes: Any = None) -
     value = _choose_value(list(named.values()), value)
     curves = [curve for label, x in named.items() for curve in _curves(str(label), x, value)]
     ends = np.array([interquartile_mean(values[:, -1]) for _, _, values in curves])
-    shown = np.argsort(-ends)[: max(_MOST_LINES, len(named))]
-    axes, lines = _axes(axes, "`plot_curves`"), {}
+    shown = np.argsort(-ends)[: max(_MAX_LINES, len(named))]
+    axes, lines = _axes_or_new(axes, "`plot_curves`"), {}
     for i, (label, steps, values) in enumerate(curves):
         middle = interquartile_mean(values, 0)
         if i not in shown:
@@ -44,13 +54,13 @@ def plot_curves(histories: Any, *, value: str | None = None, axes: Any = None) -
         (line,) = axes.plot(steps, middle, marker="o" if len(steps) == 1 else None)
         axes.fill_between(steps, *_interval(values, 0), color=line.get_color(), alpha=0.2, lw=0)
         lines[line] = label
-    return _finish(axes, lines, "environment steps per member", value)
+    return _add_labels(axes, lines, "environment steps per member", value)
 
 
 def plot_sweep(
-    history: History, setting: str, *, value: str | None = None, axes: Any = None
-) -> Any:
-    """The last record of a sweep against one setting, as `plot_curves` summarises its seeds.
+    history: History, setting: str, *, value: str | None = None, axes: Axes | None = None
+) -> FigureBase:
+    """Plots a sweep's final scores against one setting, with seeds summarised as in `plot_curves`.
 
     A grid has a line for each combination of the other settings, and a random draw has points.
     The axis is logarithmic if the setting is positive and spans a factor of 10 or more.
@@ -65,15 +75,15 @@ def plot_sweep(
         The Matplotlib figure.
     """
     value = _choose_value([history], value)
-    if setting not in (settings := _swept(history)):
+    if setting not in (settings := _sweep_settings(history)):
         raise ValueError(
             f"`history` must come from a `sweep` over {setting!r}, but its settings are "
             f"{list(settings)}."
         )
     x, scores = settings.pop(setting), _column(history, value)[..., -1]
     labels = np.array([_label(settings, i) for i in range(len(x))])
-    is_grid = len(set(labels)) < len(x) and len(set(labels)) <= _MOST_LINES
-    axes, lines = _axes(axes, "`plot_sweep`"), {}
+    is_grid = len(set(labels)) < len(x) and len(set(labels)) <= _MAX_LINES
+    axes, lines = _axes_or_new(axes, "`plot_sweep`"), {}
     for label in dict.fromkeys(labels) if is_grid else [""]:
         rows = [i for i in np.argsort(x) if not is_grid or labels[i] == label]
         (line,) = axes.plot(x[rows], interquartile_mean(scores[rows], 1), "o-" if is_grid else "o")
@@ -81,10 +91,10 @@ def plot_sweep(
         lines[line] = str(label)
     if 0 < 10 * x.min() <= x.max():
         axes.set_xscale("log")
-    return _finish(axes, lines, setting, value)
+    return _add_labels(axes, lines, setting, value)
 
 
-def _choose_value(histories: list[Any], value: str | None) -> str:
+def _choose_value(histories: list[History], value: str | None) -> str:
     if not histories or not all(isinstance(history, History) for history in histories):
         given = next((x for x in histories if not isinstance(x, History)), {})
         raise TypeError(f"Expected a `History`, or a dict of them by label, got {describe(given)}.")
@@ -102,38 +112,38 @@ def _column(history: History, name: str) -> np.ndarray:
     return columns[name]
 
 
-def _swept(history: History) -> dict[str, np.ndarray]:
+def _sweep_settings(history: History) -> dict[str, np.ndarray]:
     """A sweep's settings, with one value for each. Other histories have none."""
     is_sweep = history.parent is None and history.steps.ndim == 3
     return {name: x[:, 0, 0] for name, x in history.settings.items()} if is_sweep else {}
 
 
 def _label(settings: dict[str, np.ndarray], i: int) -> str:
-    """Setting `i` by what tells it from the others."""
+    """Labels setting `i` with the values of the hyperparameters that vary."""
     varied = {name: x[i] for name, x in settings.items() if (x != x[0]).any()}
     return ", ".join(f"{name}={value:.4g}" for name, value in varied.items())
 
 
-def _curves(label: str, history: History, value: str) -> Iterator[tuple[str, Any, Any]]:
-    """Each curve's label, its steps, and its members' values `[members, records]`."""
-    steps, values, settings = history.steps, _column(history, value), _swept(history)
+def _curves(label: str, history: History, value: str) -> Iterator[Curve]:
+    """Yields a curve for each setting of a sweep, or one for any other history."""
+    steps, values, settings = history.steps, _column(history, value), _sweep_settings(history)
     shape = len(steps) if settings else 1, -1, steps.shape[-1]
     for i, (own_steps, own) in enumerate(zip(steps.reshape(shape), values.reshape(shape))):
         yield ", ".join(filter(None, [label, _label(settings, i)])), own_steps.mean(0), own
 
 
-def _interval(scores: np.ndarray, axis: int) -> tuple[Any, Any]:
+def _interval(scores: np.ndarray, axis: int) -> tuple[Summary, Summary]:
     return bootstrap_interval(scores, axis, resamples=_RESAMPLES, key=jr.key(0))
 
 
-def _axes(axes: Any, user: str) -> Any:
+def _axes_or_new(axes: Axes | None, user: str) -> Axes:
     if axes is not None:
         return axes
     figure = import_extra("matplotlib.figure", "plot", user).Figure
     return figure(figsize=(7, 4), layout="constrained").subplots()
 
 
-def _finish(axes: Any, lines: dict[Any, str], x: str, y: str) -> Any:
+def _add_labels(axes: Axes, lines: dict[Any, str], x: str, y: str) -> FigureBase:
     for line, label in lines.items():  # Matplotlib reads `$` as maths, and hides `_labels`.
         line.set_label(label.replace("$", r"\$").replace("_", " _", label.startswith("_")) or None)
     if any(lines.values()):

@@ -1,18 +1,20 @@
 """Summaries of a few noisy runs (Agarwal et al., 2021)."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.random as jr
 import numpy as np
+import numpy.typing as npt
+from jaxtyping import ArrayLike
 
 from ..core._arguments import as_count, as_key
 from ..core._types import Count, Key
 
-_AT_ONCE = 2**22  # The most resampled scores in memory.
+_MAX_SCORES_IN_MEMORY = 2**22
+Summary = np.ndarray | np.floating
 
 
-def interquartile_mean(scores: Any, axis: int | None = None) -> Any:
+def interquartile_mean(scores: npt.ArrayLike, axis: int | None = None) -> Summary:
     """The mean of the middle half of the scores, in float64. It is NaN if any score is.
 
     A quarter of the scores, rounded down, is dropped at each end, as in rliable.
@@ -21,7 +23,7 @@ def interquartile_mean(scores: Any, axis: int | None = None) -> Any:
         scores: An array of any shape.
         axis: The axis to summarise; by default, all scores together.
     """
-    ordered = np.sort(_along(_as_scores(scores), axis), axis=-1)
+    ordered = np.sort(_move_axis_last(_as_scores(scores), axis), axis=-1)
     count = ordered.shape[-1]
     with np.errstate(invalid="ignore"):
         mean = ordered[..., count // 4 : count - count // 4].mean(-1)
@@ -30,14 +32,14 @@ def interquartile_mean(scores: Any, axis: int | None = None) -> Any:
 
 
 def bootstrap_interval(
-    scores: Any,
+    scores: npt.ArrayLike,
     axis: int | None = None,
     *,
-    statistic: Callable[..., Any] = interquartile_mean,
+    statistic: Callable[..., ArrayLike] = interquartile_mean,
     confidence: float | int = 0.95,
     resamples: Count = 10_000,
     key: Key,
-) -> tuple[Any, Any]:
+) -> tuple[Summary, Summary]:
     """The percentile bootstrap interval `(low, high)` of `statistic(scores, axis)`.
 
     Runs are resampled, so give one score for each: the mean of its episodes. With fewer than about
@@ -45,7 +47,7 @@ def bootstrap_interval(
 
     Args:
         scores: Without `axis`, `[runs]` or `[runs, tasks]`. The runs of each task are then
-            resampled apart and the statistic is of all together: rliable's stratified bootstrap.
+            resampled separately and then pooled for the statistic: rliable's stratified bootstrap.
         axis: The axis of the runs, for one interval at each place along the other axes.
         statistic: Called as `statistic(scores, axis=-1)`, as `np.mean` and `np.median` can be.
         confidence: The share of the resampled statistics that the interval holds.
@@ -67,9 +69,9 @@ def bootstrap_interval(
             rows = generator.integers(len(scores), size=(count, *scores.shape))
             return np.take_along_axis(scores[None], rows, 1).reshape(count, -1)
         runs = scores.shape[axis]
-        return _along(scores, axis)[..., generator.integers(runs, size=(count, runs))]
+        return _move_axis_last(scores, axis)[..., generator.integers(runs, size=(count, runs))]
 
-    step = max(_AT_ONCE // scores.size, 1)
+    step = max(_MAX_SCORES_IN_MEMORY // scores.size, 1)
     counts = [min(step, resamples - done) for done in range(0, resamples, step)]
     values = np.concatenate([statistic(resample(count), axis=-1) for count in counts], axis=-1)
     with np.errstate(invalid="ignore"):
@@ -77,12 +79,12 @@ def bootstrap_interval(
     return low, high
 
 
-def _as_scores(scores: Any) -> np.ndarray:
+def _as_scores(scores: npt.ArrayLike) -> np.ndarray:
     scores = np.atleast_1d(np.asarray(scores, np.float64))
     if not scores.size:
         raise ValueError(f"`scores` has shape {scores.shape}: there must be at least one.")
     return scores
 
 
-def _along(scores: np.ndarray, axis: int | None) -> np.ndarray:
+def _move_axis_last(scores: np.ndarray, axis: int | None) -> np.ndarray:
     return scores.ravel() if axis is None else np.moveaxis(scores, axis, -1)

@@ -7,6 +7,7 @@ import struct
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, final
 
 import numpy as np
@@ -16,9 +17,9 @@ from ..core._processes import is_main_process
 from ..files._save import PathLike, as_path
 from ..training._callbacks import AbstractLogger
 from ..training._history import History, short_columns, table
-from ._log import AbstractLog, Records, Row, set_aside
+from ._log import AbstractLog, Records, Row, back_up
 
-_EVENTS, _OURS = "events.out.tfevents.", ".eqx_rl"
+_PREFIX, _SUFFIX = "events.out.tfevents.", ".eqx_rl"
 
 
 @final
@@ -35,12 +36,12 @@ class TensorBoardLogger(AbstractLogger):
             with the settings of a sweep.
     """
 
-    def __init__(self, folder: PathLike, *, labels: Mapping[str, Any] | None = None):
+    def __init__(self, folder: PathLike, *, labels: Mapping[str, object] | None = None):
         self._folder, self._labels = as_path(folder, "folder"), dict(labels or {})
         self._logs: dict[str, _EventLog] = {}
         _from_tensorboardx("proto.event_pb2")
 
-    def __call__(self, run: Any, history: History) -> None:
+    def __call__(self, run: object, history: History) -> None:
         columns = table(history, self._labels)
         if not is_main_process() or not history.steps.size:
             return
@@ -62,7 +63,7 @@ class TensorBoardLogger(AbstractLogger):
 
 @final
 class _EventLog(AbstractLog):
-    """One member's folder. tensorboardX's writer keeps a thread, which 1,000 members cannot."""
+    """One member's event files. tensorboardX's writer needs a thread each, too many for 1,000."""
 
     def __init__(self, folder: Path):
         AbstractLog.__init__(self, folder / ".ledger")
@@ -72,29 +73,26 @@ class _EventLog(AbstractLog):
 
     def _files(self, ending: str = "") -> list[Path]:
         paths = self._folder.iterdir() if self._folder.exists() else ()
-        return sorted(x for x in paths if x.name.startswith(_EVENTS) and x.name.endswith(ending))
+        return sorted(x for x in paths if x.name.startswith(_PREFIX) and x.name.endswith(ending))
 
-    def _stamp(self) -> Any:
-        try:  # Whoever else writes here first deletes or moves this object's file.
+    def _file_signature(self) -> object:
+        try:  # Any other writer first deletes or moves this object's file, so its size is enough.
             return self._file, os.path.getsize(self._file)
         except FileNotFoundError:
-            return self._files(_OURS) or None
-
-    def _adopt(self, records: Records) -> list[Row]:
-        return []
+            return self._files(_SUFFIX) or None
 
     def _append(self, rows: list[Row]) -> None:
         self._write(map(self._summary, rows))
 
     def _rewrite(self, rows: list[Row], dropped: list[Row]) -> None:
-        is_known = bool(self._files(_OURS) and self._read_ledger())
-        old = self._files(_OURS) if is_known else self._files()
-        if old and (not is_known or any(row.text and not row.partial for row in dropped)):
+        has_ledger = bool(self._files(_SUFFIX) and self._read_ledger())
+        old = self._files(_SUFFIX) if has_ledger else self._files()
+        if old and (not has_ledger or any(row.text and not row.partial for row in dropped)):
             name = self._folder.name
-            set_aside(self._folder, lambda tag: f"{name}.{tag}", lambda to: _move(old, to))
+            back_up(self._folder, lambda tag: f"{name}.{tag}", lambda to: _move(old, to))
         # A running TensorBoard reads files in the order of their names, and forgets all at START.
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._file = self._folder / f"{_EVENTS}{time.time():.6f}{_OURS}"
+        self._file = self._folder / f"{_PREFIX}{time.time():.6f}{_SUFFIX}"
         version = self._event(wall_time=rows[1].time, file_version="brain.Event:2")
         start = self._event(wall_time=rows[1].time, step=0, session_log={"status": "START"})
         self._write([version, start, *map(self._summary, rows[1:])])
@@ -102,10 +100,8 @@ class _EventLog(AbstractLog):
             path.unlink(missing_ok=True)
 
     def _summary(self, row: Row) -> Any:
-        scalars = json.loads(row.text).items()
-        values = [
-            {"tag": tag, "simple_value": x} for tag, x in scalars if x == x and tag != "steps"
-        ]
+        scalars = [(tag, x) for tag, x in json.loads(row.text).items() if x == x and tag != "steps"]
+        values = [{"tag": tag, "simple_value": x} for tag, x in scalars]
         return self._event(wall_time=row.time, step=row.steps, summary={"value": values})
 
     def _write(self, events: Iterable[Any]) -> None:
@@ -122,11 +118,11 @@ def _move(files: list[Path], folder: Path) -> None:
         path.rename(folder / path.name)
 
 
-def _from_tensorboardx(module: str) -> Any:
+def _from_tensorboardx(module: str) -> ModuleType:
     return import_extra(f"tensorboardX.{module}", "tensorboard", "`TensorBoardLogger`")
 
 
 def _run_name(number: int, members: int, labels: list[str]) -> str:
-    """One folder's name, whatever the labels hold."""
+    """Returns a member's folder name, with unsafe characters replaced and its length limited."""
     name = ",".join([f"member-{number:0{len(str(members - 1))}d}", *labels])
     return re.sub(r"[^\w=,.+\-]", "_", name).encode()[:200].decode(errors="ignore")

@@ -1,4 +1,4 @@
-"""Stopping at a Ctrl-C or a SIGTERM, but only where the run is whole."""
+"""Handling Ctrl-C and SIGTERM, so that training stops only where the run is in a valid state."""
 
 import contextlib
 import signal
@@ -11,10 +11,10 @@ _DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.S
 
 @final
 class Interrupts:
-    """Turns either signal into a `KeyboardInterrupt`, which a block of code can put off.
+    """Turns either signal into a `KeyboardInterrupt`, which a block of code can defer.
 
     Attributes:
-        pending: Whether a signal has come, that has not yet stopped anything.
+        pending: Whether a signal has arrived and has not been acted on yet.
     """
 
     def __init__(self):
@@ -23,7 +23,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """A handler that the user installed is left alone."""
+        """Installs the signal handlers, except where the user has installed their own."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         ours = [x for x in _DEFAULTS if in_main_thread and signal.getsignal(x) == _DEFAULTS[x]]
         for number in ours:
@@ -37,7 +37,7 @@ class Interrupts:
 
     def _handle(self, number: int, _: object) -> None:
         if number == signal.SIGTERM and self._signalled:
-            return  # Schedulers repeat it, which must not cut the last checkpoint short.
+            return  # Schedulers repeat SIGTERM, which must not abort the last checkpoint.
         self._signalled = True
         is_second = self.pending
         # Python drops an exception that is raised inside a finaliser, so the signal stays pending.
@@ -49,7 +49,7 @@ class Interrupts:
     def deferred(self) -> Iterator[None]:
         """Raises the exception only once the block is done. A second Ctrl-C raises at once.
 
-        In mid-chunk the old run has been donated, and the new one is not yet in hand.
+        During a compiled call, the old run has been donated and the new one has not been returned.
         """
         self._depth += 1
         try:

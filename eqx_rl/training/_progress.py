@@ -16,11 +16,11 @@ class Progress:
     def __init__(self, steps: int, label: str, *, show: bool):
         self._label, show = label, show and is_main_process()
         self._bar = tqdm(
-            total=steps, desc="compiling", unit=" steps", unit_scale=True, disable=not show
+            desc="compiling", total=steps, unit=" steps", unit_scale=True, disable=not show
         )
 
     def compiled(self, made: int) -> None:
-        """Restarts the clock, so that neither compilation nor the steps `made` count as speed."""
+        """Restarts the clock, so that the rate excludes compilation and the steps `made` before."""
         self._bar.set_description_str(self._label, refresh=False)
         self._bar.reset()
         self._bar.initial = self._bar.n = self._bar.last_print_n = made

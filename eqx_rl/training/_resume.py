@@ -1,10 +1,10 @@
-"""What a checkpoint holds beside its run, and how a call of `train` picks up from one."""
+"""The metadata that a checkpoint holds beside its run, and how `train` resumes from one."""
 
 import dataclasses
 import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, TypeVar, final
+from typing import TypeVar, final
 
 import jax
 import numpy as np
@@ -27,13 +27,13 @@ T = TypeVar("T")
 @final
 @dataclasses.dataclass(frozen=True)
 class CheckpointNotes:
-    """How a run came to be where a checkpoint has it. Files name these fields, so they stay.
+    """A checkpoint's metadata. The field names are saved in files: do not rename them.
 
     Attributes:
         start: The `steps` and the `fingerprint` of the run with which the history began.
         now: The steps and the key of the run in the checkpoint.
         history: The columns of its history.
-        pending: The totals since the last record, who has `diverged`, and under PBT the `parent`s.
+        pending: The totals since the last record, the `diverged` flags, and PBT's `parent`s.
         identity: Under `json`, the experiment's `Identity`. Version 1 has none.
     """
 
@@ -58,15 +58,15 @@ class CheckpointNotes:
         return dataclasses.replace(self, identity={"json": identity.to_bytes()} if identity else {})
 
 
-def position(run: Any) -> Notes:
-    """The steps and the key of a run, which no other moment of it shares."""
+def position(run: AbstractRun) -> Notes:
+    """Returns the steps and the key of a run, which together identify a moment in it."""
     return {"steps": run.steps, "key": to_host(run._key).copy()}
 
 
 @final
 @dataclasses.dataclass(frozen=True)
 class Resumption:
-    """A call of `train`, as a checkpoint is checked against it.
+    """Checks a folder's checkpoints against one call of `train`, and loads the newest.
 
     Attributes:
         run: The run that was passed in.
@@ -85,14 +85,14 @@ class Resumption:
     donate: bool
 
     def resume(self, checkpoints: Checkpoints) -> tuple[AbstractRun, CheckpointNotes]:
-        """The newest whole checkpoint.
+        """Returns the run and the notes of the newest intact checkpoint.
 
         That is `run` itself if the folder is empty, or if `run` is where the checkpoint ends.
         """
-        files, here, causes = checkpoints._prepare(), position(self.run), []
-        if (unwritten := checkpoints._unwritten()) is not None:
-            notes = CheckpointNotes.from_flat(unwritten)
-            if _ends_at(notes, here):
+        files, here, causes = checkpoints._clean_and_list(), position(self.run), []
+        if (unsaved := checkpoints._failed_write_notes()) is not None:
+            notes = CheckpointNotes.from_flat(unsaved)
+            if _is_at(notes, here):
                 self._check_columns(checkpoints.folder, notes)
                 return self.run, notes
         for path in files:
@@ -101,7 +101,7 @@ class Resumption:
             except DamagedFileError as error:
                 causes.append(str(error))
                 continue
-            _set_aside(files, causes)
+            _rename_damaged(files, causes)
             return found
         if files:
             raise ValueError(
@@ -112,11 +112,11 @@ class Resumption:
 
     def _resume_from(self, path: Path, here: Notes) -> tuple[AbstractRun, CheckpointNotes]:
         notes = _read(path, self._read_notes)
-        if _ends_at(notes, here):
-            return self.run, self._continued(path, notes)
+        if _is_at(notes, here):
+            return self.run, self._notes_to_continue(path, notes)
         summary = {} if notes.identity else summarize(self.run)
-        _read(path, lambda file: self._check(file, notes, summary))
-        like = self._like()
+        _read(path, lambda file: self._check_experiment(file, notes, summary))
+        like = self._abstract_run()
         if self.donate:
             _read(path, SavedTree.check_data)
             for leaf in jax.tree.leaves(self.run):
@@ -126,21 +126,20 @@ class Resumption:
             notes = dataclasses.replace(notes, start=self.start).of_experiment(self.identity)
         return _read(path, lambda file: file.load(like)), notes
 
-    def _continued(self, path: Path, notes: CheckpointNotes) -> CheckpointNotes:
-        """A run that was changed by hand goes on too, but is a new experiment from here on."""
+    def _notes_to_continue(self, path: Path, notes: CheckpointNotes) -> CheckpointNotes:
+        """Returns the notes to go on with. A run edited by hand counts as a new experiment."""
         with opened(path) as file:
-            is_unchanged = file.holds(self.run)
+            is_unchanged = file.has_same_arrays(self.run)
         if (saved := notes.experiment()) is not None:
             is_unchanged &= saved.has_settings_of(self.identity)
         return notes if is_unchanged else notes.of_experiment(self.identity)
 
-    def _like(self) -> AbstractRun:
-        """The run's shapes, with the sharding that `train` will give it if that has them too."""
+    def _abstract_run(self) -> AbstractRun:
+        """Returns the run's shapes, with `train`'s sharding unless that reshapes the run."""
         layout = Layout.of(self.run.population_shape)
         sharding = layout.sharding if layout.keeps_shape else None
-        return map_arrays(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), self.run
-        )
+        run = self.run
+        return map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), run)
 
     def _read_notes(self, file: SavedTree) -> CheckpointNotes:
         file.check_like(outline(self.run), name="the run")
@@ -162,7 +161,7 @@ class Resumption:
                 "and `pbt` as before, or name another folder."
             )
 
-    def _check(self, file: SavedTree, notes: CheckpointNotes, summary: Notes) -> None:
+    def _check_experiment(self, file: SavedTree, notes: CheckpointNotes, summary: Notes) -> None:
         if (saved := notes.experiment()) is not None:
             saved.check(self.identity, file.path)
         else:
@@ -174,12 +173,12 @@ class Resumption:
             )
 
 
-def _ends_at(notes: CheckpointNotes, here: Notes) -> bool:
+def _is_at(notes: CheckpointNotes, here: Notes) -> bool:
     return all(np.array_equal(x, notes.now[name]) for name, x in here.items())
 
 
 def _read(path: Path, f: Callable[[SavedTree], T]) -> T:
-    """`f` of the open file. Each process reads its own part, and all raise if any finds damage."""
+    """Applies `f` to the open file in each process. All raise if any finds it damaged."""
     results, cause = [], f"Another process found {path} damaged."
     with raise_in_all("Resuming"):
         try:
@@ -192,8 +191,8 @@ def _read(path: Path, f: Callable[[SavedTree], T]) -> T:
     return results[0]
 
 
-def _set_aside(files: list[Path], causes: list[str]) -> None:
-    """Renames the first of `files`, for their `causes`, so that they do not count as kept."""
+def _rename_damaged(files: list[Path], causes: list[str]) -> None:
+    """Renames the newest `len(causes)` files, which are damaged, so that `keep` ignores them."""
     for cause in causes:
         warnings.warn(f"Resuming from {files[len(causes)].name} instead: {cause}", stacklevel=7)
     with raise_in_all("Setting damaged checkpoints aside"):

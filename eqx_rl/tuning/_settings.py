@@ -1,9 +1,8 @@
-"""The settings that a sweep tries: by name, an array with one value for each."""
+"""Hyperparameter settings for a sweep: a dict of arrays, with one entry for each setting."""
 
 import itertools
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import jax.random as jr
 import numpy as np
@@ -12,7 +11,7 @@ from ..core._arguments import as_count, as_key
 from ..core._types import Count, Key
 
 
-def grid(**values: Any) -> dict[str, np.ndarray]:
+def grid(**values: object) -> dict[str, np.ndarray]:
     """Every combination of the values, with the last name's changing fastest.
 
     `grid(a=[1, 2], b=[3, 4])` is `{"a": [1, 1, 2, 2], "b": [3, 4, 3, 4]}`, as NumPy arrays.
@@ -25,22 +24,22 @@ def grid(**values: Any) -> dict[str, np.ndarray]:
 def random_draw(
     count: Count,
     *,
-    uniform: Mapping[str, Any] | None = None,
-    log_uniform: Mapping[str, Any] | None = None,
-    choice: Mapping[str, Any] | None = None,
+    uniform: Mapping[str, object] | None = None,
+    log_uniform: Mapping[str, object] | None = None,
+    choice: Mapping[str, object] | None = None,
     key: Key,
 ) -> dict[str, np.ndarray]:
     """Settings drawn independently, in the form that `grid` gives.
 
     Args:
         count: How many to draw.
-        uniform: By name, bounds `(low, high)` to draw evenly between.
-        log_uniform: By name, positive bounds to draw between evenly in the logarithm.
+        uniform: By name, bounds `(low, high)` to sample uniformly between.
+        log_uniform: By name, positive bounds to sample log-uniformly between.
         choice: By name, values to choose among.
-        key: Each name's draws follow from this and the name, whatever else is drawn.
+        key: Each name's samples depend only on this key and the name.
     """
     count, key = as_count(count, "count"), as_key(key)
-    kinds = (uniform, _between), (log_uniform, _between_logarithms), (choice, _among)
+    kinds = (uniform, _uniform), (log_uniform, _log_uniform), (choice, _choice)
     settings = {}
     for ranges, draw in kinds:
         for name, values in (ranges or {}).items():
@@ -52,14 +51,14 @@ def random_draw(
     return settings
 
 
-def _between(name: str, bounds: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+def _uniform(name: str, bounds: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     if len(bounds) != 2 or not np.isfinite(bounds).all() or bounds[0] > bounds[1]:
         raise ValueError(f"`{name}` needs finite bounds `(low, high)`, got {bounds.tolist()}.")
     return bounds[0] + fractions * (bounds[1] - bounds[0])
 
 
-def _between_logarithms(name: str, bounds: np.ndarray, fractions: np.ndarray) -> np.ndarray:
-    _between(name, bounds, fractions)
+def _log_uniform(name: str, bounds: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    _uniform(name, bounds, fractions)
     if bounds[0] <= 0:
         raise ValueError(
             f"`log_uniform` needs positive bounds, but `{name}` has {bounds.tolist()}."
@@ -67,12 +66,12 @@ def _between_logarithms(name: str, bounds: np.ndarray, fractions: np.ndarray) ->
     return bounds[0] * (bounds[1] / bounds[0]) ** fractions
 
 
-def _among(name: str, values: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+def _choice(name: str, values: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     return values[(fractions * len(values)).astype(int)]
 
 
-def as_values(name: str, values: Any) -> np.ndarray:
-    """A setting's values as a vector. A lone number stands for a list of one."""
+def as_values(name: str, values: object) -> np.ndarray:
+    """Converts a setting's values to a vector. A single number counts as a list of one."""
     try:
         array = np.atleast_1d(np.asarray(values))
     except ValueError:
