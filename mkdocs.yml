@@ -8,54 +8,61 @@ theme:
 
 nav:
   - Quick start: index.md
-  - algorithms.md
-  - errors.md
+  - architecture.md
+  - glossary.md
+  - Guides:
+      - guides/index.md
+      - guides/training.md
+      - guides/populations.md
+      - guides/buffers.md
+      - guides/files.md
+      - guides/sweeps.md
+      - guides/reporting.md
+      - guides/machines.md
+      - guides/environments.md
+      - guides/networks.md
+      - guides/own_loop.md
+      - guides/gymnasium.md
+      - guides/physics.md
+      - guides/teams.md
+      - guides/errors.md
+  - Algorithms:
+      - algorithms/index.md
+      - algorithms/dqn.md
+      - algorithms/rainbow.md
+      - algorithms/quantile_dqn.md
+      - algorithms/bootstrapped_dqn.md
+      - algorithms/sac.md
+      - algorithms/td3.md
+      - algorithms/ppo.md
+      - algorithms/pqn.md
+      - algorithms/pathwise.md
+      - algorithms/planning.md
+      - algorithms/pets.md
+      - algorithms/tree_search.md
+      - algorithms/muzero.md
   - Figures:
       - benchmarks.md
-      - scoreboard-cpu.md
-      - learning-results.md
-  - Training:
-      - training.md
-      - populations.md
-      - buffers.md
-      - files.md
-      - sweeps.md
-      - reporting.md
-      - machines.md
-  - Your own parts:
-      - environments.md
-      - networks.md
-      - own_loop.md
-  - Environments:
-      - gymnasium.md
-      - physics.md
-      - teams.md
-  - Algorithms:
-      - dqn.md
-      - rainbow.md
-      - quantile_dqn.md
-      - bootstrapped_dqn.md
-      - sac.md
-      - td3.md
-      - ppo.md
-      - pqn.md
-      - pathwise.md
-      - planning.md
-      - pets.md
-      - tree_search.md
-      - muzero.md
+      - results/scoreboard-cpu.md
+      - results/learning-results.md
+      - results/identity-tasks.md
   - API reference:
-      - api/index.md
-      - api/presets.md
-      - api/reporting.md
-      - api/training.md
-      - api/agents.md
-      - api/planners.md
-      - api/buffers.md
-      - api/networks.md
-      - api/losses.md
-      - api/envs.md
-      - api/core.md
+      - reference/index.md
+      - reference/presets.md
+      - reference/reporting.md
+      - reference/tuning.md
+      - reference/training.md
+      - reference/runs.md
+      - reference/files.md
+      - reference/agents.md
+      - reference/planners.md
+      - reference/buffers.md
+      - reference/networks.md
+      - reference/losses.md
+      - reference/envs.md
+      - reference/core.md
+
+hooks: [docs/_results.py]
 
 exclude_docs: |
   *.py
@@ -89,7 +96,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/api/_extension.py]
+            extensions: [docs/reference/_extension.py]
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]

@@ -27,7 +27,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", help=f"by default all of: {', '.join(EXPERIMENTS)}")
-    add("--out", type=Path, default=Path(__file__).parent.parent / "docs", help="by default docs")
+    add("--out", type=Path, default=Path(__file__).parent / "results", help="a folder")
     add("--jobs", type=int, default=1, help="how many run at once")
     add("--timeout", type=float, help="the seconds after which an experiment is given up")
     add("--missing", action="store_true", help="skip those that have a saved result")

@@ -24,7 +24,7 @@ def parse():
     add("names", nargs="*", help="the workloads to measure; by default all")
     add("--list", action="store_true", help="print this machine's workloads")
     add("--redraw", action="store_true", help="measure nothing, and write from the saved results")
-    add("--out", type=Path, help="a folder; by default docs, or a temporary one with --quick")
+    add("--out", type=Path, help="a folder; by default results, or a temporary one with --quick")
     add("--rounds", type=int, default=7)
     add("--seconds", type=float, default=1.0, help="the length of one turn")
     add("--jobs", type=int, default=1, help="how many contenders start and compile at once")
@@ -37,7 +37,7 @@ def parse():
     if args.quick:
         args.rounds, args.seconds = 2, 0.1
         args.out = args.out or Path(tempfile.mkdtemp())
-    args.out = args.out or harness.HERE.parent / "docs"
+    args.out = args.out or harness.HERE / "results"
     known = workloads(quick=args.quick, slow=args.slow)
     if args.list:
         parser.exit(message="".join(f"{name}: {w.title}\n" for name, w in known.items()))

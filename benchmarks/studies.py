@@ -60,9 +60,18 @@ def cem_size():
     ]
 
 
+def vectorizations(task, members):
+    work = {"algorithm": "ppo", "task": task, "members": members}
+    ways = "sync", "async", "envpool"
+    return "member-update", [Contender(x, "ours.py", work | {"gymnasium": x}) for x in ways]
+
+
 STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (dqn_capacity, replay_capacity, replay_vmap, replay_python, sac_delay, cem_size)
+} | {
+    "cartpole-vectors": lambda: vectorizations("CartPole-v1", 2),
+    "humanoid-vectors": lambda: vectorizations("Humanoid-v4", 2),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,7 +1,6 @@
 """Reinforcement-learning components as Equinox modules. Use it as `import eqx_rl as rl`."""
 
 from . import presets as presets
-from .agents._apg import APG as APG
 from .agents._base import (
     AbstractAgent as AbstractAgent,
     AbstractOnPolicyAgent as AbstractOnPolicyAgent,
@@ -14,6 +13,7 @@ from .agents._exploration import epsilon_greedy as epsilon_greedy
 from .agents._learned_model import DynamicsEnsemble as DynamicsEnsemble
 from .agents._muzero import MuZero as MuZero
 from .agents._normalized import Normalized as Normalized
+from .agents._pathwise import APG as APG
 from .agents._pets import PETS as PETS
 from .agents._ppo import PPO as PPO
 from .agents._pqn import PQN as PQN

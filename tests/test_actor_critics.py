@@ -232,7 +232,7 @@ def test_twenty_updates_with_fresh_priorities_on_mixed_observations():
     assert actions.contains(agent.act(jax.tree.map(lambda x: x[0], obs), key=KEY))
 
 
-def test_bad_agents_are_named():
+def test_bad_agents_are_named(without_type_checks):
     with pytest.raises(ValueError, match="minimum over 3 of 2 critics"):
         tiny(num_target_critics=3)
     with pytest.raises(ValueError, match="give `target_entropy`"):

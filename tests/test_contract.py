@@ -53,7 +53,9 @@ def make(name, learning_rate, key):
 
 def test_no_agent_or_preset_is_left_out():
     def is_agent(x):
-        return inspect.isclass(x) and issubclass(x, rl.AbstractAgent) and not inspect.isabstract(x)
+        return (
+            inspect.isclass(x) and issubclass(x, rl.AbstractAgent) and "Abstract" not in x.__name__
+        )
 
     agents = [eqx.filter_eval_shape(make, name, 0.1, KEY).agent for name in [*PRESETS, "team"]]
     inside = [agent.agent for agent in agents if isinstance(agent, rl.Normalized)]

@@ -1,11 +1,16 @@
 """Runs every snippet of the manual, and holds its names and its reference to the library."""
 
+import inspect
 import operator
 import re
 import subprocess
+import textwrap
 import traceback
 
+import equinox as eqx
 import jax
+import numpy as np
+import optax
 import pytest
 
 import eqx_rl as rl
@@ -14,6 +19,7 @@ from .helpers import ROOT
 from .test_examples import as_script  # noqa: F401
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES += sorted(ROOT.glob("benchmarks/results/*.md"))
 # Enough to pass the warm-up of the snippets' runs, and to reach a round of PBT.
 MOST_STEPS = 1_100
 
@@ -78,6 +84,28 @@ def test_snippets_run(page):
             exec(code, names)
 
 
+DOCUMENTED = {
+    name: re.findall(r"```python\n(.*?)```", inspect.getdoc(value) or "", re.DOTALL)
+    for name, value in vars(rl).items()
+    if "```python" in (value.__doc__ or "")
+}
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+@pytest.mark.usefixtures("as_script")
+def test_docstring_examples_run(name):
+    names = {"eqx": eqx, "jax": jax, "jnp": jax.numpy, "jr": jax.random, "np": np, "optax": optax}
+    names |= {"rl": rl, "key": jax.random.key(0), "env": rl.GymnaxEnv("CartPole-v1")}
+    [example] = DOCUMENTED[name]
+    assert f"rl.{name}" in example
+    exec(textwrap.dedent(example), names)
+
+
+def test_the_main_classes_have_examples():
+    main = "DQN PPO SAC QNetwork ReplayBuffer OffPolicyRun OnPolicyRun GymnasiumEnv Learner train"
+    assert set(main.split()) <= DOCUMENTED.keys()
+
+
 def test_no_snippet_escapes_under_another_language():
     for page in PAGES:
         assert {block[0] for block in blocks(page)} <= {"python", "sh", "math", "text"}, page
@@ -119,7 +147,10 @@ def test_every_page_and_example_can_be_found():
         (ROOT / name).read_text(encoding="utf-8")
         for name in ("README.md", "mkdocs.yml", "docs/index.md")
     )
-    for page in ROOT.glob("docs/*.md"):
-        assert f"(docs/{page.name})" in readme and f" {page.name}\n" in site, page.name
+    for page in ROOT.glob("docs/**/*.md"):
+        name, index = page.relative_to(ROOT / "docs").as_posix(), page.with_name("index.md")
+        is_section = page.parent.name == "docs" or page == index
+        listing, link = (readme, f"docs/{name}") if is_section else (index.read_text(), page.name)
+        assert f"({link})" in listing and f" {name}\n" in site, name
     for example in ROOT.glob("examples/*.py"):
         assert f"`{example.name}`" in start

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import eqx_rl as rl
@@ -61,6 +62,17 @@ def test_every_example_has_a_test_that_runs_by_default():
         assert test, f"Write `test_{path.stem}`, which runs {path.name} at a small size."
         assert "slow" not in [mark.name for mark in getattr(test, "pytestmark", [])]
         assert 'jax.config.update("jax_compilation_cache_dir"' in path.read_text()
+
+
+def test_own_parts(example):
+    first = example("own_parts", "--members 2 --steps 20480")
+    errors = np.array(re.findall(r"error (\S+) to (\S+)", first), float)
+    assert min(returns(first)) > 100 and (errors[:, 1] < errors[:, 0] / 2).all()  # Random gets 22.
+    written = rl.Checkpoints("own_parts").latest().stat().st_ino
+    assert example("own_parts", "--members 2 --steps 20480") == first
+    assert rl.Checkpoints("own_parts").latest().stat().st_ino == written
+    text = (EXAMPLES / "own_parts.py").read_text()
+    assert text.count("\n") < 80 and "eqx_rl." not in text
 
 
 # Where they can, tests train 16 DQN members on CartPole, as the manual does: that compiles once.

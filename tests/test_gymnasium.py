@@ -10,9 +10,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import eqx_rl as rl
 from eqx_rl.envs._gymnasium_spaces import convert, decode, encode
-from eqx_rl.runs import _host_engine
 
-from .helpers import KEY, assert_same, differ, keys, train
+from .helpers import KEY, assert_same, differ, train
 
 SMALL = {"hidden": (8,), "capacity": 200, "batch_size": 4, "warmup_steps": 8}
 
@@ -112,18 +111,14 @@ def test_an_environment_that_raises_leaves_the_run_so_far(donate):
     assert stored(run).obs["count"].ravel()[-3:].tolist() == [2, 0, 1] and run.steps == 25
 
 
-def test_the_buffer_is_updated_in_place_and_compiled_for_once(monkeypatch, compilations):
-    absorb, addresses = _host_engine._absorb, set()
+def test_the_buffer_is_updated_in_place_and_compiled_for_once(compilations):
+    def address(run, _):
+        addresses.add(run.buffer._ring.items.obs["count"].unsafe_buffer_pointer())
 
-    def watched(packed, *args):
-        addresses.add(packed.unpack().buffer._ring.items.obs["count"].unsafe_buffer_pointer())
-        return absorb(packed, *args)
-
-    watched.lower = absorb.lower
-    monkeypatch.setattr(_host_engine, "_absorb", watched)
-    run, _ = train(counting_run(Counting()), 20, donate=True)
-    train(run, 30, donate=True)
-    assert len(addresses) == 1 and compilations.count("jit(_absorb)") <= 1
+    addresses, run = set(), rl.presets.dqn(Counting(), **SMALL | {"capacity": 10_000}, key=KEY)
+    for steps in (20, 30):
+        run, _ = train(run, steps, donate=True, callbacks=address, records=5)
+    assert len(addresses) == 1 and compilations.count("jit(learn_and_act)") == 1
 
 
 def test_runs_are_reproducible_and_the_one_passed_in_stays_usable():
@@ -193,10 +188,10 @@ def test_bad_setups_are_named(monkeypatch):
     parts = {"batch_size": 4, "warmup_steps": 0, "key": KEY}
     with pytest.raises(ValueError, match=r"num_envs=env\.num_envs"):
         rl.GymnasiumRun(run.agent, vector(AutoresetMode.SAME_STEP), run.buffer, **parts)
-    with pytest.raises(TypeError, match="GymnasiumRun"):
-        rl.OffPolicyRun(run.agent, run.env, run.buffer, **parts)
-    with pytest.raises(ValueError, match="no populations"):
-        train(eqx.filter_vmap(lambda key: rl.presets.dqn(run.env, **SMALL, key=key))(keys(2)), 1)
+    named = rl.GymnasiumRun(run.agent, Counting(), run.buffer, **parts)
+    assert_same(
+        train(rl.OffPolicyRun(run.agent, run.env, run.buffer, **parts), 9)[0], train(named, 9)[0]
+    )
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(ImportError, match=r"\[gymnasium\]"):
         rl.GymnasiumEnv("CartPole-v1")

@@ -118,7 +118,7 @@ def test_latents_are_normalised_and_each_step_halves_their_gradient():
     def last_latent(obs, steps):
         networks = lambda x: x, lambda z, a: (z, z), lambda z: (z, z)
         model = LatentModel(networks, jnp.ones(()), jnp.ones(()))
-        return model.unroll(obs, jnp.zeros(steps))[0][-1]
+        return model.unroll(obs, jnp.zeros(steps), KEY)[0][-1]
 
     obs = jnp.array([10.0, 20.0, 60.0])
     np.testing.assert_allclose(last_latent(obs, 1), (obs - 30) / obs.std(), rtol=1e-5)
@@ -153,7 +153,7 @@ def test_continuous_actions_are_learned(optimized):
     assert rl.evaluate(runs.agent, Aim(), episodes=64, key=KEY).mean(1).min() > -0.3  # Of -0.5.
 
 
-def test_parts_that_do_not_fit_are_named():
+def test_parts_that_do_not_fit_are_named(without_type_checks):
     agent, env = own_agent(), Count()
     with pytest.raises(ValueError, match="needs the `extras`"):
         agent.update(batch_of(window([0] * 4)), key=KEY)

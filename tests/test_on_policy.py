@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import eqx_rl as rl
-from eqx_rl.agents._minibatches import over_minibatches
+from eqx_rl.agents._learning import over_minibatches
 
 from .helpers import KEY, Aim, Count, Duet, Lock, Table, assert_close, keys, train, window
 
@@ -46,16 +46,16 @@ def test_lambda_returns_less_values_are_the_generalised_advantages():
 
 
 def test_each_epoch_sees_every_sample_once_in_a_new_order():
-    def note(seen, minibatch):
+    def note(seen, minibatch, key):
         return jnp.concatenate([seen[25:], minibatch]), minibatch.sum()
 
-    samples, settings = jnp.arange(100), {"num_epochs": 2, "key": KEY}
-    seen, mean = over_minibatches(note, jnp.zeros(200, int), samples, num_minibatches=4, **settings)
+    samples = jnp.arange(100)
+    seen, mean = over_minibatches(note, jnp.zeros(200, int), samples, (2, 4), KEY)
     first, second = np.reshape(seen, (2, 100)).tolist()
     assert sorted(first) == sorted(second) == list(range(100)) and mean == 4950 / 4
     assert abs(np.corrcoef([first, second, range(100)]) - np.eye(3)).max() < 0.3
     with pytest.raises(ValueError, match="100 steps into 3 equal minibatches"):
-        over_minibatches(note, samples, samples, num_minibatches=3, **settings)
+        over_minibatches(note, samples, samples, (2, 3), KEY)
 
 
 def test_a_ppo_update_follows_the_equations():
@@ -141,7 +141,7 @@ def test_each_agent_of_a_team_learns_from_its_own_reward():
     assert run.agent.act(jnp.zeros(2, int), key=KEY, explore=False).tolist() == [0, 1]
 
 
-def test_parts_that_do_not_fit_are_named():
+def test_parts_that_do_not_fit_are_named(without_type_checks):
     env, sizes = Count(), {"num_envs": 2, "horizon": 2, "key": KEY}
     spaces = env.observation_space, env.action_space
     actor, network = rl.CategoricalActor(*spaces, key=KEY), rl.QNetwork(*spaces, key=KEY)

@@ -71,6 +71,6 @@ def test_gradients_flow_within_an_episode_and_not_across_a_reset():
         (idle, Count(), 0, "`steps` must be at least 1"),
     ],
 )
-def test_bad_rollouts_are_refused(policy, env, steps, message):
+def test_bad_rollouts_are_refused(policy, env, steps, message, without_type_checks):
     with pytest.raises((TypeError, ValueError), match=message):
         rl.rollout(policy, env, steps=steps, key=KEY)

@@ -21,6 +21,9 @@ def assert_checks_all_static_fields(path, tree):
     """`load` passes over a static field whose name it no longer knows, so it would not tell."""
     with safetensors.safe_open(path, "numpy") as file:
         saved = json.loads(file.metadata()["tree"])["static"]
+    # An agent's rate used to be kept beside its learner, which had a `None` in its place.
+    placeholders = (".learning_rate", ".max_grad_norm")
+    saved = {k: x for k, x in saved.items() if x != "None" or not k.endswith(placeholders)}
     assert saved.keys() - outline(tree).static.keys() == set()
 
 

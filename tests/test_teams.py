@@ -77,19 +77,15 @@ def test_agent_axes_must_agree(change):
         team_run(KEY, **change)
 
 
-def test_a_team_is_made_from_a_stack():
+def test_a_team_is_made_from_a_stack(without_type_checks):
     with pytest.raises(TypeError, match=r"rl\.stack"):
         rl.Team([dqn(KEY)] * 2)
     with pytest.raises(ValueError, match="one leading axis"):
         rl.Team(dqn(KEY))
 
 
-def test_each_agent_can_be_normalised_but_not_the_team():
+def test_each_agent_can_be_normalised():
     def normalized(key):
         return rl.Normalized(dqn(key), rl.Discrete(2))
 
-    run = team_run(KEY)
     assert train(team_run(KEY, normalized), 40)[0].agent.agents.updates.min() > 0
-    with pytest.raises(TypeError, match="Wrap each agent"):
-        team = rl.Normalized(run.agent, rl.Discrete(2))
-        rl.OffPolicyRun(team, run.env, run.buffer, batch_size=4, warmup_steps=0, key=KEY)

@@ -126,7 +126,7 @@ def test_the_progress_bar_shows_returns_rate_and_time_left(runs, capsys):
     assert "400/400" in shown and "steps/s" in shown and "<00:00" in shown and "return " in shown
 
 
-def test_bad_calls_are_refused(runs):
+def test_bad_calls_are_refused(runs, without_type_checks):
     one_rate = eqx.tree_at(lambda run: run.agent.learning_rate, runs, jnp.float32(0.1))
     for call, message in [
         (lambda: train([rl.member(runs, 0)] * 2, 8), r"rl\.stack"),

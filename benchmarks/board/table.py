@@ -35,7 +35,8 @@ def table(records):
         notes.append("Compilation times were taken side by side, and so are longer than alone.")
     parts = [
         f"# Scoreboard on a {platform.upper()}",
-        "`benchmarks/scoreboard.py` writes this page. [Benchmarks](benchmarks.md) explains it.",
+        "`benchmarks/scoreboard.py` writes this page. "
+        "[Benchmarks](../../docs/benchmarks.md) explains it.",
         header(records),
         f"![The table below as a chart](scoreboard-{platform}.png)",
         markdown_table(COLUMNS, map(row, records)),

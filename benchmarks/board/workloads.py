@@ -65,18 +65,24 @@ def population(algorithm, members):
     return Workload(title, UNITS[algorithm], "member-update", contenders, FLOPS[algorithm])
 
 
-def one_agent(algorithm):
+def on_gymnasium(algorithm, members=1):
+    """The peers train one agent at a time, so their cost is the same for any `members`."""
     work = {"algorithm": algorithm}
-    # DQN's products are too small to gain from threads or from a GPU.
-    torch = {"device": "cpu"} if algorithm == "dqn" else {"threads": cores()}
+    # The products of DQN and PPO are too small to gain from threads or from a GPU.
+    torch = {"threads": cores()} if algorithm == "sac" else {"device": "cpu"}
     libraries = {"SB3": torch | {"library": "stable_baselines3"}, "SBX": {"library": "sbx"}}
+    ours = work | {"gymnasium": "sync", "members": members}
     contenders = {
-        "ours": [Contender("eqx_rl", "ours.py", work | {"gymnasium": True})],
+        "ours": [Contender("eqx_rl", "ours.py", ours)],
         "peer": [Contender(n, "peers_baselines.py", work | s, TORCH) for n, s in libraries.items()],
         "limit": [matmul(algorithm)],
     }
-    title = f"{algorithm.upper()}, one agent on Gymnasium"
-    return Workload(title, UNITS[algorithm], "update", contenders, FLOPS[algorithm])
+    who, per = ("one agent", "update") if members == 1 else (f"{members} members", "member-update")
+    if members > 1:
+        envpool = ours | {"gymnasium": "envpool"}
+        contenders["reference"] = [Contender("eqx_rl on EnvPool", "ours.py", envpool)]
+    title = f"{algorithm.upper()}, {who} on Gymnasium"
+    return Workload(title, UNITS[algorithm], per, contenders, FLOPS[algorithm])
 
 
 def replay():
@@ -125,5 +131,6 @@ def workloads(*, quick, slow):
             name = algorithm if members == usual else f"{algorithm}-{members}"
             found[name] = population(algorithm, members)
     found |= {"replay": replay(), "cem": cem()}
-    found |= {f"{name}-gymnasium": one_agent(name) for name in ("dqn", "sac")}
+    found |= {f"{name}-gymnasium": on_gymnasium(name) for name in ("dqn", "sac", "ppo")}
+    found["dqn-gymnasium-16"] = on_gymnasium("dqn", MEMBERS["dqn"])
     return found | {f"solve-{name}": solve(name, quick, slow) for name in ("ppo", "dqn")}

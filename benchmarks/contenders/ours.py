@@ -66,11 +66,15 @@ def population(algorithm, members, **settings):
     return eqx.filter_jit(eqx.filter_vmap(lambda key: make(env, key, **settings)))(keys)
 
 
-def setup(algorithm, members=1, gymnasium=False, fill=False, **settings):
-    make, task, steps = ALGORITHMS[algorithm]
+def setup(algorithm, members=1, gymnasium=None, task=None, fill=False, **settings):
+    """`gymnasium` is the `vectorization` of a Gymnasium task, which `task` may name."""
+    make, usual_task, steps = ALGORITHMS[algorithm]
     rl.use_cpu_cores()
     if gymnasium:
-        runs = make(rl.GymnasiumEnv(task, num_envs=steps), jr.key(0), **settings)
+        num_envs = PPO.envs if algorithm == "ppo" else steps
+        env = rl.GymnasiumEnv(task or usual_task, num_envs=num_envs, vectorization=gymnasium)
+        keys, build = jr.split(jr.key(0), members), lambda key: make(env, key, **settings)
+        runs = build(keys[0]) if members == 1 else eqx.filter_jit(eqx.filter_vmap(build))(keys)
     else:
         runs = population(algorithm, members, **settings)
     if fill:  # Draws from a full buffer miss the cache; those from a nearly empty one do not.

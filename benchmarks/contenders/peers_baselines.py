@@ -1,4 +1,4 @@
-"""The DQN and SAC workloads for one agent, in Stable-Baselines3 or SBX.
+"""The DQN, SAC and PPO workloads for one agent, in Stable-Baselines3 or SBX.
 
 Neither has double targets for DQN.
 """
@@ -7,7 +7,7 @@ import importlib
 
 import torch
 from serving import serve
-from sizes import DQN, SAC
+from sizes import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
@@ -23,6 +23,7 @@ def dqn(library, options, **shared):
         exploration_initial_eps=DQN.epsilon,
         exploration_final_eps=DQN.epsilon,
         policy_kwargs=options | {"net_arch": list(DQN.hidden)},
+        learning_starts=0,
         **shared,
     )
 
@@ -33,6 +34,18 @@ def sac(library, options, **shared):
         buffer_size=SAC.capacity,
         batch_size=SAC.batch,
         policy_kwargs=options | {"net_arch": list(SAC.hidden), "n_critics": SAC.critics},
+        learning_starts=0,
+        **shared,
+    )
+
+
+def ppo(library, options, **shared):
+    return library.PPO(
+        env=make_vec_env(PPO.env, PPO.envs),
+        n_steps=PPO.horizon,
+        n_epochs=PPO.epochs,
+        batch_size=PPO.envs * PPO.horizon // PPO.minibatches,
+        policy_kwargs=options | {"net_arch": list(PPO.hidden)},
         **shared,
     )
 
@@ -40,12 +53,17 @@ def sac(library, options, **shared):
 def setup(library, algorithm, threads=1, device="auto"):
     torch.set_num_threads(threads)
     options = {} if library == "sbx" else {"optimizer_kwargs": {"fused": True}}
-    make, library = {"dqn": dqn, "sac": sac}[algorithm], importlib.import_module(library)
-    model = make(library, options, policy="MlpPolicy", learning_starts=0, seed=0, device=device)
+    make, library = (
+        {"dqn": dqn, "sac": sac, "ppo": ppo}[algorithm],
+        importlib.import_module(library),
+    )
+    model = make(library, options, policy="MlpPolicy", seed=0, device=device)
     model.set_logger(Logger(None, []))
 
+    steps = model.n_envs * (PPO.horizon if algorithm == "ppo" else 1)
+
     def work(updates):
-        model.learn(updates * model.n_envs, reset_num_timesteps=False, log_interval=None)
+        model.learn(updates * steps, reset_num_timesteps=False, log_interval=None)
         return updates
 
     return work

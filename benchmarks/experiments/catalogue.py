@@ -142,6 +142,12 @@ EXPERIMENTS = {
     "mppi-pendulum": control(rl.MPPI),
     "pets-pendulum": final("PETS", presets.pets, "Pendulum-v1", 3_000, 5, episodes=32),
     "ppo-cartpole": final("PPO", presets.ppo, "CartPole-v1", 150_000, 16),
+    "ppo-gymnasium": experiment(
+        "PPO", protocols.on_gymnasium, presets.ppo, 100_000, 8, 8, 64, task="CartPole-v1"
+    ),
+    "pqn-gymnasium": experiment(
+        "PQN", protocols.on_gymnasium, presets.pqn, 400_000, 8, 8, 64, task="CartPole-v1"
+    ),
     "pqn-cartpole": final("PQN", presets.pqn, "CartPole-v1", 400_000, 16),
     "ppo-breakout": final(
         "PPO, own settings",

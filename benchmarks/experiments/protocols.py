@@ -110,12 +110,11 @@ def swimmers(task, steps=60_000):
     return [row(steps, score(runs), f"random play gets {random.mean():.3g}")]
 
 
-def on_gymnasium(task, preset, steps, episodes=10):
-    env, scores = rl.GymnasiumEnv(task), []
-    for key in jr.split(jr.key(TRAIN_SEED), 3):
-        run, _ = train(preset(env, key=key), steps)
-        scores.append(play(run.agent, env, episodes).mean())
-    return [row(steps, scores, f"Gymnasium; {episodes} episodes")]
+def on_gymnasium(task, preset, steps, seeds=3, num_envs=1, episodes=10):
+    env = rl.GymnasiumEnv(task, num_envs=num_envs)
+    runs, _ = train(population(lambda key: preset(env, key=key), seeds), steps)
+    note = f"Gymnasium, {num_envs} environment{'s' * (num_envs > 1)}; {episodes} episodes"
+    return [row(steps, play(runs.agent, env, episodes).mean(1), note)]
 
 
 def control(task, kind, episodes=256):

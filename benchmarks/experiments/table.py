@@ -36,7 +36,8 @@ def table(saved):
     used = sorted({"{hardware}, with {versions}".format(**machine) for machine in machines})
     parts = [
         "# Learning results",
-        "`benchmarks/learning.py` writes this page. See the [notes](benchmarks.md#learning).",
+        "`benchmarks/learning.py` writes this page. "
+        "See the [notes](../../docs/benchmarks.md#learning).",
         f"Measured on {'; '.join(used)}." * bool(used),
         markdown_table(COLUMNS, rows),
         METHOD,

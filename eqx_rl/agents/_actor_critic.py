@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_coefficient, as_n_steps, as_period
+from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Learner
@@ -22,7 +22,7 @@ from ..core._structure import conform
 from ..core._target import Target
 from ..core._tree import any_member, loop, replace, select
 from ..core._types import Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Space, Tree
-from ..losses._n_step import n_steps_of
+from ..losses._n_step import multi_n_step
 from ..losses._td import td_target
 from ..networks._network import with_parts
 from ._base import AbstractReplayAgent
@@ -81,7 +81,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         self._actor, self._shared = self._learner._follower(with_parts(actor, shared, None)), shared
         self._target, self._since_actor = Target(self.critics, tau=tau), jnp.zeros((), jnp.int32)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.actor_period = as_period(actor_period, "actor_period")
+        self.actor_period = as_int32_leaf(actor_period, "actor_period")
         self.n_steps = as_n_steps(n_steps)
 
     @abc.abstractmethod
@@ -162,7 +162,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
             )
         targets = [
             td_target(ahead.reward, ahead.discount, self._next_value(ahead.next_obs, k, batch_key))
-            for ahead, k in zip(n_steps_of(window, self.gamma, mask, self.n_steps), next_keys)
+            for ahead, k in zip(multi_n_step(window, self.gamma, mask, self.n_steps), next_keys)
         ]
         return jnp.stack([values - target for target in targets]), values
 

@@ -19,9 +19,9 @@ from ..core._schedules import Schedule
 from ..core._spaces import unmask
 from ..core._tree import copy
 from ..core._types import (
-    Action,
     Coefficient,
     Counts,
+    Decision,
     Extras,
     Key,
     Memory,
@@ -102,9 +102,7 @@ class BootstrappedDQN(AbstractQAgent):
     def start(self, *, key: Key) -> Memory:
         return random_index(key, self.num_heads)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         noise_key, action_key, mask_key = split(key, 3)
         mask = jr.bernoulli(fused(mask_key), self.mask_probability, (self.num_heads,))
         if not explore:

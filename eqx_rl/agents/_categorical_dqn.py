@@ -6,21 +6,19 @@ from typing import final
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
 from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._tracing import known_values
-from ..core._types import Coefficient, Counts, Extras, Key, Number, Obs, Scalar, Tree
+from ..core._tracing import concrete_values
+from ..core._types import Coefficient, Counts, Extras, Number, Scalar
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep
 from ..losses._td import td_target
-from ..networks._roles import (
-    ValueFunction,
-)
+from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
-from ._q_learning import AbstractQAgent, network_outputs
+from ._q_learning import AbstractQAgent
 
 
 @final
@@ -31,7 +29,7 @@ class CategoricalDQN(AbstractQAgent):
     al., 2018). The loss, and the priority, of a sample is `categorical_loss`.
 
     Args:
-        q_network: Tree module for which `q_network(obs)` is logits `[actions, atoms]`, such as
+        q_network: Any module for which `q_network(obs)` is logits `[actions, atoms]`, such as
             `QNetwork(..., num_atoms=51)`.
         v_min: The lowest discounted return that can be represented.
         v_max: The highest. Returns outside the two are clipped, so let them cover the task's.
@@ -41,6 +39,7 @@ class CategoricalDQN(AbstractQAgent):
 
     v_min: Coefficient
     v_max: Coefficient
+    _axes = "actions", "atoms"
 
     def __init__(
         self,
@@ -63,7 +62,7 @@ class CategoricalDQN(AbstractQAgent):
         self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
         self.v_min = as_coefficient(v_min, "v_min", low=-math.inf)
         self.v_max = as_coefficient(v_max, "v_max", low=-math.inf)
-        if not all(0 < width < math.inf for width in known_values(self.v_max - self.v_min)):
+        if not all(0 < width < math.inf for width in concrete_values(self.v_max - self.v_min)):
             raise ValueError(
                 f"`v_min` must be below `v_max`, both finite, got {v_min} and {v_max}."
             )
@@ -74,9 +73,6 @@ class CategoricalDQN(AbstractQAgent):
                 "A categorical distribution needs at least 2 atoms: raise `num_atoms`."
             )
         return jnp.linspace(self.v_min, self.v_max, len(logits))
-
-    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions atoms"]:
-        return network_outputs(network, obs, key, ("actions", "atoms"))
 
     def _value(self, output: Array) -> Scalar:
         return jnp.sum(jax.nn.softmax(output) * self._atoms(output))

@@ -3,17 +3,17 @@
 from typing import final
 
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
 from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._types import Coefficient, Counts, Extras, Key, Number, Obs, Scalar, Tree
+from ..core._types import Coefficient, Counts, Extras, Number, Scalar
 from ..losses._n_step import NStep
 from ..losses._td import td_loss, td_target
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
-from ._q_learning import AbstractQAgent, network_outputs
+from ._q_learning import AbstractQAgent
 
 
 @final
@@ -25,7 +25,7 @@ class DQN(AbstractQAgent):
     term if the episode terminates.
 
     Args:
-        q_network: Tree module for which `q_network(obs)` is `[actions]`. If it takes a `key`, it is
+        q_network: Any module for which `q_network(obs)` is `[actions]`. If it takes a `key`, it is
             given one whenever the agent explores or learns.
         learning_rate: A number or a schedule. Schedules count calls of `update`.
         gamma: The discount, from 0 to 1.
@@ -69,9 +69,6 @@ class DQN(AbstractQAgent):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
         self.huber_delta = as_coefficient(huber_delta, "huber_delta")
-
-    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, " actions"]:
-        return network_outputs(network, obs, key, ("actions",))
 
     def _value(self, output: Array) -> Scalar:
         return output

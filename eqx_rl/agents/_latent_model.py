@@ -11,7 +11,7 @@ from ..core._calls import call
 from ..core._data import Step
 from ..core._random import split
 from ..core._types import Action, Key, Obs, Scalar, Tree
-from ..losses._two_hot import scalar_of
+from ..losses._two_hot import from_two_hot
 from ..networks._network import inputs
 
 
@@ -34,12 +34,12 @@ class LatentModel(eqx.Module):
     def step(self, latent: Array, action: Action, *, key: Key) -> tuple[Array, Step]:
         """Steps like an environment. It never ends: it learns a reward of 0 after an end."""
         latent, logits = self.advance(latent, action)
-        return latent, Step(latent, scalar_of(logits, self.max_reward), False, False)
+        return latent, Step(latent, from_two_hot(logits, self.max_reward), False, False)
 
     def predict(self, latent: Array) -> tuple[Array, Scalar]:
         """The logits of the policy, and the value."""
         policy, logits = call(self.networks[2], latent)
-        return policy, scalar_of(logits, self.max_value)
+        return policy, from_two_hot(logits, self.max_value)
 
     def value(self, obs: Obs) -> Scalar:
         return self.predict(self.encode(obs))[1]

@@ -15,10 +15,11 @@ from ..core._calls import extra_key
 from ..core._data import Transition
 from ..core._env import Spaces
 from ..core._learner import Learner, Optimizer
+from ..core._random import shuffled, split
 from ..core._rollout import example_transition
 from ..core._schedules import Schedule, value_at
 from ..core._structure import describe
-from ..core._tree import copy, replace, select
+from ..core._tree import copy, replace, scan_over, select
 from ..core._types import Flag, Key, Leaf, Number, Scalar, Space, Tree
 from ..core._unlearned import split_weights
 from ._base import AbstractAgent
@@ -145,3 +146,35 @@ class AbstractLearningAgent(AbstractAgent):
                 "takes one sample, so map it with `jax.vmap`."
             )
             raise
+
+
+T = TypeVar("T")
+
+
+def over_minibatches(
+    step: Callable[..., tuple[T, Tree]], carry: T, samples: Tree, sizes: tuple[int, int], key: Key
+) -> tuple[T, Tree]:
+    """Applies `step(carry, minibatch, key) -> (carry, out)` to `samples`, shuffled for each epoch.
+
+    `sizes` are the numbers of epochs and minibatches. Returns the last carry and the mean `out`.
+    """
+    num_epochs, num_minibatches = sizes
+    count, steps = len(jax.tree.leaves(samples)[0]), num_epochs * num_minibatches
+    check_minibatches(count, num_minibatches)
+    orders = jax.vmap(lambda key: shuffled(key, count))(split(key, num_epochs))
+
+    def once(carry: T, draws: tuple[Array, Key]) -> tuple[T, Tree]:
+        order, key = draws
+        minibatch = jax.tree.map(lambda x: x.at[order].get(mode="promise_in_bounds"), samples)
+        return step(carry, minibatch, key)
+
+    carry, outs = scan_over(once, carry, (orders.reshape(steps, -1), split(extra_key(key), steps)))
+    return carry, jax.tree.map(jnp.mean, outs)
+
+
+def check_minibatches(count: int, num_minibatches: int) -> None:
+    if count % num_minibatches:
+        raise ValueError(
+            f"Cannot split {count} steps into {num_minibatches} equal minibatches: choose a "
+            "`num_minibatches` that divides `num_envs * horizon`."
+        )

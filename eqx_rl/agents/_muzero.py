@@ -26,7 +26,7 @@ from ..core._types import (
     Action,
     Coefficient,
     Count,
-    Extras,
+    Decision,
     Flag,
     Key,
     Leaf,
@@ -37,13 +37,9 @@ from ..core._types import (
     Space,
     Tree,
 )
-from ..losses._two_hot import scalar_of, two_hot_loss
+from ..losses._two_hot import from_two_hot, two_hot_loss
 from ..losses._unroll import unroll_targets
-from ..networks._roles import (
-    DynamicsFunction,
-    EncoderFunction,
-    PredictionFunction,
-)
+from ..networks._roles import DynamicsFunction, EncoderFunction, PredictionFunction
 from ..planners._tree_search import SearchResult, TreeSearch
 from ._base import AbstractReplayAgent
 from ._latent_model import LatentModel
@@ -183,7 +179,9 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         """The likeliest action of the policy network: the cheap way to act, without a search."""
         check_single(self, "prior_action")
         model = self._model(self._learner.model)
-        return self.search._branches.likeliest(model.predict(model.encode(obs))[0], unmask(obs)[1])
+        return self.search._branches.greedy_action(
+            model.predict(model.encode(obs))[0], unmask(obs)[1]
+        )
 
     def _search(self, obs: Obs, key: Key, explore: bool) -> SearchResult:
         model, legal = self._model(self._learner.model), unmask(obs)[1]
@@ -192,9 +190,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         settings = {"predict": model.predict, "gamma": self.gamma, "explore": explore}
         return self.search.optimize(model.step, latent, root, **settings, key=key)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         check_single(self, "step")
         found = self._search(obs, key, explore)
         return found.action, None, {"policy": found.policy, "value": found.value}
@@ -264,7 +260,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         consistency = total(distances, targets.real[:-1])
         loss = reward + self.value_weight * value + policy - self.entropy_weight * entropy
         loss += self.consistency_weight * consistency
-        error = jnp.abs(scalar_of(values[0], self.max_value) - targets.value[0])
+        error = jnp.abs(from_two_hot(values[0], self.max_value) - targets.value[0])
         return MuZeroInfo(error, loss, reward, value, policy, consistency, entropy)
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:

@@ -16,10 +16,10 @@ from ..core._policy import check_single
 from ..core._schedules import LinearSchedule
 from ..core._spaces import Box, Discrete, flatten_space, zeros
 from ..core._structure import conform
-from ..core._tracing import known_values
+from ..core._tracing import concrete_values
 from ..core._tree import copy, replace
 from ..core._treedef import TreeDef
-from ..core._types import Action, Coefficient, Extras, Key, Memory, Number, Obs, Space, Tree
+from ..core._types import Coefficient, Decision, Key, Memory, Number, Obs, Space, Tree
 from ._base import AbstractAgent
 from ._wrapper import AbstractAgentWrapper
 
@@ -104,9 +104,7 @@ class Normalized(AbstractAgentWrapper):
         obs, next_obs = (self._normalize(x, transitions.reward.shape) for x in both)
         return replace(transitions, obs=obs, next_obs=next_obs)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return self.agent.step(self.normalize(obs), memory, key=key, explore=explore)
 
     def observe(self, transitions: Transition) -> "Normalized":
@@ -125,7 +123,7 @@ def _is_chosen(space: Box | Discrete, parts: str | None) -> bool:
         return False
     if jnp.issubdtype(space.dtype, jnp.inexact) or parts == "all":
         return True
-    bounds = np.concatenate([known_values(space.low), known_values(space.high)], dtype=float)
+    bounds = np.concatenate([concrete_values(space.low), concrete_values(space.high)], dtype=float)
     if parts is None and (largest := np.abs(bounds).max(initial=0)) > 255:
         warnings.warn(
             f"An integer `Box` with values up to {largest:,.0f} is not normalised. To normalise "

@@ -1,4 +1,4 @@
-"""The base of the agents that climb the gradient of the return through the environment."""
+"""Climbing the gradient of the return through the environment: APG, and the base of SHAC."""
 
 import abc
 from typing import final
@@ -9,19 +9,22 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, Float, Integer
 
+from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
+from ..core._learner import Optimizer
 from ..core._policy import check_single
+from ..core._schedules import Schedule
 from ..core._spaces import continuous_actions, zeros
 from ..core._structure import conform
 from ..core._tree import replace
 from ..core._types import (
-    Action,
     Coefficient,
-    Extras,
+    Decision,
     Key,
     Leaf,
     Memory,
+    Number,
     Obs,
     Scalar,
     Self,
@@ -29,9 +32,10 @@ from ..core._types import (
     Tree,
 )
 from ..core._unlearned import has_statistics
-from ..losses._lambda_returns import returns_of_envs
-from ._base import AbstractPathwiseAgent, Collect
-from ._learning import AbstractLearningAgent, UpdateMetrics, saved_apart
+from ..losses._lambda_returns import batched_lambda_returns
+from ..networks._roles import ReparameterizedActor
+from ._base import AbstractPathwiseAgent, Collect, check_method
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
 
 
 @final
@@ -76,9 +80,7 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
         """The network that acts, as trained so far."""
         return self._learner.model
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return self.actor.sample(obs, key=key)[0] if explore else call(self.actor, obs), None, None
 
     def _with_actor(self, actor: Tree) -> Self:
@@ -92,7 +94,7 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
         def loss(actor: Tree) -> tuple[Scalar, Tree]:
             agent = self._with_actor(actor)
             transitions, rest = collect(agent)
-            returns = returns_of_envs(transitions, self._terminal_value, self.gamma, 1.0)
+            returns = batched_lambda_returns(transitions, self._terminal_value, self.gamma, 1.0)
             done = transitions.terminated | transitions.truncated
             starts = jnp.concatenate([jnp.ones_like(done[:1]), done[:-1]])
             total, steps = -jnp.where(starts, returns, 0).mean(), flatten_steps(transitions)
@@ -126,3 +128,42 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
             self._terminal_value(obs)
 
         jax.eval_shape(try_out)
+
+
+@final
+class APG(AbstractPathwiseActor):
+    """Analytic policy gradients: ascent on the discounted rewards of a differentiable rollout.
+
+    It sees nothing beyond the run's `horizon`. A gradient that is not finite is skipped, and
+    counted in `agent.skipped`.
+
+    Args:
+        actor: A `GaussianActor`, or a module with the same call and a reparameterised `sample`.
+        learning_rate: A number or a schedule. Schedules count calls of `update`.
+        gamma: The discount, from 0 to 1.
+        optimizer: A function from the learning rate to an optax transformation.
+        max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        aux_loss: `aux_loss(actor, transitions, key)` gives a scalar that is added to the loss.
+    """
+
+    def __init__(
+        self,
+        actor: ReparameterizedActor,
+        *,
+        learning_rate: Schedule = 2e-3,
+        gamma: Number = 0.99,
+        optimizer: Optimizer = optax.adam,
+        max_grad_norm: Number | None = 1.0,
+        aux_loss: AuxLoss | None = None,
+    ):
+        check_method(actor, "sample", "actor", "rl.GaussianActor")
+        self._set_learner(actor, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+
+    def _terminal_value(self, obs: Obs) -> Scalar:
+        return jnp.zeros(())
+
+    def update(self, collect: Collect, *, key: Key) -> tuple["APG", PathwiseInfo, Tree]:
+        agent, info, _, rest = self._update_actor(collect, key)
+        return agent, info, rest

@@ -17,10 +17,9 @@ from ..core._spaces import zeros
 from ..core._structure import conform, describe
 from ..core._tree import copy, replace
 from ..core._types import (
-    Action,
     Coefficient,
     Count,
-    Extras,
+    Decision,
     Key,
     Memory,
     Number,
@@ -113,9 +112,7 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
     def start(self, *, key: Key) -> Memory:
         return self.planner.init()
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         control = MPC(self.planner, self.model, gamma=self.gamma, num_particles=self.num_particles)
         return control.step(obs, memory, key=key)
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Integer
 from ..core._arguments import as_coefficient, as_count
 from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._moments import Moments
 from ..core._policy import check_single
 from ..core._schedules import Schedule, as_schedule, value_at
@@ -21,10 +21,9 @@ from ..core._spaces import check_mask, num_actions, zeros
 from ..core._structure import conform
 from ..core._tree import replace
 from ..core._types import (
-    Action,
     Coefficient,
     Count,
-    Extras,
+    Decision,
     Key,
     Leaf,
     Memory,
@@ -34,16 +33,12 @@ from ..core._types import (
     Space,
     Tree,
 )
-from ..losses._lambda_returns import returns_of_envs
+from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._categorical_actor import CategoricalActor
 from ..networks._network import shared_parts, with_parts
-from ..networks._roles import (
-    LikelihoodActor,
-    ValueFunction,
-)
+from ..networks._roles import LikelihoodActor, ValueFunction
 from ._base import AbstractOnPolicyAgent, check_method
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
-from ._minibatches import over_minibatches
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, over_minibatches, saved_apart
 from ._state_values import raw_value, value_of
 
 
@@ -180,9 +175,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
         check_single(self, "value")
         return value_of(self.critic, self._scale, obs)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         if not explore:
             return call(self.actor, obs), None, None
         action, draw, log_prob = self.actor.propose(obs, key=key)
@@ -196,22 +189,20 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
                 "PPO needs the `extras` of its own `step`: collect with `rl.rollout(agent, ...)`, "
                 "leaving `explore` on."
             )
-        returns = returns_of_envs(transitions, self.value, self.gamma, self.lambda_).ravel()
+        returns = batched_lambda_returns(transitions, self.value, self.gamma, self.lambda_).ravel()
         steps = flatten_steps(transitions)
         advantages = returns - jax.vmap(self.value)(steps.obs)
         if self.normalize_advantages:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         scale = self._scale.add(returns) if self.normalize_values else self._scale
-        learner, info = over_minibatches(
-            lambda learner, *args: self._descend(learner, self._loss, *args),
-            self._learner,
-            (steps, advantages, scale.standardize(returns)),
-            self.num_epochs,
-            self.num_minibatches,
-            key,
-        )
+        samples = steps, advantages, scale.standardize(returns)
+        step, sizes = self._train_on, (self.num_epochs, self.num_minibatches)
+        learner, info = over_minibatches(step, self._learner, samples, sizes, key)
         updates = optax.safe_increment(self.updates)
         return replace(self, _learner=learner, _scale=scale, _updates=updates), info
+
+    def _train_on(self, learner: Learner, minibatch: Tree, key: Key) -> tuple[Learner, PPOInfo]:
+        return self._descend(learner, self._loss, minibatch, key)
 
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
         networks = self._joined(networks)

@@ -16,10 +16,9 @@ from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._spaces import unmask
 from ..core._tree import replace
 from ..core._types import (
-    Action,
     Coefficient,
     Count,
-    Extras,
+    Decision,
     Key,
     Leaf,
     Memory,
@@ -29,14 +28,13 @@ from ..core._types import (
     Space,
     Tree,
 )
-from ..losses._lambda_returns import returns_of_envs
+from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
 from ..networks._network import inputs
 from ..networks._roles import ValueFunction
 from ._base import AbstractOnPolicyAgent
 from ._exploration import epsilon_greedy
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
-from ._minibatches import over_minibatches
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, over_minibatches, saved_apart
 from ._q_learning import check_q_values, network_outputs, shares_noise
 
 
@@ -112,9 +110,7 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
         check_single(self, "q_values")
         return _q_values(self.q_network, obs, None)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         check_single(self, "step")
         values = _q_values(self.q_network, obs, extra_key(key) if explore else None)
         legal = unmask(obs)[1]
@@ -130,12 +126,10 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
     def update(self, transitions: Transition, *, key: Key) -> tuple["PQN", PQNInfo]:
         """Several epochs over steps `[steps, envs]`."""
         check_single(self, "update")
-        returns = returns_of_envs(transitions, self._value, self.gamma, self.lambda_)
-        samples, sizes = (
-            flatten_steps((transitions, returns)),
-            (self.num_epochs, self.num_minibatches),
-        )
-        learner, info = over_minibatches(self._train_on, self._learner, samples, *sizes, key)
+        returns = batched_lambda_returns(transitions, self._value, self.gamma, self.lambda_)
+        samples = flatten_steps((transitions, returns))
+        sizes = self.num_epochs, self.num_minibatches
+        learner, info = over_minibatches(self._train_on, self._learner, samples, sizes, key)
         return replace(self, _learner=learner, _updates=optax.safe_increment(self.updates)), info
 
     def _train_on(self, learner: Learner, minibatch: Tree, key: Key) -> tuple[Learner, PQNInfo]:

@@ -2,14 +2,14 @@
 
 import abc
 import functools
-from typing import final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_n_steps, as_period
+from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._policy import check_single
@@ -23,6 +23,7 @@ from ..core._types import (
     Action,
     Coefficient,
     Counts,
+    Decision,
     Extras,
     Key,
     Leaf,
@@ -34,7 +35,7 @@ from ..core._types import (
     Space,
     Tree,
 )
-from ..losses._n_step import NStep, n_steps_of
+from ..losses._n_step import NStep, multi_n_step
 from ..losses._td import greedy, take_action
 from ..networks._dropout import Dropout
 from ..networks._linear import NoisyLinear
@@ -71,6 +72,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     epsilon: Schedule
     n_steps: tuple[int, ...] = eqx.field(static=True)
     double: bool = eqx.field(static=True)
+    _axes: ClassVar[tuple[str, ...]] = ("actions",)
 
     def _set_q_learning(
         self,
@@ -81,15 +83,17 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         tau: Number,
         period: Number,
     ) -> None:
-        self._target = Target(self.q_network, tau=tau, period=as_period(period, "target_period"))
+        self._target = Target(
+            self.q_network, tau=tau, period=as_int32_leaf(period, "target_period")
+        )
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         epsilon = LinearSchedule(1.0, 0.05, 2_500) if epsilon is None else epsilon
         self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
         self.n_steps, self.double = as_n_steps(n_steps), double
 
-    @abc.abstractmethod
     def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
         """The output of `network` for each action. A key turns its noise on, if it has any."""
+        return network_outputs(network, obs, key, self._axes)
 
     @abc.abstractmethod
     def _value(self, output: Array) -> Scalar:
@@ -130,9 +134,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         check_single(self, "q_values")
         return jax.vmap(self._value)(self._outputs(self.q_network, inputs(obs), None))
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         if not explore:
             return greedy(self.q_values(obs), unmask(obs)[1]), None, None
         noise_key, key = split(key)
@@ -166,7 +168,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         first = jax.tree.map(lambda x: x[0], window)
         output = take_action(self._outputs(network, inputs(first.obs), key), first.action)
         loss = jnp.zeros((), output.dtype)
-        for ahead in n_steps_of(window, self.gamma, mask, self.n_steps):
+        for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
             obs, legal = unmask(ahead.next_obs)
             target = self._outputs(self.target_network, obs, target_key)
             chooser = self._outputs(self.q_network, obs, chooser_key) if self.double else target

@@ -3,18 +3,18 @@
 from typing import final
 
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
 from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._types import Coefficient, Counts, Extras, Key, Number, Obs, Scalar, Tree
+from ..core._types import Coefficient, Counts, Extras, Number, Scalar
 from ..losses._distributional import quantile_loss
 from ..losses._n_step import NStep
 from ..losses._td import td_target
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
-from ._q_learning import AbstractQAgent, network_outputs
+from ._q_learning import AbstractQAgent
 
 
 @final
@@ -25,7 +25,7 @@ class QuantileDQN(AbstractQAgent):
     is `quantile_loss`.
 
     Args:
-        q_network: Tree module for which `q_network(obs)` is `[actions, quantiles]`, such as
+        q_network: Any module for which `q_network(obs)` is `[actions, quantiles]`, such as
             `QNetwork(..., num_atoms=32)`.
         huber_delta: Errors below it are smoothed; 0 gives plain quantile regression.
 
@@ -33,6 +33,7 @@ class QuantileDQN(AbstractQAgent):
     """
 
     huber_delta: Coefficient
+    _axes = "actions", "atoms"
 
     def __init__(
         self,
@@ -53,9 +54,6 @@ class QuantileDQN(AbstractQAgent):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
         self.huber_delta = as_coefficient(huber_delta, "huber_delta", high=1e30)
-
-    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions atoms"]:
-        return network_outputs(network, obs, key, ("actions", "atoms"))
 
     def _value(self, output: Array) -> Scalar:
         return output.mean()

@@ -17,11 +17,10 @@ from ..core._random import fused, split
 from ..core._schedules import Schedule
 from ..core._tree import replace
 from ..core._types import (
-    Action,
     Coefficient,
     Count,
     Counts,
-    Extras,
+    Decision,
     Key,
     Memory,
     Number,
@@ -31,10 +30,7 @@ from ..core._types import (
 )
 from ..networks._actors import GaussianActor
 from ..networks._network import shared_parts
-from ..networks._roles import (
-    Critics,
-    ReparameterizedActor,
-)
+from ..networks._roles import Critics, ReparameterizedActor
 from ._actor_critic import AbstractActorCritic, ActorInfo
 from ._base import check_method
 from ._learning import AuxLoss
@@ -114,9 +110,7 @@ class SAC(AbstractActorCritic):
         self.num_target_critics = _as_subset_size(num_target_critics, critics)
         self.pessimistic_actor = pessimistic_actor
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return self.actor.sample(obs, key=key)[0] if explore else call(self.actor, obs), None, None
 
     def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:

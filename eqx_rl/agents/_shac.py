@@ -17,12 +17,11 @@ from ..core._schedules import Schedule
 from ..core._target import Target
 from ..core._tree import replace, select
 from ..core._types import Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
-from ..losses._lambda_returns import returns_of_envs
+from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._network import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
 from ._base import Collect, check_method
-from ._learning import AuxLoss, UpdateMetrics
-from ._minibatches import over_minibatches
+from ._learning import AuxLoss, UpdateMetrics, over_minibatches
 from ._pathwise import AbstractPathwiseActor
 from ._state_values import raw_value, value_of
 
@@ -125,17 +124,17 @@ class SHAC(AbstractPathwiseActor):
         return agent, SHACInfo(info.grad_norm, info.skipped, loss, aux_loss=info.aux_loss), rest
 
     def _update_critic(self, transitions: Transition, key: Key) -> tuple[Learner, Moments, Scalar]:
-        returns = returns_of_envs(transitions, self._terminal_value, self.gamma, self.lambda_)
-        scale = select(jnp.isfinite(returns).all(), self._scale.add(returns.ravel()), self._scale)
-        critic, loss = over_minibatches(
-            lambda critic, *args: self._descend_if_finite(critic, self._critic_loss, *args)[:2],
-            self._critic,
-            flatten_steps((transitions, scale.standardize(returns))),
-            self.num_epochs,
-            self.num_minibatches,
-            key,
+        returns = batched_lambda_returns(
+            transitions, self._terminal_value, self.gamma, self.lambda_
         )
+        scale = select(jnp.isfinite(returns).all(), self._scale.add(returns.ravel()), self._scale)
+        samples = flatten_steps((transitions, scale.standardize(returns)))
+        sizes = self.num_epochs, self.num_minibatches
+        critic, loss = over_minibatches(self._train_on, self._critic, samples, sizes, key)
         return critic, scale, loss
+
+    def _train_on(self, critic: Learner, minibatch: Tree, key: Key) -> tuple[Learner, Scalar]:
+        return self._descend_if_finite(critic, self._critic_loss, minibatch, key)[:2]
 
     def _critic_loss(self, critic: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Scalar]:
         (steps, targets), critic = minibatch, self._joined(critic)

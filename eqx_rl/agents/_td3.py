@@ -18,10 +18,9 @@ from ..core._target import polyak
 from ..core._tree import copy, replace
 from ..core._types import (
     SINCE_VERSION_2,
-    Action,
     Coefficient,
     Counts,
-    Extras,
+    Decision,
     Key,
     Memory,
     Number,
@@ -93,9 +92,7 @@ class TD3(AbstractActorCritic):
         """The copy of `actor` that targets come from."""
         return with_parts(self._target_actor, self._shared, self.target_critics)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         action = call(self.actor, obs)
         if explore:
             scale = value_at(self.exploration_noise, self.updates)

@@ -11,7 +11,7 @@ from ..core._population import member, refuse_list
 from ..core._random import split
 from ..core._structure import describe
 from ..core._tree import as_arrays, copy, replace
-from ..core._types import Action, Extras, Key, Memory, Obs, Space, Tree
+from ..core._types import Decision, Key, Memory, Obs, Space, Tree
 from ._base import AbstractAgent
 
 
@@ -69,9 +69,7 @@ class Team(AbstractAgent):
         each = eqx.filter_vmap(lambda agent, key: as_arrays(agent.start(key=key)))
         return each(self.agents, split(key, self.num_agents))
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         for leaf in jax.tree.leaves(obs):
             if jnp.shape(leaf)[:1] != (self.num_agents,):
                 raise ValueError(

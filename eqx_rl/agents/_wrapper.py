@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from ..core._data import Batch, Transition
 from ..core._structure import describe
 from ..core._tree import replace
-from ..core._types import Action, Extras, Key, Memory, Obs, Self, Space, Tree
+from ..core._types import Decision, Key, Memory, Obs, Self, Space, Tree
 from ._base import AbstractAgent, Collect
 
 
@@ -64,9 +64,7 @@ class AbstractAgentWrapper(AbstractAgent):
     def start(self, *, key: Key) -> Memory:
         return self.agent.start(key=key)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return self.agent.step(obs, memory, key=key, explore=explore)
 
     def observe(self, transitions: Transition) -> Self:

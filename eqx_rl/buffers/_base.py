@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 from ..core._arguments import as_count, as_optional_count
 from ..core._data import Batch, Transition
 from ..core._structure import conform
-from ..core._tracing import known_values
+from ..core._tracing import concrete_values
 from ..core._tree import replace
 from ..core._types import Count, Key, Leaf, Self, Tree
 from ._ring import Ids, Ring
@@ -91,7 +91,7 @@ class AbstractBuffer(eqx.Module):
         self._ring.check_single()
         batch_size = as_count(batch_size, "batch_size")
         window = as_optional_count(window, "window")
-        if not known_values(self.size).all():
+        if not concrete_values(self.size).all():
             raise ValueError("Cannot sample from an empty buffer: `add` something first.")
         slots, weights = self._draw(batch_size, key)
         items, mask = self._ring.read(slots, window)

@@ -10,7 +10,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Integer
 
-from ._tracing import is_traced, known_values
+from ._tracing import concrete_values, is_traced
 from ._types import Key, Scalar, default_float
 
 INT32_MAX = 2**31 - 1
@@ -38,7 +38,7 @@ def as_optional_count(value: object, name: str) -> int | None:
     return None if value is None else as_count(value, name)
 
 
-def canonical(values: object, name: str = "An array") -> np.ndarray:
+def to_jax_dtype(values: object, name: str = "An array") -> np.ndarray:
     """Casts `values` to JAX's default precision. Raises if one would overflow."""
     values = np.asarray(values)
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
@@ -72,7 +72,7 @@ def as_coefficient(value: object, name: str, low: float = 0.0, high: float = mat
     """Converts to a new float array, checked against `[low, high]` if its value is known."""
     number = _checked_scalar(value, name, low, high)
     if not isinstance(number, jax.Array):
-        canonical(float(number), f"`{name}`")
+        to_jax_dtype(float(number), f"`{name}`")
     return jnp.array(number, default_float())
 
 
@@ -86,10 +86,10 @@ def as_constant(value: object, name: str, low: float, high: float) -> float:
     return float(_checked_scalar(value, name, low, high))
 
 
-def as_period(value: object, name: str, minimum: int = 1) -> Integer[Array, ""]:
+def as_int32_leaf(value: object, name: str, minimum: int = 1) -> Integer[Array, ""]:
     """Converts to an int32 array: a count that sets no shape, so members may differ in it."""
     number = _checked_scalar(value, name, float(minimum), float(INT32_MAX))
-    for known in known_values(number):
+    for known in concrete_values(number):
         as_count(known, name, minimum)
     return jnp.array(number if isinstance(number, jax.Array) else int(number), jnp.int32)
 
@@ -102,7 +102,7 @@ def _checked_scalar(value: object, name: str, low: float, high: float) -> Any:
             f"`{name}` must be one number, got shape {np.shape(value)}. To give each member its "
             "own, map the constructor over the values with `eqx.filter_vmap`."
         )
-    for known in known_values(value):  # pyright: ignore[reportArgumentType]
+    for known in concrete_values(value):  # pyright: ignore[reportArgumentType]
         if not low <= known.item() <= high:
             unbounded = high == math.inf or (high == INT32_MAX and known < low)
             allowed = f"at least {low:g}" if unbounded else f"in [{low:g}, {high:.10g}]"

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Integer, UInt32
 
 from ._processes import to_host
 from ._tree import replace
-from ._types import Flag
+from ._types import Flag, Tree
 
 
 @final
@@ -18,7 +18,7 @@ class Counter(eqx.Module):
 
     words: UInt32[Array, "*members 2"]
 
-    def __init__(self, value: ArrayLike = 0):
+    def __init__(self, value: Tree = 0):
         value = np.asarray(value, np.int64)
         self.words = jnp.array(np.stack([value % 2**32, value // 2**32], -1).astype(np.uint32))
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike
 
-from ._tracing import is_traced, known_values
+from ._tracing import concrete_values, is_traced
 from ._types import Tree
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ def refuse_gradient(outputs: T, sources: Tree, message: str, *, unless: ArrayLik
     """
     is_float = eqx.is_inexact_array
     traced = [x for x in jax.tree.leaves(sources) if is_float(x) and is_traced(x)]
-    allowed = known_values(unless)
+    allowed = concrete_values(unless)
     if not traced or (allowed.size and allowed.all()):
         return outputs
     zero: Tree = _guarded_zero(message, traced, None if allowed.size else unless)

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from ._arguments import canonical
+from ._arguments import to_jax_dtype
 from ._memory import tree_bytes
 from ._processes import is_single_process, to_host
 from ._storage import Deferred, is_storage
@@ -119,7 +119,7 @@ class Layout:
         shape = (*self.padded_shape, *array.shape[len(self.shape) :])
         sharding = self.sharding
         if not isinstance(array, jax.Array):
-            array, consume = jnp.array(canonical(array)), True
+            array, consume = jnp.array(to_jax_dtype(array)), True
         if array.shape == shape and not array.weak_type and _has_sharding(array, sharding):
             return array if consume else jnp.copy(array)
         # Most of a new run is an empty buffer, which need not exist twice even for a moment.

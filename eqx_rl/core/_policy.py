@@ -14,7 +14,7 @@ from ._population import refuse_list
 from ._random import split
 from ._spaces import sample, sample_legal, unmask
 from ._tree import as_arrays
-from ._types import Action, Extras, Key, Memory, Obs, Tree
+from ._types import Action, Decision, Key, Memory, Obs, Tree
 
 
 class AbstractPolicy(eqx.Module):
@@ -38,9 +38,7 @@ class AbstractPolicy(eqx.Module):
         return None
 
     @abc.abstractmethod
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         """The action for one observation, the next memory, and what to store with the step."""
 
 
@@ -51,9 +49,7 @@ Policy: TypeAlias = AbstractPolicy | Callable[..., Action]
 class _Stateless(AbstractPolicy):
     function: Callable[..., Action]
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return self.function(obs, key=key), None, None
 
 
@@ -71,9 +67,7 @@ class OpenLoop(AbstractPolicy):
     def start(self, *, key: Key) -> Memory:
         return jnp.zeros((), jnp.int32)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         action = jax.tree.map(lambda x: x[jnp.minimum(memory, len(x) - 1)], self.actions)
         return action, memory + 1, None
 

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Integer
 
-from ._arguments import as_coefficient, as_period
+from ._arguments import as_coefficient, as_int32_leaf
 from ._functions import by_value
 from ._tree import copy
 from ._types import Coefficient, Number, Scalar, default_float
@@ -37,7 +37,7 @@ class LinearSchedule(eqx.Module):
     def __init__(self, start: Number, end: Number, updates: Number):
         self.start = as_coefficient(start, "start", low=-math.inf)
         self.end = as_coefficient(end, "end", low=-math.inf)
-        self.updates = as_period(updates, "updates", minimum=0)
+        self.updates = as_int32_leaf(updates, "updates", minimum=0)
 
     def __call__(self, count: ArrayLike) -> Array:
         """The value after `count` updates."""

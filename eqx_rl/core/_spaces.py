@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
 
 from ._arguments import INT32_MAX, as_count, as_counts
 from ._random import fused, random_index, split
-from ._tracing import is_traced, known_values
+from ._tracing import concrete_values, is_traced
 from ._types import SINCE_VERSION_2, Count, Flag, Key, Obs, Space, Tree
 
 Mask = ArrayLike | None  # Which actions are legal; `None` if all are.
@@ -65,7 +65,7 @@ class Box(eqx.Module):
         self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
         self.low = _as_bound(low, "low", self.shape, self.dtype)
         self.high = _as_bound(high, "high", self.shape, self.dtype)
-        if not known_values(self.low <= self.high).all():  # pyright: ignore[reportOperatorIssue]
+        if not concrete_values(self.low <= self.high).all():  # pyright: ignore[reportOperatorIssue]
             raise ValueError(f"`low` must not be above `high` or NaN, got {low} and {high}.")
         self.layout = _as_layout(layout, self.shape)
         is_known = self.dtype == np.uint8 and not is_traced(self.high)
@@ -259,7 +259,7 @@ def continuous_actions(action_space: Space, user: str) -> Box:
             f"{user} needs a continuous action space, a `Box` of floats, got {action_space!r}. For "
             "discrete actions use `rl.DQN`."
         )
-    if not known_values(is_bounded(action_space.low) & is_bounded(action_space.high)).all():
+    if not concrete_values(is_bounded(action_space.low) & is_bounded(action_space.high)).all():
         raise ValueError(
             f"{user} needs finite bounds on its actions, but the space is unbounded: give the "
             "`Box` a finite `low` and `high`."

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._tracing import known_values
+from ._tracing import concrete_values
 from ._tree import is_key
 from ._types import Leaf, Tree
 
@@ -141,7 +141,7 @@ def _conform_leaf(given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str) -
 def _check_holds(dtype: Leaf, given: Leaf, name: str) -> None:
     if getattr(given, "dtype", None) == dtype:
         return
-    values = known_values(given)
+    values = concrete_values(given)
     with np.errstate(over="ignore", invalid="ignore"):
         cast = values.astype(dtype)
         is_whole = values.dtype.kind in "iu"

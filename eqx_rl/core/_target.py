@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Integer
 
-from ._arguments import as_coefficient, as_period
+from ._arguments import as_coefficient, as_int32_leaf
 from ._precision import Remainders, narrow, warn_if_cast_later, widen, zero_remainders
 from ._tree import copy, replace, select
 from ._types import SINCE_VERSION_2, Coefficient, Number, Tree
@@ -33,7 +33,7 @@ class Target(eqx.Module, Generic[Model]):
     def __init__(self, model: Model, *, tau: Number = 1.0, period: Number = 1):
         self.model = copy(model)
         self.tau = as_coefficient(tau, "tau", high=1.0)
-        self.period = as_period(period, "period")
+        self.period = as_int32_leaf(period, "period")
         self._since_move = jnp.zeros((), jnp.int32)
         self._remainders = zero_remainders(self.model)
 

@@ -16,7 +16,7 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def known_values(value: ArrayLike) -> np.ndarray:
+def concrete_values(value: ArrayLike) -> np.ndarray:
     """Every member's `value`, flattened. Empty under `jit`, where values are not known yet."""
     known = value
     while isinstance(known, jax.core.Tracer):

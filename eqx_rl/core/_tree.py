@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
-from ._arguments import as_count, canonical
+from ._arguments import as_count, to_jax_dtype
 from ._random import split
 from ._tracing import is_traced
 from ._types import Count, Key, Tree
@@ -33,7 +33,7 @@ def _strong_copy(leaf: Tree) -> Array:
     if eqx.is_array(leaf) and is_key(leaf):
         return jnp.copy(leaf)
     if isinstance(leaf, np.ndarray | np.generic):
-        leaf = canonical(leaf)
+        leaf = to_jax_dtype(leaf)
     return jnp.array(leaf, jnp.result_type(leaf))
 
 

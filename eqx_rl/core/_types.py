@@ -44,6 +44,9 @@ Memory: TypeAlias = Any
 Extras: TypeAlias = Any
 Space: TypeAlias = Any
 
+Decision: TypeAlias = tuple[Action, Memory, Extras]
+"""What a policy's `step` returns: the action, the next memory, and what to store with the step."""
+
 SINCE_VERSION_2 = {"since_version": 2}
 """The metadata of a field that files of format version 1 lack. Its arrays load as zeros."""
 

@@ -14,7 +14,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Integer
 
-from ..core._arguments import as_key, as_period
+from ..core._arguments import as_int32_leaf, as_key
 from ..core._data import Step
 from ..core._dependence import unused_inputs
 from ..core._env import AbstractEnv, check_suffix
@@ -84,7 +84,7 @@ class BraxEnv(AbstractEnv):
         self._task, self._options = name, tuple((k, freeze(options[k])) for k in sorted(options))
         env = self._env
         self.params = {path: _as_param(env, path, x) for path, x in (params or {}).items()}
-        self.max_steps = as_period(max_steps, "max_steps")
+        self.max_steps = as_int32_leaf(max_steps, "max_steps")
         if check_params:
             _check_effects(env, self.params, options.keys() - {"backend"})
 

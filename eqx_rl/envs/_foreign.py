@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from ..core._arguments import canonical
+from ..core._arguments import to_jax_dtype
 from ..core._random import fused
 from ..core._types import Key, Tree
 
@@ -46,7 +46,7 @@ def as_array(value: Tree, name: str) -> jax.Array:
     """Converts a parameter to an array. Raises if it would overflow JAX's 32 bits."""
     is_plain = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
     if is_plain and np.asarray(value).dtype.kind in "iuf":
-        canonical(value, f"`{name}`")
+        to_jax_dtype(value, f"`{name}`")
     return jnp.asarray(value)
 
 

@@ -49,7 +49,7 @@ class Masks:
             )
         legal = np.ones(shape, bool)
         for i in (i for i in np.ndindex(needed.shape) if given[i]):
-            legal[i] = self._checked(source[KEY][i] if i else source[KEY], needed[i])
+            legal[i] = self._checked(source[KEY][i[0]] if i else source[KEY], needed[i])
         return Masked(self._rest(obs), legal)
 
     def _checked(self, mask: Any, needed: Any) -> np.ndarray:

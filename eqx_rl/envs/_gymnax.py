@@ -21,7 +21,7 @@ from ..core._gradients import refuse_gradient
 from ..core._processes import is_global, to_host, to_local
 from ..core._spaces import Box, Discrete, zeros
 from ..core._structure import conform
-from ..core._tracing import known_values
+from ..core._tracing import concrete_values
 from ..core._tree import as_arrays, map_arrays, replace
 from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Space, State, Tree, default_float
 from ._foreign import Options, as_array, check_one_env, freeze, key_for, lenient, no_effect, suggest
@@ -256,7 +256,7 @@ def _as_params(name: str, defaults: Tree, given: Mapping[str, object]) -> dict[s
 
 def _as_param(value: Tree, default: Array, name: str) -> Array:
     value = as_arrays(as_array(value, f"params[{name!r}]"))
-    known = known_values(value)
+    known = concrete_values(value)
     if known.size and np.array_equal(known.astype(default.dtype), known):  # Such as 1e3 steps.
         value = value.astype(default.dtype)
     if name == "max_steps_in_episode" and (known < 1).any():
@@ -265,8 +265,8 @@ def _as_param(value: Tree, default: Array, name: str) -> Array:
 
 
 def _may_differ(value: Array, default: Tree) -> bool:
-    known = known_values(to_host(value) if is_global(value) else value)
-    default = known_values(default).astype(value.dtype)
+    known = concrete_values(to_host(value) if is_global(value) else value)
+    default = concrete_values(default).astype(value.dtype)
     if not known.size or not default.size:
         return True
     return bool((known.reshape(-1, default.size) != default).any())

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core._arguments import as_count
 from ..core._env import AbstractEnv, check_is_env
-from ..core._policy import AbstractPolicy, as_policy, check_single
+from ..core._policy import AbstractPolicy, Policy, as_policy, check_single
 from ..core._random import split
 from ..core._rollout import Carry, begin, rollout
 from ..core._tree import scan
@@ -17,7 +17,7 @@ from ..core._types import Count, Key, Tree
 
 
 def render(
-    policy: object, env: AbstractEnv, path: str | os.PathLike, *, key: Key, max_steps: Count = 1_000
+    policy: Policy, env: AbstractEnv, path: str | os.PathLike, *, key: Key, max_steps: Count = 1_000
 ) -> None:
     """Plays one episode without exploration, and has the environment draw it into a file.
 

@@ -6,7 +6,7 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array, Integer
 
-from ..core._arguments import as_period
+from ..core._arguments import as_int32_leaf
 from ..core._data import Step
 from ..core._env import AbstractEnv, check_is_env, checked_reset, checked_step
 from ..core._tree import copy, replace
@@ -31,7 +31,7 @@ class TimeLimit(AbstractEnv):
     def __init__(self, env: AbstractEnv, max_steps: Number):
         check_is_env(env)
         self.env = copy(env)
-        self.max_steps = as_period(max_steps, "max_steps")
+        self.max_steps = as_int32_leaf(max_steps, "max_steps")
 
     @property
     def observation_space(self) -> Space:

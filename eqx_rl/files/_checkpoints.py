@@ -73,7 +73,7 @@ class Checkpoints:
         names = filter(None, (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*")))
         return [self.folder / name[0] for name in sorted(names, key=lambda name: -int(name[1]))]
 
-    def _within(self, name: str) -> "Checkpoints":
+    def _subfolder(self, name: str) -> "Checkpoints":
         nested = copy.copy(self)
         nested.folder = self.folder / name
         return nested

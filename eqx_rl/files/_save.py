@@ -1,4 +1,4 @@
-"""Saving and loading any tree. `docs/files.md` specifies the format."""
+"""Saving and loading any tree. `docs/guides/files.md` specifies the format."""
 
 import contextlib
 import functools

@@ -45,7 +45,7 @@ def lambda_returns(
     return jax.lax.scan(backup, values[-1], steps, reverse=True)[1]
 
 
-def returns_of_envs(
+def batched_lambda_returns(
     transitions: Transition, value: Callable[[Obs], Array], gamma: Number, lambda_: Number
 ) -> Float[Array, "steps envs"]:
     """Computes `lambda_returns` for transitions `[steps, envs]`, bootstrapping on `value(obs)`."""

@@ -63,7 +63,7 @@ def n_step(transitions: Transition, gamma: Number, mask: ArrayLike | None = None
     return NStep(reward, discount, next_obs)
 
 
-def n_steps_of(
+def multi_n_step(
     window: Transition, gamma: Number, mask: Array, lengths: tuple[int, ...]
 ) -> list[NStep]:
     """`n_step` over the first `n` steps of one window, for each `n` of `lengths`."""

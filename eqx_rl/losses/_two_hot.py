@@ -40,11 +40,11 @@ def _atoms(logits: Array, limit: Scalar) -> Array:
     return compress(limit) * jnp.linspace(-1, 1, len(logits), dtype=logits.dtype)
 
 
-def scalar_of(logits: Float[Array, " atoms"], limit: Scalar) -> Scalar:
+def from_two_hot(logits: Float[Array, " atoms"], limit: Scalar) -> Scalar:
     """Decodes `logits` into a number in `[-limit, limit]`."""
     return decompress(jnp.sum(jax.nn.softmax(logits) * _atoms(logits, limit)))
 
 
 def two_hot_loss(logits: Float[Array, " atoms"], target: Scalar, limit: Scalar) -> Scalar:
-    """The cross-entropy of `logits` against the two-hot `target`, as `scalar_of` decodes them."""
+    """The cross-entropy of `logits` against the two-hot encoding of `target`."""
     return -jnp.sum(two_hot(compress(target), _atoms(logits, limit)) * jax.nn.log_softmax(logits))

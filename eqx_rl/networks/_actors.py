@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_constant
 from ..core._random import fused
-from ..core._tracing import known_values
+from ..core._tracing import concrete_values
 from ..core._types import Activation, Counts, Key, Number, Obs, Scalar, Space
 from ._bounds import Bounds
 from ._mlp import MLP, with_small_output
@@ -104,7 +104,7 @@ class GaussianActor(AbstractNetwork):
 
 def _starting_at(mlp: MLP, std: Number, min_std: float) -> MLP:
     std = as_coefficient(std, "std", high=math.exp(_MAX_LOG_STD))
-    if (known_values(std) < min_std).any():
+    if (concrete_values(std) < min_std).any():
         raise ValueError(
             f"`std` is below `min_std`, {min_std:g}: raise the one or lower the other."
         )

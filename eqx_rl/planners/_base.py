@@ -46,13 +46,13 @@ class AbstractPlanner(eqx.Module):
     def _refit(self, plan: AbstractPlan, candidates: Array, scores: Array) -> AbstractPlan:
         """Returns the plan fitted to `scores`, `[samples]`, in which non-finite ones are `-inf`."""
 
-    def init(self) -> AbstractPlan:
+    def init(self) -> Tree:
         """Returns the initial plan: centred between the bounds, with the initial spread."""
         return copy(self._first)
 
     def optimize(
         self, score: Callable[[Array, Key], ArrayLike], plan: AbstractPlan, *, key: Key
-    ) -> tuple[AbstractPlan, PlanInfo]:
+    ) -> tuple[Tree, PlanInfo]:
         """Improves `plan`.
 
         Args:

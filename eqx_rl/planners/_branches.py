@@ -38,7 +38,7 @@ class AbstractBranches(eqx.Module):
         """Converts the branches' weights to probabilities of the shape of `logits`."""
 
     @abc.abstractmethod
-    def likeliest(self, logits: Array, legal: Mask) -> Action:
+    def greedy_action(self, logits: Array, legal: Mask) -> Action:
         """Returns the policy's greedy action, without a search."""
 
 
@@ -65,7 +65,7 @@ class AllActions(AbstractBranches):
     def policy(self, table: Tree, weights: Array, logits: Array) -> Array:
         return weights
 
-    def likeliest(self, logits: Array, legal: Mask) -> Action:
+    def greedy_action(self, logits: Array, legal: Mask) -> Action:
         return jnp.argmax(mask_logits(logits, legal)).astype(jnp.int32)
 
 
@@ -107,7 +107,7 @@ class SampledBins(AbstractBranches):
         chosen = jnp.round((table + 1) * (bins - 1) / 2).astype(jnp.int32)
         return (weights[:, None, None] * jax.nn.one_hot(chosen, bins, dtype=weights.dtype)).sum(0)
 
-    def likeliest(self, logits: Array, legal: Mask) -> Action:
+    def greedy_action(self, logits: Array, legal: Mask) -> Action:
         return self.bounds.from_unit(_bin_values(jnp.argmax(logits, 1), logits.shape[1]))
 
 

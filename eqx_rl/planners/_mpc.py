@@ -12,7 +12,7 @@ from ..core._env import AbstractEnv, check_is_env
 from ..core._policy import AbstractPolicy, check_single
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays, copy
-from ..core._types import Action, Coefficient, Count, Extras, Key, Memory, Number, Obs
+from ..core._types import Coefficient, Count, Decision, Key, Memory, Number, Obs
 from ._base import AbstractPlanner
 from ._score import model_score
 
@@ -65,9 +65,7 @@ class MPC(AbstractPolicy):
     def start(self, *, key: Key) -> Memory:
         return self.planner.init()
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         check_single(self, "step")
         score = model_score(
             self.model,

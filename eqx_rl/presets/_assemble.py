@@ -1,23 +1,24 @@
-"""The parts that all presets share."""
+"""Building a run from a preset's keywords."""
 
-import dataclasses
-from typing import TypeAlias, final
+import inspect
+from collections.abc import Mapping
+from typing import TypeAlias, TypeVar, final
 
 from ..agents._base import AbstractAgent
 from ..agents._normalized import Normalized
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
 from ..core._arguments import as_count
-from ..core._env import AbstractEnv
 from ..core._rollout import example_transition
-from ..core._types import Count, Key, Number, Tree
+from ..core._types import Key, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..runs._off_policy import GymnasiumRun, OffPolicyRun
 from ..runs._on_policy import OnPolicyRun
-from ..runs._sources import check_num_envs
+from ..runs._sources import as_env, check_num_envs
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
-_Env: TypeAlias = AbstractEnv | GymnasiumEnv
+T = TypeVar("T")
+_USUAL_ENVS = 32  # What a default `horizon` goes with.
 
 
 @final
@@ -26,57 +27,36 @@ class Default(int):
 
 
 @final
-@dataclasses.dataclass(frozen=True)
-class Replay:
-    """How a preset stores its steps, and how often it learns from them."""
+class Preset:
+    """A preset's keywords. Each goes to every constructor that has a keyword of its name."""
 
-    prioritized: bool
-    capacity: Count
-    batch_size: Count
-    warmup_steps: Number
-    updates_per_step: Count
-    update_period: Count
+    def __init__(self, arguments: Mapping[str, Tree]):
+        self._keywords = {name: x for name, x in arguments.items() if name != "key"}
+        self._env = env = as_env(arguments["env"])
+        self.spaces = env.observation_space, env.action_space
+        if isinstance(env, GymnasiumEnv):
+            if not isinstance(arguments["num_envs"], Default):
+                check_num_envs(env, as_count(arguments["num_envs"], "num_envs"))
+            self._keywords["num_envs"] = env.num_envs
+            if isinstance(arguments.get("horizon"), Default):  # Keep the size of the batch.
+                self._keywords["horizon"] *= -(-_USUAL_ENVS // env.num_envs)
 
-    def run(
-        self,
-        agent: AbstractAgent,
-        env: _Env,
-        normalize: bool | str,
-        num_envs: Count | None,
-        key: Key,
-    ) -> Run:
-        agent, settings = _normalized(agent, env, normalize), dict(vars(self))
-        kind = PrioritizedReplayBuffer if settings.pop("prioritized") else ReplayBuffer
-        example, capacity = example_transition(env, agent), settings.pop("capacity")
-        buffer = kind(example, capacity, num_envs=_num_envs(env, num_envs))
+    def build(self, kind: type[T], *args: Tree, **fixed: Tree) -> T:
+        parameters = inspect.signature(kind.__init__).parameters.values()
+        names = {x.name for x in parameters if x.kind is x.KEYWORD_ONLY} & self._keywords.keys()
+        return kind(*args, **{name: self._keywords[name] for name in names}, **fixed)
+
+    def replay_run(self, agent: AbstractAgent, key: Key) -> Run:
+        agent, env = self._normalized(agent), self._env
+        kind = PrioritizedReplayBuffer if self._keywords["prioritized"] else ReplayBuffer
+        buffer = self.build(kind, example_transition(env, agent), self._keywords["capacity"])
         run = GymnasiumRun if isinstance(env, GymnasiumEnv) else OffPolicyRun
-        return run(agent, env, buffer, **settings, key=key)
+        return self.build(run, agent, env, buffer, key=key)
 
+    def on_policy_run(self, agent: AbstractAgent, key: Key) -> OnPolicyRun:
+        return self.build(OnPolicyRun, self._normalized(agent), self._env, key=key)
 
-def on_policy_run(
-    agent: AbstractAgent,
-    env: _Env,
-    normalize: bool | str,
-    num_envs: Count,
-    horizon: Count,
-    key: Key,
-) -> OnPolicyRun:
-    """With fewer Gymnasium environments, a default `horizon` grows to keep the batch's size."""
-    count = _num_envs(env, num_envs)
-    if isinstance(horizon, Default) and isinstance(num_envs, Default):
-        horizon = horizon * -(-num_envs // int(count))
-    agent = _normalized(agent, env, normalize)
-    return OnPolicyRun(agent, env, num_envs=count, horizon=horizon, key=key)
-
-
-def _num_envs(env: _Env, num_envs: Tree) -> Tree:
-    if not isinstance(env, GymnasiumEnv):
-        return num_envs
-    if not isinstance(num_envs, Default):
-        check_num_envs(env, as_count(num_envs, "num_envs"))
-    return env.num_envs
-
-
-def _normalized(agent: AbstractAgent, env: _Env, normalize: bool | str) -> AbstractAgent:
-    parts = normalize if isinstance(normalize, str) else None
-    return Normalized(agent, env.observation_space, parts=parts) if normalize else agent
+    def _normalized(self, agent: AbstractAgent) -> AbstractAgent:
+        normalize = self._keywords.get("normalize")
+        parts = normalize if isinstance(normalize, str) else None
+        return Normalized(agent, self.spaces[0], parts=parts) if normalize else agent

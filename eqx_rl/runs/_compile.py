@@ -23,7 +23,7 @@ _OPTIONS: dict[str, list[Options]] = {
             "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,"
             "CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION",
             "xla_gpu_graph_min_graph_size": 1,
-        },
+        }
     ],
 }
 

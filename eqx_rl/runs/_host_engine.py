@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, final
+from typing import NamedTuple, NoReturn, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from ..core._data import Transition
 from ..core._divergence import count_infinities
@@ -24,7 +24,7 @@ from ._engine import AbstractEngine
 from ._host_acting import Acting
 from ._host_episodes import Episodes, Row, seed_of
 from ._packing import Packing
-from ._run import AbstractRun
+from ._run import AbstractRun, AbstractSource
 from ._totals import Report, Totals, add_report
 
 
@@ -198,3 +198,29 @@ def _example(spaces: Spaces, outputs: Tree, steps: int) -> Tree:
     row = Row(**vars(one) | {"extras": extras})
     row = jax.tree.map(lambda x: jnp.broadcast_to(x, (envs, steps, *x.shape)), row)
     return row, jnp.zeros((), jnp.int32), jnp.zeros((), default_float())
+
+
+@final
+class HostSource(AbstractSource):
+    """The episodes under way are kept with the environment, since they are no arrays.
+
+    Attributes:
+        token: Its identity tells the engine whether those episodes are this run's.
+    """
+
+    token: Float[Array, "*members envs"] = eqx.field(metadata={"saved_as": "returns"})
+
+    def __init__(self, num_envs: int):
+        self.token = jnp.zeros(num_envs, default_float())
+
+    def collect(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "A Gymnasium environment is stepped on the host, so its run has no pure `step`. Call "
+            "`rl.train(run, run.steps_per_iteration)` instead."
+        )
+
+    def count_episodes(self, *_: object) -> NoReturn:
+        self.collect()
+
+    def engine(self) -> type[HostEngine]:
+        return HostEngine

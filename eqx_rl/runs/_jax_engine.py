@@ -77,7 +77,7 @@ class JaxEngine(AbstractEngine):
             seconds = tree_bytes(run) / len(layout.devices) / _BYTES_PER_CHUNK_SECOND
             self.chunk_seconds = min(max(seconds, CHUNK_SECONDS), _LONGEST_CHUNK_SECONDS)
 
-        def placed(x: Array) -> jax.ShapeDtypeStruct:
+        def placed(x: Array | np.ndarray | np.generic) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(layout.padded_shape + x.shape[len(layout.shape) :], x.dtype)
 
         return eqx.filter_eval_shape(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Integer
 from ..agents._base import AbstractAgent, AbstractReplayAgent, Collect
 from ..agents._team import by_agent
 from ..buffers._base import AbstractBuffer
-from ..core._arguments import as_count, as_period
+from ..core._arguments import as_count, as_int32_leaf
 from ..core._counter import Counter
 from ..core._data import Batch, flatten_steps
 from ..core._env import AbstractEnv
@@ -23,7 +23,7 @@ from ..core._random import split
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete
 from ..core._structure import conform, describe
-from ..core._tracing import is_traced, known_values
+from ..core._tracing import concrete_values, is_traced
 from ..core._tree import any_member, copy, loop, replace, select
 from ..core._types import Count, Flag, Key, Number, Self, Space, Tree, default_float
 from ..envs._gymnasium import GymnasiumEnv
@@ -59,7 +59,7 @@ class AbstractReplayRun(AbstractRun):
         ended = _for_each(agent, lambda buffer: buffer._end_episodes())(buffer)
         self.agent, self.env, self.buffer = copy((agent, env, ended))
         self.batch_size = as_count(batch_size, "batch_size")
-        self.warmup_steps = as_period(warmup_steps, "warmup_steps", minimum=0)
+        self.warmup_steps = as_int32_leaf(warmup_steps, "warmup_steps", minimum=0)
         self.updates_per_step = as_count(updates_per_step, "updates_per_step")
         self.update_period = as_count(update_period, "update_period")
         self._source, self._key = start_source(agent, env, buffer.num_envs or 1, key)
@@ -216,8 +216,8 @@ def _check_parts(run: str, agent: Tree, env: AbstractEnv | GymnasiumEnv, buffer:
 
 
 def _check_stored_actions(buffer: AbstractBuffer, space: Space) -> None:
-    if isinstance(space, Discrete) and known_values(buffer.size).any():
-        actions = known_values(buffer._ring.items.action)
+    if isinstance(space, Discrete) and concrete_values(buffer.size).any():
+        actions = concrete_values(buffer._ring.items.action)
         if (wrong := actions[(actions < 0) | (actions >= space.n)]).size:
             raise ValueError(
                 f"The buffer holds the action {wrong[0]}, but the environment's are 0 to "

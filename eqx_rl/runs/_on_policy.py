@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractOnPolicyAgent, AbstractPathwiseAgent, Collect
-from ..agents._learning import AbstractLearningAgent
-from ..agents._minibatches import check_minibatches
+from ..agents._learning import AbstractLearningAgent, check_minibatches
 from ..agents._team import by_agent
 from ..core._arguments import as_count
 from ..core._counter import Counter

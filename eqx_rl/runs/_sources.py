@@ -11,12 +11,11 @@ from ..core._env import AbstractEnv, HasSpaces, agent_axes, check_is_env, checke
 from ..core._policy import check_single
 from ..core._population import refuse_list
 from ..core._random import split
-from ..core._structure import describe
 from ..core._tracing import known_members
 from ..core._tree import copy
 from ..core._types import Key
 from ..envs._gymnasium import GymnasiumEnv, adapt
-from ._host_source import HostSource
+from ._host_engine import HostSource
 from ._jax_source import JaxSource
 from ._run import AbstractSource
 
@@ -31,11 +30,11 @@ def as_env(env: object) -> AbstractEnv | GymnasiumEnv:
     return adapted
 
 
-def innermost(agent: object, run: str) -> AbstractAgent:
+def innermost(agent: object, run: str) -> object:
     """The agent that does the learning, which decides the kind of run that fits."""
     refuse_list(agent, run)
     if not isinstance(agent, AbstractAgent):
-        raise TypeError(f"`agent` must be an agent such as `rl.DQN`, got {describe(agent)}.")
+        return agent
     check_single(agent, run)
     return agent._innermost
 

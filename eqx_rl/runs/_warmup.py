@@ -10,7 +10,7 @@ from ..core._policy import AbstractPolicy, random_action
 from ..core._random import split
 from ..core._structure import conform
 from ..core._tree import any_member, as_arrays, select
-from ..core._types import Action, Extras, Flag, Key, Memory, Obs
+from ..core._types import Decision, Flag, Key, Memory, Obs
 
 
 @final
@@ -24,13 +24,11 @@ class WarmingUp(AbstractPolicy):
     def start(self, *, key: Key) -> Memory:
         return self.policy.start(key=key)
 
-    def step(
-        self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True
-    ) -> tuple[Action, Memory, Extras]:
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         policy_key, random_key = split(key)
         random = random_action(self.env, obs, key=random_key)
 
-        def act() -> tuple[Action, Memory, Extras]:
+        def act() -> Decision:
             action, *rest = self.policy.step(obs, memory, key=policy_key, explore=explore)
             return select(self.ready, conform(action, random, "action"), random), *as_arrays(rest)
 

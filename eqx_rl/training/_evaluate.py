@@ -21,7 +21,7 @@ from ..core._random import split
 from ..core._rollout import begin, take_step
 from ..core._structure import describe
 from ..core._sums import compensated_add
-from ..core._tracing import is_traced, known_values
+from ..core._tracing import concrete_values, is_traced
 from ..core._tree import any_member, map_arrays, scan, select
 from ..core._types import Count, Flag, Key, Tree, default_float
 from ..envs._gymnasium import GymnasiumEnv, adapt
@@ -67,7 +67,7 @@ def evaluate(
         returns, ended = map(jnp.array, play_on_host(policy, env, episodes, key, max_steps))
     else:
         returns, ended = _play_in_jax(policy, env, split(key, episodes), max_steps, env_per_member)
-    if not known_values(ended).all():
+    if not concrete_values(ended).all():
         raise RuntimeError(
             f"An episode had not ended after {max_steps:,} steps. Wrap the environment in "
             "`rl.TimeLimit`, or raise `max_steps`."

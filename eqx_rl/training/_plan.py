@@ -73,6 +73,6 @@ class ChunkSize:
         limit = int(self._warmup_ends[self._warmup_ends > done].min(initial=limit))
         return min(self._size, limit - done)
 
-    def adapt(self, count: int, seconds: float, target: float) -> None:
+    def adapt(self, count: int, seconds: float, target: float | int) -> None:
         fitting = count * target / max(seconds, 1e-6)
         self._size = max(1, min(int(fitting), 8 * self._size, 2**30))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import final
 
 import numpy as np
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike
 
 from ..runs._engine import AbstractEngine
 from ._history import History, from_columns, with_prefix

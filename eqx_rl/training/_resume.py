@@ -54,11 +54,11 @@ class CheckpointNotes:
     def experiment(self) -> Identity | None:
         return Identity.from_bytes(self.identity["json"]) if self.identity else None
 
-    def of_experiment(self, identity: Identity | None) -> "CheckpointNotes":
+    def with_identity(self, identity: Identity | None) -> "CheckpointNotes":
         return dataclasses.replace(self, identity={"json": identity.to_bytes()} if identity else {})
 
 
-def position(run: AbstractRun) -> Notes:
+def steps_and_key(run: AbstractRun) -> Notes:
     """Returns the steps and the key of a run, which together identify a moment in it."""
     return {"steps": run.steps, "key": to_host(run._key).copy()}
 
@@ -89,7 +89,7 @@ class Resumption:
 
         That is `run` itself if the folder is empty, or if `run` is where the checkpoint ends.
         """
-        files, here, causes = checkpoints._clean_and_list(), position(self.run), []
+        files, here, causes = checkpoints._clean_and_list(), steps_and_key(self.run), []
         if (unsaved := checkpoints._failed_write_notes()) is not None:
             notes = CheckpointNotes.from_flat(unsaved)
             if _is_at(notes, here):
@@ -108,7 +108,7 @@ class Resumption:
                 f"No checkpoint in {checkpoints.folder} is whole: delete them to start again. "
                 + causes[0]
             )
-        return self.run, CheckpointNotes(self.start).of_experiment(self.identity)
+        return self.run, CheckpointNotes(self.start).with_identity(self.identity)
 
     def _resume_from(self, path: Path, here: Notes) -> tuple[AbstractRun, CheckpointNotes]:
         notes = _read(path, self._read_notes)
@@ -123,7 +123,7 @@ class Resumption:
                 if isinstance(leaf, jax.Array) and not leaf.is_deleted():
                     leaf.delete()
         if not notes.identity:
-            notes = dataclasses.replace(notes, start=self.start).of_experiment(self.identity)
+            notes = dataclasses.replace(notes, start=self.start).with_identity(self.identity)
         return _read(path, lambda file: file.load(like)), notes
 
     def _notes_to_continue(self, path: Path, notes: CheckpointNotes) -> CheckpointNotes:
@@ -132,7 +132,7 @@ class Resumption:
             is_unchanged = file.has_same_arrays(self.run)
         if (saved := notes.experiment()) is not None:
             is_unchanged &= saved.has_settings_of(self.identity)
-        return notes if is_unchanged else notes.of_experiment(self.identity)
+        return notes if is_unchanged else notes.with_identity(self.identity)
 
     def _abstract_run(self) -> AbstractRun:
         """Returns the run's shapes, with `train`'s sharding unless that reshapes the run."""

@@ -13,7 +13,7 @@ from ..runs._run import AbstractRun
 from ._options import Options
 from ._plan import Plan
 from ._recorder import Recorder
-from ._resume import CheckpointNotes, Resumption, position
+from ._resume import CheckpointNotes, Resumption, steps_and_key
 from ._span import fingerprinted_arrays, fingerprints
 
 
@@ -63,11 +63,11 @@ class Saver:
         options, changed = self._options, {"changed": np.array(True)}
         pending = recorder.pending() | (changed if self.changed_at == done else {})
         notes = dataclasses.replace(
-            self.notes, now=position(run), history=recorder.columns(), pending=pending
+            self.notes, now=steps_and_key(run), history=recorder.columns(), pending=pending
         )
         if (experiment := notes.experiment()) is not None:
             now = Identity.of(run, options.pbt, options.evaluate, arrays=False)
-            notes = notes.of_experiment(experiment.without_state(self._identity, now))
+            notes = notes.with_identity(experiment.without_state(self._identity, now))
         assert options.checkpoints is not None
         options.checkpoints._write(run, int(run.steps.max()), notes.to_flat())
         self.notes, self._saved, self.saved_at = notes, (done, self.changed_at), time.monotonic()

@@ -11,7 +11,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_count, as_key, canonical
+from ..core._arguments import as_count, as_key, to_jax_dtype
 from ..core._layout import Layout
 from ..core._structure import describe
 from ..core._tree import loop, map_arrays, replace, select
@@ -109,7 +109,9 @@ class PBT(AbstractTuner):
             if id(value) not in leaves:
                 raise ValueError(f"`{name}` is computed from the run's fields: name one of those.")
             if not callable(rule):
-                canonical(np.array(rule, int if value.dtype.kind in "iu" else float), f"`{name}`")
+                to_jax_dtype(
+                    np.array(rule, int if value.dtype.kind in "iu" else float), f"`{name}`"
+                )
             one = jax.ShapeDtypeStruct(value.shape[len(shape) :], value.dtype)
             jax.eval_shape(functools.partial(self._explore, name, rule), one, self._key)
 

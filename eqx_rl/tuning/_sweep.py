@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 
-from ..core._arguments import as_count, as_key, canonical
+from ..core._arguments import as_count, as_key, to_jax_dtype
 from ..core._layout import Layout
 from ..core._memory import accelerator_bytes, check_fits, device_bytes, tree_bytes
 from ..core._processes import all_gather, is_single_process, to_local
@@ -96,7 +96,9 @@ def _train_blocks(
         setting, seed = np.divmod(rows, len(keys))
         runs = _build(make, keys[seed], _arguments(settings, setting))
         stopped = any(history.interrupted for history in histories)
-        folder = checkpoints._within(_folder(size, block)) if checkpoints and not stopped else None
+        folder = (
+            checkpoints._subfolder(_folder(size, block)) if checkpoints and not stopped else None
+        )
         options = dataclasses.replace(options, checkpoints=folder)
         label = f"block {block + 1} of {count}" if count > 1 else "training"
         length, show = (0, False) if stopped else (steps, progress)
@@ -130,7 +132,7 @@ def _check_fits_jax(name: str, column: np.ndarray) -> None:
     values = np.unique(column)
     if len(values) == 1:
         return
-    cast = canonical(values, f"The setting `{name}`")
+    cast = to_jax_dtype(values, f"The setting `{name}`")
     # The neighbours that a large random draw has by chance may round alike.
     merged = (cast[1:] == cast[:-1]) & (len(values) <= _MOST_DISTINCT)
     if merged.any():

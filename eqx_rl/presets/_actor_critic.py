@@ -1,0 +1,104 @@
+"""The presets that learn continuous actions from replay."""
+
+from typing import Any
+
+import optax
+
+from ..agents._sac import SAC
+from ..agents._td3 import TD3
+from ..core._learner import Optimizer
+from ..core._random import split
+from ..core._schedules import Schedule
+from ..core._types import Count, Counts, Key, Number
+from ..networks._actors import DeterministicActor, GaussianActor
+from ..networks._critics import CriticEnsemble
+from ..runs._sources import Env
+from ._assemble import Default, Preset, Run
+
+
+def sac(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    learning_rate: Schedule = 2e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
+    gamma: Number = 0.99,
+    n_steps: Counts = 1,
+    tau: Number = 0.005,
+    actor_period: Number = 1,
+    temperature: Number = 1.0,
+    num_critics: Count = 2,
+    num_target_critics: Count | None = None,
+    pessimistic_actor: bool = True,
+    dropout: Number = 0.0,
+    layer_norm: bool = False,
+    normalize: bool | str = False,
+    prioritized: bool = False,
+    capacity: Count = 100_000,
+    num_envs: Count = Default(1),
+    batch_size: Count = 256,
+    warmup_steps: Number = 200,
+    updates_per_step: Count = 1,
+    update_period: Count = 1,
+    key: Key,
+) -> Run:
+    """SAC with a learned temperature. For tasks the size of MuJoCo's, widen `hidden` to 256."""
+    preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    actor = preset.build(GaussianActor, *preset.spaces, key=actor_key)
+    critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
+    return preset.replay_run(preset.build(SAC, actor, critics), run_key)
+
+
+_MANY_UPDATES: dict[str, Any] = {
+    "updates_per_step": 20,
+    "actor_period": 20,
+    "pessimistic_actor": False,
+}
+
+
+def redq(env: Env, *, key: Key, **settings: Any) -> Run:
+    """REDQ (Chen et al., 2021): 20 updates a step of 10 critics, with targets from a random 2.
+
+    It takes the keywords of `sac`.
+    """
+    defaults: dict[str, Any] = _MANY_UPDATES | {"num_critics": 10, "num_target_critics": 2}
+    return sac(env, **defaults | settings, key=key)
+
+
+def droq(env: Env, *, key: Key, **settings: Any) -> Run:
+    """DroQ (Hiraoka et al., 2022): 20 updates a step of 2 critics with dropout and layer norm.
+
+    It takes the keywords of `sac`.
+    """
+    defaults: dict[str, Any] = _MANY_UPDATES | {"dropout": 0.01, "layer_norm": True}
+    return sac(env, **defaults | settings, key=key)
+
+
+def td3(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    learning_rate: Schedule = 2e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
+    gamma: Number = 0.99,
+    n_steps: Counts = 1,
+    tau: Number = 0.005,
+    actor_period: Number = 2,
+    exploration_noise: Schedule = 0.1,
+    normalize: bool | str = False,
+    prioritized: bool = False,
+    capacity: Count = 100_000,
+    num_envs: Count = Default(1),
+    batch_size: Count = 256,
+    warmup_steps: Number = 1_000,
+    updates_per_step: Count = 1,
+    update_period: Count = 1,
+    key: Key,
+) -> Run:
+    """TD3. For tasks the size of MuJoCo's, widen `hidden` to 256."""
+    preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    actor = preset.build(DeterministicActor, *preset.spaces, key=actor_key)
+    critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
+    return preset.replay_run(preset.build(TD3, actor, critics), run_key)

@@ -1,0 +1,118 @@
+"""The presets that learn from their latest steps."""
+
+import jax
+import optax
+
+from ..agents._pathwise import APG
+from ..agents._ppo import PPO
+from ..agents._pqn import PQN
+from ..agents._shac import SHAC
+from ..core._learner import Optimizer
+from ..core._random import split
+from ..core._schedules import Schedule
+from ..core._spaces import Discrete
+from ..core._types import Activation, Count, Counts, Key, Number
+from ..networks._actors import GaussianActor
+from ..networks._categorical_actor import CategoricalActor
+from ..networks._q_network import QNetwork
+from ..networks._value_network import ValueNetwork
+from ..runs._on_policy import OnPolicyRun
+from ..runs._sources import Env
+from ._assemble import Default, Preset
+
+
+def ppo(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    activation: Activation = jax.nn.relu,
+    std: Number | None = None,
+    min_std: Number = 0.05,
+    learning_rate: Schedule = 3e-4,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = 0.5,
+    gamma: Number = 0.99,
+    lambda_: Number = 0.95,
+    clip: Schedule = 0.2,
+    entropy_weight: Schedule = 0.01,
+    num_epochs: Count = 4,
+    num_minibatches: Count = 8,
+    normalize: bool | str = True,
+    num_envs: Count = Default(32),
+    horizon: Count = Default(32),
+    key: Key,
+) -> OnPolicyRun:
+    """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones."""
+    preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    kind = CategoricalActor if isinstance(preset.spaces[1], Discrete) else GaussianActor
+    actor = preset.build(kind, *preset.spaces, key=actor_key)
+    critic = preset.build(ValueNetwork, preset.spaces[0], key=critic_key)
+    return preset.on_policy_run(preset.build(PPO, actor, critic), run_key)
+
+
+def pqn(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    learning_rate: Schedule = 1e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = 10.0,
+    gamma: Number = 0.99,
+    lambda_: Number = 0.95,
+    epsilon: Schedule | None = None,
+    num_epochs: Count = 4,
+    num_minibatches: Count = 8,
+    normalize: bool | str = True,
+    num_envs: Count = Default(32),
+    horizon: Count = Default(32),
+    key: Key,
+) -> OnPolicyRun:
+    """PQN, on a network with layer norm."""
+    preset, (net_key, run_key) = Preset(locals()), split(key)
+    network = preset.build(QNetwork, *preset.spaces, layer_norm=True, key=net_key)
+    return preset.on_policy_run(preset.build(PQN, network), run_key)
+
+
+def apg(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    std: Number = 0.1,
+    learning_rate: Schedule = 1e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = 1.0,
+    gamma: Number = 0.99,
+    normalize: bool | str = True,
+    num_envs: Count = Default(4),
+    horizon: Count = 100,
+    key: Key,
+) -> OnPolicyRun:
+    """APG. Its `horizon` must be long enough for an action to pay off within it."""
+    preset, (actor_key, run_key) = Preset(locals()), split(key)
+    actor = preset.build(GaussianActor, *preset.spaces, activation=jax.nn.silu, key=actor_key)
+    return preset.on_policy_run(preset.build(APG, actor), run_key)
+
+
+def shac(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    std: Number = 1.0,
+    learning_rate: Schedule = 3e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = 1.0,
+    gamma: Number = 0.97,
+    lambda_: Number = 0.95,
+    tau: Number = 0.8,
+    num_epochs: Count = 4,
+    num_minibatches: Count = 4,
+    normalize: bool | str = True,
+    num_envs: Count = Default(32),
+    horizon: Count = 16,
+    key: Key,
+) -> OnPolicyRun:
+    """SHAC, with smooth activations. Its critic stands in for the rewards beyond `horizon`."""
+    preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    actor = preset.build(GaussianActor, *preset.spaces, activation=jax.nn.silu, key=actor_key)
+    critic = preset.build(ValueNetwork, preset.spaces[0], activation=jax.nn.silu, key=critic_key)
+    return preset.on_policy_run(preset.build(SHAC, actor, critic), run_key)

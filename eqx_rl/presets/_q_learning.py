@@ -1,0 +1,136 @@
+"""The presets of DQN and its relatives."""
+
+import equinox as eqx
+import optax
+
+from ..agents._bootstrapped_dqn import BootstrappedDQN
+from ..agents._categorical_dqn import CategoricalDQN
+from ..agents._dqn import DQN
+from ..agents._quantile_dqn import QuantileDQN
+from ..core._arguments import as_count
+from ..core._learner import Optimizer
+from ..core._random import split
+from ..core._schedules import Schedule
+from ..core._types import Count, Counts, Key, Number
+from ..networks._q_network import QNetwork
+from ..runs._sources import Env
+from ._assemble import Default, Preset, Run
+
+
+def dqn(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    learning_rate: Schedule = 1e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
+    gamma: Number = 0.99,
+    n_steps: Counts = (1, 3),
+    target_period: Number = 50,
+    epsilon: Schedule | None = None,
+    dueling: bool = False,
+    normalize: bool | str = False,
+    prioritized: bool = True,
+    capacity: Count = 100_000,
+    num_envs: Count = Default(8),
+    batch_size: Count = 64,
+    warmup_steps: Number = 1_000,
+    updates_per_step: Count = 1,
+    update_period: Count = 1,
+    key: Key,
+) -> Run:
+    """Double DQN with prioritized replay and a 1-step plus 3-step loss."""
+    preset, (net_key, run_key) = Preset(locals()), split(key)
+    network = preset.build(QNetwork, *preset.spaces, key=net_key)
+    return preset.replay_run(preset.build(DQN, network), run_key)
+
+
+def rainbow(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    learning_rate: Schedule = 5e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
+    gamma: Number = 0.99,
+    n_steps: Counts = 3,
+    target_period: Number = 20,
+    epsilon: Schedule = 0.0,
+    num_atoms: Count = 51,
+    v_min: Number = -100.0,
+    v_max: Number = 100.0,
+    normalize: bool | str = False,
+    prioritized: bool = True,
+    capacity: Count = 100_000,
+    num_envs: Count = Default(8),
+    batch_size: Count = 64,
+    warmup_steps: Number = 1_000,
+    updates_per_step: Count = 1,
+    update_period: Count = 1,
+    key: Key,
+) -> Run:
+    """Rainbow: categorical values, noisy layers, dueling, double, 3-step and prioritized replay.
+
+    The default range of values suits rewards within `[-1, 1]` at the default `gamma`.
+    """
+    preset, (net_key, run_key) = Preset(locals()), split(key)
+    network = preset.build(QNetwork, *preset.spaces, dueling=True, noisy=True, key=net_key)
+    return preset.replay_run(preset.build(CategoricalDQN, network), run_key)
+
+
+def quantile_dqn(
+    env: Env,
+    *,
+    hidden: Counts = (64, 64),
+    learning_rate: Schedule = 6e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
+    gamma: Number = 0.99,
+    n_steps: Counts = 3,
+    target_period: Number = 20,
+    epsilon: Schedule | None = None,
+    num_atoms: Count = 16,
+    normalize: bool | str = False,
+    prioritized: bool = True,
+    capacity: Count = 100_000,
+    num_envs: Count = Default(8),
+    batch_size: Count = 64,
+    warmup_steps: Number = 1_000,
+    updates_per_step: Count = 1,
+    update_period: Count = 1,
+    key: Key,
+) -> Run:
+    """Dueling, double QR-DQN with 3-step returns and prioritized replay."""
+    preset, (net_key, run_key) = Preset(locals()), split(key)
+    network = preset.build(QNetwork, *preset.spaces, dueling=True, key=net_key)
+    return preset.replay_run(preset.build(QuantileDQN, network), run_key)
+
+
+def bootstrapped_dqn(
+    env: Env,
+    *,
+    hidden: Counts = (50, 50),
+    learning_rate: Schedule = 1e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
+    gamma: Number = 0.99,
+    n_steps: Counts = 1,
+    target_period: Number = 4,
+    num_heads: Count = 10,
+    prior_scale: Number = 5.0,
+    mask_probability: Number = 0.5,
+    normalize: bool | str = False,
+    prioritized: bool = False,
+    capacity: Count = 50_000,
+    num_envs: Count = Default(8),
+    batch_size: Count = 64,
+    warmup_steps: Number = 160,
+    updates_per_step: Count = 1,
+    update_period: Count = 1,
+    key: Key,
+) -> Run:
+    """Bootstrapped DQN with randomized priors, tuned for sparse rewards of about 1."""
+    preset, (*keys, run_key) = Preset(locals()), split(key, 3)
+    make = eqx.filter_vmap(lambda key: preset.build(QNetwork, *preset.spaces, key=key))
+    heads, priors = (make(split(key, as_count(num_heads, "num_heads"))) for key in keys)
+    return preset.replay_run(preset.build(BootstrappedDQN, heads, priors), run_key)
