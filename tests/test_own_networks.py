@@ -9,7 +9,7 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, Aim, Lock, assert_close, assert_same, differ, keys, slow_for, train
+from .helpers import KEY, Aim, Count, Lock, assert_close, assert_same, differ, keys, slow_for, train
 
 OBS, ACTIONS, BOX = rl.Box(-1, 1, (3,)), rl.Discrete(2), rl.Box(-1, 1, (2,))
 X = jnp.array([0.5, -0.25, 1.0])
@@ -209,7 +209,7 @@ class Spy(eqx.Module):
 
 def test_a_key_is_given_for_each_sample_in_learning_and_not_in_greedy_acting():
     agent = rl.DQN(Spy(), gamma=0.0)
-    steps = jax.tree.map(lambda x: jnp.stack([x] * 8), rl.example_transition(Lock()))
+    steps = jax.tree.map(lambda x: jnp.stack([x] * 8), rl.example_transition(Count()))
     _, info = agent.update(rl.Batch(steps, jnp.ones(8, bool), jnp.ones(8), None), key=KEY)
     assert len(np.unique(info.priorities)) == 8 and agent.q_values(0).tolist() == [0, -1]
 

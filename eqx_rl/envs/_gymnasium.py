@@ -138,7 +138,10 @@ class GymnasiumEnv:
             return pools.make_envpool(maker, count)
         is_lone = count == 1 and mode == "sync"
         if isinstance(maker, str):
-            return gymnasium.make(maker) if is_lone else gymnasium.make_vec(maker, count, mode)
+            quick = {"disable_env_checker": True}  # Every step's results are checked here anyway.
+            if is_lone:
+                return gymnasium.make(maker, **quick)
+            return gymnasium.make_vec(maker, count, mode, **quick)
         first = maker()
         if pools.is_vector(first) and not self._makes_vectors:
             self._makes_vectors = True

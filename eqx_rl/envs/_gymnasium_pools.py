@@ -96,7 +96,7 @@ class AbstractPool(abc.ABC):
 class SequentialPool(AbstractPool):
     """One environment, or those of a `SyncVectorEnv`, which are cheaper to step without it."""
 
-    @property
+    @functools.cached_property
     def _envs(self) -> Sequence[Any]:
         return self.env.envs if self._is_vector else [self.env]
 
@@ -230,7 +230,8 @@ def _columns(results: list[Any]) -> tuple[Sequence[Tree], np.ndarray, Sequence[A
     """The observations, the rewards and flags as `[3, envs]`, and the infos of single steps."""
     with contextlib.suppress(TypeError, ValueError):
         obs, *numbers, infos = zip(*results, strict=True)
-        if not np.isnan(array := np.array(numbers, float).reshape(3, len(results))).any():
+        array = np.array(numbers, float).reshape(3, len(results))
+        if not np.count_nonzero(array != array):
             return obs, array, infos
     obs, *numbers, infos = zip(*(_step_result(result, 1) for result in results))  # It names a slip.
     return obs, np.array(numbers, float).reshape(3, -1), infos

@@ -102,7 +102,9 @@ def encode_each(space: Any, values: Sequence[Tree]) -> Tree:
     """`encode` for the values of several environments, joined along a leading axis."""
     if space.shape is not None:  # It is no `Dict` or `Tuple`.
         with contextlib.suppress(ValueError):  # The slower way below names the value at fault.
-            return encode(space, np.array(values), (len(values),))
+            joined = np.array(values)
+            is_usual = joined.dtype == space.dtype == np.float32 and joined.shape[1:] == space.shape
+            return joined if is_usual else encode(space, joined, (len(values),))
     return jax.tree.map(lambda *xs: np.stack(xs), *(encode(space, x, ()) for x in values))
 
 

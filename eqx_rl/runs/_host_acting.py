@@ -12,7 +12,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._env import HasSpaces, Spaces
+from ..core._env import Spaces
 from ..core._layout import Layout
 from ..core._policy import AbstractPolicy
 from ..core._random import fused, split, unfused
@@ -20,51 +20,68 @@ from ..core._spaces import Box, flatten_space, zeros
 from ..core._structure import conform
 from ..core._tree import as_arrays, select
 from ..core._types import Action, Key, Leaf, Memory, Obs, Space, Tree
+from ..envs._gymnasium import GymnasiumEnv
 from ._compile import compiler_options
 from ._packing import Packing
 
 
 @final
 @dataclasses.dataclass(frozen=True)
-class Acting:
-    """The shapes of one member's acting. Equal ones share their compiled programs.
+class Signature:
+    """All that the programs of a host loop depend on. Equal signatures share their programs.
 
     Attributes:
-        inputs: `(obs, memory, is_starting, count)`, where `count` is that of the steps so far.
-        outputs: `(action, memory, extras)`.
+        tree: One member's run or policy.
+        shapes: Those of the spaces.
         bounds: The bytes of the actions' bounds, which programs hold as constants.
     """
 
+    tree: Packing
     layout: Layout
-    inputs: Packing
-    outputs: Packing
+    num_envs: int
+    shapes: Packing
     bounds: tuple[bytes, ...]
     spaces: Spaces = dataclasses.field(compare=False)
 
     @staticmethod
-    def of(policy: Tree, env: HasSpaces, num_envs: int, layout: Layout, explore: bool) -> "Acting":
-        """`policy` is one member's, and may hold shapes in place of arrays."""
-        spaces = Spaces(env.observation_space, env.action_space)
-        inputs, outputs = eqx.filter_eval_shape(_example, policy, spaces, num_envs, explore)
+    def of(tree: Tree, env: GymnasiumEnv, layout: Layout) -> "Signature":
+        spaces, own = (
+            Spaces(env.observation_space, env.action_space),
+            Packing.of(tree, len(layout.shape)),
+        )
         bounds = tuple(np.asarray(x).tobytes() for x in jax.tree.leaves(env.action_space))
-        return Acting(layout, Packing.of(inputs), Packing.of(outputs), bounds, spaces)
+        return Signature(own, layout, env.num_envs, Packing.of(spaces), bounds, spaces)
 
-    def act(self, policy: AbstractPolicy, inputs: Tree, key: Key, explore: bool) -> list[Array]:
+
+@final
+class Acting:
+    """Acting for one member, whose `policy` may hold shapes in place of arrays.
+
+    Attributes:
+        inputs: `(obs, memory, is_starting, count)`, where `count` is that of the steps so far.
+        outputs: `(action, memory, extras)`.
+    """
+
+    def __init__(self, signature: Signature, policy: AbstractPolicy, explore: bool):
+        self._layout, self._spaces, self._explore = signature.layout, signature.spaces, explore
+        shapes = eqx.filter_eval_shape(_example, policy, self._spaces, signature.num_envs, explore)
+        self.inputs, self.outputs = map(Packing.of, shapes)
+
+    def act(self, policy: AbstractPolicy, inputs: Tree, key: Key) -> list[Array]:
         """One member's packed outputs."""
-        return self.outputs.pack(_act(policy, self.spaces, inputs, key, explore))
+        return self.outputs.pack(_act(policy, self._spaces, inputs, key, self._explore))
 
     def compile(self, f: Callable[..., Tree], donate: bool = False) -> Callable[..., Tree]:
         """`f(*args)` for each member. With `donate`, it updates its first argument in place."""
 
         @functools.wraps(f)
         def for_members(*args: Tree) -> Tree:
-            return self.layout.map(lambda args: f(*args), args)
+            return self._layout.map(lambda args: f(*args), args)
 
         donated, options = (0,) * donate, compiler_options()
         return jax.jit(for_members, donate_argnums=donated, compiler_options=options)
 
 
-@eqx.filter_jit  # So that the shapes are traced once for all calls of `train` or `evaluate`.
 def _example(policy: AbstractPolicy, spaces: Spaces, num_envs: int, explore: bool) -> Tree:
     keys = split(jr.key(0), num_envs)
     obs = jax.vmap(lambda _: zeros(spaces.observation_space))(keys)

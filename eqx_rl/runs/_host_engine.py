@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, NoReturn, final
+from typing import NoReturn, final
 
 import equinox as eqx
 import jax
@@ -18,10 +19,10 @@ from ..core._layout import Layout
 from ..core._processes import is_single_process
 from ..core._random import split
 from ..core._rollout import example_transition
-from ..core._tree import loop, replace
+from ..core._tree import any_member, loop, replace
 from ..core._types import Tree, default_float
 from ._engine import AbstractEngine
-from ._host_acting import Acting
+from ._host_acting import Acting, Signature
 from ._host_episodes import Episodes, Row, seed_of
 from ._packing import Packing
 from ._run import AbstractRun, AbstractSource
@@ -52,45 +53,63 @@ def _step(run: Tree, spaces: Spaces, collected: Tree, lockstep: bool) -> tuple[T
     return replace(new, env=None, _source=run._source), report
 
 
-class _Programs(NamedTuple):
-    """Between `pack` and `unpack`, the run and its totals are a packed state."""
+@final
+class _Programs:
+    """A run's compiled calls. From `pack` to `unpack`, the run and its totals are a packed state.
 
-    pack: Callable[..., Tree]
-    act: Callable[..., Tree]
-    learn_and_act: Callable[..., Tree]
-    unpack: Callable[..., Tree]
+    Attributes:
+        message: What the host sends: `(collected, is_due, acting's inputs)`.
+    """
 
-
-@functools.lru_cache(64)
-def _compile(acting: Acting, state: Packing, message: Packing, lockstep: bool) -> _Programs:
-    def choose(run: Tree, inputs: Tree) -> list[Array]:
-        policy = replace(run, env=acting.spaces)._behaviour_policy()
-        return acting.act(policy, inputs, split(run._key, 3)[1], explore=True)
-
-    def pack(arrays: Tree, totals: Array, is_interrupted: Array) -> list[Array]:
-        return state.pack(
-            (eqx.combine(arrays, state.shapes[0])._end_episodes(is_interrupted), totals)
+    def __init__(self, signature: Signature, lockstep: bool):
+        run, self._spaces, self._lockstep = signature.tree.shapes, signature.spaces, lockstep
+        self.signature = signature
+        self.acting = acting = Acting(signature, run.agent, explore=True)
+        collected = eqx.filter_eval_shape(
+            _example, self._spaces, acting.outputs.shapes, run._horizon
+        )
+        self.metrics = eqx.filter_eval_shape(_step, run, self._spaces, collected, lockstep)[
+            1
+        ].metrics
+        self._state = Packing.of((run, Totals.zeros((), self.metrics).array))
+        self.message = Packing.of((collected, np.zeros((), bool), acting.inputs.shapes))
+        self.act, self.learn_and_act = (
+            acting.compile(self._act),
+            acting.compile(self._learn_and_act, True),
+        )
+        self.pack, self.unpack = (
+            acting.compile(self._pack, True),
+            acting.compile(self._unpack, True),
         )
 
-    def act(packed: Tree, inputs: Tree) -> list[Array]:
-        return choose(state.unpack(packed)[0], acting.inputs.unpack(inputs))
+    def _pack(self, arrays: Tree, totals: Array, is_interrupted: Array) -> list[Array]:
+        run = eqx.combine(arrays, self._state.shapes[0])
+        return self._state.pack((run._end_episodes(is_interrupted), totals))
 
-    def learn_and_act(packed: Tree, sent: Tree) -> Tree:
-        # A chunk's first call learns 0 times. With one program, where chunks end changes no bit.
-        collected, times, inputs = message.unpack(sent)
-
-        def learn(carry: Tree) -> Tree:
-            run, report = _step(carry[0], acting.spaces, collected, lockstep)
-            return run, add_report(carry[1], report)
-
-        run, totals = loop(times, learn, state.unpack(packed))
-        return state.pack((run, totals)), choose(run, inputs)
-
-    def unpack(packed: Tree) -> Tree:
-        run, totals = state.unpack(packed)
+    def _unpack(self, state: Tree) -> Tree:
+        run, totals = self._state.unpack(state)
         return eqx.filter(run, eqx.is_array), totals, count_infinities(run.agent)
 
-    return _Programs(*(acting.compile(f, f is not act) for f in (pack, act, learn_and_act, unpack)))
+    def _choose(self, run: Tree, inputs: Tree) -> list[Array]:
+        policy = replace(run, env=self._spaces)._behaviour_policy()
+        return self.acting.act(policy, inputs, split(run._key, 3)[1])
+
+    def _act(self, state: Tree, inputs: Tree) -> list[Array]:
+        return self._choose(self._state.unpack(state)[0], self.acting.inputs.unpack(inputs))
+
+    def _learn_and_act(self, state: Tree, message: Tree) -> Tree:
+        """A chunk's first call only acts. With one program, where chunks end changes no bit."""
+        collected, is_due, inputs = self.message.unpack(message)
+
+        def learn(carry: Tree) -> Tree:
+            run, report = _step(carry[0], self._spaces, collected, self._lockstep)
+            return run, add_report(carry[1], report)
+
+        run, totals = loop(any_member(is_due).astype(jnp.int32), learn, self._state.unpack(state))
+        return self._state.pack((run, totals)), self._choose(run, inputs)
+
+
+_programs_for = functools.lru_cache(64)(_Programs)
 
 
 @final
@@ -109,43 +128,36 @@ class HostEngine(AbstractEngine):
             )
         if run.steps_per_iteration != run._horizon * env.num_envs:
             raise ValueError(f"The run was not built for the {env.num_envs} environments of `env`.")
-        one = Packing.of(replace(run, env=None), len(layout.shape)).shapes
-        self._acting = acting = Acting.of(one.agent, env, env.num_envs, layout, explore=True)
-        collected = eqx.filter_eval_shape(
-            _example, acting.spaces, acting.outputs.shapes, one._horizon
-        )
-        _, report = eqx.filter_eval_shape(_step, one, acting.spaces, collected, self._lockstep)
-        self._state = Packing.of((one, Totals.zeros((), report.metrics).array))
-        self._message = Packing.of((collected, np.zeros((), np.int32), acting.inputs.shapes))
+        signature = Signature.of(replace(run, env=None), env, layout)
+        self._programs = _programs_for(signature, self._lockstep)
         if episodes := self._episodes_of(run._source.token, env):
             episodes.owners.append(self._mark)
-        return report.metrics
+        return self._programs.metrics
 
     @functools.cached_property
     def _mark(self) -> object:
         return object()
 
     def advance(self, iterations: int) -> None:
-        layout, env, acting = self._layout, self._run.env, self._acting
-        programs = _compile(acting, self._state, self._message, self._lockstep)
-        collected, _, inputs = self._message.zeros_on_host(layout.members)
+        layout, env, programs = self._layout, self._run.env, self._programs
+        acting, send = programs.acting, programs.message.packer_on_host(layout)
+        send_inputs = acting.inputs.packer_on_host(layout)
+        collected, _, inputs = programs.message.zeros_on_host(layout.members)
         episodes, is_interrupted = self._go_on() if iterations else (None, False)
         run = replace(self._donated(), env=None)
         given = self.totals.array, np.broadcast_to(is_interrupted, layout.shape)
-        state = programs.pack(eqx.filter(run, eqx.is_array), *map(layout.pad, given))
+        state = _quietly(programs.pack, eqx.filter(run, eqx.is_array), *map(layout.pad, given))
 
         def act() -> Tree:
-            packed = acting.inputs.pack_on_host(episodes.inputs if episodes else inputs, layout)
+            packed = send_inputs(episodes.inputs if episodes else inputs)
             return acting.outputs.unpack_on_host(programs.act(state, packed), layout)
 
-        counts = np.zeros(layout.members, np.int32), np.ones(layout.members, np.int32)
+        flags = np.zeros(layout.members, bool), np.ones(layout.members, bool)
         try:
             for i in range(iterations + 1):
-                message = collected, counts[i > 0], episodes.inputs if episodes else inputs
+                message = collected, flags[i > 0], episodes.inputs if episodes else inputs
                 self.is_intact = False
-                state, outputs = programs.learn_and_act(
-                    state, self._message.pack_on_host(message, layout)
-                )
+                state, outputs = programs.learn_and_act(state, send(message))
                 outputs = acting.outputs.unpack_on_host(outputs, layout)
                 self.iterations, self.is_intact = self.iterations + (i > 0), True
                 if episodes and i < iterations:
@@ -156,7 +168,7 @@ class HostEngine(AbstractEngine):
                 act()
         finally:
             if self.is_intact:
-                arrays, totals, infinities = programs.unpack(state)
+                arrays, totals, infinities = _quietly(programs.unpack, state)
                 self._run = replace(eqx.combine(arrays, run), env=env)
                 self.totals = dataclasses.replace(self.totals, array=layout.to_host(totals))
                 self.infinities = layout.to_host(infinities)
@@ -168,7 +180,7 @@ class HostEngine(AbstractEngine):
         if (episodes := self._episodes_of(self._mark, self._run.env)) is None:
             seeds = self._layout.to_host(jnp.vectorize(seed_of)(self._run._key))
             pool, is_interrupted = env._pool(members), True
-            episodes = pool.paused = Episodes(pool, seeds, self._acting)
+            episodes = pool.paused = Episodes(pool, seeds, self._programs.acting)
         episodes.owners = []
         return episodes, is_interrupted
 
@@ -176,10 +188,11 @@ class HostEngine(AbstractEngine):
         """The episodes under way, unless anything but `owner` has used the environments since."""
         paused = env._paused(self._layout.members)
         is_own = paused and any(x is owner for x in paused.owners)
-        return paused if is_own and paused.acting.outputs == self._acting.outputs else None
+        return paused if is_own and paused.acting.outputs == self._programs.acting.outputs else None
 
     def evolve(self, f: Callable[[Tree, Layout], Tree]) -> np.ndarray:
-        parents = AbstractEngine.evolve(self, f)
+        parents, was = AbstractEngine.evolve(self, f), self._programs
+        self._programs = _programs_for(was.signature, self._lockstep)
         self._replaced = parents != np.indices(parents.shape)[-1]
         return parents
 
@@ -189,6 +202,13 @@ class HostEngine(AbstractEngine):
         if episodes is not None:
             episodes.owners.append(run._source.token)
         return run
+
+
+def _quietly(f: Callable[..., Tree], *args: Tree) -> Tree:
+    """Packing donates for the large arrays' sake, and JAX would warn about the small ones."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        return f(*args)
 
 
 def _example(spaces: Spaces, outputs: Tree, steps: int) -> Tree:

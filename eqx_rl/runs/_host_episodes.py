@@ -44,16 +44,16 @@ class Episodes:
         self._pool, self._members, self.acting = pool, seeds.size, acting
         self._obs = pool.reset(seeds.ravel().tolist())
         self._memory = acting.inputs.zeros_on_host(seeds.size)[1]
-        self._is_starting, self._count = np.ones(pool.size, bool), 0
+        self._is_starting, self._count = np.ones(pool.size, bool), np.zeros(seeds.size, np.uint32)
         self._waiting = [collections.deque() for _ in range(pool.size)]
-        self._returns, self._ended = np.zeros(pool.size), np.zeros((2, self._members))
+        self._returns = np.zeros(pool.size)
+        self._ended = self._none_ended = np.zeros((2, self._members))
         self.owners: list[object] = []
 
     @property
     def inputs(self) -> Tree:
         """What the next actions are computed from: `Acting.inputs`."""
-        count = np.full(self._members, self._count % 2**32, np.uint32)
-        return self._obs, self._memory, self._is_starting, count
+        return self._obs, self._memory, self._is_starting, self._count
 
     def step(self, outputs: Tree) -> tuple[Row, np.ndarray | None]:
         """Takes the actions in `outputs`.
@@ -92,15 +92,16 @@ class Episodes:
             line.clear()
         for row in () if on_policy else rows:
             self._add_rewards(row, None)
-        ended, self._ended = self._ended, np.zeros_like(self._ended)
+        ended, self._ended = self._ended, self._none_ended
         stacked = rows[0] if steps == 1 else jax.tree.map(lambda *xs: np.stack(xs, 1), *rows)
         return stacked, ended[0], ended[1]
 
     def _add_rewards(self, row: Row, real: np.ndarray | None) -> None:
         reward, done = row.reward, row.terminated | row.truncated
         self._returns += reward if real is None else reward * real
-        if done.any():
-            self._ended += np.reshape([done, done * self._returns], (2, self._members, -1)).sum(2)
+        if np.count_nonzero(done):
+            ended = np.array([done, done * self._returns]).reshape(2, self._members, -1)
+            self._ended = self._ended + ended.sum(2)
             self._returns[done] = 0
 
 

@@ -5,8 +5,7 @@ Each array that enters or leaves a call costs microseconds, which is more than i
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 import equinox as eqx
@@ -90,16 +89,28 @@ class Packing:
 
         return self.structure.unflatten(restore(x) if is_shaped(x) else x for x in self.leaves)
 
-    def pack_on_host(self, tree: Tree, layout: Layout) -> list[np.ndarray]:
-        """Packs all members' NumPy arrays, of any shapes that hold the right items in order."""
-        words, rest, leading = [], [], layout.shape
-        for x, (shape, dtype, place) in zip(jax.tree.leaves(tree), self._slots, strict=True):
-            if place is None:
-                rest.append(np.asarray(x, dtype).reshape(leading + shape))
-            else:
-                x = np.asarray(x, np.uint32 if dtype.kind == "b" else dtype)
-                words.append(x.reshape(*leading, math.prod(shape)).view(np.uint32))
-        return [layout.pad(x) for x in (np.concatenate(words, -1), *rest)]
+    def packer_on_host(self, layout: Layout) -> Callable[[Tree], list[np.ndarray]]:
+        """A function that packs all members' NumPy arrays, of any shapes with the right items.
+
+        It reuses its vector of words, so wait for a call's results before packing the next.
+        """
+        leading, ends = layout.shape, [place.stop for _, _, place in self._slots if place]
+        words = np.zeros((*leading, max(ends)), np.uint32)
+        views = [
+            place and words[..., place].view(np.uint32 if dtype.kind == "b" else dtype)
+            for _, dtype, place in self._slots
+        ]
+
+        def pack(tree: Tree) -> list[np.ndarray]:
+            packed = [words]
+            for x, view, (shape, dtype, _) in zip(jax.tree.leaves(tree), views, self._slots):
+                if view is None:
+                    packed.append(np.asarray(x, dtype).reshape(leading + shape))
+                else:
+                    view[...] = x.reshape(view.shape)
+            return packed if layout.keeps_shape else [layout.pad(x) for x in packed]
+
+        return pack
 
     def unpack_on_host(self, packed: Sequence[Array], layout: Layout) -> Tree:
         """NumPy arrays whose first axis runs over the environments of all members."""

@@ -15,9 +15,8 @@ from ..core._processes import is_single_process
 from ..core._random import split
 from ..core._types import Key, Tree
 from ..envs._gymnasium import GymnasiumEnv
-from ..runs._host_acting import Acting
+from ..runs._host_acting import Acting, Signature
 from ..runs._host_episodes import Episodes, seed_of
-from ..runs._packing import Packing
 
 
 def play_on_host(
@@ -36,9 +35,8 @@ def play_on_host(
         ]
         returns, ended = (np.stack(x).reshape(*shape, -1) for x in zip(*each))
         return returns, ended
-    layout, weights = Layout.of(shape), Packing.of(policy, len(shape))
-    acting = Acting.of(weights.shapes, env, env.num_envs, layout, explore=False)
-    pack, act = _compile(acting, weights)
+    layout = Layout.of(shape)
+    acting, pack, act = _compile(Signature.of(policy, env, layout))
     packed, diverged = pack(layout.place(eqx.filter(policy, eqx.is_array), consume=False))
     diverged = np.repeat(layout.to_host(diverged), env.num_envs)
     pool, rounds = env._pool(layout.members, evaluation=True), -(-episodes // env.num_envs)
@@ -46,13 +44,14 @@ def play_on_host(
         np.tile(np.where(diverged, np.nan, 0), (rounds, 1)),
         np.tile(diverged, (rounds, 1)),
     )
+    send = acting.inputs.packer_on_host(layout)
     for total, done, (reset_key, act_key) in zip(returns, ended, split(key, (rounds, 2))):
         playing = Episodes(pool, np.full(layout.members, seed_of(reset_key)), acting)
         keys = layout.place(jnp.broadcast_to(act_key, shape), consume=False)
         for _ in range(max_steps):
             if done.all():
                 break
-            outputs = act(packed, acting.inputs.pack_on_host(playing.inputs, layout), keys)
+            outputs = act(packed, send(playing.inputs), keys)
             row, _ = playing.step(acting.outputs.unpack_on_host(outputs, layout))
             total += np.where(done, 0, row.reward)
             done |= row.terminated | row.truncated
@@ -68,11 +67,14 @@ def play_on_host(
 
 
 @functools.lru_cache(64)
-def _compile(acting: Acting, weights: Packing) -> tuple[Callable[..., Tree], Callable[..., Tree]]:
+def _compile(signature: Signature) -> tuple[Acting, Callable[..., Tree], Callable[..., Tree]]:
+    weights = signature.tree
+    acting = Acting(signature, weights.shapes, explore=False)
+
     def pack(arrays: Tree) -> Tree:
         return weights.pack(arrays), has_diverged(arrays)
 
     def act(packed: Tree, inputs: Tree, key: Key) -> Tree:
-        return acting.act(weights.unpack(packed), acting.inputs.unpack(inputs), key, explore=False)
+        return acting.act(weights.unpack(packed), acting.inputs.unpack(inputs), key)
 
-    return acting.compile(pack), acting.compile(act)
+    return acting, acting.compile(pack), acting.compile(act)
