@@ -58,11 +58,11 @@ from .losses._n_step import n_step as n_step
 from .losses._td import double_q_value as double_q_value, td_loss as td_loss, td_target as td_target
 from .losses._two_hot import two_hot as two_hot
 from .networks._actors import (
+    CategoricalActor as CategoricalActor,
     DeterministicActor as DeterministicActor,
     GaussianActor as GaussianActor,
 )
 from .networks._batch_norm import BatchNorm as BatchNorm
-from .networks._categorical_actor import CategoricalActor as CategoricalActor
 from .networks._critics import CriticEnsemble as CriticEnsemble
 from .networks._encoder import Encoder as Encoder
 from .networks._latent import (
@@ -71,8 +71,7 @@ from .networks._latent import (
     Representation as Representation,
 )
 from .networks._mlp import MLP as MLP
-from .networks._q_network import QNetwork as QNetwork
-from .networks._value_network import ValueNetwork as ValueNetwork
+from .networks._values import QNetwork as QNetwork, ValueNetwork as ValueNetwork
 from .planners._cem import CEM as CEM
 from .planners._icem import iCEM as iCEM
 from .planners._mpc import MPC as MPC

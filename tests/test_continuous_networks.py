@@ -9,7 +9,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.networks._actors import squash
-from eqx_rl.networks._dropout import Dropout
+from eqx_rl.networks._layers import Dropout
 
 from .helpers import KEY, keys
 

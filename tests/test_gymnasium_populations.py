@@ -1,6 +1,7 @@
 """On-policy agents and populations on Gymnasium."""
 
 import functools
+import pickle
 import sys
 
 import equinox as eqx
@@ -201,3 +202,32 @@ def test_agents_learn_to_repeat_their_observation(
     from identity_tasks import GOAL, scores
 
     assert scores(name, observations, actions, seeds=2).min() >= GOAL
+
+
+def test_a_change_of_the_gymnasium_object_that_no_member_would_see_is_refused():
+    change = lambda run, _: run.env.env.set_attr("gravity", 1.0)  # noqa: E731
+    with pytest.raises(ValueError, match=r"has been changed.*callback return the run") as caught:
+        train(population(cartpoles()), 8, records=2, callbacks=change)
+    assert caught.value.run.steps.tolist() == [4, 4]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*(Worker|raising)")
+@pytest.mark.parametrize("members", [1, 2])
+def test_workers_that_died_start_anew_and_changes_in_them_are_noticed(members):
+    env = rl.GymnasiumEnv(functools.partial(Counting, 3, fails_at=5), vectorization="async")
+    with pytest.raises(OSError, match="fell over") as caught:
+        train(population(env, members), 8)
+    assert (train(caught.value.run, 4)[0].steps == 8).all()
+    if members > 1:
+        env.env.set_attr("length", 9)
+        with pytest.raises(ValueError, match="has been changed"):
+            train(caught.value.run, 4)
+    env.close()
+
+
+def test_a_population_of_one_is_evaluated_apart_and_a_trained_run_can_be_copied():
+    env = rl.GymnasiumEnv("CartPole-v1")
+    score = lambda run: rl.evaluate(run.agent, env, episodes=1, key=KEY)  # noqa: E731
+    scored, _ = train(population(env, 1), 40, records=4, evaluate=score)
+    assert_same(scored, train(population(env, 1), 40)[0])
+    assert train(pickle.loads(pickle.dumps(scored)), 4)[0].steps == 44

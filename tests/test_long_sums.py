@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.core._moments import Moments
+from eqx_rl.core._sums import Moments
 
 from .helpers import KEY, Count, train
 

@@ -8,7 +8,6 @@ import pytest
 from scipy import stats
 
 import eqx_rl as rl
-from eqx_rl.agents._learning import over_minibatches
 
 from .helpers import KEY, Aim, Count, Duet, Lock, Table, assert_close, keys, train, window
 
@@ -45,17 +44,18 @@ def test_lambda_returns_less_values_are_the_generalised_advantages():
         rl.lambda_returns(window([1, 2]), jnp.ones((2, 1)), 0.9, 0.8)
 
 
-def test_each_epoch_sees_every_sample_once_in_a_new_order():
-    def note(seen, minibatch, key):
+def test_each_epoch_sees_every_sample_once_in_a_new_order(monkeypatch, without_type_checks):
+    def note(self, seen, minibatch, key):
         return jnp.concatenate([seen[25:], minibatch]), minibatch.sum()
 
-    samples = jnp.arange(100)
-    seen, mean = over_minibatches(note, jnp.zeros(200, int), samples, (2, 4), KEY)
+    monkeypatch.setattr(rl.PQN, "_train_on", note)
+    agent, samples = rl.PQN(Table([[0]]), num_epochs=2, num_minibatches=4), jnp.arange(100)
+    seen, mean = agent._train_epochs(jnp.zeros(200, int), samples, KEY)
     first, second = np.reshape(seen, (2, 100)).tolist()
     assert sorted(first) == sorted(second) == list(range(100)) and mean == 4950 / 4
     assert abs(np.corrcoef([first, second, range(100)]) - np.eye(3)).max() < 0.3
-    with pytest.raises(ValueError, match="100 steps into 3 equal minibatches"):
-        over_minibatches(note, samples, samples, (2, 3), KEY)
+    with pytest.raises(ValueError, match="99 steps into 4 equal minibatches"):
+        agent._train_epochs(samples, samples[1:], KEY)
 
 
 def test_a_ppo_update_follows_the_equations():

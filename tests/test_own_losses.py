@@ -178,3 +178,11 @@ def test_a_run_shows_its_settings_in_a_few_lines():
     text = " ".join(repr(eqx.filter_jit(make)(jnp.array([0.25, 0.5]))).split())
     for part in ("population_shape=(2,)", "learning_rate=0.25 to 0.5", "capacity=9", "steps=0"):
         assert part in text
+
+
+def test_a_loss_that_closes_over_a_members_weight_is_refused():
+    def make(weight):
+        return rl.DQN(Table([[0]]), aux_loss=lambda *args: pull_down(weight, *args))
+
+    with pytest.raises(TypeError, match=r"eqx\.Partial"):
+        eqx.filter_vmap(make)(jnp.ones(2))

@@ -234,3 +234,29 @@ def test_only_a_module_that_both_networks_were_given_is_shared_unasked():
     assert (count(*apart), count(*apart, share_encoder=True)) == (16, 14)
     with pytest.raises(TypeError, match="build each with `encoder=`"):
         rl.SAC(NETWORKS["gaussian"](), rl.CriticEnsemble(OBS, BOX, key=KEY), share_encoder=True)
+
+
+def test_a_frozen_network_keeps_its_own_copy_of_an_encoder():
+    actor, critic = (
+        NETWORKS[x](encoder=encoder) for encoder in [linear(3, 5)] for x in ("categorical", "value")
+    )
+    assert rl.PPO(actor, rl.Frozen(critic))._shared == ()
+
+
+def test_freezing_a_part_behind_the_optimisers_back_gets_advice():
+    learner = rl.Learner((linear(3, 3), linear(3, 1)))
+    learner = eqx.tree_at(lambda x: x.model[0], learner, replace_fn=rl.Frozen)
+    with pytest.raises(ValueError, match="Build a new agent from the changed networks"):
+        learner.step(lambda model: (model[1](model[0](X))[0], None))
+
+
+def test_the_statistics_of_a_16_bit_network_keep_moving():
+    norm = jax.tree.map(lambda x: x.astype(jnp.bfloat16), rl.BatchNorm(1))
+    learner = rl.Learner(norm, learning_rate=0.0)
+    for mean in (8, 10):
+        xs = jnp.full((2, 1), mean, jnp.bfloat16)
+        learner, outputs = rl.scan(
+            lambda x, _, xs=xs: x.step(batch_loss, xs), learner, 999, key=KEY
+        )
+    assert learner.model.statistics.mean == pytest.approx(10, abs=0.01)
+    assert outputs.dtype == jnp.bfloat16

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.core._counter import Counter
+from eqx_rl.core._sums import Counter
 from eqx_rl.runs import _jax_engine
 
 from .helpers import KEY, Count, assert_same, dqn_run, keys, train

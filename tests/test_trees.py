@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.core._counter import Counter
+from eqx_rl.core._sums import Counter
 
 from .helpers import KEY, assert_close, assert_same, keys
 

@@ -68,21 +68,15 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     n_steps: tuple[int, ...] = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
 
-    def _set_actor_critic(
-        self,
-        actor: Tree,
-        shared: tuple[str, ...],
-        gamma: Number,
-        n_steps: Counts,
-        actor_period: Number,
-        tau: Number,
-    ) -> None:
+    def _set_actor(self, actor: Tree, shared: tuple[str, ...], period: Number) -> None:
         """`_learner` must have been set, to the critics'. They own the `shared` parts."""
         self._actor, self._shared = self._learner._follower(with_parts(actor, shared, None)), shared
-        self._target, self._since_actor = Target(self.critics, tau=tau), jnp.zeros((), jnp.int32)
+        self.actor_period = as_int32_leaf(period, "actor_period")
+        self._since_actor = jnp.zeros((), jnp.int32)
+
+    def _set_targets(self, gamma: Number, n_steps: Counts, tau: Number) -> None:
+        self._target, self.n_steps = Target(self.critics, tau=tau), as_n_steps(n_steps)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.actor_period = as_int32_leaf(actor_period, "actor_period")
-        self.n_steps = as_n_steps(n_steps)
 
     @abc.abstractmethod
     def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:

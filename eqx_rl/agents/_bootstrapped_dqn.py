@@ -88,7 +88,8 @@ class BootstrappedDQN(AbstractQAgent):
                 f"There are {self.num_heads} heads but {count} `priors`: give one each."
             )
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
+        self._set_targets(gamma, n_steps, tau, target_period)
+        self._set_choices(epsilon, double)
         self.priors = copy(priors)
         self.prior_scale = as_coefficient(prior_scale, "prior_scale")
         self.mask_probability = as_coefficient(mask_probability, "mask_probability", high=1.0)

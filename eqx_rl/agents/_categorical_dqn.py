@@ -59,7 +59,8 @@ class CategoricalDQN(AbstractQAgent):
         aux_loss: AuxLoss | None = None,
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
+        self._set_targets(gamma, n_steps, tau, target_period)
+        self._set_choices(epsilon, double)
         self.v_min = as_coefficient(v_min, "v_min", low=-math.inf)
         self.v_max = as_coefficient(v_max, "v_max", low=-math.inf)
         if not all(0 < width < math.inf for width in concrete_values(self.v_max - self.v_min)):

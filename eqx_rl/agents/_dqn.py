@@ -67,7 +67,8 @@ class DQN(AbstractQAgent):
         aux_loss: AuxLoss | None = None,
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_q_learning(gamma, n_steps, epsilon, double, tau, target_period)
+        self._set_targets(gamma, n_steps, tau, target_period)
+        self._set_choices(epsilon, double)
         self.huber_delta = as_coefficient(huber_delta, "huber_delta")
 
     def _value(self, output: Array) -> Scalar:

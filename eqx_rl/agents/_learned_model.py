@@ -13,11 +13,11 @@ from jaxtyping import Array, ArrayLike, Float
 from ..core._arguments import as_count
 from ..core._data import Step, Transition
 from ..core._env import AbstractEnv
-from ..core._moments import Moments
 from ..core._population import member
 from ..core._random import fused, random_index, split
 from ..core._spaces import Box, Discrete, flatten_space, sample, zeros
 from ..core._structure import conform
+from ..core._sums import Moments
 from ..core._tree import copy, replace
 from ..core._types import (
     Action,

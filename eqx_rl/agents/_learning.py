@@ -1,6 +1,8 @@
 """What our agents have in common: networks, a loss, and one `Learner` that holds the rate."""
 
 import abc
+import functools
+import inspect
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
@@ -9,18 +11,19 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Integer
 
+from ..core._arguments import as_coefficient
 from ..core._calls import extra_key
 from ..core._data import Transition
 from ..core._env import Spaces
 from ..core._learner import Learner, Optimizer
-from ..core._random import shuffled, split
 from ..core._rollout import example_transition
 from ..core._schedules import Schedule, value_at
 from ..core._structure import describe
-from ..core._tree import copy, replace, scan_over, select
-from ..core._types import Flag, Key, Leaf, Number, Scalar, Space, Tree
+from ..core._tracing import is_traced
+from ..core._tree import copy, replace, select
+from ..core._types import Coefficient, Flag, Key, Leaf, Number, Scalar, Self, Space, Tree
 from ..core._unlearned import split_weights
 from ._base import AbstractAgent
 
@@ -31,6 +34,13 @@ AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
 def saved_apart(learner: str = "learner") -> dict[str, str]:
     """The `__saved_names__` of an agent whose files have its rate beside its `learner`."""
     return {"learner": learner} | {f"{learner}.{x}": x for x in ("learning_rate", "max_grad_norm")}
+
+
+def _captured(function: Tree) -> Tree:
+    if isinstance(function, functools.partial):
+        return function.args, function.keywords
+    is_plain = inspect.isfunction(function)
+    return (inspect.getclosurevars(function).nonlocals, function.__defaults__) if is_plain else ()
 
 
 class UpdateMetrics(eqx.Module):
@@ -50,25 +60,25 @@ class AbstractLearningAgent(AbstractAgent):
     """
 
     _learner: Learner
-    aux_loss: AuxLoss | None
+    aux_loss: Tree
 
     def _set_learner(
-        self,
-        networks: Tree,
-        learning_rate: Schedule,
-        optimizer: Optimizer,
-        max_grad_norm: Number | None,
-        aux_loss: AuxLoss | None,
+        self, networks: Tree, rate: Schedule, optimizer: Optimizer, clip: Number | None, aux: Tree
     ) -> None:
-        if aux_loss is not None and not callable(aux_loss):
+        if aux is not None and not callable(aux):
             raise TypeError(
                 "`aux_loss` must be a function of `(networks, transitions, key)`, got "
-                f"{describe(aux_loss)}."
+                f"{describe(aux)}."
+            )
+        if is_traced(_captured(aux)):
+            raise TypeError(
+                "`aux_loss` closes over a value that differs between members, or is traced. Pass "
+                "it as an argument: `eqx.Partial(f, value)`, with `f(value, networks, ...)`."
             )
         self._learner = Learner(
-            networks, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+            networks, learning_rate=rate, optimizer=optimizer, max_grad_norm=clip
         )
-        self.aux_loss = copy(aux_loss)
+        self.aux_loss = copy(aux)
 
     @property
     def learning_rate(self) -> Leaf:
@@ -148,33 +158,26 @@ class AbstractLearningAgent(AbstractAgent):
             raise
 
 
-T = TypeVar("T")
+class AbstractRolloutAgent(AbstractLearningAgent):
+    """An agent that counts its own updates, since one may make many gradient steps, or none."""
 
+    __saved_names__ = saved_apart()
 
-def over_minibatches(
-    step: Callable[..., tuple[T, Tree]], carry: T, samples: Tree, sizes: tuple[int, int], key: Key
-) -> tuple[T, Tree]:
-    """Applies `step(carry, minibatch, key) -> (carry, out)` to `samples`, shuffled for each epoch.
+    _updates: Integer[Array, "*members"]
+    gamma: Coefficient
 
-    `sizes` are the numbers of epochs and minibatches. Returns the last carry and the mean `out`.
-    """
-    num_epochs, num_minibatches = sizes
-    count, steps = len(jax.tree.leaves(samples)[0]), num_epochs * num_minibatches
-    check_minibatches(count, num_minibatches)
-    orders = jax.vmap(lambda key: shuffled(key, count))(split(key, num_epochs))
+    def _set_rollouts(self, gamma: Number) -> None:
+        self._updates, self.gamma = (
+            jnp.zeros((), jnp.int32),
+            as_coefficient(gamma, "gamma", high=1.0),
+        )
 
-    def once(carry: T, draws: tuple[Array, Key]) -> tuple[T, Tree]:
-        order, key = draws
-        minibatch = jax.tree.map(lambda x: x.at[order].get(mode="promise_in_bounds"), samples)
-        return step(carry, minibatch, key)
+    @property
+    def updates(self) -> Leaf:
+        """The number of calls of `update` so far."""
+        return self._updates
 
-    carry, outs = scan_over(once, carry, (orders.reshape(steps, -1), split(extra_key(key), steps)))
-    return carry, jax.tree.map(jnp.mean, outs)
-
-
-def check_minibatches(count: int, num_minibatches: int) -> None:
-    if count % num_minibatches:
-        raise ValueError(
-            f"Cannot split {count} steps into {num_minibatches} equal minibatches: choose a "
-            "`num_minibatches` that divides `num_envs * horizon`."
+    def _updated(self, learner: Learner, **fields: Tree) -> Self:
+        return replace(
+            self, _learner=learner, _updates=optax.safe_increment(self.updates), **fields
         )

@@ -27,7 +27,6 @@ from ..core._types import (
     Coefficient,
     Count,
     Decision,
-    Flag,
     Key,
     Leaf,
     Memory,
@@ -210,7 +209,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
 
         def loss(networks: Tree) -> tuple[Scalar, MuZeroInfo]:
             sample_loss = functools.partial(self._sample_loss, networks)
-            each = map_batch(sample_loss, windows, mask, policies, fresh, key=extra_key(key))
+            each = map_batch(sample_loss, (windows, mask, policies, fresh), key=extra_key(key))
             total = jnp.mean(batch.weights * each.loss)
             info = replace(jax.tree.map(jnp.mean, each), priorities=each.priorities, loss=total)
             return self._with_aux_loss(total, info, networks, first_steps(windows), key)
@@ -228,15 +227,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         search = jax.vmap(jax.vmap(lambda obs, key: self._search(obs, key, True).policy))
         return policies.at[:renewed].set(search(obs, split(key, (renewed, positions))))
 
-    def _sample_loss(
-        self,
-        networks: Tree,
-        window: Transition,
-        mask: Array,
-        policies: Array,
-        fresh: Flag,
-        key: Key,
-    ) -> MuZeroInfo:
+    def _sample_loss(self, networks: Tree, sample: Tree, key: Key) -> MuZeroInfo:
+        window, mask, policies, fresh = sample
         target, steps = self._model(self._target.model), self.unroll_steps
         settings = {"fresh": fresh, "gamma": self.gamma, "n_steps": self.n_steps}
         targets = unroll_targets(window, mask, window.extras["value"], target.value, **settings)

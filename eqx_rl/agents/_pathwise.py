@@ -9,7 +9,6 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Optimizer
@@ -18,24 +17,12 @@ from ..core._schedules import Schedule
 from ..core._spaces import continuous_actions, zeros
 from ..core._structure import conform
 from ..core._tree import replace
-from ..core._types import (
-    Coefficient,
-    Decision,
-    Key,
-    Leaf,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Self,
-    Space,
-    Tree,
-)
+from ..core._types import Decision, Key, Memory, Number, Obs, Scalar, Self, Space, Tree
 from ..core._unlearned import has_statistics
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._roles import ReparameterizedActor
 from ._base import AbstractPathwiseAgent, Collect, check_method
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
+from ._learning import AbstractRolloutAgent, AuxLoss, UpdateMetrics, saved_apart
 
 
 @final
@@ -51,7 +38,7 @@ class PathwiseInfo(UpdateMetrics):
     skipped: Float[Array, "*members"]
 
 
-class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
+class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
     """A reparameterised actor that maximises the discounted return of each stretch of steps.
 
     A stretch ends with its episode or with the rollout. A subclass says what is left to gain there.
@@ -62,18 +49,11 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
 
     __saved_names__ = saved_apart("actor")
 
-    _updates: Integer[Array, "*members"]
     skipped: Integer[Array, "*members"]
-    gamma: Coefficient
 
     @abc.abstractmethod
     def _terminal_value(self, obs: Obs) -> Scalar:
         """The value of an observation at which a stretch is cut short."""
-
-    @property
-    def updates(self) -> Leaf:
-        """The number of calls of `update` so far."""
-        return self._updates
 
     @property
     def actor(self) -> Tree:
@@ -83,16 +63,13 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return self.actor.sample(obs, key=key)[0] if explore else call(self.actor, obs), None, None
 
-    def _with_actor(self, actor: Tree) -> Self:
-        return replace(self, _learner=replace(self._learner, model=actor))
-
     def _update_actor(
         self, collect: Collect, key: Key
     ) -> tuple[Self, PathwiseInfo, Transition, Tree]:
         check_single(self, "update")
 
         def loss(actor: Tree) -> tuple[Scalar, Tree]:
-            agent = self._with_actor(actor)
+            agent = replace(self, _learner=replace(self._learner, model=actor))
             transitions, rest = collect(agent)
             returns = batched_lambda_returns(transitions, self._terminal_value, self.gamma, 1.0)
             done = transitions.terminated | transitions.truncated
@@ -107,17 +84,9 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
         actor, (transitions, rest, aux), norm, skipped = self._descend_if_finite(
             self._learner, loss
         )
-        count, updates = (
-            self.skipped + skipped.astype(jnp.int32),
-            optax.safe_increment(self.updates),
-        )
         info = PathwiseInfo(norm, skipped.astype(norm.dtype), aux_loss=aux)
-        return (
-            replace(self, _learner=actor, skipped=count, _updates=updates),
-            info,
-            transitions,
-            rest,
-        )
+        agent = self._updated(actor, skipped=self.skipped + skipped.astype(jnp.int32))
+        return agent, info, transitions, rest
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_actions(action_space, type(self).__name__)
@@ -158,8 +127,8 @@ class APG(AbstractPathwiseActor):
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
         self._set_learner(actor, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self._set_rollouts(gamma)
+        self.skipped = jnp.zeros((), jnp.int32)
 
     def _terminal_value(self, obs: Obs) -> Scalar:
         return jnp.zeros(())

@@ -8,24 +8,22 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_count
+from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Learner, Optimizer
-from ..core._moments import Moments
+from ..core._learner import Optimizer
 from ..core._policy import check_single
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import check_mask, num_actions, zeros
 from ..core._structure import conform
-from ..core._tree import replace
+from ..core._sums import Moments
 from ..core._types import (
     Coefficient,
     Count,
     Decision,
     Key,
-    Leaf,
     Memory,
     Number,
     Obs,
@@ -34,11 +32,12 @@ from ..core._types import (
     Tree,
 )
 from ..losses._lambda_returns import batched_lambda_returns
-from ..networks._categorical_actor import CategoricalActor
+from ..networks._actors import CategoricalActor
 from ..networks._network import shared_parts, with_parts
 from ..networks._roles import LikelihoodActor, ValueFunction
 from ._base import AbstractOnPolicyAgent, check_method
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, over_minibatches, saved_apart
+from ._epochs import AbstractEpochAgent
+from ._learning import AuxLoss, UpdateMetrics
 from ._state_values import raw_value, value_of
 
 
@@ -62,7 +61,7 @@ class PPOInfo(UpdateMetrics):
 
 
 @final
-class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
+class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     """Proximal policy optimisation (Schulman et al., 2017), for discrete or continuous actions.
 
     With `r` the ratio of new to old probability, `G` the lambda-return and `A = G - V(s)`, it
@@ -96,17 +95,10 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
         ```
     """
 
-    __saved_names__ = saved_apart()
-
     _scale: Moments
-    _updates: Integer[Array, "*members"]
-    gamma: Coefficient
-    lambda_: Coefficient
     clip: Schedule
     value_weight: Coefficient
     entropy_weight: Schedule
-    num_epochs: int = eqx.field(static=True)
-    num_minibatches: int = eqx.field(static=True)
     normalize_advantages: bool = eqx.field(static=True)
     normalize_values: bool = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
@@ -137,20 +129,11 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
         networks = actor, with_parts(critic, self._shared, None)
         self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._scale = Moments(())
-        self._updates = jnp.zeros((), jnp.int32)
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
+        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches)
         self.clip = as_schedule(clip, "clip")
         self.value_weight = as_coefficient(value_weight, "value_weight")
         self.entropy_weight = as_schedule(entropy_weight, "entropy_weight")
-        self.num_epochs = as_count(num_epochs, "num_epochs")
-        self.num_minibatches = as_count(num_minibatches, "num_minibatches")
         self.normalize_advantages, self.normalize_values = normalize_advantages, normalize_values
-
-    @property
-    def updates(self) -> Leaf:
-        """The number of calls of `update` so far."""
-        return self._updates
 
     @property
     def actor(self) -> Tree:
@@ -160,11 +143,11 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
     @property
     def critic(self) -> Tree:
         """The network behind `value`, whose outputs may be in other units."""
-        return self._networks[1]
+        return self._joined(self._learner.model)[1]
 
     @property
     def _networks(self) -> Tree:
-        return self._joined(self._learner.model)
+        return self.actor, self.critic
 
     def _joined(self, networks: Tree) -> Tree:
         """The actor, and the critic with the parts that it shares with the actor."""
@@ -196,13 +179,8 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         scale = self._scale.add(returns) if self.normalize_values else self._scale
         samples = steps, advantages, scale.standardize(returns)
-        step, sizes = self._train_on, (self.num_epochs, self.num_minibatches)
-        learner, info = over_minibatches(step, self._learner, samples, sizes, key)
-        updates = optax.safe_increment(self.updates)
-        return replace(self, _learner=learner, _scale=scale, _updates=updates), info
-
-    def _train_on(self, learner: Learner, minibatch: Tree, key: Key) -> tuple[Learner, PPOInfo]:
-        return self._descend(learner, self._loss, minibatch, key)
+        learner, info = self._train_epochs(self._learner, samples, key)
+        return self._updated(learner, _scale=scale), info
 
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
         networks = self._joined(networks)

@@ -2,39 +2,25 @@
 
 from typing import final
 
-import equinox as eqx
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_count
 from ..core._calls import extra_key, map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Learner, Optimizer
+from ..core._learner import Optimizer
 from ..core._policy import check_single
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._spaces import unmask
-from ..core._tree import replace
-from ..core._types import (
-    Coefficient,
-    Count,
-    Decision,
-    Key,
-    Leaf,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Space,
-    Tree,
-)
+from ..core._types import Count, Decision, Key, Memory, Number, Obs, Scalar, Space, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
 from ..networks._network import inputs
 from ..networks._roles import ValueFunction
 from ._base import AbstractOnPolicyAgent
+from ._epochs import AbstractEpochAgent
 from ._exploration import epsilon_greedy
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, over_minibatches, saved_apart
+from ._learning import AuxLoss, UpdateMetrics
 from ._q_learning import check_q_values, network_outputs, shares_noise
 
 
@@ -47,7 +33,7 @@ class PQNInfo(UpdateMetrics):
 
 
 @final
-class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
+class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
     """Parallelised Q-learning (Gallici et al., 2025): epsilon-greedy, with Q(lambda) targets.
 
     It minimises `(Q(s, a) - G)**2 / 2`, where `G` is the lambda-return under `V = max Q`, fixed at
@@ -63,14 +49,7 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
     The other arguments are those of `PPO`.
     """
 
-    __saved_names__ = saved_apart()
-
-    _updates: Integer[Array, "*members"]
-    gamma: Coefficient
-    lambda_: Coefficient
     epsilon: Schedule
-    num_epochs: int = eqx.field(static=True)
-    num_minibatches: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -87,18 +66,9 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
         aux_loss: AuxLoss | None = None,
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._updates = jnp.zeros((), jnp.int32)
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
+        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches)
         epsilon = LinearSchedule(1.0, 0.05, 100) if epsilon is None else epsilon
         self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
-        self.num_epochs = as_count(num_epochs, "num_epochs")
-        self.num_minibatches = as_count(num_minibatches, "num_minibatches")
-
-    @property
-    def updates(self) -> Leaf:
-        """The number of calls of `update` so far."""
-        return self._updates
 
     @property
     def q_network(self) -> Tree:
@@ -127,13 +97,10 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
         """Several epochs over steps `[steps, envs]`."""
         check_single(self, "update")
         returns = batched_lambda_returns(transitions, self._value, self.gamma, self.lambda_)
-        samples = flatten_steps((transitions, returns))
-        sizes = self.num_epochs, self.num_minibatches
-        learner, info = over_minibatches(self._train_on, self._learner, samples, sizes, key)
-        return replace(self, _learner=learner, _updates=optax.safe_increment(self.updates)), info
-
-    def _train_on(self, learner: Learner, minibatch: Tree, key: Key) -> tuple[Learner, PQNInfo]:
-        return self._descend(learner, self._loss, minibatch, key)
+        learner, info = self._train_epochs(
+            self._learner, flatten_steps((transitions, returns)), key
+        )
+        return self._updated(learner), info
 
     def _loss(self, network: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:
         def value(step: Transition, key: Key) -> Scalar:

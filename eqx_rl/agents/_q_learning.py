@@ -37,8 +37,7 @@ from ..core._types import (
 )
 from ..losses._n_step import NStep, multi_n_step
 from ..losses._td import greedy, take_action
-from ..networks._dropout import Dropout
-from ..networks._linear import NoisyLinear
+from ..networks._layers import Dropout, NoisyLinear
 from ..networks._network import inputs
 from ._base import AbstractReplayAgent
 from ._exploration import epsilon_greedy
@@ -74,22 +73,16 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     double: bool = eqx.field(static=True)
     _axes: ClassVar[tuple[str, ...]] = ("actions",)
 
-    def _set_q_learning(
-        self,
-        gamma: Number,
-        n_steps: Counts,
-        epsilon: Schedule | None,
-        double: bool,
-        tau: Number,
-        period: Number,
-    ) -> None:
+    def _set_targets(self, gamma: Number, n_steps: Counts, tau: Number, period: Number) -> None:
         self._target = Target(
             self.q_network, tau=tau, period=as_int32_leaf(period, "target_period")
         )
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(n_steps)
+
+    def _set_choices(self, epsilon: Schedule | None, double: bool) -> None:
         epsilon = LinearSchedule(1.0, 0.05, 2_500) if epsilon is None else epsilon
-        self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
-        self.n_steps, self.double = as_n_steps(n_steps), double
+        self.epsilon, self.double = as_schedule(epsilon, "epsilon", high=1.0), double
 
     def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
         """The output of `network` for each action. A key turns its noise on, if it has any."""

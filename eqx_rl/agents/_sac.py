@@ -100,8 +100,8 @@ class SAC(AbstractActorCritic):
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        shared = shared_parts(critics, actor, share_encoder)
-        self._set_actor_critic(actor, shared, gamma, n_steps, actor_period, tau)
+        self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
+        self._set_targets(gamma, n_steps, tau)
         # Adam whatever `optimizer` is: a weight decay would pull the temperature towards 1.
         temperature_learner = self._learner._follower(jnp.zeros(()), optax.adam)
         self._temperature = temperature_learner if learn_temperature else None
@@ -147,11 +147,8 @@ class SAC(AbstractActorCritic):
             return self.temperature * jnp.exp(change) * (entropy - self.target_entropy), None
 
         learner, _ = self._descend(self._temperature, loss)
-        return replace(
-            self,
-            temperature=self.temperature * jnp.exp(learner.model),
-            _temperature=replace(learner, model=jnp.zeros_like(learner.model)),
-        )
+        change, learner = learner.model, replace(learner, model=jnp.zeros_like(learner.model))
+        return replace(self, temperature=self.temperature * jnp.exp(change), _temperature=learner)
 
     def _delayed_update(self, batch: Batch, key: Key) -> "SAC":
         agent, info = self.update_actor(batch, key=key)

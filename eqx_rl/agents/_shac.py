@@ -7,21 +7,21 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_count
 from ..core._calls import map_batch
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Learner, Optimizer
-from ..core._moments import Moments
 from ..core._policy import check_single
 from ..core._schedules import Schedule
+from ..core._sums import Moments
 from ..core._target import Target
 from ..core._tree import replace, select
-from ..core._types import Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
+from ..core._types import Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._network import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
 from ._base import Collect, check_method
-from ._learning import AuxLoss, UpdateMetrics, over_minibatches
+from ._epochs import AbstractEpochAgent
+from ._learning import AuxLoss, UpdateMetrics
 from ._pathwise import AbstractPathwiseActor
 from ._state_values import raw_value, value_of
 
@@ -36,7 +36,7 @@ class SHACInfo(UpdateMetrics):
 
 
 @final
-class SHAC(AbstractPathwiseActor):
+class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
     """Short-horizon actor-critic (Xu et al., 2022): APG with a learned value at the horizon.
 
     The actor climbs `sum(gamma**t * r_t) + gamma**h * V_target(s_h)`. The critic then learns the
@@ -58,9 +58,6 @@ class SHAC(AbstractPathwiseActor):
     _critic: Learner
     _target: Target
     _scale: Moments
-    lambda_: Coefficient
-    num_epochs: int = eqx.field(static=True)
-    num_minibatches: int = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(
@@ -85,11 +82,8 @@ class SHAC(AbstractPathwiseActor):
         critic = with_parts(critic, self._shared, None)
         self._critic = self._learner._follower(critic)
         self._target, self._scale = Target(critic, tau=tau), Moments(())
-        self._updates, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
-        self.num_epochs = as_count(num_epochs, "num_epochs")
-        self.num_minibatches = as_count(num_minibatches, "num_minibatches")
+        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches)
+        self.skipped = jnp.zeros((), jnp.int32)
 
     @property
     def critic(self) -> Tree:
@@ -129,14 +123,13 @@ class SHAC(AbstractPathwiseActor):
         )
         scale = select(jnp.isfinite(returns).all(), self._scale.add(returns.ravel()), self._scale)
         samples = flatten_steps((transitions, scale.standardize(returns)))
-        sizes = self.num_epochs, self.num_minibatches
-        critic, loss = over_minibatches(self._train_on, self._critic, samples, sizes, key)
+        critic, loss = self._train_epochs(self._critic, samples, key)
         return critic, scale, loss
 
     def _train_on(self, critic: Learner, minibatch: Tree, key: Key) -> tuple[Learner, Scalar]:
-        return self._descend_if_finite(critic, self._critic_loss, minibatch, key)[:2]
+        return self._descend_if_finite(critic, self._loss, minibatch, key)[:2]
 
-    def _critic_loss(self, critic: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Scalar]:
+    def _loss(self, critic: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Scalar]:
         (steps, targets), critic = minibatch, self._joined(critic)
         values = map_batch(lambda obs, key: raw_value(critic, obs, key), steps.obs, key=key)
         loss = jnp.mean((values - targets) ** 2 / 2)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from ..core._calls import call
-from ..core._moments import Moments
+from ..core._sums import Moments
 from ..core._types import Key, Obs, Scalar, Tree
 
 

@@ -79,8 +79,8 @@ class TD3(AbstractActorCritic):
     ):
         check_method(actor, "perturb", "actor", "rl.DeterministicActor")
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        shared = shared_parts(critics, actor, share_encoder)
-        self._set_actor_critic(actor, shared, gamma, n_steps, actor_period, tau)
+        self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
+        self._set_targets(gamma, n_steps, tau)
         self._target_actor = copy(self._actor.model)
         self._target_remainders = zero_remainders(self._target_actor)
         self.exploration_noise = as_schedule(exploration_noise, "exploration_noise")

@@ -78,12 +78,9 @@ def windows_of(batch: Batch, window: int) -> tuple[Transition, Tree]:
             f"Agents learn from `Transition`s, but the batch holds a {type(items).__name__}: build "
             "the buffer from `rl.example_transition(env, agent)`."
         )
-    shapes = {
-        "items.reward": (items.reward.shape, mask.shape),
-        "items.terminated": (items.terminated.shape, mask.shape),
-        "items.truncated": (items.truncated.shape, mask.shape),
-        "weights": (jnp.shape(batch.weights), mask.shape[:1]),
-    }
+    names = "reward", "terminated", "truncated"
+    shapes = {f"items.{name}": (getattr(items, name).shape, mask.shape) for name in names}
+    shapes["weights"] = jnp.shape(batch.weights), mask.shape[:1]
     for name, (given, expected) in shapes.items():
         if given != expected:
             raise ValueError(f"`batch.{name}` has shape {given}, but {expected} was expected.")

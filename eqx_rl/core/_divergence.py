@@ -1,7 +1,5 @@
 """Telling whether an agent's learning state has stopped being finite."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -19,7 +17,7 @@ def count_infinities(agent: Tree) -> Float32[Array, ""]:
     """
     moments = {id(x) for learner in learners(agent) for x in _optimizer_moments(learner)}
 
-    def count(x: Any) -> Array:
+    def count(x: Tree) -> Array:
         is_certain = ~jnp.isfinite(x) if id(x) in moments else jnp.isnan(x)
         return jnp.where(is_certain, jnp.nan, jnp.isinf(x).astype(jnp.float32)).ravel()
 
@@ -29,7 +27,7 @@ def count_infinities(agent: Tree) -> Float32[Array, ""]:
 
 
 def has_diverged(policy: Tree) -> Flag:
-    """As far as can be told without knowing how `policy` began."""
+    """Whether `policy` holds a NaN or an infinite moment. Other infinities may be constants."""
     return jnp.isnan(count_infinities(policy))
 
 
@@ -38,6 +36,6 @@ def learners(tree: Tree) -> list[Learner]:
     return [node for node in nodes if isinstance(node, Learner)]
 
 
-def _optimizer_moments(learner: Learner) -> list[Any]:
-    """Scalars are left out: they may be settings, such as a limit of infinity."""
+def _optimizer_moments(learner: Learner) -> list[Tree]:
+    """The optimiser's arrays but its scalars, which may be settings such as an infinite limit."""
     return [x for x in jax.tree.leaves(learner._state) if x.ndim > learner.updates.ndim]

@@ -26,9 +26,9 @@ LARGE_BYTES = 2**20
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How a population of some shape lies on the devices.
+    """How a population is sharded over the devices.
 
-    Placed, its member axes are joined into one, and that is padded with copies of the last member
+    `place` flattens its member axes into one, which it pads with copies of the last member
     until every device has an equal share. A lone member has no such axis. A population spans
     several processes only if their devices divide it; otherwise each process has all of it.
     """
@@ -58,12 +58,12 @@ class Layout:
 
     @property
     def share(self) -> int:
-        """The members on each device."""
+        """The number of members on each device."""
         return -(-self.members // len(self.devices))
 
     @property
     def sharding(self) -> NamedSharding | None:
-        """That of every placed array; `None` on a single device."""
+        """The sharding of every placed array; `None` on a single device."""
         if len(self.devices) == 1:
             return None
         mesh = jax.sharding.Mesh(np.array(self.devices), ("members",), axis_types=(AxisType.Auto,))
@@ -100,7 +100,7 @@ class Layout:
         )(*arrays)
 
     def place(self, tree: Tree, *, consume: bool) -> Tree:
-        """`tree` placed, in arrays that nothing else refers to.
+        """Puts `tree` on the devices, in new arrays that are safe to donate.
 
         With `consume`, each array is reused or deleted as soon as it has moved, so that no more
         than one of them ever exists twice.
@@ -147,7 +147,7 @@ class Layout:
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
     def restore(self, tree: Tree, *, consume: bool) -> Tree:
-        """A placed `tree` with its own member axes again. Its arrays may be those of `tree`."""
+        """Undoes `place`. The result may share its arrays with `tree`."""
         if self.keeps_shape:
             return tree
 
@@ -211,7 +211,7 @@ def _at_once(f: Callable[..., Tree], own: Tree, shared: Tree) -> Tree:
 
 
 def _in_blocks(f: Callable[..., Tree], own: Tree, shared: Tree, *, size: int) -> Tree:
-    """`_at_once` on `size` members after another, each block written back where it came from."""
+    """Maps `f` over `size` members at a time, and writes each block back in place."""
     members = len(jax.tree.leaves(own)[0])
 
     def update(i: Array, own: Tree) -> Tree:
@@ -223,8 +223,8 @@ def _in_blocks(f: Callable[..., Tree], own: Tree, shared: Tree, *, size: int) ->
         elif members % size == 0:
             new = _at_once(f, old, shared)
         else:
-            # A short last block reaches back over members that are done. They are ahead, which
-            # would sway what the block decides together, so its last member stands in for them.
+            # A short last block overlaps members that are done. Their later step counts would
+            # change the block's shared control flow, so copies of its last member replace them.
             is_pending = start + jnp.arange(size) >= i * size
             pending = jax.vmap(select, (0, 0, None))(is_pending, old, last)
             new = jax.vmap(select)(is_pending, _at_once(f, pending, shared), old)

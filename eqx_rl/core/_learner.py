@@ -10,7 +10,6 @@ import optax
 from jaxtyping import Array, Integer
 
 from ._arguments import as_coefficient
-from ._dependence import unused_inputs
 from ._functions import by_value
 from ._precision import (
     Remainders,
@@ -21,10 +20,15 @@ from ._precision import (
     zero_remainders,
 )
 from ._schedules import Schedule, as_schedule, value_at
+from ._tracing import unused_inputs
 from ._tree import copy, replace
 from ._types import SINCE_VERSION_2, Coefficient, Number, Scalar, Tree
-from ._unlearned import in_training, split_weights, with_new_statistics
+from ._unlearned import RunningStatistics, map_statistics, split_weights
 
+_CHANGED_STRUCTURE = (
+    "If you have frozen, added or removed a part of a network, its optimiser's state no longer "
+    "fits. Build a new agent from the changed networks, and put that in the run."
+)
 Model = TypeVar("Model")
 
 Optimizer: TypeAlias = Callable[[Scalar], optax.GradientTransformation] | tuple
@@ -78,7 +82,7 @@ class Learner(eqx.Module, Generic[Model]):
                 "transformation: write `optimizer=optax.adam, learning_rate=1e-3`, or "
                 "`optimizer=lambda rate: optax.adamw(rate, weight_decay=0.01)`."
             )
-        self.model = copy(model)
+        self.model = map_statistics(RunningStatistics.widened, copy(model))
         self.learning_rate = as_schedule(learning_rate, "learning_rate")
         self.max_grad_norm = (
             None if max_grad_norm is None else as_coefficient(max_grad_norm, "max_grad_norm")
@@ -120,8 +124,10 @@ class Learner(eqx.Module, Generic[Model]):
         return self.apply(grads), aux
 
     def _gradients(self, loss: Callable[..., Tree], *args: Tree) -> tuple[Tree, Tree]:
-        gradient = eqx.filter_grad(lambda model: loss(in_training(model), *args), has_aux=True)
-        return gradient(self.model)
+        def in_training(model: Model) -> Tree:
+            return loss(map_statistics(lambda x: replace(x, training=True), model), *args)
+
+        return eqx.filter_grad(in_training, has_aux=True)(self.model)
 
     def _follower(self, model: Tree, optimizer: Optimizer | None = None) -> "Learner":
         """A learner for a second model, which keeps no rate and is stepped at this one's."""
@@ -134,7 +140,7 @@ class Learner(eqx.Module, Generic[Model]):
         return self._apply(grads, self._rate(), self.max_grad_norm)
 
     def _apply(self, grads: Tree, rate: Scalar, max_norm: Scalar | None) -> "Learner":
-        stored, static = split_weights(with_new_statistics(self.model, grads))
+        stored, static = split_weights(map_statistics(RunningStatistics.updated, self.model, grads))
         grads = split_weights(grads)[0]
         warn_if_cast_later(stored, self._remainders)
         params, old_state = widen((stored, self._state), self._remainders)
@@ -148,19 +154,18 @@ class Learner(eqx.Module, Generic[Model]):
                 norm = optax.tree.norm(grads)
                 scale = jnp.where(norm > max_norm, max_norm / norm, 1)
                 grads = jax.tree.map(lambda g: g * scale.astype(g.dtype), grads)
-            changes, state = transformation.update(grads, state, finite)
+            try:
+                changes, state = transformation.update(grads, state, finite)
+            except ValueError as error:
+                error.add_note(_CHANGED_STRUCTURE)
+                raise
             params = optax.apply_updates(params, changes)
         state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, old_state)
         (params, state), remainders = narrow(
             (params, state), (stored, self._state), self._remainders
         )
-        return replace(
-            self,
-            model=eqx.combine(params, static),
-            _state=state,
-            _remainders=remainders,
-            updates=optax.safe_increment(self.updates),
-        )
+        model, updates = eqx.combine(params, static), optax.safe_increment(self.updates)
+        return replace(self, model=model, _state=state, _remainders=remainders, updates=updates)
 
 
 def _finite(params: Tree) -> Tree:

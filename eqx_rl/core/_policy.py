@@ -86,7 +86,7 @@ def as_policy(policy: object, function: str) -> AbstractPolicy:
 
 
 def weights_of(policy: AbstractPolicy, obs: Obs) -> Tree:
-    """A tree with the arrays that `policy` depends on, those that a function closes over too."""
+    """The arrays that `policy` depends on, including those that a function closes over."""
     if not isinstance(policy, _Stateless):
         return policy
     return jax.make_jaxpr(lambda obs, key: policy.function(obs, key=key))(obs, jr.key(0)).consts

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -39,12 +39,12 @@ def stack(modules: Iterable[T]) -> T:
     return map_arrays(lambda *arrays: jnp.stack([to_local(x) for x in arrays]), *members)
 
 
-def member(population: T, i: Any) -> T:
+def member(population: T, i: Tree) -> T:
     """Member `i` of a population. `i` may be traced, or a tuple for several leading axes."""
     refuse_list(population, "member")
     index = i if isinstance(i, tuple) else (i,)
 
-    def pick(path: Any, array: Any) -> Any:
+    def pick(path: tuple[object, ...], array: Tree) -> Tree:
         if not eqx.is_array(array):
             return array
         if array.ndim < len(index):
@@ -60,7 +60,7 @@ def member(population: T, i: Any) -> T:
     return jax.tree.map_with_path(pick, population)
 
 
-def refuse_list(value: Any, function: str) -> None:
+def refuse_list(value: object, function: str) -> None:
     if isinstance(value, list | tuple) and value and len({type(x) for x in value}) == 1:  # noqa: SIM102
         if isinstance(value[0], eqx.Module):
             raise TypeError(

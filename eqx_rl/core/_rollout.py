@@ -108,7 +108,7 @@ def take_step(
     explore: bool,
     restart: bool,
 ) -> tuple[Carry, Transition]:
-    """One step of `rollout`. Without `restart`, one that ends an episode gives `carry` back."""
+    """One step of `rollout`. Without `restart`, `carry` stays as it is at an episode's end."""
     policy_key, env_key, reset_key = split(key, 3)
     agents = agent_axes(env, carry.obs)
     action, memory, extras = policy.step(carry.obs, carry.memory, key=policy_key, explore=explore)

@@ -59,7 +59,7 @@ def first_difference(
         elif is_shaped(a) or is_shaped(b):
             same = describe(a) == describe(b)
         else:
-            # A host environment has state, and so equals only itself. Its recipe says what it is.
+            # A `GymnasiumEnv` equals only itself, so compare the arguments that built it.
             same = getattr(a, "_recipe", a) == getattr(b, "_recipe", b)
     elif (
         a_children and b_children and type(a) is type(b) and a_children.keys() == b_children.keys()
@@ -102,11 +102,8 @@ def conform(
             integers that it would round.
     """
     if jax.tree.structure(tree) != jax.tree.structure(like):
-        path, given, expected = first_difference(tree, like, leaves=False) or (
-            "",
-            jax.tree.structure(tree),
-            jax.tree.structure(like),
-        )
+        whole = "", jax.tree.structure(tree), jax.tree.structure(like)
+        path, given, expected = first_difference(tree, like, leaves=False) or whole
         raise ValueError(f"`{name}{path}` is {given}, but {expected} was expected.")
 
     def leaf(path: tuple[object, ...], given: Leaf, expected: Leaf) -> Array:

@@ -1,7 +1,15 @@
-"""Compensated summation, which stays accurate in float32 for any number of terms."""
+"""Running sums, counts and moments that stay right in 32 bits, however many terms they have."""
 
+from typing import final
+
+import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Integer, Real, UInt32
+
+from ._processes import to_host
+from ._tree import replace
+from ._types import SINCE_VERSION_2, Flag, Tree
 
 
 def compensated_add(
@@ -17,3 +25,87 @@ def compensated_add(
     absorbed = new - total
     error = (total - (new - absorbed)) + (term - absorbed)
     return new, jnp.where(jnp.isfinite(new), error, 0)
+
+
+@final
+class Counter(eqx.Module):
+    """A 64-bit count, as a low and a high 32-bit word."""
+
+    words: UInt32[Array, "*members 2"]
+
+    def __init__(self, value: Tree = 0):
+        value = np.asarray(value, np.int64)
+        self.words = jnp.array(np.stack([value % 2**32, value // 2**32], -1).astype(np.uint32))
+
+    def add(self, amount: int) -> "Counter":
+        low = self.words[0] + np.uint32(amount)
+        high = self.words[1] + (low < self.words[0]).astype(jnp.uint32)
+        return replace(self, words=jnp.stack([low, high]))
+
+    def reached(self, amount: Integer[ArrayLike, ""]) -> Flag:
+        return (self.words[1] > 0) | (self.words[0] >= jnp.asarray(amount, jnp.uint32))
+
+    def on_host(self) -> np.ndarray:
+        words = to_host(self.words).astype(np.int64)
+        return np.asarray(words[..., 0] + words[..., 1] * 2**32)
+
+
+@final
+class Moments(eqx.Module):
+    """The mean and variance of all values seen, or 0 and 1 before the first.
+
+    All three use Kahan summation, because after a million values, one more changes them by less
+    than float32 can resolve.
+    """
+
+    mean: Float[Array, "..."]
+    variance: Float[Array, "..."]
+    count: Float[Array, "*members"]
+    _mean_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
+    _variance_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
+    _count_error: Float[Array, "*members"] = eqx.field(metadata=SINCE_VERSION_2)
+
+    def __init__(self, shape: tuple[int, ...]):
+        self.mean, self.variance, self.count = jnp.zeros(shape), jnp.ones(shape), jnp.zeros(())
+        self._mean_error, self._variance_error = jnp.zeros(shape), jnp.zeros(shape)
+        self._count_error = jnp.zeros(())
+
+    def add(self, values: Real[Array, "batch ..."]) -> "Moments":
+        """Merges a batch in without subtracting large sums (Chan et al., 1979)."""
+        values = values.astype(self.mean.dtype)
+        count, count_error = compensated_add(self.count, self._count_error, len(values))
+        share = len(values) / count
+        # Offsets from the first value give a constant input a variance of exactly 0.
+        offsets = values - values[:1]
+        shift = (values[0] - self.mean) + (offsets.mean(0) - self._mean_error)
+        mean, mean_error = compensated_add(self.mean, self._mean_error, share * shift)
+        old = jnp.where(self.count > 0, self.variance, 0)
+        change = share * (self.count / count * shift * shift + offsets.var(0) - old)
+        variance, variance_error = compensated_add(old, self._variance_error, change)
+        new = replace(self, count=count, _count_error=count_error)
+        new = replace(new, mean=mean, _mean_error=mean_error)
+        return replace(new, variance=jnp.maximum(variance, 0), _variance_error=variance_error)
+
+    def standardize(self, value: Array) -> Array:
+        """Normalises `value`, which may have leading axes, to mean 0 and variance 1."""
+        return self._rescale(value, self._std)
+
+    def standardize_input(self, value: Array) -> Array:
+        """`standardize`, except that an entry that has never varied is only centred.
+
+        Divided by a deviation near 0, its first change would swamp every other input of a network.
+        """
+        is_constant = self.variance <= (jnp.finfo(self.mean.dtype).eps * self.mean) ** 2
+        return self._rescale(value, jnp.where(is_constant, 1, self._std))
+
+    def _rescale(self, value: Array, std: Array) -> Array:
+        mean, std = (jnp.broadcast_to(x, value.shape) for x in (self.mean, std))
+        return (value.astype(mean.dtype) - mean) / std
+
+    def restore(self, standard: Array) -> Array:
+        """The inverse of `standardize`, for one value."""
+        return self.mean + self._std * standard
+
+    @property
+    def _std(self) -> Array:
+        return jnp.sqrt(self.variance + 1e-8)

@@ -1,14 +1,20 @@
-"""Reading concrete values through an enclosing `vmap`, so that constructors can check them.
+"""Looking into traced code, so as to report bad input early.
 
-JAX documents none of the attributes read here. If one disappears, these functions see nothing and
-the checks that rest on them are skipped; a test notices.
+JAX documents none of the attributes of tracers that are read here. If one disappears, these
+functions see nothing and the checks that rest on them are skipped; a test notices.
 """
 
+from collections.abc import Callable, Mapping
+
+import equinox as eqx
 import jax
 import jax.core
 import jax.extend
 import numpy as np
-from jaxtyping import ArrayLike
+from jax.interpreters import partial_eval
+from jaxtyping import Array, ArrayLike
+
+from ._types import Tree
 
 
 def is_traced(tree: object) -> bool:
@@ -31,3 +37,15 @@ def known_members() -> int:
     while (axis := getattr(trace, "axis_data", None)) is not None:
         members, trace = members * axis.size, getattr(trace, "parent_trace", None)
     return members
+
+
+def unused_inputs(f: Callable[[dict[str, Array]], Tree], inputs: Mapping[str, Tree]) -> set[str]:
+    """The names of the arrays in `inputs` on which no output of `f(inputs)` depends.
+
+    It traces `f` and removes dead code, so nothing is compiled or run. An input that is only ever
+    multiplied by 0 counts as used.
+    """
+    names = sorted(inputs)
+    jaxpr = jax.make_jaxpr(lambda x: eqx.filter(f(x), eqx.is_array))(dict(inputs)).jaxpr
+    _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return {name for name, is_used in zip(names, used, strict=True) if not is_used}

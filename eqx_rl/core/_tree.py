@@ -1,7 +1,8 @@
 """Helpers for PyTrees that hold arrays beside other leaves, such as activation functions."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, final
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -129,3 +130,25 @@ def to_one_device(array: Tree) -> Tree:
     if is_key(array):
         return jr.wrap_key_data(to_one_device(jr.key_data(array)), impl=jr.key_impl(array))
     return jnp.array(np.asarray(array))
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class TreeDef:
+    """Wraps JAX's `PyTreeDef`, which does not survive pickling if it contains an `eqx.Module`."""
+
+    _inner: Any  # JAX's `PyTreeDef`, which type checkers do not accept as a type.
+
+    def unflatten(self, leaves: Iterable[Tree]) -> Tree:
+        return self._inner.unflatten(leaves)
+
+    def skeleton(self) -> Tree:
+        """The tree with 0 for each leaf."""
+        return self.unflatten([0] * self._inner.num_leaves)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _from_skeleton, (self.skeleton(),)
+
+
+def _from_skeleton(tree: Tree) -> TreeDef:
+    return TreeDef(jax.tree.structure(tree))

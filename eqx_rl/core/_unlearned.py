@@ -1,5 +1,6 @@
 """The arrays of a network that no optimiser changes: frozen weights and running statistics."""
 
+from collections.abc import Callable
 from typing import TypeVar, final
 
 import equinox as eqx
@@ -54,6 +55,10 @@ class RunningStatistics(eqx.Module):
     momentum: Coefficient
     training: bool = eqx.field(static=True, default=False)
 
+    def widened(self) -> "RunningStatistics":
+        """In 16 bits, a small step of an average would be rounded away."""
+        return jax.tree.map(lambda x: x.astype(jnp.float32) if x.itemsize < 4 else x, self)
+
     def record(self, output: Array, mean: Array, variance: Array) -> Array:
         """Returns `output`, and notes the statistics if the loss depends on it."""
         mean, variance = jax.lax.stop_gradient((mean, variance))
@@ -95,19 +100,10 @@ def has_statistics(model: Tree) -> bool:
     return any(isinstance(node, RunningStatistics) for node in nodes)
 
 
-def in_training(model: T) -> T:
-    """`model`, set to normalise by the statistics of its batch and to record them."""
+def map_statistics(f: Callable[..., RunningStatistics], model: T, *rest: Tree) -> T:
+    """Applies `f` to the running statistics of `model` that are not frozen."""
 
-    def visit(node: Tree) -> Tree:
-        return replace(node, training=True) if isinstance(node, RunningStatistics) else node
+    def visit(node: Tree, *more: Tree) -> Tree:
+        return f(node, *more) if isinstance(node, RunningStatistics) else node
 
-    return jax.tree.map(visit, model, is_leaf=_is_unlearned) if has_statistics(model) else model
-
-
-def with_new_statistics(model: T, grads: Tree) -> T:
-    def visit(node: Tree, sums: Tree) -> Tree:
-        return node.updated(sums) if isinstance(node, RunningStatistics) else node
-
-    if not has_statistics(model):
-        return model
-    return jax.tree.map(visit, model, grads, is_leaf=_is_unlearned)
+    return jax.tree.map(visit, model, *rest, is_leaf=_is_unlearned)

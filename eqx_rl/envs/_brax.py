@@ -16,12 +16,12 @@ from jaxtyping import Array, Integer
 
 from ..core._arguments import as_int32_leaf, as_key
 from ..core._data import Step
-from ..core._dependence import unused_inputs
 from ..core._env import AbstractEnv, check_suffix
 from ..core._extras import import_extra
 from ..core._gradients import refuse_gradient
 from ..core._spaces import Box, zeros
 from ..core._structure import conform, describe
+from ..core._tracing import unused_inputs
 from ..core._tree import as_arrays
 from ..core._types import Action, Key, Number, Obs, Space, State, Tree, default_float
 from ._brax_params import system_arrays, to_simulate, unenforced_ranges, unread_options, with_params

@@ -93,11 +93,17 @@ class GymnasiumEnv:
             masks.hint("observation")
         self._pools: dict[str, pools.AbstractPool] = {}
         self._as_made = snapshot(self._settings()) if is_maker else None
+        if is_maker and isinstance(self.env, gymnasium.vector.AsyncVectorEnv):
+            vars(self.env)["set_attr"] = self._set_attr_in_workers
         self._arguments = self.num_envs, vectorization, bool(action_mask), layout
 
     def __repr__(self) -> str:
-        name = repr(self._maker) if isinstance(self._maker, str) else self.env.unwrapped
+        name = getattr(self._maker, "__name__", None) or repr(self._maker or self.env.unwrapped)
         return f"GymnasiumEnv({name}, num_envs={self.num_envs})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts new episodes, and makes its own environments for a population."""
+        return vars(self) | {"_pools": {}}
 
     def encode(self, obs: Tree, info: Mapping[str, Any] | None = None) -> Obs:
         """One observation of the Gymnasium object, as an agent takes it.
@@ -117,7 +123,7 @@ class GymnasiumEnv:
         """Closes the Gymnasium object, and the copies that were made for populations."""
         self.env.close()
         for name in self._pools.keys() - {"own"}:
-            self._pools.pop(name).env.close()
+            self._pools.pop(name).close()
 
     def _settings(self) -> dict[str, Any]:
         """What identifies it in an experiment."""
@@ -138,7 +144,7 @@ class GymnasiumEnv:
             return pools.make_envpool(maker, count)
         is_lone = count == 1 and mode == "sync"
         if isinstance(maker, str):
-            quick = {"disable_env_checker": True}  # Every step's results are checked here anyway.
+            quick: Any = {"disable_env_checker": True}  # Each step is checked here anyway.
             if is_lone:
                 return gymnasium.make(maker, **quick)
             return gymnasium.make_vec(maker, count, mode, **quick)
@@ -156,6 +162,11 @@ class GymnasiumEnv:
         if len({id(env.unwrapped) for env in envs}) < count:
             raise ValueError("`env` gave the same environment twice: make a new one in each call.")
         return gymnasium.vector.SyncVectorEnv([lambda env=env: env for env in envs])
+
+    def _set_attr_in_workers(self, name: str, values: Tree) -> None:
+        """A snapshot cannot see into other processes, so note the change here."""
+        self._as_made = None
+        type(self.env).set_attr(self.env, name, values)
 
     def _why_no_copies(self) -> str | None:
         from gymnasium.vector import SyncVectorEnv
@@ -175,22 +186,24 @@ class GymnasiumEnv:
             raise ValueError(
                 f"Each member of a population needs environments of its own, but {cause}. Use "
                 "`rl.GymnasiumEnv(name, num_envs=n)`, or `rl.GymnasiumEnv(make, num_envs=n)` with "
-                "a function that makes and sets up one environment."
+                "a function that makes and sets up one environment. To change the task in "
+                "training, let a callback return the run with another `env`."
             )
 
     def _pool(self, members: int, evaluation: bool = False) -> pools.AbstractPool:
         """The environments of all members. A population has separate ones for evaluation."""
         from gymnasium.vector import SyncVectorEnv
 
-        name = "own" if members == 1 else "evaluation" if evaluation else "training"
-        pool = self._pools.get(name)
-        if pool and (
-            pool.env is self.env if members == 1 else pool.size == members * self.num_envs
-        ):
+        name = "evaluation" if evaluation else "own" if members == 1 else "training"
+        pool, size = self._pools.get(name), members * self.num_envs
+        if name == "own" and self._vectorization == "async" and pools.has_lost_a_worker(self.env):
+            self.env.close(terminate=True)
+            self.env = self._make(size)
+        if pool and (pool.env is self.env if name == "own" else pool.can_serve(size)):
             return pool
-        if pool and members > 1:
-            self._pools.pop(name).env.close()
-        env = self.env if members == 1 else self._make(members * self.num_envs)
+        if pool and name != "own":
+            self._pools.pop(name).close()
+        env = self.env if name == "own" else self._make(size)
         is_plain = type(env) is SyncVectorEnv or not pools.is_vector(env)
         kind = pools.SequentialPool if is_plain else pools.VectorPool
         kind = pools.EnvPool if self._vectorization == "envpool" else kind

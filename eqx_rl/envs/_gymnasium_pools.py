@@ -74,6 +74,12 @@ class AbstractPool(abc.ABC):
     def is_undisturbed(self) -> bool:
         return self._usage.latest_reset is self._own_reset
 
+    def can_serve(self, size: int) -> bool:
+        return self.size == size and not has_lost_a_worker(self.env)
+
+    def close(self) -> None:
+        self.env.close(**{"terminate": True} if has_lost_a_worker(self.env) else {})
+
     def reset(self, seeds: list[int]) -> Obs:
         """Each seed is for one member's environments, which get it and the numbers after it."""
         self._own_reset = self._usage.latest_reset = object()
@@ -204,6 +210,12 @@ def make_envpool(name: str, count: int, **settings: Tree) -> Any:
         env = envpool.make_gymnasium(name, num_envs=count, **settings)
         env.task_id, _ = name, (env.single_observation_space, env.single_action_space)
     return env
+
+
+def has_lost_a_worker(env: Any) -> bool:
+    """An error or a Ctrl-C ends a process of an `AsyncVectorEnv` for good."""
+    workers = zip(vars(env).get("parent_pipes", ()), vars(env).get("processes", ()))
+    return any(pipe is None or not process.is_alive() for pipe, process in workers)
 
 
 def is_vector(env: object) -> bool:

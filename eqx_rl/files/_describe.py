@@ -28,8 +28,7 @@ from ..core._functions import OptaxFunction
 from ..core._layout import is_large_and_blank
 from ..core._processes import to_host
 from ..core._structure import describe
-from ..core._tree import is_key
-from ..core._treedef import TreeDef
+from ..core._tree import TreeDef, is_key
 from ..core._types import Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..envs._gymnasium_settings import settings_of
@@ -55,7 +54,7 @@ _LIBRARY_FOLDERS = tuple(
 )
 
 
-def describe_array(array: Any) -> str | list[str]:
+def describe_array(array: Tree) -> str | list[str]:
     if isinstance(array, jax.Array) and array.is_deleted():
         return "donated"
     if not is_key(array) and array.dtype == object:

@@ -21,7 +21,7 @@ from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
 from ..core._functions import OptaxFunction
 from ..core._processes import to_host
 from ..core._structure import describe
-from ..core._treedef import TreeDef
+from ..core._tree import TreeDef
 from ..core._types import Tree
 
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | None
@@ -83,7 +83,7 @@ def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str], sinc
         _visit(child, _join(name, _segment(key, fields)), found, moved, version)
 
 
-def _added_fields(node: Any) -> dict[str, int]:
+def _added_fields(node: Tree) -> dict[str, int]:
     """The version of the format that first has each field, where that is not the first."""
     fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
     return {x.name: x.metadata["since_version"] for x in fields if "since_version" in x.metadata}
@@ -93,7 +93,7 @@ def _join(name: str, segment: str) -> str:
     return ".".join(filter(None, [name, segment]))
 
 
-def _field_names(node: Any) -> dict[str, str]:
+def _field_names(node: Tree) -> dict[str, str]:
     """The saved name of each field: its `saved_as`, or else its own without leading underscores."""
     if not dataclasses.is_dataclass(node):
         return {}

@@ -52,14 +52,15 @@ class BatchNorm(eqx.Module):
         if not self.statistics.training or not _is_in_a_batch():
             stored = jax.lax.stop_gradient(self.statistics)
             return self._normalize(x, stored.mean, stored.variance)
-        rows = x.reshape(-1, self.size)
+        rows = x.reshape(-1, self.size).astype(self.statistics.mean.dtype)
         mean = jax.lax.pmean(rows.mean(0), BATCH_AXIS)
         variance = jax.lax.pmean(((rows - mean[None]) ** 2).mean(0), BATCH_AXIS)
         return self.statistics.record(self._normalize(x, mean, variance), mean, variance)
 
     def _normalize(self, x: Array, mean: Array, variance: Array) -> Array:
         with jax.numpy_rank_promotion("allow"):
-            return (x - mean) * (self.weight * jax.lax.rsqrt(variance + self.epsilon)) + self.bias
+            y = (x - mean) * (self.weight * jax.lax.rsqrt(variance + self.epsilon)) + self.bias
+        return y.astype(jnp.result_type(x, self.weight))
 
 
 def _is_in_a_batch() -> bool:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from ..core._random import split
 from ..core._spaces import Box
 from ..core._types import SINCE_VERSION_2, Key
-from ._linear import Linear
+from ._layers import Linear
 
 # (channels, kernel, stride) of each layer.
 _ATARI = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015

@@ -13,7 +13,7 @@ from ..core._random import split
 from ..core._spaces import Box, Discrete, flatten_space, unmask
 from ..core._structure import conform
 from ..core._tracing import is_traced
-from ..core._treedef import TreeDef
+from ..core._tree import TreeDef
 from ..core._types import Key, Obs, Space, default_float
 from ._conv import ConvEncoder, layout_of
 

@@ -12,8 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Real
 from ..core._arguments import as_count, as_counts
 from ..core._random import split
 from ..core._types import Activation, Count, Counts, Key, Number, default_float
-from ._dropout import Dropout
-from ._linear import Linear, NoisyLinear
+from ._layers import Dropout, Linear, NoisyLinear
 
 
 @final
@@ -54,11 +53,8 @@ class MLP(eqx.Module):
         noisy: bool = False,
         key: Key,
     ):
-        sizes = (
-            as_count(in_size, "in_size"),
-            *as_counts(hidden, "hidden"),
-            as_count(out_size, "out_size"),
-        )
+        ends = as_count(in_size, "in_size"), as_count(out_size, "out_size")
+        sizes = ends[0], *as_counts(hidden, "hidden"), ends[1]
         keys = split(key, len(sizes) - 1)
         layer = NoisyLinear if noisy else Linear
         self.layers = tuple(

@@ -116,10 +116,12 @@ def _output_size(part: Tree, name: str, example: Tree, what: str) -> int:
 
 def shared_parts(owner: Tree, other: Tree, share_encoder: bool | None) -> tuple[str, ...]:
     """Which of "encoder" and "body" two networks share: by default, what both were given."""
+    # Only their own fields count: a `Frozen` network forwards attributes, but keeps to its copy.
+    ours, theirs = (getattr(x, "__dict__", {}) for x in (owner, other))
     if share_encoder is None:
-        parts = {name: getattr(owner, name, None) for name in ("encoder", "body")}
-        return tuple(k for k, x in parts.items() if id(x) in _GIVEN and x is getattr(other, k, 0))
-    if share_encoder and any(vars(x).get("encoder") is None for x in (owner, other)):
+        given = [name for name in ("encoder", "body") if id(ours.get(name)) in _GIVEN]
+        return tuple(name for name in given if ours[name] is theirs.get(name))
+    if share_encoder and (ours.get("encoder") is None or theirs.get("encoder") is None):
         raise TypeError(
             "`share_encoder=True` needs an attribute `encoder` on both networks: build each with "
             "`encoder=`."

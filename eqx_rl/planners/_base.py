@@ -34,9 +34,14 @@ class AbstractPlanner(eqx.Module):
     """Improves a plan by scoring samples of it, a fixed number of times."""
 
     _first: eqx.AbstractVar[AbstractPlan]
-    horizon: eqx.AbstractVar[int]
-    num_samples: eqx.AbstractVar[int]
-    num_iterations: eqx.AbstractVar[int]
+    horizon: int = eqx.field(static=True)
+    num_samples: int = eqx.field(static=True)
+    num_iterations: int = eqx.field(static=True)
+
+    def _set_sizes(self, horizon: Count, num_samples: Count, num_iterations: Count) -> None:
+        self.horizon = as_count(horizon, "horizon")
+        self.num_samples = as_count(num_samples, "num_samples")
+        self.num_iterations = as_count(num_iterations, "num_iterations")
 
     def _propose(self, plan: AbstractPlan, key: Key) -> Array:
         """Samples candidate action sequences, `[horizon, ..., num_samples]`."""

@@ -5,7 +5,7 @@ from typing import final
 import equinox as eqx
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient, as_count
+from ..core._arguments import as_coefficient
 from ..core._spaces import Discrete
 from ..core._types import Coefficient, Count, Number, Space
 from ._base import AbstractPlanner, as_num_elites, select_elites
@@ -39,10 +39,7 @@ class CEM(AbstractPlanner):
     _first: AbstractPlan
     min_spread: Coefficient
     smoothing: Coefficient
-    horizon: int = eqx.field(static=True)
-    num_samples: int = eqx.field(static=True)
     num_elites: int = eqx.field(static=True)
-    num_iterations: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -56,10 +53,8 @@ class CEM(AbstractPlanner):
         min_spread: Number = 0.01,
         smoothing: Number = 0.0,
     ):
-        self.horizon = as_count(horizon, "horizon")
-        self.num_samples = as_count(num_samples, "num_samples")
+        self._set_sizes(horizon, num_samples, num_iterations)
         self.num_elites = as_num_elites(num_elites, self.num_samples)
-        self.num_iterations = as_count(num_iterations, "num_iterations")
         self.min_spread = as_coefficient(min_spread, "min_spread", high=1.0)
         self.smoothing = as_coefficient(smoothing, "smoothing", high=1.0)
         if isinstance(action_space, Discrete):

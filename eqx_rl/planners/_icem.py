@@ -35,11 +35,8 @@ class iCEM(AbstractPlanner):
     noise_exponent: Coefficient
     min_spread: Coefficient
     smoothing: Coefficient
-    horizon: int = eqx.field(static=True)
-    num_samples: int = eqx.field(static=True)
     num_elites: int = eqx.field(static=True)
     num_kept: int = eqx.field(static=True)
-    num_iterations: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -55,8 +52,7 @@ class iCEM(AbstractPlanner):
         min_spread: Number = 0.01,
         smoothing: Number = 0.1,
     ):
-        self.horizon = as_count(horizon, "horizon")
-        self.num_samples = as_count(num_samples, "num_samples")
+        self._set_sizes(horizon, num_samples, num_iterations)
         self.num_elites = as_num_elites(num_elites, self.num_samples)
         num_kept = -(-self.num_elites // 4) if num_kept is None else num_kept
         self.num_kept = as_count(num_kept, "num_kept")
@@ -65,7 +61,6 @@ class iCEM(AbstractPlanner):
                 f"Cannot keep {self.num_kept} of {self.num_elites} elites, beside the mean and a "
                 f"fresh sample, in {self.num_samples} samples: lower `num_kept`."
             )
-        self.num_iterations = as_count(num_iterations, "num_iterations")
         self.noise_exponent = as_coefficient(noise_exponent, "noise_exponent")
         self.min_spread = as_coefficient(min_spread, "min_spread", high=1.0)
         self.smoothing = as_coefficient(smoothing, "smoothing", high=1.0)

@@ -2,11 +2,10 @@
 
 from typing import final
 
-import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient, as_count
+from ..core._arguments import as_coefficient
 from ..core._types import Coefficient, Count, Number, Space
 from ._base import AbstractPlanner
 from ._plans import GaussianPlan, weighted_mean
@@ -27,9 +26,6 @@ class MPPI(AbstractPlanner):
 
     _first: GaussianPlan
     temperature: Coefficient
-    horizon: int = eqx.field(static=True)
-    num_samples: int = eqx.field(static=True)
-    num_iterations: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -41,9 +37,7 @@ class MPPI(AbstractPlanner):
         temperature: Number = 1.0,
         spread: Number = 1.0,
     ):
-        self.horizon = as_count(horizon, "horizon")
-        self.num_samples = as_count(num_samples, "num_samples")
-        self.num_iterations = as_count(num_iterations, "num_iterations")
+        self._set_sizes(horizon, num_samples, num_iterations)
         self.temperature = as_coefficient(temperature, "temperature", low=1e-30, high=1e30)
         self._first = GaussianPlan(action_space, self.horizon, spread, "MPPI")
 

@@ -1,7 +1,5 @@
 """The presets that learn continuous actions from replay."""
 
-from typing import Any
-
 import optax
 
 from ..agents._sac import SAC
@@ -9,7 +7,7 @@ from ..agents._td3 import TD3
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Count, Counts, Key, Number
+from ..core._types import Count, Counts, Key, Number, Tree
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..runs._sources import Env
@@ -50,28 +48,28 @@ def sac(
     return preset.replay_run(preset.build(SAC, actor, critics), run_key)
 
 
-_MANY_UPDATES: dict[str, Any] = {
+_MANY_UPDATES: dict[str, Tree] = {
     "updates_per_step": 20,
     "actor_period": 20,
     "pessimistic_actor": False,
 }
 
 
-def redq(env: Env, *, key: Key, **settings: Any) -> Run:
+def redq(env: Env, *, key: Key, **settings: Tree) -> Run:
     """REDQ (Chen et al., 2021): 20 updates a step of 10 critics, with targets from a random 2.
 
     It takes the keywords of `sac`.
     """
-    defaults: dict[str, Any] = _MANY_UPDATES | {"num_critics": 10, "num_target_critics": 2}
+    defaults: dict[str, Tree] = _MANY_UPDATES | {"num_critics": 10, "num_target_critics": 2}
     return sac(env, **defaults | settings, key=key)
 
 
-def droq(env: Env, *, key: Key, **settings: Any) -> Run:
+def droq(env: Env, *, key: Key, **settings: Tree) -> Run:
     """DroQ (Hiraoka et al., 2022): 20 updates a step of 2 critics with dropout and layer norm.
 
     It takes the keywords of `sac`.
     """
-    defaults: dict[str, Any] = _MANY_UPDATES | {"dropout": 0.01, "layer_norm": True}
+    defaults: dict[str, Tree] = _MANY_UPDATES | {"dropout": 0.01, "layer_norm": True}
     return sac(env, **defaults | settings, key=key)
 
 

@@ -12,10 +12,8 @@ from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete
 from ..core._types import Activation, Count, Counts, Key, Number
-from ..networks._actors import GaussianActor
-from ..networks._categorical_actor import CategoricalActor
-from ..networks._q_network import QNetwork
-from ..networks._value_network import ValueNetwork
+from ..networks._actors import CategoricalActor, GaussianActor
+from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import Env
 from ._assemble import Default, Preset

@@ -12,7 +12,7 @@ from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._types import Count, Counts, Key, Number
-from ..networks._q_network import QNetwork
+from ..networks._values import QNetwork
 from ..runs._sources import Env
 from ._assemble import Default, Preset, Run
 

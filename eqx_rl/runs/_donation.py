@@ -30,7 +30,7 @@ class CopyBeforeDonating:
         if self._large is None:
             self._large = _large_arrays(run)
             self._counts = self._references()
-        # In new modules, so that keeping any part of it adds a reference to each array there.
+        # Rebuild the modules, so that a callback that keeps one adds references to its arrays.
         return jax.tree.map(lambda x: x, run)
 
     def _references(self) -> list[int]:

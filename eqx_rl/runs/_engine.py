@@ -100,11 +100,8 @@ def _check_copy_fits(run: Tree, devices: int) -> None:
         arrays = [x for x in jax.tree.leaves(run) if isinstance(x, jax.Array)]
         held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
         needed = held + tree_bytes(run) // devices
-    check_fits(
-        needed,
-        "The run, and the copy that keeps it usable,",
-        "pass `donate=True`, or lower the buffer's `capacity`",
-    )
+    remedy = "pass `donate=True`, or lower the buffer's `capacity`"
+    check_fits(needed, "The run, and the copy that keeps it usable,", remedy)
 
 
 def _in_lockstep(run: Tree) -> bool:

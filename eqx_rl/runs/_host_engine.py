@@ -116,6 +116,7 @@ _programs_for = functools.lru_cache(64)(_Programs)
 class HostEngine(AbstractEngine):
     """One compiled call learns from an iteration's steps and chooses the next actions."""
 
+    _was_shown: bool = False
     _replaced: np.ndarray | bool = False  # The members that PBT has replaced since the last chunk.
 
     def _prepare(self, run: Tree) -> Iterable[str]:
@@ -143,6 +144,9 @@ class HostEngine(AbstractEngine):
         acting, send = programs.acting, programs.message.packer_on_host(layout)
         send_inputs = acting.inputs.packer_on_host(layout)
         collected, _, inputs = programs.message.zeros_on_host(layout.members)
+        if self._was_shown:  # A callback may have changed `env.env`, which no member steps.
+            self._was_shown = False
+            env._check_members(layout.members)
         episodes, is_interrupted = self._go_on() if iterations else (None, False)
         run = replace(self._donated(), env=None)
         given = self.totals.array, np.broadcast_to(is_interrupted, layout.shape)
@@ -198,6 +202,7 @@ class HostEngine(AbstractEngine):
 
     def run(self, *, final: bool = False, keep_usable: bool = False) -> AbstractRun:
         episodes = self._episodes_of(self._mark, self._run.env)
+        self._was_shown |= keep_usable
         run = AbstractEngine.run(self, final=final, keep_usable=keep_usable)
         if episodes is not None:
             episodes.owners.append(run._source.token)
@@ -229,6 +234,7 @@ class HostSource(AbstractSource):
     """
 
     token: Float[Array, "*members envs"] = eqx.field(metadata={"saved_as": "returns"})
+    engine = HostEngine
 
     def __init__(self, num_envs: int):
         self.token = jnp.zeros(num_envs, default_float())
@@ -241,6 +247,3 @@ class HostSource(AbstractSource):
 
     def count_episodes(self, *_: object) -> NoReturn:
         self.collect()
-
-    def engine(self) -> type[HostEngine]:
-        return HostEngine

@@ -45,7 +45,7 @@ def advance(
 
 
 def _block_size(run: AbstractRun, layout: Layout) -> int:
-    """How many members a device takes through a whole chunk before it turns to the next ones.
+    """How many members a device trains at a time, each block for a whole chunk.
 
     A CPU does best with as many agents as fit a core's cache. A block is copied out and back once
     a chunk, so it has to be small, or a small part of the population.

@@ -25,6 +25,7 @@ class JaxSource(AbstractSource):
     _carry: Carry
     _returns: Float[Array, "..."]
     _returns_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
+    engine = JaxEngine
 
     def __init__(self, policy: AbstractPolicy, env: AbstractEnv, num_envs: int, key: Key):
         self._carry, self._returns = _begin_all(policy, env, num_envs, key)
@@ -46,9 +47,6 @@ class JaxSource(AbstractSource):
         episodes = jnp.sum(transitions.terminated | transitions.truncated, dtype=jnp.int32)
         source = replace(self, _returns=returns, _returns_error=error)
         return source, episodes, ended.sum((0, 1)).mean()
-
-    def engine(self) -> type[JaxEngine]:
-        return JaxEngine
 
 
 @eqx.filter_jit

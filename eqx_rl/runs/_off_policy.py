@@ -12,24 +12,64 @@ from ..agents._base import AbstractAgent, AbstractReplayAgent, Collect
 from ..agents._team import by_agent
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_count, as_int32_leaf
-from ..core._counter import Counter
 from ..core._data import Batch, flatten_steps
-from ..core._env import AbstractEnv
+from ..core._env import AbstractEnv, HasSpaces
 from ..core._memory import check_fits, tree_bytes
-from ..core._policy import AbstractPolicy
+from ..core._policy import AbstractPolicy, random_action
 from ..core._population import refuse_list
 from ..core._processes import to_host
 from ..core._random import split
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete
 from ..core._structure import conform, describe
+from ..core._sums import Counter
 from ..core._tracing import concrete_values, is_traced
-from ..core._tree import any_member, copy, loop, replace, select
-from ..core._types import Count, Flag, Key, Number, Self, Space, Tree, default_float
+from ..core._tree import any_member, as_arrays, copy, loop, replace, select
+from ..core._types import (
+    Count,
+    Decision,
+    Flag,
+    Key,
+    Memory,
+    Number,
+    Obs,
+    Self,
+    Space,
+    Tree,
+    default_float,
+)
 from ..envs._gymnasium import GymnasiumEnv
 from ._run import AbstractRun, Metrics, scalar_fields
 from ._sources import Env, as_env, check_agent, check_num_envs, innermost, start_source
-from ._warmup import WarmingUp
+
+
+@final
+class WarmingUp(AbstractPolicy):
+    """A policy whose actions are replaced with random legal ones until it is `ready`."""
+
+    policy: AbstractPolicy
+    env: HasSpaces
+    ready: Flag
+
+    def start(self, *, key: Key) -> Memory:
+        return self.policy.start(key=key)
+
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        policy_key, random_key = split(key)
+        random = random_action(self.env, obs, key=random_key)
+
+        def act() -> Decision:
+            action, *rest = self.policy.step(obs, memory, key=policy_key, explore=explore)
+            return select(self.ready, conform(action, random, "action"), random), *as_arrays(rest)
+
+        # Skip the policy only if it has a memory, as a planner does: any other costs less than a
+        # branch. One that stores extras must run all the same.
+        if memory is None or eqx.filter_eval_shape(act)[2] is not None:
+            return act()
+        idle = random, memory, None
+        return jax.lax.cond(
+            any_member(self.ready), lambda: select(self.ready, act(), idle), lambda: idle
+        )
 
 
 class AbstractReplayRun(AbstractRun):

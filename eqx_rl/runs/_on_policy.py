@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractOnPolicyAgent, AbstractPathwiseAgent, Collect
-from ..agents._learning import AbstractLearningAgent, check_minibatches
+from ..agents._epochs import AbstractEpochAgent
 from ..agents._team import by_agent
 from ..core._arguments import as_count
-from ..core._counter import Counter
 from ..core._data import flatten_steps
 from ..core._env import AbstractEnv
 from ..core._structure import describe
+from ..core._sums import Counter
 from ..core._tree import copy, replace
 from ..core._types import Count, Key, Tree
 from ..envs._gymnasium import GymnasiumEnv
@@ -96,5 +96,5 @@ def _check_parts(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv, steps: i
     if isinstance(learner, AbstractPathwiseAgent) and agent._team_shape:
         raise TypeError("A team cannot differentiate through its world: make it of PPO or PQN.")
     check_agent(agent, env)
-    if isinstance(learner, AbstractLearningAgent):
-        check_minibatches(steps, getattr(learner, "num_minibatches", 1))
+    if isinstance(learner, AbstractEpochAgent):
+        learner._check_minibatches(steps)

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, Collect
-from ..core._counter import Counter
 from ..core._data import Transition
 from ..core._policy import AbstractPolicy, check_single
 from ..core._random import split
+from ..core._sums import Counter
 from ..core._tree import replace
 from ..core._types import Key, Self, Tree, default_float
 from ._engine import AbstractEngine
@@ -26,6 +26,9 @@ Metrics: TypeAlias = dict[str, Array]
 class AbstractSource(eqx.Module):
     """Where a run's experience comes from, with the state of the episodes under way."""
 
+    engine: eqx.AbstractClassVar[type[AbstractEngine]]
+    """What `train` advances a run of this source with."""
+
     @abc.abstractmethod
     def collect(
         self, policy: AbstractPolicy, env: Tree, steps: int, key: Key
@@ -35,10 +38,6 @@ class AbstractSource(eqx.Module):
     @abc.abstractmethod
     def count_episodes(self, transitions: Transition) -> tuple[Self, Array, Array]:
         """Adds up rewards. Also returns how many episodes ended, and their total return."""
-
-    @abc.abstractmethod
-    def engine(self) -> type[AbstractEngine]:
-        """What `train` advances a run of this source with."""
 
 
 class AbstractRun(eqx.Module):

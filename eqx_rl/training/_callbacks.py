@@ -37,7 +37,7 @@ class LoggingPace:
         self._recorded_at = self._logged_at = -math.inf
 
     def is_due(self) -> bool:
-        """Called at each record: whether the next one is likely to come too late."""
+        """Called at each record: whether to log now, since the next record may be far off."""
         now = time.monotonic()
         next_at, self._recorded_at = now + (now - self._recorded_at), now
         if next_at - self._logged_at < _LOGGING_SECONDS:
@@ -62,7 +62,7 @@ def call_each(callbacks: list[Callback], run: Tree, history: History) -> tuple[T
 
 
 def _asks_to_stop(answer: Tree) -> bool:
-    """Whether a callback returned one true boolean. Other values, such as a count, say nothing."""
+    """Whether a callback returned one true boolean. Other values, such as a count, are ignored."""
     if isinstance(answer, list | tuple):
         if not answer or not all(isinstance(x, bool | np.bool_) for x in answer):
             return False

@@ -7,8 +7,8 @@ from typing import final
 
 import numpy as np
 
-from ..core._counter import Counter
 from ..core._processes import all_gather, any_process, is_single_process, raise_in_all
+from ..core._sums import Counter
 from ..core._tree import replace
 from ..core._types import Tree
 from ..runs._run import AbstractRun
@@ -27,19 +27,14 @@ _NOTE = "The run and history so far are this exception's `run` and `history`."
 
 
 def drive(
-    run: AbstractRun,
-    steps: int,
-    options: Options,
-    progress: bool,
-    warn: Callable[[History], None],
-    label: str = "training",
+    run: AbstractRun, steps: int, options: Options, warn: Callable[[History], None]
 ) -> tuple[AbstractRun, History]:
     """Trains. An exception carries the run so far, also one that `warn` raises."""
     plan = Plan.of(run, steps, options.records, options.pbt and options.pbt.every_steps)
     checkpoints, interrupts = options.checkpoints, Interrupts()
     with contextlib.ExitStack() as stack:
         stack.enter_context(checkpoints._locked() if checkpoints else contextlib.nullcontext())
-        bar = Progress(plan.iterations * plan.stride, label, show=progress)
+        bar = Progress(plan.iterations * plan.stride, options.progress)
         stack.callback(bar.close)
         stack.enter_context(interrupts.listening())
         starting = stack.enter_context(contextlib.ExitStack())
@@ -57,7 +52,7 @@ class _Driver:
         resumed = self._saver.resume(run)
         consume = options.donate or resumed is not run
         done = plan.iteration_at(resumed.steps)
-        self._engine = run._source.engine()(resumed, donate=options.donate, consume=consume)
+        self._engine = run._source.engine(resumed, donate=options.donate, consume=consume)
         self._engine.iterations = done
         self._recorder = Recorder(plan, self._engine, options.extra_columns, self._saver.notes)
 

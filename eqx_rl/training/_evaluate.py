@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
-from ..core._counter import Counter
 from ..core._divergence import has_diverged
 from ..core._env import AbstractEnv, agent_axes, check_is_env, may_be_population
 from ..core._layout import Layout
@@ -20,7 +19,7 @@ from ..core._processes import to_host, to_local
 from ..core._random import split
 from ..core._rollout import begin, take_step
 from ..core._structure import describe
-from ..core._sums import compensated_add
+from ..core._sums import Counter, compensated_add
 from ..core._tracing import concrete_values, is_traced
 from ..core._tree import any_member, map_arrays, scan, select
 from ..core._types import Count, Flag, Key, Tree, default_float

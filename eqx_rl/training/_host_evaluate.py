@@ -39,7 +39,7 @@ def play_on_host(
     acting, pack, act = _compile(Signature.of(policy, env, layout))
     packed, diverged = pack(layout.place(eqx.filter(policy, eqx.is_array), consume=False))
     diverged = np.repeat(layout.to_host(diverged), env.num_envs)
-    pool, rounds = env._pool(layout.members, evaluation=True), -(-episodes // env.num_envs)
+    pool, rounds = env._pool(layout.members, evaluation=bool(shape)), -(-episodes // env.num_envs)
     returns, ended = (
         np.tile(np.where(diverged, np.nan, 0), (rounds, 1)),
         np.tile(diverged, (rounds, 1)),

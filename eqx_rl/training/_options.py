@@ -2,16 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import final
 
 import equinox as eqx
 import numpy as np
 
-from ..core._arguments import as_count
 from ..core._layout import Layout
 from ..core._structure import describe
-from ..core._types import Count, Tree
+from ..core._types import Tree
 from ..files._checkpoints import Checkpoints
 from ..runs._run import AbstractRun
 from ._callbacks import Callback
@@ -44,6 +43,8 @@ class Options:
     evaluate: Callable[[Tree], Tree] | None
     checkpoints: Checkpoints | None
     pbt: AbstractTuner | None
+    progress: str | None
+    """The label of the progress bar, or `None` for no bar."""
 
     @property
     def extra_columns(self) -> dict[str, type]:
@@ -53,23 +54,17 @@ class Options:
             columns |= {f"settings.{x}": float for x in self.pbt._getters()} | {"parent": np.int64}
         return columns
 
-
-def as_options(
-    records: Count,
-    donate: bool,
-    callbacks: Iterable[Callback] | Callback,
-    evaluate: Tree,
-    checkpoints: Tree,
-    pbt: Tree,
-) -> Options:
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    if not all(map(callable, callbacks)):
-        raise TypeError(f"`callbacks` must be functions of `(run, history)`, got {callbacks}.")
-    for name, value, kind, example in [
-        ("evaluate", evaluate, Callable, "`lambda run: rl.evaluate(run.agent, env, ...)`"),
-        ("checkpoints", checkpoints, Checkpoints, "`rl.Checkpoints(folder)`"),
-        ("pbt", pbt, AbstractTuner, "`rl.PBT(coefficients, ...)`"),
-    ]:
-        if value is not None and not isinstance(value, kind):
-            raise TypeError(f"`{name}` must be something like {example}, got {describe(value)}.")
-    return Options(as_count(records, "records"), donate, callbacks, evaluate, checkpoints, pbt)
+    def __post_init__(self) -> None:
+        if not all(map(callable, self.callbacks)):
+            raise TypeError(
+                f"`callbacks` must be functions of `(run, history)`, got {self.callbacks}."
+            )
+        for name, kind, example in [
+            ("evaluate", Callable, "`lambda run: rl.evaluate(run.agent, env, ...)`"),
+            ("checkpoints", Checkpoints, "`rl.Checkpoints(folder)`"),
+            ("pbt", AbstractTuner, "`rl.PBT(coefficients, ...)`"),
+        ]:
+            if (value := getattr(self, name)) is not None and not isinstance(value, kind):
+                raise TypeError(
+                    f"`{name}` must be something like {example}, got {describe(value)}."
+                )

@@ -13,8 +13,8 @@ from ._history import History
 class Progress:
     """Shows steps per member, their rate, the time left, and the members' latest returns."""
 
-    def __init__(self, steps: int, label: str, *, show: bool):
-        self._label, show = label, show and is_main_process()
+    def __init__(self, steps: int, label: str | None):
+        self._label, show = label, label is not None and is_main_process()
         self._bar = tqdm(
             desc="compiling", total=steps, unit=" steps", unit_scale=True, disable=not show
         )

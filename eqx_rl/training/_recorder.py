@@ -7,10 +7,9 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from ..runs._engine import AbstractEngine
-from ._history import History, from_columns, with_prefix
+from ._history import History, Span, fingerprinted_arrays, fingerprints, from_columns, with_prefix
 from ._plan import Plan
 from ._resume import CheckpointNotes
-from ._span import Span, fingerprinted_arrays, fingerprints
 
 _COLUMNS = {"steps": np.int64, "episode_return": float, "episodes": np.int64, "diverged": bool}
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, final
 
@@ -20,6 +20,8 @@ from ..files._save import SavedTree, opened
 from ..files._tensors import DamagedFileError
 from ..runs._run import AbstractRun
 from ._history import with_prefix
+from ._options import Options
+from ._plan import Plan
 
 T = TypeVar("T")
 
@@ -64,25 +66,18 @@ def steps_and_key(run: AbstractRun) -> Notes:
 
 
 @final
-@dataclasses.dataclass(frozen=True)
 class Resumption:
     """Checks a folder's checkpoints against one call of `train`, and loads the newest.
 
     Attributes:
-        run: The run that was passed in.
-        identity: The experiment that begins with that run.
+        identity: The experiment that begins with `run`.
         start: The notes `start` of a folder that begins with it.
-        last: The steps at which the call ends.
-        extras: The columns that the call adds to its history.
-        donate: Whether `run` is to be deleted before another is loaded, as both may not fit.
     """
 
-    run: AbstractRun
-    identity: Identity
-    start: Notes
-    last: np.ndarray
-    extras: Collection[str]
-    donate: bool
+    def __init__(self, run: AbstractRun, start: Notes, plan: Plan, options: Options):
+        self.run, self.start, self.last = run, start, plan.steps_after(plan.iterations)
+        self.identity = Identity.of(run, options.pbt, options.evaluate)
+        self.extras, self.donate = options.extra_columns, options.donate
 
     def resume(self, checkpoints: Checkpoints) -> tuple[AbstractRun, CheckpointNotes]:
         """Returns the run and the notes of the newest intact checkpoint.
@@ -117,7 +112,7 @@ class Resumption:
         summary = {} if notes.identity else summarize(self.run)
         _read(path, lambda file: self._check_experiment(file, notes, summary))
         like = self._abstract_run()
-        if self.donate:
+        if self.donate:  # Delete the run before loading another, since both may not fit.
             _read(path, SavedTree.check_data)
             for leaf in jax.tree.leaves(self.run):
                 if isinstance(leaf, jax.Array) and not leaf.is_deleted():

@@ -10,11 +10,11 @@ import numpy as np
 from ..core._processes import to_host
 from ..files._identity import Identity
 from ..runs._run import AbstractRun
+from ._history import fingerprinted_arrays, fingerprints
 from ._options import Options
 from ._plan import Plan
 from ._recorder import Recorder
 from ._resume import CheckpointNotes, Resumption, steps_and_key
-from ._span import fingerprinted_arrays, fingerprints
 
 
 @final
@@ -38,10 +38,11 @@ class Saver:
         options, plan = self._options, self._plan
         if options.checkpoints is None:
             return run
-        self._identity = Identity.of(run, options.pbt, options.evaluate)
-        last, extras = plan.steps_after(plan.iterations), options.extra_columns
-        resumption = Resumption(run, self._identity, self.notes.start, last, extras, options.donate)
-        run, self.notes = resumption.resume(options.checkpoints)
+        resumption = Resumption(run, self.notes.start, plan, options)
+        (run, self.notes), self._identity = (
+            resumption.resume(options.checkpoints),
+            resumption.identity,
+        )
         iteration = plan.iteration_at(run.steps)
         self.changed_at = iteration if "changed" in self.notes.pending else None
         self._saved = iteration, self.changed_at

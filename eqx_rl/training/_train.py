@@ -13,7 +13,7 @@ from ._callbacks import Callback
 from ._checks import check_run
 from ._driver import drive
 from ._history import History
-from ._options import AbstractTuner, as_options
+from ._options import AbstractTuner, Options
 
 Run = TypeVar("Run")
 
@@ -62,10 +62,12 @@ def train(
         ```
     """
     checked, steps = check_run(run), as_count(steps, "steps", minimum=0)
-    options = as_options(records, donate, callbacks, evaluate, checkpoints, pbt)
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    records, label = as_count(records, "records"), "training" if progress else None
+    options = Options(records, donate, callbacks, evaluate, checkpoints, pbt, label)
     if pbt is not None:
         pbt._check(checked)
-    trained, history = drive(checked, steps, options, progress, warn)
+    trained, history = drive(checked, steps, options, warn)
     return cast(Run, trained), history
 
 

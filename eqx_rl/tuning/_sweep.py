@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -22,18 +23,19 @@ from ..files._names import outline, spell
 from ..runs._run import AbstractRun
 from ..training._checks import check_run
 from ..training._driver import drive
-from ..training._history import History, columns_of, from_columns
-from ..training._options import Options, as_options
-from ..training._span import Span
+from ..training._history import History, Span, columns_of, from_columns
+from ..training._options import Options
 from ..training._train import warn
 from ._settings import as_values, grid as grid, random_draw as random_draw
 
+Maker: TypeAlias = Callable[..., AbstractRun]
+Settings: TypeAlias = dict[str, np.ndarray]
 _SHARE_OF_MEMORY = 0.4  # Building a block, or evaluating one, may briefly hold it twice.
 _MOST_DISTINCT = 16
 
 
 def sweep(
-    make: Callable[..., AbstractRun],
+    make: Maker,
     settings: Mapping[str, Tree],
     steps: Count,
     *,
@@ -67,26 +69,21 @@ def sweep(
         which is which. After a Ctrl-C, the records that a member did not reach hold NaN.
     """
     steps, seeds = as_count(steps, "steps", minimum=0), as_count(seeds, "seeds")
-    options = as_options(records, True, (), evaluate, checkpoints, None)
+    label = "training" if progress else None
+    options = Options(as_count(records, "records"), True, [], evaluate, checkpoints, None, label)
     settings, keys = _as_settings(settings), jr.split(as_key(key), seeds)
     shape = len(next(iter(settings.values()))), seeds
     one, members = _example_run(make, settings, keys[0]), shape[0] * seeds
     with checkpoints._locked() if checkpoints else contextlib.nullcontext():
         size = _choose_size(one, members, block_size, checkpoints)
-        agents, histories = _train_blocks(make, settings, keys, steps, size, options, progress)
+        agents, histories = _train_blocks(make, settings, keys, steps, size, options)
     history = _join_histories(histories, settings, shape)
     warn(history, stacklevel=3)
     return map_arrays(lambda *blocks: _join(jnp, blocks, shape), *agents), history
 
 
 def _train_blocks(
-    make: Callable[..., AbstractRun],
-    settings: dict[str, np.ndarray],
-    keys: Tree,
-    steps: int,
-    size: int,
-    options: Options,
-    progress: bool,
+    make: Maker, settings: Settings, keys: Tree, steps: int, size: int, options: Options
 ) -> tuple[list[Tree], list[History]]:
     members, checkpoints = len(next(iter(settings.values()))) * len(keys), options.checkpoints
     agents, histories, count = [], [], -(-members // size)
@@ -99,10 +96,10 @@ def _train_blocks(
         folder = (
             checkpoints._subfolder(_folder(size, block)) if checkpoints and not stopped else None
         )
-        options = dataclasses.replace(options, checkpoints=folder)
-        label = f"block {block + 1} of {count}" if count > 1 else "training"
-        length, show = (0, False) if stopped else (steps, progress)
-        runs, history = drive(runs, length, options, show, lambda _: None, label)
+        label = f"block {block + 1} of {count}" if count > 1 else options.progress
+        label = label if options.progress and not stopped else None
+        own = dataclasses.replace(options, checkpoints=folder, progress=label)
+        runs, history = drive(runs, 0 if stopped else steps, own, lambda _: None)
         agents.append(map_arrays(to_local, runs.agent))
         histories.append(history)
         del runs  # The next block needs their memory.
@@ -128,12 +125,12 @@ def _as_settings(settings: Tree) -> dict[str, np.ndarray]:
 
 
 def _check_fits_jax(name: str, column: np.ndarray) -> None:
-    """A setting that varies becomes an array, in which each value must still be itself."""
+    """Checks that a setting's values survive the cast to JAX's dtype, and stay distinct."""
     values = np.unique(column)
     if len(values) == 1:
         return
     cast = to_jax_dtype(values, f"The setting `{name}`")
-    # The neighbours that a large random draw has by chance may round alike.
+    # In a large random draw, two values may be close by chance, which is no error.
     merged = (cast[1:] == cast[:-1]) & (len(values) <= _MOST_DISTINCT)
     if merged.any():
         i = merged.argmax()
@@ -143,12 +140,10 @@ def _check_fits_jax(name: str, column: np.ndarray) -> None:
         )
 
 
-def _example_run(
-    make: Callable[..., AbstractRun], settings: dict[str, np.ndarray], key: Key
-) -> AbstractRun:
-    """The shapes of one run. Compiled constructors cannot see values, so they see extremes here."""
+def _example_run(make: Maker, settings: Settings, key: Key) -> AbstractRun:
+    """The shapes of one run. It tries the extreme settings, which `jit` would leave unchecked."""
     extremes = {int(pick(x)) for x in settings.values() for pick in (np.argmin, np.argmax)}
-    # A constructor may build less for a plain 0.0, which it will not do for a traced one.
+    # Floats go in as arrays, since a plain `dropout=0.0` builds no dropout layer.
     rows = [
         {name: np.asarray(x[i]) if x.dtype.kind == "f" else x[i] for name, x in settings.items()}
         for i in sorted(extremes)
@@ -163,7 +158,7 @@ def _example_run(
 
 
 def _check_same_form(*runs: AbstractRun) -> None:
-    """By name, since each call of `make` may define its functions anew."""
+    """Compares functions by name, since each call of `make` may define them anew."""
     a, b = (x.static | {k: spell(leaf) for k, leaf in x.leaves.items()} for x in map(outline, runs))
     for name in a | b:
         if a.get(name) != b.get(name):
@@ -208,12 +203,12 @@ def _members_that_fit(one: AbstractRun, members: int) -> int:
     return max(min(int(min(room / each, members)) * devices, members), 1)
 
 
-def _arguments(settings: dict[str, np.ndarray], rows: Tree) -> dict[str, Tree]:
+def _arguments(settings: Settings, rows: Tree) -> dict[str, Tree]:
     """The settings in `rows`. One that never varies is a plain number, so it may be a size."""
     return {name: x[rows] if (x != x[0]).any() else x[0].item() for name, x in settings.items()}
 
 
-def _build(make: Callable[..., AbstractRun], keys: Tree, settings: dict[str, Tree]) -> AbstractRun:
+def _build(make: Maker, keys: Tree, settings: dict[str, Tree]) -> AbstractRun:
     """A block of runs, each built on the device that will train it."""
     layout = Layout.of(keys.shape)
     placed = _build_placed(make, layout.place((keys, settings), consume=False), layout)
@@ -221,7 +216,7 @@ def _build(make: Callable[..., AbstractRun], keys: Tree, settings: dict[str, Tre
 
 
 @eqx.filter_jit
-def _build_placed(make: Callable[..., AbstractRun], arguments: Tree, layout: Layout) -> AbstractRun:
+def _build_placed(make: Maker, arguments: Tree, layout: Layout) -> AbstractRun:
     rest = []
 
     def build(arguments: Tree) -> Tree:
@@ -238,7 +233,7 @@ def _join(xp: Tree, blocks: Tree, shape: tuple[int, int]) -> Tree:
 
 
 def _join_histories(
-    histories: list[History], settings: dict[str, np.ndarray], shape: tuple[int, int]
+    histories: list[History], settings: Settings, shape: tuple[int, int]
 ) -> History:
     records = max(history.steps.shape[-1] for history in histories)
     blocks = [_padded_columns(history, records) for history in histories]
@@ -251,7 +246,7 @@ def _join_histories(
 
 
 def _padded_columns(history: History, records: int) -> dict[str, np.ndarray]:
-    """The columns of a history that stopped early: it made no more steps, and measured nothing."""
+    """Pads the columns of a history that stopped early, with its last steps and with NaN."""
     width = (0, 0), (0, records - history.steps.shape[-1])
     columns = {}
     for name, x in columns_of(history).items():

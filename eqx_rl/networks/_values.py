@@ -1,4 +1,4 @@
-"""Networks that value each discrete action."""
+"""Networks that value an observation, or each discrete action in it."""
 
 from typing import final
 
@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
 from ..core._spaces import num_actions
-from ..core._types import Activation, Count, Counts, Key, Obs, Space
+from ..core._types import Activation, Count, Counts, Key, Obs, Scalar, Space
 from ._network import AbstractNetwork, DefaultWidths
 from ._roles import BodyFunction, EncoderFunction
 
@@ -73,3 +73,33 @@ class QNetwork(AbstractNetwork):
             return outputs
         value, advantages = outputs[:1], outputs[1:]
         return value + advantages - advantages.mean(0, keepdims=True)
+
+
+@final
+class ValueNetwork(AbstractNetwork):
+    """The value of one observation, as a scalar.
+
+    Args:
+        observation_space: Any space.
+        encoder: As for `QNetwork`, and so are `body` and `hidden`.
+        layer_norm: Whether the hidden layers are normalised.
+        activation: Applied after each hidden layer.
+        key: For the initial weights.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        *,
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((64, 64)),
+        layer_norm: bool = False,
+        activation: Activation = jax.nn.relu,
+        key: Key,
+    ):
+        layers = {"layer_norm": layer_norm, "activation": activation}
+        self._build(observation_space, 1, encoder, body, hidden, key, **layers)
+
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Scalar:
+        return self._outputs(obs, key)[0]

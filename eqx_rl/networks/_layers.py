@@ -1,4 +1,4 @@
-"""Affine layers."""
+"""Affine layers and dropout."""
 
 import functools
 import math
@@ -8,11 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
+from ..core._arguments import as_coefficient
 from ..core._calls import AbstractRandomLayer
 from ..core._random import fused, split
-from ..core._types import Key, default_float
+from ..core._types import Key, Leaf, default_float
 
 _THIN = 4
 
@@ -100,3 +101,32 @@ class NoisyLinear(AbstractRandomLayer):
         normal = jr.normal(fused(key), (sum(self.mean.weight.shape),), x.dtype)
         noise = jnp.sign(normal) * jnp.sqrt(jnp.abs(normal))
         return self.mean(x) + self.scale(x * noise[: len(x)]) * noise[len(x) :]
+
+
+_LEVELS = 2**16
+
+
+@final
+class Dropout(AbstractRandomLayer):
+    """Zeroes a random share of its input and scales the rest up; without a key, does nothing.
+
+    The rate is kept as a whole number of 65,536ths. That makes it a leaf that no optimiser
+    touches, and lets each random word serve two inputs.
+    """
+
+    _dropped: Int32[Array, "*members"]
+
+    def __init__(self, rate: Leaf):
+        rate = as_coefficient(rate, "dropout", high=0.9999)
+        self._dropped = jnp.round(rate * _LEVELS).astype(jnp.int32)
+
+    def without_noise(self) -> None:
+        return None
+
+    def __call__(self, x: Float[Array, " size"], *, key: Key | None) -> Float[Array, " size"]:
+        if key is None:
+            return x
+        words = jr.bits(fused(key), (-(-len(x) // 2),), jnp.uint32)
+        draws = jnp.concatenate([words >> 16, words & 0xFFFF])[: len(x)].astype(jnp.int32)
+        kept = 1 - self._dropped.astype(x.dtype) / _LEVELS
+        return jnp.where(draws >= self._dropped, x / kept, 0)
