@@ -167,10 +167,8 @@ class AbstractRolloutAgent(AbstractLearningAgent):
     gamma: Coefficient
 
     def _set_rollouts(self, gamma: Number) -> None:
-        self._updates, self.gamma = (
-            jnp.zeros((), jnp.int32),
-            as_coefficient(gamma, "gamma", high=1.0),
-        )
+        self._updates = jnp.zeros((), jnp.int32)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
 
     @property
     def updates(self) -> Leaf:

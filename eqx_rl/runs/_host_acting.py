@@ -45,10 +45,8 @@ class Signature:
 
     @staticmethod
     def of(tree: Tree, env: GymnasiumEnv, layout: Layout) -> "Signature":
-        spaces, own = (
-            Spaces(env.observation_space, env.action_space),
-            Packing.of(tree, len(layout.shape)),
-        )
+        spaces = Spaces(env.observation_space, env.action_space)
+        own = Packing.of(tree, len(layout.shape))
         bounds = tuple(np.asarray(x).tobytes() for x in jax.tree.leaves(env.action_space))
         return Signature(own, layout, env.num_envs, Packing.of(spaces), bounds, spaces)
 

@@ -62,25 +62,17 @@ class _Programs:
     """
 
     def __init__(self, signature: Signature, lockstep: bool):
-        run, self._spaces, self._lockstep = signature.tree.shapes, signature.spaces, lockstep
-        self.signature = signature
+        run, spaces = signature.tree.shapes, signature.spaces
+        self.signature, self._spaces, self._lockstep = signature, spaces, lockstep
         self.acting = acting = Acting(signature, run.agent, explore=True)
-        collected = eqx.filter_eval_shape(
-            _example, self._spaces, acting.outputs.shapes, run._horizon
-        )
-        self.metrics = eqx.filter_eval_shape(_step, run, self._spaces, collected, lockstep)[
-            1
-        ].metrics
+        collected = eqx.filter_eval_shape(_example, spaces, acting.outputs.shapes, run._horizon)
+        self.metrics = eqx.filter_eval_shape(_step, run, spaces, collected, lockstep)[1].metrics
         self._state = Packing.of((run, Totals.zeros((), self.metrics).array))
         self.message = Packing.of((collected, np.zeros((), bool), acting.inputs.shapes))
-        self.act, self.learn_and_act = (
-            acting.compile(self._act),
-            acting.compile(self._learn_and_act, True),
-        )
-        self.pack, self.unpack = (
-            acting.compile(self._pack, True),
-            acting.compile(self._unpack, True),
-        )
+        self.act = acting.compile(self._act)
+        self.learn_and_act = acting.compile(self._learn_and_act, donate=True)
+        self.pack = acting.compile(self._pack, donate=True)
+        self.unpack = acting.compile(self._unpack, donate=True)
 
     def _pack(self, arrays: Tree, totals: Array, is_interrupted: Array) -> list[Array]:
         run = eqx.combine(arrays, self._state.shapes[0])
@@ -168,7 +160,7 @@ class HostEngine(AbstractEngine):
                     collected = episodes.collect(outputs, act, run._horizon, run._is_on_policy)
             if episodes:  # After an error they have no owner, since a step may be half made.
                 episodes.owners = [self._mark]
-            elif run._horizon > 1:
+            elif run._horizon > 1:  # There were no iterations to make: only compile.
                 act()
         finally:
             if self.is_intact:

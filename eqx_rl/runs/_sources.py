@@ -40,10 +40,9 @@ def innermost(agent: object, run: str) -> object:
 
 
 def check_agent(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv) -> None:
-    is_host = isinstance(env, GymnasiumEnv)
-    world = (
-        () if is_host else agent_axes(env, eqx.filter_eval_shape(checked_reset, env, jr.key(0))[1])
-    )
+    world = ()
+    if isinstance(env, AbstractEnv):
+        world = agent_axes(env, eqx.filter_eval_shape(checked_reset, env, jr.key(0))[1])
     if agent._team_shape != world:
         remedy = f"an `rl.Team` of {world[0]} agents" if world else "one agent, not a team"
         raise ValueError(

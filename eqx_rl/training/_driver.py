@@ -179,10 +179,8 @@ class _Driver:
         if not callbacks:
             return False
         needs_run = not all(isinstance(callback, AbstractLogger) for callback in callbacks)
-        history, shown = (
-            self._recorder.history(),
-            self._run(keep_usable=True) if needs_run else None,
-        )
+        history = self._recorder.history()
+        shown = self._run(keep_usable=True) if needs_run else None
         with raise_in_all("A callback"):
             run, stop = call_each(callbacks, shown, history)
             # A resumed run must get each change once: it never has a partial record.

@@ -40,10 +40,8 @@ def play_on_host(
     packed, diverged = pack(layout.place(eqx.filter(policy, eqx.is_array), consume=False))
     diverged = np.repeat(layout.to_host(diverged), env.num_envs)
     pool, rounds = env._pool(layout.members, evaluation=bool(shape)), -(-episodes // env.num_envs)
-    returns, ended = (
-        np.tile(np.where(diverged, np.nan, 0), (rounds, 1)),
-        np.tile(diverged, (rounds, 1)),
-    )
+    ended = np.tile(diverged, (rounds, 1))
+    returns = np.where(ended, np.nan, 0)
     send = acting.inputs.packer_on_host(layout)
     for total, done, (reset_key, act_key) in zip(returns, ended, split(key, (rounds, 2))):
         playing = Episodes(pool, np.full(layout.members, seed_of(reset_key)), acting)

@@ -28,9 +28,7 @@ class Recorder:
         self, plan: Plan, engine: AbstractEngine, extras: Mapping[str, type], notes: CheckpointNotes
     ):
         self._plan, self._engine, self._start, earlier = plan, engine, notes.start, notes.history
-        dtypes = (
-            _COLUMNS | {f"metrics.{name}": float for name in engine.totals.metrics} | {**extras}
-        )
+        dtypes = {**_COLUMNS, **{f"metrics.{x}": float for x in engine.totals.metrics}, **extras}
         self._count = earlier["steps"].shape[-1] if earlier else 0
         shape = *plan.start.shape, self._count + len(plan.records)
         self._columns = {name: np.zeros(shape, dtype) for name, dtype in dtypes.items()}
@@ -73,17 +71,14 @@ class Recorder:
             **extras,
         }
         if "parent" in self._columns:
-            record["parent"] = (
-                np.indices(diverged.shape)[-1] if self._parent is None else self._parent
-            )
+            own = np.indices(diverged.shape)[-1]
+            record["parent"] = own if self._parent is None else self._parent
         for name, total in with_prefix("metrics.", sums).items():
             record[f"metrics.{name}"] = _mean(total, sums["updates"], np.nan)
         for name, value in record.items():
             self._columns[name][..., self._count] = value
-        engine.totals, self._allowed = (
-            engine.totals.restarted({}),
-            np.where(diverged, np.nan, self._allowed),
-        )
+        engine.totals = engine.totals.restarted({})
+        self._allowed = np.where(diverged, np.nan, self._allowed)
         self._count, self.recorded, self._parent = self._count + 1, engine.iterations, None
 
     def _last(self, name: str, otherwise: float | bool) -> np.ndarray:

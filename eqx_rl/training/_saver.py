@@ -39,10 +39,8 @@ class Saver:
         if options.checkpoints is None:
             return run
         resumption = Resumption(run, self.notes.start, plan, options)
-        (run, self.notes), self._identity = (
-            resumption.resume(options.checkpoints),
-            resumption.identity,
-        )
+        self._identity = resumption.identity
+        run, self.notes = resumption.resume(options.checkpoints)
         iteration = plan.iteration_at(run.steps)
         self.changed_at = iteration if "changed" in self.notes.pending else None
         self._saved = iteration, self.changed_at
