@@ -41,7 +41,7 @@ OBSERVATIONS = {
 STEPS = {
     "Discrete": {"dqn": 8e3, "rainbow": 8e3, "quantile_dqn": 8e3, "bootstrapped_dqn": 16e3}
     | {"ppo": 30e3, "pqn": 30e3, "muzero": 12e3, "pets": 4e3},
-    "Box": {"sac": 12e3, "redq": 800, "droq": 800, "td3": 8e3}
+    "Box": {"sac": 12e3, "redq": 3e3, "droq": 3e3, "td3": 8e3}
     | {"ppo": 40e3, "muzero": 12e3, "pets": 2e3},
 }
 
@@ -75,6 +75,8 @@ def scores(name, observations, actions, seeds):
     """Each seed's mean reward per step. The best constant action gets 0.25, or 0.5 in a `Box`."""
     env = rl.GymnasiumEnv(lambda: Identity(observations, actions), num_envs=8)
     settings = {"horizon": 1} if name == "pets" else {"gamma": 0.5}
+    if name in ("redq", "droq"):  # Their actors make too few updates here to tune the temperature.
+        settings |= {"batch_size": 64, "temperature": 0.05}
     make = eqx.filter_vmap(lambda key: getattr(rl.presets, name)(env, **settings, key=key))
     runs = eqx.filter_jit(make)(jr.split(jr.key(2026), seeds))
     runs, _ = rl.train(runs, STEPS[actions][name], progress=False, donate=True, records=1)
