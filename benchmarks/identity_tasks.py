@@ -83,6 +83,17 @@ def scores(name, observations, actions, seeds):
     return np.asarray(rl.evaluate(runs.agent, env, episodes=16, key=jr.key(2027))).mean(1) / LENGTH
 
 
+def page(rows):
+    table = markdown_table(["Preset", "Actions", "Steps", *OBSERVATIONS], rows)
+    return (
+        "# Identity tasks\n\n`benchmarks/identity_tasks.py` writes this page. Each cell has every "
+        "seed's mean reward per step, over 16 greedy episodes, for one kind of observation space. "
+        "The best is 1, and the best constant action gets 0.25, or 0.5 in a `Box`. MuZero's 7 bins "
+        "allow 0.92 there. PETS models only real numbers.\n\n"
+        f"{table}\n"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
@@ -98,7 +109,7 @@ def main():
                 row.append(", ".join(f"{x:.2f}" for x in found) or "-")
                 jax.clear_caches()
             print(*row, sep=" | ", flush=True)
-    args.out.write_text(markdown_table(["Preset", "Actions", "Steps", *OBSERVATIONS], rows) + "\n")
+    args.out.write_text(page(rows))
 
 
 if __name__ == "__main__":
