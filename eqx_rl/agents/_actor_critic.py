@@ -17,11 +17,10 @@ from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Learner
 from ..core._policy import check_single
 from ..core._random import split
-from ..core._spaces import continuous_actions, zeros
-from ..core._structure import conform
+from ..core._spaces import Space, continuous_actions, zeros
 from ..core._target import Target
 from ..core._tree import any_member, loop, replace, select
-from ..core._types import Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Space, Tree
+from ..core._types import Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..losses._n_step import multi_n_step
 from ..losses._td import td_target
 from ..networks._network import with_parts
@@ -179,9 +178,4 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_actions(action_space, type(self).__name__)
         obs, action, key = zeros(observation_space), zeros(action_space), jr.key(0)
-
-        def try_out() -> None:
-            conform(self.act(obs, key=key), action, "action")
-            call(self.critics, obs, action, key=key)
-
-        jax.eval_shape(try_out)
+        self._try_out(obs, action_space, lambda obs: call(self.critics, obs, action, key=key))

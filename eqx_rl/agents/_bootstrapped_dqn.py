@@ -11,25 +11,15 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient
 from ..core._calls import call
+from ..core._data import Extras
 from ..core._learner import Optimizer
-from ..core._policy import check_single
+from ..core._policy import Decision, Memory, check_single
 from ..core._population import leading_size
 from ..core._random import fused, random_index, split
 from ..core._schedules import Schedule
 from ..core._spaces import unmask
 from ..core._tree import copy
-from ..core._types import (
-    Coefficient,
-    Counts,
-    Decision,
-    Extras,
-    Key,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Tree,
-)
+from ..core._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ..losses._n_step import NStep
 from ..losses._td import double_q_value, greedy, td_loss, td_target
 from ..networks._network import inputs

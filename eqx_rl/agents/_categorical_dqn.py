@@ -9,10 +9,11 @@ import optax
 from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
+from ..core._data import Extras
 from ..core._learner import Optimizer
 from ..core._schedules import Schedule
 from ..core._tracing import concrete_values
-from ..core._types import Coefficient, Counts, Extras, Number, Scalar
+from ..core._types import Coefficient, Counts, Number, Scalar
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep
 from ..losses._td import td_target

@@ -12,27 +12,15 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..core._arguments import as_count
 from ..core._data import Step, Transition
-from ..core._env import AbstractEnv
+from ..core._env import AbstractEnv, State
 from ..core._population import member
 from ..core._random import fused, random_index, split
-from ..core._spaces import Box, Discrete, flatten_space, sample, zeros
+from ..core._spaces import Box, Discrete, Space, flatten_space, sample, zeros
 from ..core._structure import conform
 from ..core._sums import Moments
 from ..core._tree import copy, replace
-from ..core._types import (
-    Action,
-    Activation,
-    Count,
-    Counts,
-    Key,
-    Obs,
-    Scalar,
-    Space,
-    State,
-    Tree,
-    default_float,
-)
-from ..networks._dynamics import GaussianMLP, gaussian_ensemble
+from ..core._types import Action, Activation, Count, Counts, Key, Obs, Scalar, Tree, default_float
+from ..networks._dynamics import GaussianMLP
 
 
 @final
@@ -88,9 +76,8 @@ class DynamicsEnsemble(AbstractEnv):
         in_size = len(self._join(obs, zeros(action_space)))
         out_size = len(_flat(obs)) + (reward is None)
         self._inputs, self._targets = Moments((in_size,)), Moments((out_size,))
-        self.networks = gaussian_ensemble(
-            in_size, out_size, num_models=num_models, hidden=hidden, activation=activation, key=key
-        )
+        make = jax.vmap(lambda key: GaussianMLP(in_size, out_size, hidden, activation, key))
+        self.networks = make(split(key, self.num_models))
 
     def _join(self, obs: Obs, action: Action) -> Float[Array, " inputs"]:
         obs = conform(obs, zeros(self.observation_space), "obs")

@@ -20,10 +20,11 @@ from ..core._env import Spaces
 from ..core._learner import Learner, Optimizer
 from ..core._rollout import example_transition
 from ..core._schedules import Schedule, value_at
-from ..core._structure import describe
+from ..core._spaces import Space, zeros
+from ..core._structure import conform, describe
 from ..core._tracing import is_traced
 from ..core._tree import copy, replace, select
-from ..core._types import Coefficient, Flag, Key, Leaf, Number, Scalar, Self, Space, Tree
+from ..core._types import Coefficient, Flag, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..core._unlearned import split_weights
 from ._base import AbstractAgent
 
@@ -139,6 +140,11 @@ class AbstractLearningAgent(AbstractAgent):
     @abc.abstractmethod
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         """Raises if the networks do not fit these spaces."""
+
+    def _try_out(self, obs: Obs, action_space: Space, value: Callable[[Obs], Tree]) -> None:
+        """Traces acting and `value` on `obs`, and checks that the action fits its space."""
+        action, key = zeros(action_space), jr.key(0)
+        jax.eval_shape(lambda: (conform(self.act(obs, key=key), action, "action"), value(obs)))
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         self._check_networks(observation_space, action_space)

@@ -14,28 +14,15 @@ from ..core._arguments import as_coefficient, as_count
 from ..core._calls import extra_key, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Optimizer
-from ..core._policy import check_single
+from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import Discrete, Masked, check_mask, unmask, zeros
+from ..core._spaces import Discrete, Masked, Space, check_mask, unmask, zeros
 from ..core._structure import conform, describe
 from ..core._target import Target
 from ..core._tracing import is_traced
 from ..core._tree import copy, replace
-from ..core._types import (
-    Action,
-    Coefficient,
-    Count,
-    Decision,
-    Key,
-    Leaf,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Space,
-    Tree,
-)
+from ..core._types import Action, Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ..losses._two_hot import from_two_hot, two_hot_loss
 from ..losses._unroll import unroll_targets
 from ..networks._roles import DynamicsFunction, EncoderFunction, PredictionFunction

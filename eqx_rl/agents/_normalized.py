@@ -11,14 +11,14 @@ from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
 from ..core._data import Transition
-from ..core._policy import check_single
+from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import LinearSchedule
-from ..core._spaces import Box, Discrete, flatten_space, zeros
+from ..core._spaces import Box, Discrete, Space, flatten_space, zeros
 from ..core._structure import conform
 from ..core._sums import Moments
 from ..core._tracing import concrete_values
 from ..core._tree import TreeDef, copy, replace
-from ..core._types import Coefficient, Decision, Key, Memory, Number, Obs, Space, Tree
+from ..core._types import Coefficient, Key, Number, Obs, Tree
 from ._base import AbstractAgent
 from ._wrapper import AbstractAgentWrapper
 

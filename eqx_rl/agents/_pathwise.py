@@ -5,19 +5,17 @@ from typing import final
 
 import jax
 import jax.numpy as jnp
-import jax.random as jr
 import optax
 from jaxtyping import Array, Float, Integer
 
 from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Optimizer
-from ..core._policy import check_single
+from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
-from ..core._spaces import continuous_actions, zeros
-from ..core._structure import conform
+from ..core._spaces import Space, continuous_actions, zeros
 from ..core._tree import replace
-from ..core._types import Decision, Key, Memory, Number, Obs, Scalar, Self, Space, Tree
+from ..core._types import Key, Number, Obs, Scalar, Self, Tree
 from ..core._unlearned import has_statistics
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._roles import ReparameterizedActor
@@ -90,13 +88,7 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_actions(action_space, type(self).__name__)
-        obs = zeros(observation_space)
-
-        def try_out() -> None:
-            conform(self.act(obs, key=jr.key(0)), zeros(action_space), "action")
-            self._terminal_value(obs)
-
-        jax.eval_shape(try_out)
+        self._try_out(zeros(observation_space), action_space, self._terminal_value)
 
 
 @final

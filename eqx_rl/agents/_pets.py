@@ -11,23 +11,12 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_coefficient, as_count
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Optimizer
-from ..core._policy import check_single
+from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
-from ..core._spaces import zeros
+from ..core._spaces import Space, zeros
 from ..core._structure import conform, describe
 from ..core._tree import copy, replace
-from ..core._types import (
-    Coefficient,
-    Count,
-    Decision,
-    Key,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Space,
-    Tree,
-)
+from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..planners._base import AbstractPlanner
 from ..planners._mpc import MPC, check_is_planner
 from ._base import AbstractReplayAgent

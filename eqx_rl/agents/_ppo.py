@@ -6,7 +6,6 @@ from typing import final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.random as jr
 import optax
 from jaxtyping import Array, Float
 
@@ -14,31 +13,19 @@ from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Optimizer
-from ..core._policy import check_single
+from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
-from ..core._spaces import check_mask, num_actions, zeros
-from ..core._structure import conform
+from ..core._spaces import Space, check_mask, num_actions, zeros
 from ..core._sums import Moments
-from ..core._types import (
-    Coefficient,
-    Count,
-    Decision,
-    Key,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Space,
-    Tree,
-)
+from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
 from ..networks._network import shared_parts, with_parts
 from ..networks._roles import LikelihoodActor, ValueFunction
+from ..networks._values import raw_value
 from ._base import AbstractOnPolicyAgent, check_method
 from ._epochs import AbstractEpochAgent
 from ._learning import AuxLoss, UpdateMetrics
-from ._state_values import raw_value, value_of
 
 
 @final
@@ -156,7 +143,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     def value(self, obs: Obs) -> Scalar:
         """The expected return from one observation, in the units of the rewards."""
         check_single(self, "value")
-        return value_of(self.critic, self._scale, obs)
+        return self._scale.restore(raw_value(self.critic, obs))
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         if not explore:
@@ -217,10 +204,4 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
                     f"`actor` chooses among {own} actions, but the environment has {actions}: "
                     "build it from `env.action_space`."
                 )
-
-        def try_out() -> None:
-            action, expected = self.act(obs, key=jr.key(0)), zeros(action_space)
-            conform(action, expected, "action")
-            self.value(obs)
-
-        jax.eval_shape(try_out)
+        self._try_out(obs, action_space, self.value)

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 from ..core._calls import extra_key, map_batch
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Optimizer
-from ..core._policy import check_single
+from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
-from ..core._spaces import unmask
-from ..core._types import Count, Decision, Key, Memory, Number, Obs, Scalar, Space, Tree
+from ..core._spaces import Space, unmask
+from ..core._types import Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
 from ..networks._network import inputs

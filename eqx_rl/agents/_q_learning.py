@@ -11,30 +11,15 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
-from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._policy import check_single
+from ..core._data import Batch, Extras, Transition, first_steps, windows_of
+from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
-from ..core._spaces import check_mask, num_actions, unmask, zeros
+from ..core._spaces import Space, check_mask, num_actions, unmask, zeros
 from ..core._structure import holds
 from ..core._target import Target
 from ..core._tree import replace
-from ..core._types import (
-    Action,
-    Coefficient,
-    Counts,
-    Decision,
-    Extras,
-    Key,
-    Leaf,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Self,
-    Space,
-    Tree,
-)
+from ..core._types import Action, Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..losses._n_step import NStep, multi_n_step
 from ..losses._td import greedy, take_action
 from ..networks._layers import Dropout, NoisyLinear

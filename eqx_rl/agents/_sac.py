@@ -13,21 +13,11 @@ from ..core._arguments import as_coefficient, as_count
 from ..core._calls import call
 from ..core._data import Batch
 from ..core._learner import Learner, Optimizer
+from ..core._policy import Decision, Memory
 from ..core._random import fused, split
 from ..core._schedules import Schedule
 from ..core._tree import replace
-from ..core._types import (
-    Coefficient,
-    Count,
-    Counts,
-    Decision,
-    Key,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Tree,
-)
+from ..core._types import Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ..networks._actors import GaussianActor
 from ..networks._network import shared_parts
 from ..networks._roles import Critics, ReparameterizedActor

@@ -11,23 +11,13 @@ from ..core._arguments import as_coefficient
 from ..core._calls import call, extra_key
 from ..core._data import Batch
 from ..core._learner import Optimizer
+from ..core._policy import Decision, Memory
 from ..core._precision import Remainders, zero_remainders
 from ..core._random import fused, split
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._target import polyak
 from ..core._tree import copy, replace
-from ..core._types import (
-    SINCE_VERSION_2,
-    Coefficient,
-    Counts,
-    Decision,
-    Key,
-    Memory,
-    Number,
-    Obs,
-    Scalar,
-    Tree,
-)
+from ..core._types import SINCE_VERSION_2, Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ..networks._network import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
 from ._actor_critic import AbstractActorCritic, ActorInfo

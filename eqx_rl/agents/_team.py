@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from ..core._data import Batch, Transition
+from ..core._policy import Decision, Memory
 from ..core._population import member, refuse_list
 from ..core._random import split
+from ..core._spaces import Space
 from ..core._structure import describe
 from ..core._tree import as_arrays, copy, replace
-from ..core._types import Decision, Key, Memory, Obs, Space, Tree
+from ..core._types import Key, Obs, Tree
 from ._base import AbstractAgent
 
 

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from ..core._data import Batch, Transition
+from ..core._policy import Decision, Memory
+from ..core._spaces import Space
 from ..core._structure import describe
 from ..core._tree import replace
-from ..core._types import Decision, Key, Memory, Obs, Self, Space, Tree
+from ..core._types import Key, Obs, Self, Tree
 from ._base import AbstractAgent, Collect
 
 

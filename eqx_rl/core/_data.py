@@ -1,12 +1,14 @@
 """The records that pass between environments, buffers and agents."""
 
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ._types import Action, Extras, Obs, Tree
+from ._types import Action, Obs, Tree
+
+Extras: TypeAlias = Tree
 
 
 @final

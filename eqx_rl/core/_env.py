@@ -3,17 +3,18 @@
 import abc
 import weakref
 from pathlib import Path
-from typing import Protocol, final, runtime_checkable
+from typing import Protocol, TypeAlias, final, runtime_checkable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from ._data import Step
-from ._spaces import flatten_space
+from ._spaces import Space, flatten_space
 from ._structure import describe
-from ._types import Action, Key, Obs, Space, State, Tree
+from ._types import Action, Key, Obs, Tree
 
+State: TypeAlias = Tree
 _STEP_FIELDS = "obs", "reward", "terminated", "truncated"
 # By `id`, the environments that came straight from a constructor, not out of `vmap` or `stack`.
 _CONSTRUCTED: "weakref.WeakValueDictionary[int, AbstractEnv]" = weakref.WeakValueDictionary()
@@ -114,10 +115,8 @@ def checked_reset(env: AbstractEnv, key: Key) -> tuple[State, Obs]:
 
 def checked_step(env: AbstractEnv, state: State, action: Action, key: Key) -> tuple[State, Step]:
     result: Tree = env.step(state, action, key=key)
-    name, values = (
-        f"`{type(env).__name__}.step`",
-        result if isinstance(result, tuple | list) else (),
-    )
+    name = f"`{type(env).__name__}.step`"
+    values = result if isinstance(result, tuple | list) else ()
     if len(values) != 2 or not all(field in dir(values[1]) for field in _STEP_FIELDS):
         raise TypeError(
             f"{name} must return two values, `(state, rl.Step(obs, reward, terminated, "

@@ -1,7 +1,6 @@
 """Turning a gradient that would silently be zero into an error."""
 
 import functools
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -10,9 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike
 
 from ._tracing import concrete_values, is_traced
-from ._types import Tree
-
-T = TypeVar("T")
+from ._types import T, Tree
 
 
 def refuse_gradient(outputs: T, sources: Tree, message: str, *, unless: ArrayLike = False) -> T:

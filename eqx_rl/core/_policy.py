@@ -9,12 +9,17 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 
+from ._data import Extras
 from ._env import HasSpaces, agent_axes
 from ._population import refuse_list
 from ._random import split
 from ._spaces import sample, sample_legal, unmask
 from ._tree import as_arrays
-from ._types import Action, Decision, Key, Memory, Obs, Tree
+from ._types import Action, Key, Obs, Tree
+
+Memory: TypeAlias = Tree
+Decision: TypeAlias = tuple[Action, Memory, Extras]
+"""What a policy's `step` returns: the action, the next memory, and what to store with the step."""
 
 
 class AbstractPolicy(eqx.Module):

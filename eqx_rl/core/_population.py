@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterable
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -12,9 +11,7 @@ from ._processes import to_local
 from ._structure import first_difference
 from ._tracing import is_traced
 from ._tree import map_arrays
-from ._types import Tree
-
-T = TypeVar("T")
+from ._types import T, Tree
 
 
 def stack(modules: Iterable[T]) -> T:

@@ -5,7 +5,7 @@ all. Beside each such array we keep a float32 remainder, and work on the sum of 
 """
 
 import warnings
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -13,9 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
-from ._types import Tree
-
-T = TypeVar("T")
+from ._types import T, Tree
 
 Remainders: TypeAlias = tuple[Float32[Array, "..."] | None, ...] | None
 """An entry for each leaf of a tree, or `None` if the tree has no 16-bit floats."""

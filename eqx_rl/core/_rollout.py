@@ -10,15 +10,23 @@ from jaxtyping import Array, Float
 
 from ._arguments import as_count
 from ._data import Transition
-from ._env import AbstractEnv, HasSpaces, agent_axes, check_is_env, checked_reset, checked_step
+from ._env import (
+    AbstractEnv,
+    HasSpaces,
+    State,
+    agent_axes,
+    check_is_env,
+    checked_reset,
+    checked_step,
+)
 from ._gradients import refuse_gradient
-from ._policy import AbstractPolicy, Policy, as_policy, check_single, weights_of
+from ._policy import AbstractPolicy, Memory, Policy, as_policy, check_single, weights_of
 from ._random import split
 from ._spaces import zeros
 from ._structure import conform
 from ._sums import compensated_add
 from ._tree import any_member, as_arrays, replace, scan, select
-from ._types import Count, Flag, Key, Memory, Obs, State, default_float
+from ._types import Count, Flag, Key, Obs, default_float
 
 _DISCRETE = (
     "The actions are discrete, so the environment gives no gradient with respect to the policy. To "

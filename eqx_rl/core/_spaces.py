@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -16,8 +16,9 @@ from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
 from ._arguments import INT32_MAX, as_count, as_counts
 from ._random import fused, random_index, split
 from ._tracing import concrete_values, is_traced
-from ._types import SINCE_VERSION_2, Count, Flag, Key, Obs, Space, Tree
+from ._types import SINCE_VERSION_2, Count, Flag, Key, Obs, Tree
 
+Space: TypeAlias = Tree
 Mask = ArrayLike | None  # Which actions are legal; `None` if all are.
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, final
+from typing import Any, final
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -16,9 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool
 from ._arguments import as_count, to_jax_dtype
 from ._random import split
 from ._tracing import is_traced
-from ._types import Count, Key, Tree
-
-T = TypeVar("T")
+from ._types import Count, Key, T, Tree
 
 
 def map_arrays(f: Callable[..., Tree], tree: T, *rest: Tree) -> T:

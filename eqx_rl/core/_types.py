@@ -1,7 +1,7 @@
 """Names for the kinds of value that recur in signatures."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, SupportsInt, TypeAlias
+from typing import TYPE_CHECKING, Any, SupportsInt, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from typing import Self as Self
 else:  # Runtime type checkers that wrap one method at a time cannot resolve `Self`.
     Self = Any
+
+T = TypeVar("T")
 
 Key: TypeAlias = PRNGKeyArray
 """A key from `jax.random.key` or from `jax.random.PRNGKey`."""
@@ -39,13 +41,6 @@ Leaf: TypeAlias = Any
 Tree: TypeAlias = Any
 Obs: TypeAlias = Any
 Action: TypeAlias = Any
-State: TypeAlias = Any
-Memory: TypeAlias = Any
-Extras: TypeAlias = Any
-Space: TypeAlias = Any
-
-Decision: TypeAlias = tuple[Action, Memory, Extras]
-"""What a policy's `step` returns: the action, the next memory, and what to store with the step."""
 
 SINCE_VERSION_2 = {"since_version": 2}
 """The metadata of a field that files of format version 1 lack. Its arrays load as zeros."""

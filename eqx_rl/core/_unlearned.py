@@ -1,7 +1,7 @@
 """The arrays of a network that no optimiser changes: frozen weights and running statistics."""
 
 from collections.abc import Callable
-from typing import TypeVar, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,9 +10,7 @@ from jaxtyping import Array, Float
 
 from ._calls import call
 from ._tree import map_arrays, replace
-from ._types import Coefficient, Key, Tree
-
-T = TypeVar("T")
+from ._types import Coefficient, Key, T, Tree
 
 
 @final

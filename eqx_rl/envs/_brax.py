@@ -16,14 +16,14 @@ from jaxtyping import Array, Integer
 
 from ..core._arguments import as_int32_leaf, as_key
 from ..core._data import Step
-from ..core._env import AbstractEnv, check_suffix
+from ..core._env import AbstractEnv, State, check_suffix
 from ..core._extras import import_extra
 from ..core._gradients import refuse_gradient
-from ..core._spaces import Box, zeros
+from ..core._spaces import Box, Space, zeros
 from ..core._structure import conform, describe
 from ..core._tracing import unused_inputs
 from ..core._tree import as_arrays
-from ..core._types import Action, Key, Number, Obs, Space, State, Tree, default_float
+from ..core._types import Action, Key, Number, Obs, Tree, default_float
 from ._brax_params import system_arrays, to_simulate, unenforced_ranges, unread_options, with_params
 from ._foreign import Options, as_array, check_one_env, freeze, key_for, lenient, no_effect, suggest
 

@@ -5,8 +5,8 @@ from typing import Any, final
 
 import numpy as np
 
-from ..core._spaces import Box, Discrete, Masked
-from ..core._types import Obs, Space
+from ..core._spaces import Box, Discrete, Masked, Space
+from ..core._types import Obs
 
 KEY = "action_mask"
 

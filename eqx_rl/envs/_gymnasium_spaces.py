@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core._spaces import Box, Discrete
+from ..core._spaces import Box, Discrete, Space
 from ..core._structure import describe
-from ..core._types import Space, Tree
+from ..core._types import Tree
 
 
 def convert(space: Any) -> Space:

@@ -14,15 +14,15 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._data import Step
-from ..core._env import AbstractEnv, check_suffix
+from ..core._env import AbstractEnv, State, check_suffix
 from ..core._extras import import_extra
 from ..core._gradients import refuse_gradient
 from ..core._processes import is_global, to_host, to_local
-from ..core._spaces import Box, Discrete, zeros
+from ..core._spaces import Box, Discrete, Space, zeros
 from ..core._structure import conform
 from ..core._tracing import concrete_values, unused_inputs
 from ..core._tree import as_arrays, map_arrays, replace
-from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Space, State, Tree, default_float
+from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Tree, default_float
 from ._foreign import Options, as_array, check_one_env, freeze, key_for, lenient, no_effect, suggest
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import jax.random as jr
 import numpy as np
 
 from ..core._data import Step
-from ..core._env import AbstractEnv, check_is_env
-from ..core._spaces import Box
+from ..core._env import AbstractEnv, State, check_is_env
+from ..core._spaces import Box, Space
 from ..core._tree import as_arrays, copy, replace
-from ..core._types import Action, Key, Obs, Space, State
+from ..core._types import Action, Key, Obs
 
 
 @final

@@ -8,9 +8,10 @@ from jaxtyping import Array, Integer
 
 from ..core._arguments import as_int32_leaf
 from ..core._data import Step
-from ..core._env import AbstractEnv, check_is_env, checked_reset, checked_step
+from ..core._env import AbstractEnv, State, check_is_env, checked_reset, checked_step
+from ..core._spaces import Space
 from ..core._tree import copy, replace
-from ..core._types import Action, Key, Number, Obs, Space, State
+from ..core._types import Action, Key, Number, Obs
 from ._foreign import check_one_env
 
 

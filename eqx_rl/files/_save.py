@@ -9,7 +9,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import SupportsIndex, TypeAlias, TypeVar, final
+from typing import SupportsIndex, TypeAlias, final
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,12 @@ from ..core._processes import is_global, is_main_process, is_single_process, rai
 from ..core._structure import describe, is_shaped
 from ..core._tracing import is_traced
 from ..core._tree import is_key
-from ..core._types import Tree
+from ..core._types import T, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ._names import Outline, outline, spell
 from ._stored import StoredArray, is_sharded, shard_like
 from ._tensors import DamagedFileError, Json, Reader, Tensor, dtype_code, write
 
-T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike
 Member: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | None
 _NOTE = "@"  # Marks notes: arrays that are stored beside the tree.

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient, as_constant
 from ..core._random import fused
-from ..core._spaces import mask_logits, num_actions, unmask
+from ..core._spaces import Space, mask_logits, num_actions, unmask
 from ..core._tracing import concrete_values
-from ..core._types import Activation, Counts, Key, Number, Obs, Scalar, Space
+from ..core._types import Activation, Counts, Key, Number, Obs, Scalar
 from ._bounds import Bounds
 from ._mlp import MLP, with_small_output
 from ._network import AbstractNetwork, DefaultWidths

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from ..core._spaces import Box, continuous_actions
+from ..core._spaces import Box, Space, continuous_actions
 from ..core._structure import conform
-from ..core._types import Action, Space, default_float
+from ..core._types import Action, default_float
 
 
 @final

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_count
 from ..core._calls import call, extra_key
 from ..core._random import split
+from ..core._spaces import Space
 from ..core._tree import map_arrays
-from ..core._types import Action, Activation, Count, Counts, Key, Number, Obs, Scalar, Space, Tree
+from ..core._types import Action, Activation, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ._bounds import Bounds
 from ._encoder import Encoder
 from ._mlp import MLP

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_count
-from ..core._random import split
-from ..core._types import Activation, Count, Counts, Key
+from ..core._types import Activation, Counts, Key
 from ._mlp import MLP
 
 
@@ -24,26 +22,13 @@ class GaussianMLP(eqx.Module):
     min_log_variance: Float[Array, "*members size"]
     max_log_variance: Float[Array, "*members size"]
 
+    def __init__(self, inputs: int, outputs: int, hidden: Counts, activation: Activation, key: Key):
+        self.mlp = MLP(inputs, 2 * outputs, hidden=hidden, activation=activation, key=key)
+        self.min_log_variance = -10 * jnp.ones(outputs)
+        self.max_log_variance = 0.5 * jnp.ones(outputs)
+
     def __call__(self, x: Float[Array, " in_size"]) -> tuple[Array, Array]:
         """The mean and the log-variance."""
         mean, free = jnp.split(self.mlp(x), 2)
         below_max = self.max_log_variance - jax.nn.softplus(self.max_log_variance - free)
         return mean, self.min_log_variance + jax.nn.softplus(below_max - self.min_log_variance)
-
-
-def gaussian_ensemble(
-    in_size: int,
-    out_size: int,
-    *,
-    num_models: Count,
-    hidden: Counts,
-    activation: Activation,
-    key: Key,
-) -> GaussianMLP:
-    """A stack of independently initialised models."""
-
-    def make(key: Key) -> GaussianMLP:
-        mlp = MLP(in_size, 2 * out_size, hidden=hidden, activation=activation, key=key)
-        return GaussianMLP(mlp, -10 * jnp.ones(out_size), 0.5 * jnp.ones(out_size))
-
-    return jax.vmap(make)(split(key, as_count(num_models, "num_models")))

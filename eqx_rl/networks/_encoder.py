@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..core._random import split
-from ..core._spaces import Box, Discrete, flatten_space, unmask
+from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
 from ..core._structure import conform
 from ..core._tracing import is_traced
 from ..core._tree import TreeDef
-from ..core._types import Key, Obs, Space, default_float
+from ..core._types import Key, Obs, default_float
 from ._conv import ConvEncoder, layout_of
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
-from ..core._spaces import Discrete
-from ..core._types import Action, Count, Counts, Key, Obs, Space
+from ..core._spaces import Discrete, Space
+from ..core._types import Action, Count, Counts, Key, Obs
 from ._bounds import Bounds
 from ._mlp import MLP, with_small_output
 from ._network import AbstractNetwork, DefaultWidths

@@ -1,7 +1,7 @@
 """The form that our networks share: an encoder, an optional body, and an MLP as the head."""
 
 import weakref
-from typing import TypeVar, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,15 +10,14 @@ from jaxtyping import Array
 
 from ..core._calls import call, extra_key
 from ..core._random import split
-from ..core._spaces import unmask, zeros
+from ..core._spaces import Space, unmask, zeros
 from ..core._structure import describe, holds
 from ..core._tree import replace
-from ..core._types import Counts, Key, Obs, Space, Tree, default_float
+from ..core._types import Counts, Key, Obs, T, Tree, default_float
 from ._encoder import Encoder
 from ._mlp import MLP
 from ._roles import BodyFunction, EncoderFunction
 
-T = TypeVar("T")
 # By `id`, the modules that were passed as `encoder=` or `body=`. Only those are shared unasked.
 _GIVEN: "weakref.WeakValueDictionary[int, eqx.Module]" = weakref.WeakValueDictionary()
 

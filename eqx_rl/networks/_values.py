@@ -4,11 +4,13 @@ from typing import final
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
-from ..core._spaces import num_actions
-from ..core._types import Activation, Count, Counts, Key, Obs, Scalar, Space
+from ..core._calls import call
+from ..core._spaces import Space, num_actions
+from ..core._types import Activation, Count, Counts, Key, Obs, Scalar, Tree
 from ._network import AbstractNetwork, DefaultWidths
 from ._roles import BodyFunction, EncoderFunction
 
@@ -103,3 +105,13 @@ class ValueNetwork(AbstractNetwork):
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Scalar:
         return self._outputs(obs, key)[0]
+
+
+def raw_value(critic: Tree, obs: Obs, key: Key | None = None) -> Scalar:
+    """`critic(obs)`, checked to be a scalar. It is in the units that the critic learns."""
+    value = call(critic, obs, key=key)
+    if jnp.shape(value) != ():
+        raise ValueError(
+            f"`critic(obs)` must give a scalar, as `rl.ValueNetwork` does, got shape {value.shape}."
+        )
+    return value

@@ -6,8 +6,8 @@ import equinox as eqx
 from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
-from ..core._spaces import Discrete
-from ..core._types import Coefficient, Count, Number, Space
+from ..core._spaces import Discrete, Space
+from ..core._types import Coefficient, Count, Number
 from ._base import AbstractPlanner, as_num_elites, select_elites
 from ._plans import AbstractPlan, CategoricalPlan, GaussianPlan
 

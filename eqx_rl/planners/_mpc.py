@@ -9,10 +9,10 @@ from jaxtyping import ArrayLike
 
 from ..core._arguments import as_coefficient, as_count
 from ..core._env import AbstractEnv, check_is_env
-from ..core._policy import AbstractPolicy, check_single
+from ..core._policy import AbstractPolicy, Decision, Memory, check_single
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays, copy
-from ..core._types import Coefficient, Count, Decision, Key, Memory, Number, Obs
+from ..core._types import Coefficient, Count, Key, Number, Obs
 from ._base import AbstractPlanner
 from ._score import model_score
 

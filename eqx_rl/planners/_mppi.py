@@ -6,7 +6,8 @@ import jax
 from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
-from ..core._types import Coefficient, Count, Number, Space
+from ..core._spaces import Space
+from ..core._types import Coefficient, Count, Number
 from ._base import AbstractPlanner
 from ._plans import GaussianPlan, weighted_mean
 

@@ -15,9 +15,9 @@ from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient
 from ..core._random import fused
-from ..core._spaces import continuous_actions
+from ..core._spaces import Space, continuous_actions
 from ..core._tree import replace
-from ..core._types import Key, Number, Scalar, Self, Space, default_float
+from ..core._types import Key, Number, Scalar, Self, default_float
 
 
 class AbstractPlan(eqx.Module):

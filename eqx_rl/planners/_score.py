@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from ..core._arguments import as_coefficient, as_count
-from ..core._env import AbstractEnv, check_is_env
+from ..core._env import AbstractEnv, State, check_is_env
 from ..core._random import split
 from ..core._structure import conform
 from ..core._tree import as_arrays
-from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, State, Tree, default_float
+from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree, default_float
 
 
 @final

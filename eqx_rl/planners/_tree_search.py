@@ -12,13 +12,13 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..core._arguments import as_coefficient, as_count, as_optional_count
 from ..core._data import Step
-from ..core._env import AbstractEnv
+from ..core._env import AbstractEnv, State
 from ..core._extras import import_extra
 from ..core._random import fused, split, unfused
-from ..core._spaces import Discrete, unmask
+from ..core._spaces import Discrete, Space, unmask
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays, select
-from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Obs, Space, State, Tree
+from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Obs, Tree
 from ..envs._foreign import lenient
 from ..networks._bounds import Bounds
 from ._branches import AbstractBranches, AllActions, SampledBins

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import TypeAlias, TypeVar, final
+from typing import TypeAlias, final
 
 from ..agents._base import AbstractAgent
 from ..agents._normalized import Normalized
@@ -10,14 +10,13 @@ from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
 from ..core._arguments import as_count
 from ..core._rollout import example_transition
-from ..core._types import Key, Tree
+from ..core._types import Key, T, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..runs._off_policy import GymnasiumRun, OffPolicyRun
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import as_env, check_num_envs
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
-T = TypeVar("T")
 _USUAL_ENVS = 32  # What a default `horizon` goes with.
 
 

@@ -2,16 +2,14 @@
 
 import gc
 import sys
-from typing import TypeVar, final
+from typing import final
 
 import equinox as eqx
 import jax
 
 from ..core._layout import LARGE_BYTES, copy_arrays
 from ..core._storage import is_storage
-from ..core._types import Leaf, Tree
-
-T = TypeVar("T")
+from ..core._types import Leaf, T, Tree
 
 
 @final

@@ -14,12 +14,12 @@ from jaxtyping import Array
 
 from ..core._env import Spaces
 from ..core._layout import Layout
-from ..core._policy import AbstractPolicy
+from ..core._policy import AbstractPolicy, Memory
 from ..core._random import fused, split, unfused
-from ..core._spaces import Box, flatten_space, zeros
+from ..core._spaces import Box, Space, flatten_space, zeros
 from ..core._structure import conform
 from ..core._tree import as_arrays, select
-from ..core._types import Action, Key, Leaf, Memory, Obs, Space, Tree
+from ..core._types import Action, Key, Leaf, Obs, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ._compile import compiler_options
 from ._packing import Packing

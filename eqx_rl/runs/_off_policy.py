@@ -15,29 +15,17 @@ from ..core._arguments import as_count, as_int32_leaf
 from ..core._data import Batch, flatten_steps
 from ..core._env import AbstractEnv, HasSpaces
 from ..core._memory import check_fits, tree_bytes
-from ..core._policy import AbstractPolicy, random_action
+from ..core._policy import AbstractPolicy, Decision, Memory, random_action
 from ..core._population import refuse_list
 from ..core._processes import to_host
 from ..core._random import split
 from ..core._rollout import example_transition
-from ..core._spaces import Discrete
+from ..core._spaces import Discrete, Space
 from ..core._structure import conform, describe
 from ..core._sums import Counter
 from ..core._tracing import concrete_values, is_traced
 from ..core._tree import any_member, as_arrays, copy, loop, replace, select
-from ..core._types import (
-    Count,
-    Decision,
-    Flag,
-    Key,
-    Memory,
-    Number,
-    Obs,
-    Self,
-    Space,
-    Tree,
-    default_float,
-)
+from ..core._types import Count, Flag, Key, Number, Obs, Self, Tree, default_float
 from ..envs._gymnasium import GymnasiumEnv
 from ._run import AbstractRun, Metrics, scalar_fields
 from ._sources import Env, as_env, check_agent, check_num_envs, innermost, start_source

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, final
+from typing import final
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from ..core._layout import Layout
 from ..core._processes import any_process, is_main_process, raise_in_all, to_host
 from ..core._tree import map_arrays
+from ..core._types import T
 from ..files._checkpoints import Checkpoints, Notes
 from ..files._identity import Identity
 from ..files._identity_v1 import check_version_1, summarize
@@ -22,8 +23,6 @@ from ..runs._run import AbstractRun
 from ._history import with_prefix
 from ._options import Options
 from ._plan import Plan
-
-T = TypeVar("T")
 
 
 @final
