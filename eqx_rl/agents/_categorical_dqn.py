@@ -83,6 +83,5 @@ class CategoricalDQN(AbstractQAgent):
         atoms = self._atoms(output)
         # After a termination every atom lands on the reward, whatever the next logits are.
         probs = jax.nn.softmax(jnp.where(ahead.discount == 0, 0, next_output))
-        return categorical_loss(
-            output, atoms, probs, td_target(ahead.reward, ahead.discount, atoms)
-        )
+        targets = td_target(ahead.reward, ahead.discount, atoms)
+        return categorical_loss(output, atoms, probs, targets)

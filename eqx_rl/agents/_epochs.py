@@ -40,10 +40,9 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         orders = jax.vmap(lambda key: shuffled(key, count))(split(key, self.num_epochs))
 
         def once(learner: Learner, draws: tuple[Array, Key]) -> tuple[Learner, Tree]:
-            minibatch = jax.tree.map(
-                lambda x: x.at[draws[0]].get(mode="promise_in_bounds"), samples
-            )
-            return self._train_on(learner, minibatch, draws[1])
+            rows, key = draws
+            minibatch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), samples)
+            return self._train_on(learner, minibatch, key)
 
         draws = orders.reshape(steps, -1), split(extra_key(key), steps)
         learner, infos = scan_over(once, learner, draws)

@@ -182,6 +182,5 @@ class AbstractRolloutAgent(AbstractLearningAgent):
         return self._updates
 
     def _updated(self, learner: Learner, **fields: Tree) -> Self:
-        return replace(
-            self, _learner=learner, _updates=optax.safe_increment(self.updates), **fields
-        )
+        updates = optax.safe_increment(self.updates)
+        return replace(self, _learner=learner, _updates=updates, **fields)

@@ -165,9 +165,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         """The likeliest action of the policy network: the cheap way to act, without a search."""
         check_single(self, "prior_action")
         model = self._model(self._learner.model)
-        return self.search._branches.greedy_action(
-            model.predict(model.encode(obs))[0], unmask(obs)[1]
-        )
+        logits, _ = model.predict(model.encode(obs))
+        return self.search._branches.greedy_action(logits, unmask(obs)[1])
 
     def _search(self, obs: Obs, key: Key, explore: bool) -> SearchResult:
         model, legal = self._model(self._learner.model), unmask(obs)[1]
@@ -229,9 +228,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
             return losses[-steps:].mean() + losses[:-steps].sum()
 
         scalar_loss, log_probs = jax.vmap(two_hot_loss, (0, 0, None)), jax.nn.log_softmax(logits)
-        reward = total(
-            scalar_loss(rewards, targets.reward[:-1], self.max_reward), targets.known[:-1]
-        )
+        reward_losses = scalar_loss(rewards, targets.reward[:-1], self.max_reward)
+        reward = total(reward_losses, targets.known[:-1])
         value = total(scalar_loss(values, targets.value, self.max_value), targets.known)
         policy = total(-policies * log_probs, targets.real)
         entropy = total(-jnp.exp(log_probs) * log_probs, targets.real)

@@ -79,9 +79,8 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
             total, info = self._with_aux_loss(total, UpdateMetrics(), agent._networks, steps, key)
             return total, (transitions, rest, info.aux_loss)
 
-        actor, (transitions, rest, aux), norm, skipped = self._descend_if_finite(
-            self._learner, loss
-        )
+        actor, results, norm, skipped = self._descend_if_finite(self._learner, loss)
+        transitions, rest, aux = results
         info = PathwiseInfo(norm, skipped.astype(norm.dtype), aux_loss=aux)
         agent = self._updated(actor, skipped=self.skipped + skipped.astype(jnp.int32))
         return agent, info, transitions, rest

@@ -97,9 +97,8 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         """Several epochs over steps `[steps, envs]`."""
         check_single(self, "update")
         returns = batched_lambda_returns(transitions, self._value, self.gamma, self.lambda_)
-        learner, info = self._train_epochs(
-            self._learner, flatten_steps((transitions, returns)), key
-        )
+        samples = flatten_steps((transitions, returns))
+        learner, info = self._train_epochs(self._learner, samples, key)
         return self._updated(learner), info
 
     def _loss(self, network: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:

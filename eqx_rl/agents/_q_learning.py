@@ -59,9 +59,8 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     _axes: ClassVar[tuple[str, ...]] = ("actions",)
 
     def _set_targets(self, gamma: Number, n_steps: Counts, tau: Number, period: Number) -> None:
-        self._target = Target(
-            self.q_network, tau=tau, period=as_int32_leaf(period, "target_period")
-        )
+        period = as_int32_leaf(period, "target_period")
+        self._target = Target(self.q_network, tau=tau, period=period)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.n_steps = as_n_steps(n_steps)
 
@@ -150,9 +149,8 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
             obs, legal = unmask(ahead.next_obs)
             target = self._outputs(self.target_network, obs, target_key)
             chooser = self._outputs(self.q_network, obs, chooser_key) if self.double else target
-            loss += self._loss(
-                output, ahead, self._next_output(chooser, target, legal), first.extras
-            )
+            next_output = self._next_output(chooser, target, legal)
+            loss += self._loss(output, ahead, next_output, first.extras)
         return loss, self._value(output)
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:

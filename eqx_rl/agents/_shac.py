@@ -112,9 +112,8 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
     def update(self, collect: Collect, *, key: Key) -> tuple["SHAC", SHACInfo, Tree]:
         agent, info, transitions, rest = self._update_actor(collect, key)
         critic, scale, loss = self._update_critic(transitions, key)
-        agent = replace(
-            agent, _critic=critic, _scale=scale, _target=self._target.track(critic.model)
-        )
+        target = self._target.track(critic.model)
+        agent = replace(agent, _critic=critic, _scale=scale, _target=target)
         return agent, SHACInfo(info.grad_norm, info.skipped, loss, aux_loss=info.aux_loss), rest
 
     def _update_critic(self, transitions: Transition, key: Key) -> tuple[Learner, Moments, Scalar]:

@@ -104,9 +104,8 @@ class TD3(AbstractActorCritic):
             return ActorInfo(-call(self.critics, obs, action, key=key)[0])
 
         agent, info = self._step_actor(sample_loss, batch, key)
-        target, rest = polyak(
-            self._target_actor, self._target_remainders, agent._actor.model, self.tau
-        )
+        old = self._target_actor, self._target_remainders
+        target, rest = polyak(*old, agent._actor.model, self.tau)
         return replace(agent, _target_actor=target, _target_remainders=rest), info
 
     def _delayed_update(self, batch: Batch, key: Key) -> "TD3":

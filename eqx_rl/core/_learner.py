@@ -161,9 +161,8 @@ class Learner(eqx.Module, Generic[Model]):
                 raise
             params = optax.apply_updates(params, changes)
         state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, old_state)
-        (params, state), remainders = narrow(
-            (params, state), (stored, self._state), self._remainders
-        )
+        old = stored, self._state
+        (params, state), remainders = narrow((params, state), old, self._remainders)
         model, updates = eqx.combine(params, static), optax.safe_increment(self.updates)
         return replace(self, model=model, _state=state, _remainders=remainders, updates=updates)
 

@@ -199,9 +199,8 @@ def _class_members(kind: type) -> dict[str, Any]:
     members = {}
     for base in reversed(kind.__mro__):
         module = sys.modules.get(base.__module__)
-        if base.__module__ == "__main__" or _is_users(
-            getattr(module, "__file__", None) or "<frozen"
-        ):
+        file = getattr(module, "__file__", None) or "<frozen"
+        if base.__module__ == "__main__" or _is_users(file):
             members |= vars(base)
     return {
         name: member

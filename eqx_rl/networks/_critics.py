@@ -80,11 +80,7 @@ class CriticEnsemble(eqx.Module):
         self._bounds = bounds = Bounds(action_space, "CriticEnsemble")
         self.num_critics = as_count(num_critics, "num_critics")
         self.encoder = encoder
-        layers: dict[str, Tree] = {
-            "activation": activation,
-            "dropout": dropout,
-            "layer_norm": layer_norm,
-        }
+        layers: Tree = {"activation": activation, "dropout": dropout, "layer_norm": layer_norm}
 
         def make(key: Key) -> _Critic:
             encoder_key, mlp_key = split(key)
@@ -92,9 +88,8 @@ class CriticEnsemble(eqx.Module):
             size = encoder_size(self.encoder, observation_space) if own is None else own.size
             size, takes_action = _head_inputs(body, size, bounds.size)
             widths = after_body(hidden, layers) if takes_action else hidden
-            return _Critic(
-                own, body, MLP(size, 1, hidden=widths, **layers, key=mlp_key), takes_action
-            )
+            mlp = MLP(size, 1, hidden=widths, **layers, key=mlp_key)
+            return _Critic(own, body, mlp, takes_action)
 
         self._critics = eqx.filter_vmap(make)(split(key, self.num_critics))
 

@@ -38,9 +38,8 @@ class Representation(AbstractNetwork):
         hidden: Counts = DefaultWidths((64,)),
         key: Key,
     ):
-        self._build(
-            observation_space, as_count(latent_size, "latent_size"), encoder, body, hidden, key
-        )
+        size = as_count(latent_size, "latent_size")
+        self._build(observation_space, size, encoder, body, hidden, key)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " latent"]:
         return self._outputs(obs, key)

@@ -57,9 +57,8 @@ class MLP(eqx.Module):
         sizes = ends[0], *as_counts(hidden, "hidden"), ends[1]
         keys = split(key, len(sizes) - 1)
         layer = NoisyLinear if noisy else Linear
-        self.layers = tuple(
-            layer(a, b, key=k) for (a, b), k in zip(itertools.pairwise(sizes), keys)
-        )
+        shapes = itertools.pairwise(sizes)
+        self.layers = tuple(layer(*shape, key=k) for shape, k in zip(shapes, keys))
         self._dropout = None if np.isscalar(dropout) and dropout == 0 else Dropout(dropout)
         self._norms = tuple(map(eqx.nn.LayerNorm, sizes[1:-1])) if layer_norm else None
         self.activation = activation

@@ -48,11 +48,7 @@ def sac(
     return preset.replay_run(preset.build(SAC, actor, critics), run_key)
 
 
-_MANY_UPDATES: dict[str, Tree] = {
-    "updates_per_step": 20,
-    "actor_period": 20,
-    "pessimistic_actor": False,
-}
+_MANY_UPDATES: Tree = {"updates_per_step": 20, "actor_period": 20, "pessimistic_actor": False}
 
 
 def redq(env: Env, *, key: Key, **settings: Tree) -> Run:
@@ -60,7 +56,7 @@ def redq(env: Env, *, key: Key, **settings: Tree) -> Run:
 
     It takes the keywords of `sac`.
     """
-    defaults: dict[str, Tree] = _MANY_UPDATES | {"num_critics": 10, "num_target_critics": 2}
+    defaults = _MANY_UPDATES | {"num_critics": 10, "num_target_critics": 2}
     return sac(env, **defaults | settings, key=key)
 
 
@@ -69,7 +65,7 @@ def droq(env: Env, *, key: Key, **settings: Tree) -> Run:
 
     It takes the keywords of `sac`.
     """
-    defaults: dict[str, Tree] = _MANY_UPDATES | {"dropout": 0.01, "layer_norm": True}
+    defaults = _MANY_UPDATES | {"dropout": 0.01, "layer_norm": True}
     return sac(env, **defaults | settings, key=key)
 
 

@@ -80,9 +80,8 @@ class JaxEngine(AbstractEngine):
         def placed(x: Array | np.ndarray | np.generic) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(layout.padded_shape + x.shape[len(layout.shape) :], x.dtype)
 
-        return eqx.filter_eval_shape(
-            _report, map_arrays(placed, run), layout, self._lockstep
-        ).metrics
+        shapes = map_arrays(placed, run)
+        return eqx.filter_eval_shape(_report, shapes, layout, self._lockstep).metrics
 
     def advance(self, iterations: int) -> None:
         count, layout = np.asarray(iterations, np.int32), self._layout

@@ -67,9 +67,8 @@ class Packing:
             if place is None:
                 rest.append(x)
             else:
-                words.append(
-                    (x.astype(jnp.uint32) if dtype.kind == "b" else x.view(jnp.uint32)).ravel()
-                )
+                word = x.astype(jnp.uint32) if dtype.kind == "b" else x.view(jnp.uint32)
+                words.append(word.ravel())
         return [jnp.concatenate(words), *rest]
 
     def _split(self, packed: Sequence[Leaf], leading: tuple[int, ...]) -> list[Leaf]:
@@ -83,9 +82,8 @@ class Packing:
         arrays = iter(self._split(packed, ()))
 
         def restore(like: Leaf) -> Leaf:
-            return (
-                jr.wrap_key_data(next(arrays), dtype=like.dtype) if is_key(like) else next(arrays)
-            )
+            array = next(arrays)
+            return jr.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
 
         return self.structure.unflatten(restore(x) if is_shaped(x) else x for x in self.leaves)
 

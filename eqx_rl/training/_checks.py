@@ -67,9 +67,8 @@ def _with_jax_dtypes(run: AbstractRun) -> AbstractRun:
 def check_changed(new: AbstractRun, old: Tree, *, must_match: bool) -> AbstractRun:
     """Checks a run that a callback returned. With checkpoints, its structure `must_match`."""
     new = check_run(new)
-    if new.steps_per_iteration != old.steps_per_iteration or not np.array_equal(
-        new.steps, old.steps
-    ):
+    has_same_steps = np.array_equal(new.steps, old.steps)
+    if new.steps_per_iteration != old.steps_per_iteration or not has_same_steps:
         raise ValueError(
             "A callback returned a run with other members, steps or `steps_per_iteration`. Change "
             "parts of the run that it was given, with `eqx.tree_at`."

@@ -108,9 +108,8 @@ def _play_in_jax(
 
 
 def _play_placed(own: Tree, shared: Tree, keys: Array, max_steps: int, layout: Layout) -> Tree:
-    return layout.map(
-        functools.partial(_play_all, max_steps=max_steps, shape=()), own, shared, keys
-    )
+    play = functools.partial(_play_all, max_steps=max_steps, shape=())
+    return layout.map(play, own, shared, keys)
 
 
 def _play_all(own: Tree, shared: Tree, keys: Array, max_steps: int, shape: tuple[int, ...]) -> Tree:

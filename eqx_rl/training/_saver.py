@@ -61,9 +61,8 @@ class Saver:
     def save(self, run: AbstractRun, done: int, recorder: Recorder) -> None:
         options, changed = self._options, {"changed": np.array(True)}
         pending = recorder.pending() | (changed if self.changed_at == done else {})
-        notes = dataclasses.replace(
-            self.notes, now=steps_and_key(run), history=recorder.columns(), pending=pending
-        )
+        now, history = steps_and_key(run), recorder.columns()
+        notes = dataclasses.replace(self.notes, now=now, history=history, pending=pending)
         if (experiment := notes.experiment()) is not None:
             now = Identity.of(run, options.pbt, options.evaluate, arrays=False)
             notes = notes.with_identity(experiment.without_state(self._identity, now))

@@ -109,9 +109,8 @@ class PBT(AbstractTuner):
             if id(value) not in leaves:
                 raise ValueError(f"`{name}` is computed from the run's fields: name one of those.")
             if not callable(rule):
-                to_jax_dtype(
-                    np.array(rule, int if value.dtype.kind in "iu" else float), f"`{name}`"
-                )
+                bounds = np.array(rule, int if value.dtype.kind in "iu" else float)
+                to_jax_dtype(bounds, f"`{name}`")
             one = jax.ShapeDtypeStruct(value.shape[len(shape) :], value.dtype)
             jax.eval_shape(functools.partial(self._explore, name, rule), one, self._key)
 

@@ -93,9 +93,8 @@ def _train_blocks(
         setting, seed = np.divmod(rows, len(keys))
         runs = _build(make, keys[seed], _arguments(settings, setting))
         stopped = any(history.interrupted for history in histories)
-        folder = (
-            checkpoints._subfolder(_folder(size, block)) if checkpoints and not stopped else None
-        )
+        name = _folder(size, block)
+        folder = checkpoints._subfolder(name) if checkpoints and not stopped else None
         label = f"block {block + 1} of {count}" if count > 1 else options.progress
         label = label if options.progress and not stopped else None
         own = dataclasses.replace(options, checkpoints=folder, progress=label)
