@@ -27,7 +27,9 @@ def use_options(monkeypatch):
 def test_training_ends_alike_without_the_options(use_options, compilations, optimized):
     def make(key):
         sizes = {"hidden": (32,), "capacity": 1000, "batch_size": 32, "warmup_steps": 96}
-        rule = {"n_steps": 1, "epsilon": 1.0, "learning_rate": 0.01, "target_period": 10}
+        # At a constant rate, Adam jumps away now and then once the loss is near 0.
+        rate = rl.LinearSchedule(0.01, 1e-5, 800)
+        rule = {"n_steps": 1, "epsilon": 1.0, "learning_rate": rate, "target_period": 10}
         return rl.presets.dqn(Lock(), **sizes, **rule, key=key)
 
     runs = eqx.filter_jit(eqx.filter_vmap(make))(keys(2))
