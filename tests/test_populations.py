@@ -227,4 +227,4 @@ def test_memory_is_checked_against_each_devices_own(monkeypatch):
 def test_the_manual_says_that_with_rbg_keys_a_member_differs_from_itself_alone():
     rbg = jax.random.split(jax.random.key(0, impl="rbg"))
     assert differ(rl.member(eqx.filter_vmap(dqn_run)(rbg), 1), dqn_run(rbg[1]))
-    assert "with `rbg` keys" in (ROOT / "docs" / "populations.md").read_text(encoding="utf-8")
+    assert "with `rbg` keys" in (ROOT / "docs/guides/populations.md").read_text(encoding="utf-8")
