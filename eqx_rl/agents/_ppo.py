@@ -22,7 +22,7 @@ from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
 from ..networks._network import shared_parts, with_parts
 from ..networks._roles import LikelihoodActor, ValueFunction
-from ..networks._values import raw_value
+from ..networks._values import raw_value, value_of
 from ._base import AbstractOnPolicyAgent, check_method
 from ._epochs import AbstractEpochAgent
 from ._learning import AuxLoss, UpdateMetrics
@@ -143,7 +143,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     def value(self, obs: Obs) -> Scalar:
         """The expected return from one observation, in the units of the rewards."""
         check_single(self, "value")
-        return self._scale.restore(raw_value(self.critic, obs))
+        return value_of(self.critic, self._scale, obs)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         if not explore:

@@ -19,7 +19,7 @@ from ..core._types import Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._network import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
-from ..networks._values import raw_value
+from ..networks._values import raw_value, value_of
 from ._base import Collect, check_method
 from ._epochs import AbstractEpochAgent
 from ._learning import AuxLoss, UpdateMetrics
@@ -104,10 +104,10 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
     def value(self, obs: Obs) -> Scalar:
         """The expected return from one observation, in the units of the rewards."""
         check_single(self, "value")
-        return self._scale.restore(raw_value(self.critic, obs))
+        return value_of(self.critic, self._scale, obs)
 
     def _terminal_value(self, obs: Obs) -> Scalar:
-        return self._scale.restore(raw_value(self._joined(self._target.model), obs))
+        return value_of(self._joined(self._target.model), self._scale, obs)
 
     def update(self, collect: Collect, *, key: Key) -> tuple["SHAC", SHACInfo, Tree]:
         agent, info, transitions, rest = self._update_actor(collect, key)

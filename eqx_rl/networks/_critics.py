@@ -80,7 +80,11 @@ class CriticEnsemble(eqx.Module):
         self._bounds = bounds = Bounds(action_space, "CriticEnsemble")
         self.num_critics = as_count(num_critics, "num_critics")
         self.encoder = encoder
-        layers: Tree = {"activation": activation, "dropout": dropout, "layer_norm": layer_norm}
+        layers: dict[str, Tree] = {
+            "activation": activation,
+            "dropout": dropout,
+            "layer_norm": layer_norm,
+        }
 
         def make(key: Key) -> _Critic:
             encoder_key, mlp_key = split(key)

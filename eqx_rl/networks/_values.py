@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_count
 from ..core._calls import call
 from ..core._spaces import Space, num_actions
+from ..core._sums import Moments
 from ..core._types import Activation, Count, Counts, Key, Obs, Scalar, Tree
 from ._network import AbstractNetwork, DefaultWidths
 from ._roles import BodyFunction, EncoderFunction
@@ -115,3 +116,8 @@ def raw_value(critic: Tree, obs: Obs, key: Key | None = None) -> Scalar:
             f"`critic(obs)` must give a scalar, as `rl.ValueNetwork` does, got shape {value.shape}."
         )
     return value
+
+
+def value_of(critic: Tree, scale: Moments, obs: Obs) -> Scalar:
+    """The value of `obs`, by a critic that learns returns standardised with `scale`."""
+    return scale.restore(raw_value(critic, obs))

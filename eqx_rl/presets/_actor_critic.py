@@ -48,7 +48,11 @@ def sac(
     return preset.replay_run(preset.build(SAC, actor, critics), run_key)
 
 
-_MANY_UPDATES: Tree = {"updates_per_step": 20, "actor_period": 20, "pessimistic_actor": False}
+_MANY_UPDATES: dict[str, Tree] = {
+    "updates_per_step": 20,
+    "actor_period": 20,
+    "pessimistic_actor": False,
+}
 
 
 def redq(env: Env, *, key: Key, **settings: Tree) -> Run:
@@ -56,7 +60,7 @@ def redq(env: Env, *, key: Key, **settings: Tree) -> Run:
 
     It takes the keywords of `sac`.
     """
-    defaults = _MANY_UPDATES | {"num_critics": 10, "num_target_critics": 2}
+    defaults: dict[str, Tree] = _MANY_UPDATES | {"num_critics": 10, "num_target_critics": 2}
     return sac(env, **defaults | settings, key=key)
 
 
@@ -65,7 +69,7 @@ def droq(env: Env, *, key: Key, **settings: Tree) -> Run:
 
     It takes the keywords of `sac`.
     """
-    defaults = _MANY_UPDATES | {"dropout": 0.01, "layer_norm": True}
+    defaults: dict[str, Tree] = _MANY_UPDATES | {"dropout": 0.01, "layer_norm": True}
     return sac(env, **defaults | settings, key=key)
 
 
