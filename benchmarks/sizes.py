@@ -18,6 +18,16 @@ SAC = SimpleNamespace(env="Pendulum-v1", hidden=(256, 256), critics=2, capacity=
 PPO = SimpleNamespace(
     env="CartPole-v1", hidden=(64, 64), envs=32, horizon=32, epochs=4, minibatches=8
 )
+PQN = SimpleNamespace(
+    env="Breakout-MinAtar",
+    hidden=(128,),
+    envs=128,
+    horizon=32,
+    epochs=2,
+    minibatches=32,
+    epsilon=0.1,
+    rate=5e-4,
+)
 CEM = SimpleNamespace(env="Pendulum-v1", horizon=30, samples=512, elites=50, iterations=5)
 # A cycle adds `add` items to a full prioritized buffer, samples `batch` and updates as many.
 REPLAY = SimpleNamespace(

@@ -1,22 +1,25 @@
-"""The DQN, SAC and PPO workloads through `rl.train`."""
+"""The workloads that learn, through `rl.train`."""
+
+import functools
 
 import equinox as eqx
+import jax.numpy as jnp
 import jax.random as jr
 from serving import serve
-from sizes import DQN, PPO, SAC
+from sizes import DQN, PPO, PQN, SAC
 
 import eqx_rl as rl
 
 
-def dqn(env, key, capacity=DQN.capacity):
+def dqn(env, key, capacity=DQN.capacity, n_steps=1, prioritized=False):
     return rl.presets.dqn(
         env,
         hidden=DQN.hidden,
         learning_rate=DQN.rate,
-        n_steps=1,
+        n_steps=n_steps,
         target_period=DQN.target_period,
         epsilon=DQN.epsilon,
-        prioritized=False,
+        prioritized=prioritized,
         capacity=capacity,
         num_envs=DQN.envs,
         batch_size=DQN.batch,
@@ -52,17 +55,54 @@ def ppo(env, key):
     )
 
 
+def pqn(env, key):
+    return rl.presets.pqn(
+        env,
+        hidden=PQN.hidden,
+        learning_rate=PQN.rate,
+        epsilon=PQN.epsilon,
+        num_epochs=PQN.epochs,
+        num_minibatches=PQN.minibatches,
+        normalize=False,
+        num_envs=PQN.envs,
+        horizon=PQN.horizon,
+        key=key,
+    )
+
+
+class Screen(rl.AbstractEnv):
+    """Observations of Atari's size, at next to no cost."""
+
+    observation_space = property(lambda _: rl.Box(0, 255, (84, 84, 4), jnp.uint8))
+    action_space = property(lambda _: rl.Discrete(6))
+
+    def reset(self, *, key):
+        return jnp.int32(0), jnp.zeros((84, 84, 4), jnp.uint8)
+
+    def step(self, state, action, *, key):
+        obs = jnp.arange(84 * 84 * 4).reshape(84, 84, 4) * (state + action)
+        return state + 1, rl.Step(obs.astype(jnp.uint8), 1.0 * (action == 0), state > 99, False)
+
+
+def pixels(env, key, compute_dtype=None):
+    sizes = {"hidden": (512,), "num_envs": 128, "horizon": 32, "num_minibatches": 4}
+    return rl.presets.ppo(env, **sizes, compute_dtype=compute_dtype, key=key)
+
+
 # How to make a run, on which task, and the environment steps that go with one update.
 ALGORITHMS = {
     "dqn": (dqn, DQN.env, DQN.envs),
+    "prioritized": (functools.partial(dqn, n_steps=(1, 3), prioritized=True), DQN.env, DQN.envs),
     "sac": (sac, SAC.env, 1),
     "ppo": (ppo, PPO.env, PPO.envs * PPO.horizon),
+    "pqn": (pqn, PQN.env, PQN.envs * PQN.horizon),
+    "pixels": (pixels, None, 128 * 32),
 }
 
 
 def population(algorithm, members, **settings):
     make, task, _ = ALGORITHMS[algorithm]
-    env, keys = rl.GymnaxEnv(task), jr.split(jr.key(0), members)
+    env, keys = rl.GymnaxEnv(task) if task else Screen(), jr.split(jr.key(0), members)
     return eqx.filter_jit(eqx.filter_vmap(lambda key: make(env, key, **settings)))(keys)
 
 

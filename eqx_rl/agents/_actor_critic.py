@@ -19,7 +19,7 @@ from ..core._policy import check_single
 from ..core._random import split
 from ..core._spaces import Space, continuous_actions, zeros
 from ..core._target import Target
-from ..core._tree import any_member, loop, replace, select
+from ..core._tree import repeat_if, replace, select
 from ..core._types import Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..losses._n_step import multi_n_step
 from ..losses._td import td_target
@@ -122,8 +122,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         def delayed(agent: Self) -> Self:
             return select(due, agent._delayed_update(batch, actor_key), agent)
 
-        # A loop of no or one turn, unlike a `cond`, is skipped under `vmap` and copies nothing.
-        return loop(any_member(due).astype(jnp.int32), delayed, agent), info
+        return repeat_if(due, 1, delayed, agent), info
 
     def update_critics(self, batch: Batch, *, key: Key) -> tuple[Self, CriticInfo]:
         """One gradient step of the critics, and one move of their targets."""

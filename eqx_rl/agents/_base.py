@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import equinox as eqx
 
@@ -57,6 +57,8 @@ class AbstractReplayAgent(AbstractAgent):
     """
 
     window: eqx.AbstractVar[int]
+    _is_branchless: ClassVar[bool] = False
+    """Whether an accelerator does best to compute a lone update, and drop it if it is not due."""
 
     @abc.abstractmethod
     def update(self, batch: Batch, *, key: Key) -> tuple[Self, Tree]:

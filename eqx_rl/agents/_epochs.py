@@ -45,7 +45,7 @@ class AbstractEpochAgent(AbstractRolloutAgent):
             return self._train_on(learner, minibatch, key)
 
         draws = orders.reshape(steps, -1), split(extra_key(key), steps)
-        learner, infos = scan_over(once, learner, draws)
+        learner, infos = scan_over(once, learner, draws, joined=True)
         return learner, jax.tree.map(jnp.mean, infos)
 
     def _check_minibatches(self, count: int) -> None:

@@ -17,6 +17,7 @@ from ..core._arguments import as_coefficient
 from ..core._calls import extra_key
 from ..core._data import Transition
 from ..core._env import Spaces
+from ..core._kernels import global_norm
 from ..core._learner import Learner, Optimizer
 from ..core._rollout import example_transition
 from ..core._schedules import Schedule, value_at
@@ -118,7 +119,7 @@ class AbstractLearningAgent(AbstractAgent):
     ) -> tuple[Learner, Tree, Scalar, Flag]:
         """Also gives the gradient's norm, or 0, and whether it was skipped as not finite."""
         grads, aux = learner._gradients(loss, *args)
-        norm = optax.tree.norm(split_weights(grads)[0])
+        norm = global_norm(split_weights(grads)[0])
         finite = jnp.isfinite(norm)
         learner = select(finite, self._apply(learner, grads), learner)
         return learner, aux, jnp.where(finite, norm, 0), ~finite

@@ -57,6 +57,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     n_steps: tuple[int, ...] = eqx.field(static=True)
     double: bool = eqx.field(static=True)
     _axes: ClassVar[tuple[str, ...]] = ("actions",)
+    _is_branchless = True
 
     def _set_targets(self, gamma: Number, n_steps: Counts, tau: Number, period: Number) -> None:
         period = as_int32_leaf(period, "target_period")

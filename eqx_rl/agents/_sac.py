@@ -67,6 +67,7 @@ class SAC(AbstractActorCritic):
     target_entropy: Coefficient
     num_target_critics: int | None = eqx.field(static=True)
     pessimistic_actor: bool = eqx.field(static=True)
+    _is_branchless = True
 
     def __init__(
         self,

@@ -88,6 +88,7 @@ def _row_and_column(nodes: Array) -> tuple[Array, Array]:
 def _recompute_sums(level: Array, children: Array, nodes: Array) -> Array:
     """Recomputes `nodes` of `level` from their children. Repeated nodes write the same value."""
     if len(children) <= len(nodes):  # Summing the whole level is then no more work.
-        return jnp.pad(children.sum(1), (0, level.size - len(children))).reshape(level.shape)
+        padded = jnp.pad(children, ((0, level.size - len(children)), (0, 0)))
+        return padded.sum(1).reshape(level.shape)
     sums = children.at[nodes].get(mode="promise_in_bounds").sum(1)
     return level.at[_row_and_column(nodes)].set(sums, mode="promise_in_bounds")

@@ -11,6 +11,7 @@ from jaxtyping import Array, Integer
 
 from ._arguments import as_coefficient
 from ._functions import by_value
+from ._kernels import global_norm, row_major
 from ._precision import (
     Remainders,
     has_narrow_floats,
@@ -141,7 +142,7 @@ class Learner(eqx.Module, Generic[Model]):
 
     def _apply(self, grads: Tree, rate: Scalar, max_norm: Scalar | None) -> "Learner":
         stored, static = split_weights(map_statistics(RunningStatistics.updated, self.model, grads))
-        grads = split_weights(grads)[0]
+        grads = row_major(split_weights(grads)[0])
         warn_if_cast_later(stored, self._remainders)
         params, old_state = widen((stored, self._state), self._remainders)
         # Optax objects compare by identity and close over the rate, so one is never kept.
@@ -151,7 +152,7 @@ class Learner(eqx.Module, Generic[Model]):
             if self._remainders is not None:
                 grads = jax.tree.map(lambda g, p: g.astype(p.dtype), grads, params)
             if max_norm is not None:
-                norm = optax.tree.norm(grads)
+                norm = global_norm(grads)
                 scale = jnp.where(norm > max_norm, max_norm / norm, 1)
                 grads = jax.tree.map(lambda g: g * scale.astype(g.dtype), grads)
             try:

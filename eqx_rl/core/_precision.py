@@ -1,4 +1,4 @@
-"""Updating 16-bit weights by amounts below their precision.
+"""16-bit floats: computing in them, and updating such weights by less than their precision.
 
 bfloat16 has 8 significant bits, so a Polyak step or a small gradient step rounds to no change at
 all. Beside each such array we keep a float32 remainder, and work on the sum of the two.
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
-from ._types import T, Tree
+from ._types import ComputeDtype, T, Tree
 
 Remainders: TypeAlias = tuple[Float32[Array, "..."] | None, ...] | None
 """An entry for each leaf of a tree, or `None` if the tree has no 16-bit floats."""
@@ -68,3 +68,19 @@ def warn_if_cast_later(model: Tree, remainders: Remainders) -> None:
             "weights are rounded away. Cast the network first, and then build the agent from it.",
             stacklevel=2,
         )
+
+
+def as_compute_dtype(dtype: ComputeDtype) -> np.dtype | None:
+    """Checks the argument. `None` is the weights' own dtype, and float32 is taken for that."""
+    name = getattr(dtype, "__name__", str(dtype))
+    if name not in ("None", "float32", "bfloat16"):
+        reason = " Gradients underflow in float16 unless the loss is scaled." * (name == "float16")
+        raise ValueError(f"`compute_dtype` must be `jnp.bfloat16` or None, got {name}.{reason}")
+    return np.dtype(jnp.bfloat16) if name == "bfloat16" else None
+
+
+def cast(tree: T, dtype: np.dtype | None) -> T:
+    """The floats of `tree` in `dtype`, if there is one. Their gradients keep the old dtype."""
+    if dtype is None:
+        return tree
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)

@@ -1,11 +1,8 @@
-"""JAX's default random bits, computed in a form that is fast on a CPU.
+"""JAX's default random bits through our own `_threefry`, and draws that need little work.
 
-On a CPU JAX lowers each Threefry call to a loop of several kernels, which for the small draws of
-a training step costs far more than the arithmetic. Written out, the rounds fuse into one kernel.
 `fused` and `split` give exactly the bits of `jax.random`.
 """
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -17,57 +14,26 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from ._arguments import as_key
+from ._kernels import unroll
+from ._threefry import derive_keys, random_words
 from ._types import Key
 
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_PARITY = np.uint32(0x1BD11BDA)
 _SHUFFLE_ROUNDS = 32  # Each halves the chance that an item has not yet moved.
 
 
-@jax.jit
-def _threefry(key: Array, counts: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 with 20 rounds (Salmon et al., 2011) of the counters `(0, count)`."""
-    words = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
-    a, b = jnp.broadcast_to(words[0], counts.shape), counts + words[1]
-    for block in range(1, 6):
-        for bits in _ROTATIONS[(block - 1) % 2]:
-            a = a + b
-            b = a ^ ((b << np.uint32(bits)) | (b >> np.uint32(32 - bits)))
-        a, b = a + words[block % 3], b + words[(block + 1) % 3] + np.uint32(block)
-    return a, b
-
-
-def _counters(shape: Sequence[int]) -> Array:
-    return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
-
-
-def _derive_keys(key: Array, counts: Array) -> Array:
-    # Without the barrier, JAX 0.11 fuses a chain of hashes into a kernel that never ends compiling.
-    return lax.optimization_barrier(jnp.stack(_threefry(key, counts), axis=-1))
-
-
-@jax.jit(static_argnums=1)
-def _split(key: Array, shape: Sequence[int]) -> Array:
-    return _derive_keys(key, _counters(shape))
-
-
-def _fold_in(key: Array, data: ArrayLike) -> Array:
-    return _derive_keys(key, jnp.asarray(data, jnp.uint32))
-
-
 def _random_bits(key: Array, width: int, shape: Sequence[int]) -> Array:
-    a, b = _threefry(key, _counters(shape))
-    if width == 64:
-        return (a.astype(jnp.uint64) << np.uint64(32)) | b.astype(jnp.uint64)
-    return (a ^ b).astype(f"uint{width}")
+    if width < 64:
+        return random_words(key, tuple(shape)).astype(f"uint{width}")
+    high, low = jnp.unstack(derive_keys(key, tuple(shape)).astype(jnp.uint64), axis=-1)
+    return (high << np.uint64(32)) | low
 
 
 _FUSED = jax.extend.random.define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: jr.key_data(jr.key(seed, impl="threefry2x32")),
-    split=_split,
+    split=derive_keys,
     random_bits=_random_bits,
-    fold_in=_fold_in,
+    fold_in=lambda key, data: derive_keys(key, (), data),
     name="fused_threefry2x32",
     tag="ffry",
 )
@@ -96,7 +62,7 @@ def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
     if not _is_default(key):
         return jr.split(key, num)
     shape = num if isinstance(num, tuple) else (num,)
-    return jr.wrap_key_data(_split(jr.key_data(key), shape), impl="threefry2x32")
+    return jr.wrap_key_data(derive_keys(jr.key_data(key), shape), impl="threefry2x32")
 
 
 def shuffled(key: Key, n: int) -> Array:
@@ -114,7 +80,7 @@ def shuffled(key: Key, n: int) -> Array:
     pivot_key, salt_key = split(key)
     rounds = (_SHUFFLE_ROUNDS,)
     draws = random_index(pivot_key, n, rounds), jr.bits(fused(salt_key), rounds, jnp.uint32)
-    return lax.scan(swap_or_not, jnp.arange(n, dtype=jnp.int32), draws, unroll=4)[0]
+    return lax.scan(swap_or_not, jnp.arange(n, dtype=jnp.int32), draws, unroll=max(unroll(), 4))[0]
 
 
 def _scramble(word: Array) -> Array:

@@ -20,12 +20,13 @@ from ._env import (
     checked_step,
 )
 from ._gradients import refuse_gradient
+from ._kernels import materialize, unroll
 from ._policy import AbstractPolicy, Memory, Policy, as_policy, check_single, weights_of
 from ._random import split
 from ._spaces import zeros
 from ._structure import conform
 from ._sums import compensated_add
-from ._tree import any_member, as_arrays, replace, scan, select
+from ._tree import any_member, as_arrays, replace, scan_over, select
 from ._types import Count, Flag, Key, Obs, default_float
 
 _DISCRETE = (
@@ -93,13 +94,31 @@ def rollout(
     if carry is None:
         key, begin_key = split(key)
         carry = begin(policy, env, begin_key)
-    first: Carry = as_arrays(carry)
+    return collect_steps(policy, env, as_arrays(carry), steps, key, explore=explore, remat=remat)
+
+
+def collect_steps(
+    policy: AbstractPolicy,
+    env: AbstractEnv,
+    first: Carry,
+    steps: int,
+    key: Key,
+    *,
+    explore: bool = True,
+    remat: bool = True,
+    joined: bool = False,
+) -> tuple[Transition, Carry]:
+    """`rollout` for checked arguments. `joined` is that of `scan_over`, and saves kernels."""
 
     def step(carry: Carry, key: Key) -> tuple[Carry, Transition]:
-        return take_step(policy, env, carry, key, explore=explore, restart=True)
+        return take_step(policy, env, carry, key, explore=explore, restart=True, joined=joined)
 
-    body = jax.checkpoint(step, prevent_cse=False) if remat and steps > 1 else step
-    last, transitions = scan(body, first, steps, key=key)
+    if steps == 1:
+        last, transitions = step(first, split(key, 1)[0])
+        transitions = jax.tree.map(lambda x: jnp.asarray(x)[None], transitions)
+    else:
+        body = jax.checkpoint(step, prevent_cse=False) if remat else step
+        last, transitions = scan_over(body, first, split(key, steps), joined=joined)
     if any(map(eqx.is_inexact_array, jax.tree.leaves(transitions.action))):
         return transitions, last
     outcomes = replace(transitions, extras=None), replace(last, memory=None)
@@ -115,6 +134,7 @@ def take_step(
     *,
     explore: bool,
     restart: bool,
+    joined: bool = False,
 ) -> tuple[Carry, Transition]:
     """One step of `rollout`. Without `restart`, `carry` stays as it is at an episode's end."""
     policy_key, env_key, reset_key = split(key, 3)
@@ -132,6 +152,9 @@ def take_step(
         truncated=conform(outcome.truncated, jnp.array(False), "truncated"),
         extras=extras,
     )
+    if joined:
+        moved, made = materialize((moved, replace(transition, obs=None)))
+        transition = replace(made, obs=carry.obs)
     done = transition.terminated | transition.truncated
     if restart:
         return _restart_if(done, policy, env, moved, reset_key), transition
@@ -165,7 +188,7 @@ def track_returns(
         return (jnp.where(done, 0, total), jnp.where(done, 0, error)), jnp.where(done, total, 0)
 
     done = transitions.terminated | transitions.truncated
-    return jax.lax.scan(step, (running, error), (transitions.reward, done))
+    return jax.lax.scan(step, (running, error), (transitions.reward, done), unroll=unroll())
 
 
 def example_transition(env: HasSpaces, agent: Policy | None = None) -> Transition:

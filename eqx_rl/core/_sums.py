@@ -38,9 +38,9 @@ class Counter(eqx.Module):
         self.words = jnp.array(np.stack([value % 2**32, value // 2**32], -1).astype(np.uint32))
 
     def add(self, amount: int) -> "Counter":
-        low = self.words[0] + np.uint32(amount)
-        high = self.words[1] + (low < self.words[0]).astype(jnp.uint32)
-        return replace(self, words=jnp.stack([low, high]))
+        wraps = (self.words[0] + np.uint32(amount) < self.words[0]).astype(jnp.uint32)
+        added = jnp.where(np.array([True, False]), np.uint32(amount), wraps)
+        return replace(self, words=self.words + added)
 
     def reached(self, amount: Integer[ArrayLike, ""]) -> Flag:
         return (self.words[1] > 0) | (self.words[0] >= jnp.asarray(amount, jnp.uint32))

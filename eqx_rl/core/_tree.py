@@ -1,5 +1,6 @@
 """Helpers for PyTrees that hold arrays beside other leaves, such as activation functions."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, final
@@ -14,9 +15,12 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
 from ._arguments import as_count, to_jax_dtype
+from ._kernels import join
 from ._random import split
 from ._tracing import is_traced
 from ._types import Count, Key, T, Tree
+
+_IS_BRANCHLESS = jax.make_user_context(False)
 
 
 def map_arrays(f: Callable[..., Tree], tree: T, *rest: Tree) -> T:
@@ -92,6 +96,24 @@ def any_member(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
     return eqxi.unvmap_any(condition)
 
 
+def repeat_if(due: Bool[Array, ""], count: int, f: Callable[[T], T], carry: T) -> T:
+    """Applies `f` `count` times if any member is `due`. For the others, `f` must change nothing.
+
+    A loop of no turns, unlike a `cond`, is skipped under `vmap` and copies nothing.
+    """
+    if _IS_BRANCHLESS.value and count == 1:
+        return f(carry)
+    return loop(jnp.where(any_member(due), count, 0), f, carry)
+
+
+def branchless(condition: bool) -> contextlib.AbstractContextManager[None]:
+    """If `condition` holds, `repeat_if` makes a single turn without asking whether it is due.
+
+    On an accelerator, a loop costs more than the small update that it may save.
+    """
+    return _IS_BRANCHLESS(condition)
+
+
 def scan(
     f: Callable[[T, Key], tuple[T, Tree]], carry: T, length: Count, *, key: Key
 ) -> tuple[T, Tree]:
@@ -109,16 +131,25 @@ def scan(
     return scan_over(f, carry, split(key, as_count(length, "length", minimum=0)))
 
 
-def scan_over(f: Callable[[T, Tree], tuple[T, Tree]], carry: T, xs: Tree) -> tuple[T, Tree]:
-    """`jax.lax.scan` with any module in the carry."""
+def scan_over(
+    f: Callable[[T, Tree], tuple[T, Tree]], carry: T, xs: Tree, *, joined: bool = False
+) -> tuple[T, Tree]:
+    """`jax.lax.scan` with any module in the carry.
+
+    With `joined`, an accelerator writes the small outputs together. XLA can then no longer drop
+    one that is unused, and a gradient reaches them all.
+    """
     arrays, static = eqx.partition(carry, eqx.is_array)
+    restore = [lambda outs: outs]
 
     def body(arrays: Tree, x: Tree) -> tuple[Tree, Tree]:
         carry, out = f(eqx.combine(arrays, static), x)
+        if joined:
+            out, restore[0] = join(out)
         return _carry_arrays(carry, static), out
 
     arrays, outs = lax.scan(body, arrays, xs)
-    return eqx.combine(arrays, static), outs
+    return eqx.combine(arrays, static), restore[0](outs)
 
 
 def to_one_device(array: Tree) -> Tree:

@@ -25,6 +25,9 @@ Counts: TypeAlias = Count | Iterable[Count]
 
 Activation: TypeAlias = Callable[[Array], Array]
 
+ComputeDtype: TypeAlias = type | np.dtype | str | None
+"""`jnp.bfloat16` in any spelling, or `None` to compute in the weights' own dtype."""
+
 Number: TypeAlias = ArrayLike
 """A coefficient as given: a Python or NumPy number, or a JAX scalar that may be traced."""
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ..core._data import Transition, flatten_steps
+from ..core._kernels import unroll
 from ..core._types import Number, Obs, default_float
 
 
@@ -42,7 +43,7 @@ def lambda_returns(
         return now, now
 
     steps = rewards, values, terminated | truncated
-    return jax.lax.scan(backup, values[-1], steps, reverse=True)[1]
+    return jax.lax.scan(backup, values[-1], steps, reverse=True, unroll=unroll())[1]
 
 
 def batched_lambda_returns(

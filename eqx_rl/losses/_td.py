@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Integer, Real
 
+from ..core._kernels import argmax, total
 from ..core._types import Number, Scalar, default_float
 
 
@@ -16,13 +17,13 @@ def greedy(
         # The floor keeps a legal action of value -inf ahead of the illegal ones.
         floored = jnp.maximum(scores, jnp.finfo(jnp.float32).min)
         scores = jnp.where(legal, floored, -jnp.inf)
-    return jnp.argmax(scores).astype(jnp.int32)
+    return argmax(scores)
 
 
 def take_action(values: Real[Array, "actions ..."], action: Integer[Array, ""]) -> Array:
     """`values[action]` as a masked sum, whose gradient needs no scatter."""
     chosen = jax.lax.broadcasted_iota(action.dtype, values.shape, 0) == action
-    return jnp.where(chosen, values, 0).sum(0)
+    return total(jnp.where(chosen, values, 0))
 
 
 def double_q_value(

@@ -10,10 +10,11 @@ import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient, as_constant
+from ..core._kernels import argmax, log_softmax, total
 from ..core._random import fused
 from ..core._spaces import Space, mask_logits, num_actions, unmask
 from ..core._tracing import concrete_values
-from ..core._types import Activation, Counts, Key, Number, Obs, Scalar
+from ..core._types import Activation, ComputeDtype, Counts, Key, Number, Obs, Scalar
 from ._bounds import Bounds
 from ._mlp import MLP, with_small_output
 from ._network import AbstractNetwork, DefaultWidths
@@ -29,6 +30,7 @@ class CategoricalActor(AbstractNetwork):
         action_space: A `Discrete` space.
         encoder: As for `QNetwork`, and so are `body` and `hidden`.
         activation: Applied after each hidden layer.
+        compute_dtype: As for `QNetwork`.
         key: For the initial weights.
     """
 
@@ -41,24 +43,26 @@ class CategoricalActor(AbstractNetwork):
         body: BodyFunction | None = None,
         hidden: Counts = DefaultWidths((64, 64)),
         activation: Activation = jax.nn.relu,
+        compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         actions = num_actions(action_space, "CategoricalActor")
-        self._build(observation_space, actions, encoder, body, hidden, key, activation=activation)
+        layers = {"activation": activation, "compute_dtype": compute_dtype}
+        self._build(observation_space, actions, encoder, body, hidden, key, **layers)
         self.mlp = with_small_output(self.mlp)
 
     def log_probs(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " actions"]:
         """The log-probability of each action."""
-        return jax.nn.log_softmax(mask_logits(self._outputs(obs, key), unmask(obs)[1]))
+        return log_softmax(mask_logits(self._outputs(obs, key), unmask(obs)[1]))
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Integer[Array, ""]:
         """The likeliest action. It ignores `key`."""
-        return jnp.argmax(self.log_probs(obs)).astype(jnp.int32)
+        return argmax(self.log_probs(obs))
 
     def propose(self, obs: Obs, *, key: Key) -> tuple[Array, Integer[Array, ""], Scalar]:
         """A drawn action, the same again as the draw for `assess`, and its log-probability."""
         log_probs = self.log_probs(obs)
-        action = jr.categorical(fused(key), log_probs).astype(jnp.int32)
+        action = argmax(jr.gumbel(fused(key), log_probs.shape, log_probs.dtype) + log_probs)
         return action, action, _of_action(log_probs, action)
 
     def assess(
@@ -66,11 +70,11 @@ class CategoricalActor(AbstractNetwork):
     ) -> tuple[Scalar, Scalar]:
         """The log-probability of an earlier `draw`, and the entropy. A key turns dropout on."""
         log_probs = self.log_probs(obs, key=key)
-        return _of_action(log_probs, draw), -jnp.sum(jnp.exp(log_probs) * log_probs)
+        return _of_action(log_probs, draw), -total(jnp.exp(log_probs) * log_probs)
 
 
 def _of_action(log_probs: Array, action: Array) -> Scalar:
-    return jnp.where(jnp.arange(len(log_probs)) == action, log_probs, 0).sum()
+    return total(jnp.where(jnp.arange(len(log_probs)) == action, log_probs, 0))
 
 
 _MAX_LOG_STD = 2.0
@@ -89,6 +93,7 @@ class GaussianActor(AbstractNetwork):
             Otherwise its mean is that of a random network, and its deviation is near 1.
         min_std: The least deviation, the same for all members. Give PPO about 0.05: where the
             deviation nears 0, its ratios of densities explode and a good policy can be lost.
+        compute_dtype: As for `QNetwork`.
         key: For the initial weights.
     """
 
@@ -106,12 +111,14 @@ class GaussianActor(AbstractNetwork):
         activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 2e-9,
+        compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         self._bounds = Bounds(action_space, "GaussianActor")
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
         size = 2 * self._bounds.size
-        self._build(observation_space, size, encoder, body, hidden, key, activation=activation)
+        layers = {"activation": activation, "compute_dtype": compute_dtype}
+        self._build(observation_space, size, encoder, body, hidden, key, **layers)
         if std is not None:
             self.mlp = _starting_at(self.mlp, std, self.min_std)
 
@@ -176,10 +183,8 @@ def squash(
 
 
 def _tanh(draw: Array) -> tuple[Array, Scalar]:
-    import distrax  # It takes seconds to import.
-
-    unit, log_slopes = distrax.Tanh().forward_and_log_det(draw)
-    return jnp.asarray(unit), jnp.sum(log_slopes)
+    """`tanh(draw)`, and the sum of `log(1 - tanh(draw)**2)` in a form that cannot overflow."""
+    return jnp.tanh(draw), jnp.sum(2 * (math.log(2) - draw - jax.nn.softplus(-2 * draw)))
 
 
 def _log_density(noise: Array, std: Array) -> Scalar:
@@ -204,11 +209,13 @@ class DeterministicActor(AbstractNetwork):
         body: BodyFunction | None = None,
         hidden: Counts = DefaultWidths((256, 256)),
         activation: Activation = jax.nn.relu,
+        compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         self._bounds = Bounds(action_space, "DeterministicActor")
         size = self._bounds.size
-        self._build(observation_space, size, encoder, body, hidden, key, activation=activation)
+        layers = {"activation": activation, "compute_dtype": compute_dtype}
+        self._build(observation_space, size, encoder, body, hidden, key, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "..."]:
         """The action. A key turns on the dropout of an encoder or a body."""

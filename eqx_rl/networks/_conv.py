@@ -7,8 +7,11 @@ from typing import final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
+from ..core._backend import for_any_backend, on_cpu
+from ..core._precision import cast
 from ..core._random import split
 from ..core._spaces import Box
 from ..core._types import SINCE_VERSION_2, Key
@@ -60,11 +63,7 @@ def _likelier_layout(shape: tuple[int, ...]) -> str | None:
 
 @final
 class Conv(eqx.Module):
-    """An unpadded convolution over a channels-last image, as one product of patches and weights.
-
-    `lax.conv` mapped over a population is a grouped convolution, which is slow on a CPU. This form
-    maps to a batched matrix product.
-    """
+    """An unpadded convolution over a channels-last image. Its weights are those of one patch."""
 
     linear: Linear
     kernel: int = eqx.field(static=True)
@@ -75,6 +74,20 @@ class Conv(eqx.Module):
         self.kernel, self.stride = kernel, stride
 
     def __call__(self, image: Float[Array, "height width channels"]) -> Float[Array, "h w c"]:
+        weight = self.linear.weight.T if self.linear.narrows else self.linear.weight
+        weight = weight.reshape(self.kernel, self.kernel, image.shape[2], -1)
+        dtype, strides = jnp.result_type(image, weight), (self.stride, self.stride)
+        outputs = jax.lax.conv_general_dilated(
+            image[None].astype(dtype),
+            weight.astype(dtype),
+            strides,
+            "VALID",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        )
+        return outputs[0] + self.linear.bias[None, None]
+
+    def by_patches(self, image: Float[Array, "height width channels"]) -> Float[Array, "h w c"]:
+        """The same as one product of patches and weights, which takes several times the memory."""
         patches = image
         for axis in (1, 0):
             span = patches.shape[axis] - self.kernel + 1
@@ -95,8 +108,12 @@ class ConvEncoder(eqx.Module):
     size: int = eqx.field(static=True)
     channels_first: bool = eqx.field(static=True)  # Files of version 1 are checked against it.
     layout: str = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    compute_dtype: np.dtype | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
 
-    def __init__(self, shape: tuple[int, ...], layout: str, *, key: Key):
+    def __init__(
+        self, shape: tuple[int, ...], layout: str, compute_dtype: np.dtype | None, *, key: Key
+    ):
+        self.compute_dtype = compute_dtype
         self.layout, self.channels_first = layout, layout == "CHW"
         sides = [shape[layout.index(axis)] for axis in "HW"]
         channels = math.prod(shape) // math.prod(sides)
@@ -116,6 +133,13 @@ class ConvEncoder(eqx.Module):
     def __call__(self, image: Float[Array, "..."]) -> Float[Array, " size"]:
         image = image.transpose([self.layout.index(x) for x in "HWTC" if x in self.layout])
         image = image.reshape(*image.shape[:2], -1)
-        for layer in self.layers:
-            image = jax.nn.relu(layer(image))
-        return image.ravel()
+        layers = cast(self.layers, self.compute_dtype)
+        features = for_any_backend(_convolve, layers, cast(image, self.compute_dtype))
+        return features.astype(jnp.result_type(image, self.layers[0].linear.weight))
+
+
+def _convolve(layers: tuple[Conv, ...], image: Array) -> Array:
+    """A CPU multiplies patches faster than it convolves, and for a population twice as fast."""
+    for layer in layers:
+        image = jax.nn.relu(layer.by_patches(image) if on_cpu() else layer(image))
+    return image.ravel()

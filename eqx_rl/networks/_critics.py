@@ -13,11 +13,29 @@ from ..core._calls import call, extra_key
 from ..core._random import split
 from ..core._spaces import Space
 from ..core._tree import map_arrays
-from ..core._types import Action, Activation, Count, Counts, Key, Number, Obs, Scalar, Tree
+from ..core._types import (
+    Action,
+    Activation,
+    ComputeDtype,
+    Count,
+    Counts,
+    Key,
+    Number,
+    Obs,
+    Scalar,
+    Tree,
+)
 from ._bounds import Bounds
 from ._encoder import Encoder
 from ._mlp import MLP
-from ._network import DefaultWidths, after_body, body_size, encode, encoder_size
+from ._network import (
+    DefaultWidths,
+    after_body,
+    body_size,
+    check_compute_dtype,
+    encode,
+    encoder_size,
+)
 from ._roles import BodyFunction, EncoderFunction
 
 
@@ -55,6 +73,7 @@ class CriticEnsemble(eqx.Module):
         dropout: The rate of dropout in the hidden layers, which applies when a call has a key.
         layer_norm: Whether the hidden layers are normalised.
         activation: Applied after each hidden layer.
+        compute_dtype: As for `QNetwork`.
         key: For the initial weights.
     """
 
@@ -75,6 +94,7 @@ class CriticEnsemble(eqx.Module):
         dropout: Number = 0.0,
         layer_norm: bool = False,
         activation: Activation = jax.nn.relu,
+        compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         self._bounds = bounds = Bounds(action_space, "CriticEnsemble")
@@ -84,15 +104,19 @@ class CriticEnsemble(eqx.Module):
             "activation": activation,
             "dropout": dropout,
             "layer_norm": layer_norm,
+            "compute_dtype": compute_dtype,
         }
 
         def make(key: Key) -> _Critic:
             encoder_key, mlp_key = split(key)
-            own = Encoder(observation_space, key=encoder_key) if encoder is None else None
+            own = None
+            if encoder is None:
+                own = Encoder(observation_space, compute_dtype=compute_dtype, key=encoder_key)
             size = encoder_size(self.encoder, observation_space) if own is None else own.size
             size, takes_action = _head_inputs(body, size, bounds.size)
             widths = after_body(hidden, layers) if takes_action else hidden
             mlp = MLP(size, 1, hidden=widths, **layers, key=mlp_key)
+            check_compute_dtype(mlp, own)
             return _Critic(own, body, mlp, takes_action)
 
         self._critics = eqx.filter_vmap(make)(split(key, self.num_critics))

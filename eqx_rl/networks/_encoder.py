@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..core._precision import as_compute_dtype
 from ..core._random import split
 from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
 from ..core._structure import conform
 from ..core._tracing import is_traced
 from ..core._tree import TreeDef
-from ..core._types import Key, Obs, default_float
+from ..core._types import ComputeDtype, Key, Obs, default_float
 from ._conv import ConvEncoder, layout_of
 
 
@@ -26,11 +27,11 @@ class _LeafEncoder(eqx.Module):
     one_hot: bool = eqx.field(static=True)
     scale: float = eqx.field(static=True)
 
-    def __init__(self, space: Box | Discrete, *, key: Key):
+    def __init__(self, space: Box | Discrete, dtype: np.dtype | None, *, key: Key):
         self.shape = space.shape
         self.one_hot = isinstance(space, Discrete)
         layout = "flat" if isinstance(space, Discrete) else layout_of(space)
-        self.conv = None if layout == "flat" else ConvEncoder(space.shape, layout, key=key)
+        self.conv = None if layout == "flat" else ConvEncoder(space.shape, layout, dtype, key=key)
         if isinstance(space, Discrete):
             self.size, self.scale = space.n, 1.0
         else:
@@ -75,17 +76,18 @@ class Encoder(eqx.Module):
     | any other `Box` | flattened |
 
     uint8 values are first divided by their upper bound. Dicts are read in the order of their
-    sorted keys. The legal actions of a `Masked` observation are left out.
+    sorted keys. The legal actions of a `Masked` observation are left out. With
+    `compute_dtype=jnp.bfloat16`, the convolutions compute in that.
     """
 
     _parts: tuple[_LeafEncoder, ...]
     _structure: TreeDef = eqx.field(static=True)
 
-    def __init__(self, observation_space: Space, *, key: Key):
+    def __init__(self, observation_space: Space, *, compute_dtype: ComputeDtype = None, key: Key):
         spaces, structure = flatten_space(unmask(observation_space)[0])
         self._structure = TreeDef(structure)
-        keys = split(key, len(spaces))
-        self._parts = tuple(_LeafEncoder(space, key=k) for space, k in zip(spaces, keys))
+        keys, dtype = split(key, len(spaces)), as_compute_dtype(compute_dtype)
+        self._parts = tuple(_LeafEncoder(space, dtype, key=k) for space, k in zip(spaces, keys))
 
     @property
     def size(self) -> int:

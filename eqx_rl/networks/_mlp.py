@@ -10,8 +10,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from ..core._arguments import as_count, as_counts
+from ..core._precision import as_compute_dtype, cast
 from ..core._random import split
-from ..core._types import Activation, Count, Counts, Key, Number, default_float
+from ..core._types import (
+    SINCE_VERSION_2,
+    Activation,
+    ComputeDtype,
+    Count,
+    Counts,
+    Key,
+    Number,
+    default_float,
+)
 from ._layers import Dropout, Linear, NoisyLinear
 
 
@@ -28,6 +38,8 @@ class MLP(eqx.Module):
             The plain number 0 builds none, so such a network stacks only with its like.
         layer_norm: Whether each hidden layer is normalised, after dropout and before `activation`.
         noisy: Whether the weights have learned noise, which is drawn when a call is given a key.
+        compute_dtype: With `jnp.bfloat16`, the hidden layers compute in that. The weights, the
+            layer norms and the output layer stay in float32.
         key: For the initial weights.
 
     Example:
@@ -40,6 +52,7 @@ class MLP(eqx.Module):
     _dropout: Dropout | None
     _norms: tuple[eqx.nn.LayerNorm, ...] | None
     activation: Activation = eqx.field(static=True)
+    compute_dtype: np.dtype | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -51,6 +64,7 @@ class MLP(eqx.Module):
         dropout: Number = 0.0,
         layer_norm: bool = False,
         noisy: bool = False,
+        compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         ends = as_count(in_size, "in_size"), as_count(out_size, "out_size")
@@ -61,7 +75,7 @@ class MLP(eqx.Module):
         self.layers = tuple(layer(*shape, key=k) for shape, k in zip(shapes, keys))
         self._dropout = None if np.isscalar(dropout) and dropout == 0 else Dropout(dropout)
         self._norms = tuple(map(eqx.nn.LayerNorm, sizes[1:-1])) if layer_norm else None
-        self.activation = activation
+        self.activation, self.compute_dtype = activation, as_compute_dtype(compute_dtype)
 
     def __call__(
         self, x: Real[ArrayLike, " in_size"], *, key: Key | None = None
@@ -69,14 +83,15 @@ class MLP(eqx.Module):
         x = jnp.asarray(x, default_float())
         is_random = self._dropout is not None or isinstance(self.layers[0], NoisyLinear)
         keys = iter(() if key is None or not is_random else split(key, 2 * len(self.layers)))
-        for i, layer in enumerate(self.layers[:-1]):
-            x = layer(x, key=next(keys, None))
+        narrow, wide = self.compute_dtype, None if self.compute_dtype is None else x.dtype
+        for i, layer in enumerate(cast(self.layers[:-1], narrow)):
+            x = layer(cast(x, narrow), key=next(keys, None))
             if self._dropout is not None:
-                x = self._dropout(x, key=next(keys, None))
+                x = self._dropout(cast(x, wide), key=next(keys, None))
             if self._norms is not None:
-                x = self._norms[i](x)
+                x = self._norms[i](cast(x, wide))
             x = self.activation(x)
-        return self.layers[-1](x, key=next(keys, None))
+        return self.layers[-1](cast(x, wide), key=next(keys, None))
 
 
 def with_small_output(mlp: MLP) -> MLP:

@@ -1,5 +1,6 @@
 """The form that our networks share: an encoder, an optional body, and an MLP as the head."""
 
+import functools
 import weakref
 from typing import final
 
@@ -45,11 +46,13 @@ class AbstractNetwork(eqx.Module):
         **layers: Tree,
     ) -> None:
         encoder_key, mlp_key = split(key)
-        self.encoder = Encoder(space, key=encoder_key) if encoder is None else encoder
+        own = functools.partial(Encoder, space, compute_dtype=layers["compute_dtype"])
+        self.encoder = own(key=encoder_key) if encoder is None else encoder
         size = self.encoder.size if encoder is None else encoder_size(encoder, space)
         if body is not None:
             size, hidden = body_size(body, size), after_body(hidden, layers)
         self.body, self.mlp = body, MLP(size, out_size, hidden=hidden, **layers, key=mlp_key)
+        check_compute_dtype(self.mlp, self.encoder if encoder is None else None)
 
     def _outputs(self, obs: Obs, key: Key | None) -> Array:
         features = encode(self.encoder, obs, key)
@@ -80,6 +83,15 @@ def after_body(hidden: Counts, layers: dict[str, Tree]) -> Counts:
                 "the body, or pass `hidden=` for further layers after the body."
             )
     return ()
+
+
+def check_compute_dtype(mlp: MLP, own: Encoder | None) -> None:
+    convolves = own is not None and any(part.conv is not None for part in own._parts)
+    if mlp.compute_dtype is not None and len(mlp.layers) == 1 and not convolves:
+        raise ValueError(
+            "`compute_dtype` applies to the library's convolutions and hidden layers, and this "
+            "network has none. Cast inside your own `encoder` or `body`, or pass `hidden=`."
+        )
 
 
 def encoder_size(encoder: EncoderFunction, space: Space) -> int:

@@ -11,7 +11,7 @@ from ..core._arguments import as_count
 from ..core._calls import call
 from ..core._spaces import Space, num_actions
 from ..core._sums import Moments
-from ..core._types import Activation, Count, Counts, Key, Obs, Scalar, Tree
+from ..core._types import Activation, ComputeDtype, Count, Counts, Key, Obs, Scalar, Tree
 from ._network import AbstractNetwork, DefaultWidths
 from ._roles import BodyFunction, EncoderFunction
 
@@ -33,6 +33,8 @@ class QNetwork(AbstractNetwork):
         num_atoms: If given, each action has this many outputs, which `CategoricalDQN` reads as
             logits and `QuantileDQN` as quantiles.
         activation: Applied after each hidden layer.
+        compute_dtype: With `jnp.bfloat16`, the convolutions and hidden layers compute in that.
+            Weights, gradients and outputs stay in float32, and your own parts are not cast.
         key: For the initial weights.
 
     Example:
@@ -59,13 +61,19 @@ class QNetwork(AbstractNetwork):
         layer_norm: bool = False,
         num_atoms: Count | None = None,
         activation: Activation = jax.nn.relu,
+        compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         actions = num_actions(action_space, "A Q-network (for DQN and its relatives)")
         self.dueling = dueling
         self.num_atoms = None if num_atoms is None else as_count(num_atoms, "num_atoms")
         size = (actions + dueling) * (self.num_atoms or 1)
-        layers = {"activation": activation, "noisy": noisy, "layer_norm": layer_norm}
+        layers = {
+            "activation": activation,
+            "noisy": noisy,
+            "layer_norm": layer_norm,
+            "compute_dtype": compute_dtype,
+        }
         self._build(observation_space, size, encoder, body, hidden, key, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "actions ..."]:
@@ -87,6 +95,7 @@ class ValueNetwork(AbstractNetwork):
         encoder: As for `QNetwork`, and so are `body` and `hidden`.
         layer_norm: Whether the hidden layers are normalised.
         activation: Applied after each hidden layer.
+        compute_dtype: As for `QNetwork`.
         key: For the initial weights.
     """
 
@@ -99,9 +108,14 @@ class ValueNetwork(AbstractNetwork):
         hidden: Counts = DefaultWidths((64, 64)),
         layer_norm: bool = False,
         activation: Activation = jax.nn.relu,
+        compute_dtype: ComputeDtype = None,
         key: Key,
     ):
-        layers = {"layer_norm": layer_norm, "activation": activation}
+        layers = {
+            "layer_norm": layer_norm,
+            "activation": activation,
+            "compute_dtype": compute_dtype,
+        }
         self._build(observation_space, 1, encoder, body, hidden, key, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Scalar:

@@ -7,7 +7,7 @@ from ..agents._td3 import TD3
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Count, Counts, Key, Number, Tree
+from ..core._types import ComputeDtype, Count, Counts, Key, Number, Tree
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..runs._sources import Env
@@ -18,6 +18,7 @@ def sac(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 2e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
@@ -77,6 +78,7 @@ def td3(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 2e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,

@@ -11,7 +11,7 @@ from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete
-from ..core._types import Activation, Count, Counts, Key, Number
+from ..core._types import Activation, ComputeDtype, Count, Counts, Key, Number
 from ..networks._actors import CategoricalActor, GaussianActor
 from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
@@ -23,6 +23,7 @@ def ppo(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     activation: Activation = jax.nn.relu,
     std: Number | None = None,
     min_std: Number = 0.05,
@@ -52,6 +53,7 @@ def pqn(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = 10.0,
@@ -75,6 +77,7 @@ def apg(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     std: Number = 0.1,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
@@ -95,6 +98,7 @@ def shac(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     std: Number = 1.0,
     learning_rate: Schedule = 3e-3,
     optimizer: Optimizer = optax.adam,

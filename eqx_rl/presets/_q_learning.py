@@ -11,7 +11,7 @@ from ..core._arguments import as_count
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Count, Counts, Key, Number
+from ..core._types import ComputeDtype, Count, Counts, Key, Number
 from ..networks._values import QNetwork
 from ..runs._sources import Env
 from ._assemble import Default, Preset, Run
@@ -21,6 +21,7 @@ def dqn(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
@@ -49,6 +50,7 @@ def rainbow(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 5e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
@@ -82,6 +84,7 @@ def quantile_dqn(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 6e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
@@ -110,6 +113,7 @@ def bootstrapped_dqn(
     env: Env,
     *,
     hidden: Counts = (50, 50),
+    compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import equinox as eqx
 import jax
 
+from ..core._backend import on_cpu, tracing_for
 from ..core._types import Tree
 
 Options: TypeAlias = dict[str, int | str | bool]
@@ -33,7 +34,18 @@ def tuned_jit(
     f: Callable[..., Tree], donate: Literal["none", "all"] = "none"
 ) -> Callable[..., Tree]:
     """`eqx.filter_jit` for an outermost call. It starts JAX's backend, so it is no decorator."""
-    return eqx.filter_jit(f, donate=donate, compiler_options=compiler_options())  # pyright: ignore
+    return eqx.filter_jit(for_our_devices(f), donate=donate, compiler_options=compiler_options())  # pyright: ignore
+
+
+def for_our_devices(f: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`f`, traced only in the forms that suit the default back end, where `Layout` puts arrays."""
+
+    @functools.wraps(f)
+    def traced(*args: Tree) -> Tree:
+        with tracing_for("cpu" if on_cpu() else "gpu"):
+            return f(*args)
+
+    return traced
 
 
 def compiler_options() -> Options | None:

@@ -21,7 +21,7 @@ from ..core._structure import conform
 from ..core._tree import as_arrays, select
 from ..core._types import Action, Key, Leaf, Obs, Tree
 from ..envs._gymnasium import GymnasiumEnv
-from ._compile import compiler_options
+from ._compile import compiler_options, for_our_devices
 from ._packing import Packing
 
 
@@ -72,6 +72,7 @@ class Acting:
     def compile(self, f: Callable[..., Tree], donate: bool = False) -> Callable[..., Tree]:
         """`f(*args)` for each member. With `donate`, it updates its first argument in place."""
 
+        @for_our_devices
         @functools.wraps(f)
         def for_members(*args: Tree) -> Tree:
             return self._layout.map(lambda args: f(*args), args)

@@ -21,6 +21,7 @@ from ..core._random import split
 from ..core._rollout import example_transition
 from ..core._tree import any_member, loop, replace
 from ..core._types import Tree, default_float
+from ._compile import for_our_devices
 from ._engine import AbstractEngine
 from ._host_acting import Acting, Signature
 from ._host_episodes import Episodes, Row, seed_of
@@ -66,7 +67,8 @@ class _Programs:
         self.signature, self._spaces, self._lockstep = signature, spaces, lockstep
         self.acting = acting = Acting(signature, run.agent, explore=True)
         collected = eqx.filter_eval_shape(_example, spaces, acting.outputs.shapes, run._horizon)
-        self.metrics = eqx.filter_eval_shape(_step, run, spaces, collected, lockstep)[1].metrics
+        step = for_our_devices(_step)
+        self.metrics = eqx.filter_eval_shape(step, run, spaces, collected, lockstep)[1].metrics
         self._state = Packing.of((run, Totals.zeros((), self.metrics).array))
         self.message = Packing.of((collected, np.zeros((), bool), acting.inputs.shapes))
         self.act = acting.compile(self._act)

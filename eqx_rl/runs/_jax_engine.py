@@ -16,7 +16,7 @@ from ..core._memory import tree_bytes
 from ..core._processes import tree_to_host
 from ..core._tree import loop, map_arrays
 from ..core._types import Tree
-from ._compile import tuned_jit
+from ._compile import for_our_devices, tuned_jit
 from ._engine import CHUNK_SECONDS, AbstractEngine
 from ._run import AbstractRun
 from ._totals import Report, add_report
@@ -81,7 +81,9 @@ class JaxEngine(AbstractEngine):
             return jax.ShapeDtypeStruct(layout.padded_shape + x.shape[len(layout.shape) :], x.dtype)
 
         shapes = map_arrays(placed, run)
-        return eqx.filter_eval_shape(_report, shapes, layout, self._lockstep).metrics
+        return eqx.filter_eval_shape(
+            for_our_devices(_report), shapes, layout, self._lockstep
+        ).metrics
 
     def advance(self, iterations: int) -> None:
         count, layout = np.asarray(iterations, np.int32), self._layout

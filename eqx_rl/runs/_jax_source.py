@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 
 from ..core._data import Transition
 from ..core._env import AbstractEnv, agent_axes
+from ..core._kernels import materialize
 from ..core._policy import AbstractPolicy
 from ..core._random import split
-from ..core._rollout import Carry, begin, rollout, track_returns
+from ..core._rollout import Carry, begin, collect_steps, track_returns
 from ..core._tree import replace
 from ..core._types import SINCE_VERSION_2, Key, default_float
 from ._jax_engine import JaxEngine
@@ -35,11 +36,11 @@ class JaxSource(AbstractSource):
         self, policy: AbstractPolicy, env: AbstractEnv, steps: int, key: Key
     ) -> tuple[Transition, "JaxSource"]:
         def one(carry: Carry, key: Key) -> tuple[Transition, Carry]:
-            return rollout(policy, env, carry, steps=steps, key=key)
+            return collect_steps(policy, env, carry, steps, key, joined=steps > 1)
 
         keys = split(key, len(self._returns))
         transitions, carry = jax.vmap(one, out_axes=(1, 0))(self._carry, keys)
-        return transitions, replace(self, _carry=carry)
+        return materialize((transitions, replace(self, _carry=carry)))
 
     def count_episodes(self, transitions: Transition) -> tuple["JaxSource", Array, Array]:
         track = jax.vmap(track_returns, (0, 0, 1))

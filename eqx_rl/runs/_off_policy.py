@@ -12,6 +12,7 @@ from ..agents._base import AbstractAgent, AbstractReplayAgent, Collect
 from ..agents._team import by_agent
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_count, as_int32_leaf
+from ..core._backend import on_cpu
 from ..core._data import Batch, flatten_steps
 from ..core._env import AbstractEnv, HasSpaces
 from ..core._memory import check_fits, tree_bytes
@@ -24,7 +25,7 @@ from ..core._spaces import Discrete, Space
 from ..core._structure import conform, describe
 from ..core._sums import Counter
 from ..core._tracing import concrete_values, is_traced
-from ..core._tree import any_member, as_arrays, copy, loop, replace, select
+from ..core._tree import any_member, as_arrays, branchless, copy, repeat_if, replace, select
 from ..core._types import Count, Flag, Key, Number, Obs, Self, Tree, default_float
 from ..envs._gymnasium import GymnasiumEnv
 from ._run import AbstractRun, Metrics, scalar_fields
@@ -126,9 +127,8 @@ class AbstractReplayRun(AbstractRun):
         buffer = extend(self.buffer, by_agent(new) if self.agent._team_shape else new)
         agent = self.agent.observe(flat)
         due = self._steps_done.add(self.steps_per_iteration).reached(self.warmup_steps)
-        # The count is the same for all members, so the loop really is skipped during warm-up.
-        count = jnp.where(any_member(due), self.updates_per_step, 0)
-        gate = True if lockstep else due
+        is_lone = self.updates_per_step == 1 and agent._innermost._is_branchless and not on_cpu()
+        gate = True if lockstep and not is_lone else due
 
         def once(carry: Tree) -> Tree:
             agent, buffer, sums, key = carry
@@ -136,9 +136,10 @@ class AbstractReplayRun(AbstractRun):
             agent, buffer, metrics = _update(agent, buffer, self.batch_size, gate, update_key)
             return agent, buffer, select(gate, jax.tree.map(jnp.add, sums, metrics), sums), key
 
-        *_, names = eqx.filter_eval_shape(_update, agent, buffer, self.batch_size, gate, key)
-        sums = {name: jnp.zeros((), default_float()) for name in names}
-        agent, buffer, sums, _ = loop(count, once, (agent, buffer, sums, key))
+        with branchless(is_lone):
+            *_, names = eqx.filter_eval_shape(_update, agent, buffer, self.batch_size, gate, key)
+            carry = agent, buffer, {name: jnp.zeros((), default_float()) for name in names}, key
+            agent, buffer, sums, _ = repeat_if(due, self.updates_per_step, once, carry)
         updates = jnp.where(due, jnp.int32(self.updates_per_step), 0)
         return replace(self, agent=agent, buffer=buffer), rest, updates, sums
 

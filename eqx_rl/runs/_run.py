@@ -10,7 +10,9 @@ import numpy as np
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, Collect
+from ..core._backend import for_any_backend
 from ..core._data import Transition
+from ..core._kernels import materialize
 from ..core._policy import AbstractPolicy, check_single
 from ..core._random import split
 from ..core._sums import Counter
@@ -86,11 +88,11 @@ class AbstractRun(eqx.Module):
             `updates` made, and the sums of their `metrics`.
         """
         check_single(self.agent, "step")
-        return self._step(lockstep=False)
+        return for_any_backend(lambda run: run._step(lockstep=False), self)
 
     def _step(self, *, lockstep: bool) -> tuple[Self, Report]:
         """With `lockstep`, no member needs its updates held back while the others learn."""
-        key, collect_key, learn_key = split(self._key, 3)
+        key, collect_key, learn_key = materialize(split(self._key, 3))
 
         def collect(policy: AbstractPolicy) -> tuple[Transition, Tree]:
             collected = self._source.collect(policy, self.env, self._horizon, collect_key)

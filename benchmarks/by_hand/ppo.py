@@ -1,0 +1,50 @@
+"""PPO for discrete actions."""
+
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+from sizes import PPO
+
+from .parts import Envs, epochs, lambda_returns, layers, mlp
+
+envs = Envs(PPO.env, PPO.envs)
+adam = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(3e-4))
+
+
+def of_action(log_probs, action):
+    return jnp.take_along_axis(log_probs, action[:, None], 1)[:, 0]
+
+
+def loss(params, obs, action, old_log_prob, advantage, target):
+    log_probs = jax.nn.log_softmax(mlp(params[0], obs))
+    ratio = jnp.exp(of_action(log_probs, action) - old_log_prob)
+    gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage)
+    entropy = -(jnp.exp(log_probs) * log_probs).sum(1)
+    return (0.5 * optax.l2_loss(mlp(params[1], obs)[:, 0], target) - gain - 0.01 * entropy).mean()
+
+
+def begin(key):
+    key, env_key, actor_key, critic_key = jr.split(key, 4)
+    params = layers(actor_key, 4, *PPO.hidden, 2), layers(critic_key, 4, *PPO.hidden, 1)
+    return key, (params, adam.init(params)), envs.reset(env_key)
+
+
+def step(carry):
+    key, learner, world = carry
+    (key, collect_key, shuffle_key), (actor, critic) = jr.split(key, 3), learner[0]
+
+    def collect(world, key):
+        (obs, state), (action_key, env_key) = world, jr.split(key)
+        log_probs = jax.nn.log_softmax(mlp(actor, obs))
+        action = jr.categorical(action_key, log_probs)
+        new_obs, state, *outcome = envs.step(env_key, state, action)
+        return (new_obs, state), (obs, action, of_action(log_probs, action), *outcome)
+
+    world, steps = jax.lax.scan(collect, world, jr.split(collect_key, PPO.horizon))
+    obs, action, log_prob, *outcome, next_obs = steps
+    returns = lambda_returns(*outcome, mlp(critic, next_obs)[..., 0], 0.95)
+    advantages = returns - mlp(critic, obs)[..., 0]
+    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    samples = obs, action, log_prob, advantages, returns
+    return key, epochs(shuffle_key, loss, adam, learner, samples, PPO), world

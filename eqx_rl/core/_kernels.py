@@ -1,0 +1,127 @@
+"""Forms that launch fewer kernels on an accelerator. On a CPU each is the plain operation.
+
+`benchmarks/kernels.py` shows what a change here does to the counts.
+"""
+
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int32, Real
+
+from ._backend import on_cpu
+from ._types import Scalar, T, Tree
+
+# Each reduction is a kernel, but a few terms that are written out fuse with what surrounds them.
+_FEW = 8
+_MOST_JOINED_ITEMS = 256
+_MOST_UNPINNED = 2**12
+_MOST_JOINED_WEIGHTS = 2**16
+
+
+def _is_few(values: Array) -> bool:
+    return values.ndim > 0 and 0 < len(values) <= _FEW and not on_cpu()
+
+
+def total(values: Real[Array, "terms ..."]) -> Array:
+    return _written_sum(values) if _is_few(values) else values.sum(0)
+
+
+@jax.custom_jvp
+def _written_sum(values: Array) -> Array:
+    return functools.reduce(jnp.add, jnp.unstack(values))
+
+
+# The gradient of the written form would be a concatenation, which is a kernel again.
+_written_sum.defjvps(lambda change, _, values: change.sum(0))
+
+
+def argmax(values: Real[Array, "..."]) -> Int32[Array, ""]:
+    """As in NumPy, the first of equals wins, and NaN beats any number."""
+    if values.ndim > 1 or not _is_few(values):
+        return jnp.argmax(values).astype(jnp.int32)
+    (best, *rest), index = jnp.unstack(values), jnp.int32(0)
+    for i, value in enumerate(rest, 1):
+        stays = (value <= best) | jnp.isnan(best)
+        best, index = jnp.where(stays, best, value), jnp.where(stays, index, i)
+    return index
+
+
+def log_softmax(logits: Float[Array, " actions"]) -> Float[Array, " actions"]:
+    if not _is_few(logits):
+        return jax.nn.log_softmax(logits)
+    shifted = logits - functools.reduce(jnp.maximum, jnp.unstack(jax.lax.stop_gradient(logits)))
+    return shifted - jnp.log(total(jnp.exp(shifted)))
+
+
+def unroll() -> int:
+    """For a scan of a few operations, whose every turn would launch a kernel just to count."""
+    return 1 if on_cpu() else 16
+
+
+def materialize(tree: T) -> T:
+    """Has `tree` computed once, before any of its readers.
+
+    Otherwise XLA repeats the computation inside each reader, and copies its inputs to keep them.
+    """
+    if on_cpu():
+        return tree
+    arrays, static = eqx.partition(tree, eqx.is_array)
+    return eqx.combine(jax.lax.optimization_barrier(arrays), static)
+
+
+def row_major(grads: T) -> T:
+    """Keeps XLA from transposing weights and moments to the layout of their gradient's product."""
+    if on_cpu():
+        return grads
+    return jax.tree.map(
+        lambda x: (
+            materialize(x.ravel()).reshape(x.shape) if x.ndim > 1 and x.size > _MOST_UNPINNED else x
+        ),
+        grads,
+    )
+
+
+def global_norm(grads: Tree) -> Scalar:
+    """The small arrays are joined, so that they take one reduction and not one each."""
+    small, large = eqx.partition(grads, lambda x: x.size <= _MOST_JOINED_WEIGHTS)
+    if on_cpu() or not (small := jax.tree.leaves(small)):
+        return optax.tree.norm(grads)
+    with jax.numpy_dtype_promotion("standard"):
+        return optax.tree.norm((materialize(jnp.concatenate([x.ravel() for x in small])), large))
+
+
+def join(tree: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
+    """Joins small arrays into a vector of floats and one of integers, for a scan to write.
+
+    Also returns the inverse, which takes these with leading axes. Gradients pass through.
+    """
+    if on_cpu():
+        return tree, lambda stacked: stacked
+    leaves, structure = jax.tree.flatten(tree)
+    kinds = {np.dtype(np.float32): 0, np.dtype(np.int32): 1, np.dtype(bool): 1}
+    rows = [kinds.get(x.dtype) if x.size <= _MOST_JOINED_ITEMS else None for x in leaves]
+    parts, places, likes = [[jnp.zeros(0, jnp.float32)], [jnp.zeros(0, jnp.int32)]], [], []
+    for x, row in zip(leaves, rows):
+        likes.append(jax.typeof(x))
+        start = 0 if row is None else sum(map(len, parts[row]))
+        places.append(slice(start, start + x.size))
+        if row is not None:
+            parts[row].append(x.ravel().astype(parts[row][0].dtype))
+
+    def split(stacked: Tree) -> Tree:
+        vectors, rest = stacked[0], iter(stacked[1])
+        leading = vectors[0].shape[:-1]
+        return structure.unflatten(
+            next(rest)
+            if row is None
+            else vectors[row][..., place].reshape(leading + x.shape).astype(x.dtype)
+            for x, row, place in zip(likes, rows, places)
+        )
+
+    rest = [x for x, row in zip(leaves, rows) if row is None]
+    return ([jnp.concatenate(row) for row in parts], rest), split
