@@ -34,10 +34,10 @@ def address(run):
 @pytest.fixture
 def copies(monkeypatch):
     """Gains an entry whenever the buffer moves between two chunks, or is gathered on the host."""
-    found, advance, to_host, last = [], _jax_engine.JaxEngine.advance, _layout.to_host, {}
+    found, advance, to_host, last = [], _jax_engine.JaxEngine.advance_through, _layout.to_host, {}
 
-    def watched_advance(self, iterations):
-        advance(self, iterations)
+    def watched_advance(self, counts):
+        yield from advance(self, counts)
         if last.setdefault(self, address(self._run)) != address(self._run):
             found.append("moved")
         last[self] = address(self._run)
@@ -46,7 +46,7 @@ def copies(monkeypatch):
         found.extend(["gathered"] * (array.size >= CAPACITY))
         return to_host(array)
 
-    monkeypatch.setattr(_jax_engine.JaxEngine, "advance", watched_advance)
+    monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", watched_advance)
     monkeypatch.setattr(_layout, "to_host", watched_to_host)
     return found
 

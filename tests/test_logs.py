@@ -227,17 +227,18 @@ def test_a_log_without_a_ledger_goes_on_only_from_its_very_steps(runs, tmp_path)
 
 
 def test_records_that_wait_to_be_written_outlive_the_run(runs, tmp_path, monkeypatch):
-    path, advance, seen = tmp_path / "log.csv", _jax_engine.JaxEngine.advance, []
+    path, advance, seen = tmp_path / "log.csv", _jax_engine.JaxEngine.advance_through, []
 
-    def failing_advance(engine, iterations):
+    def failing_advance(engine, counts):
         if engine.iterations == 3:
             seen.extend(logged(path))
             engine.whole = False
             raise RuntimeError("on the device")
-        advance(engine, iterations)
+        return advance(engine, counts)
 
     monkeypatch.setattr(_callbacks, "_LOGGING_SECONDS", 1e9)
-    monkeypatch.setattr(_jax_engine.JaxEngine, "advance", failing_advance)
+    monkeypatch.setattr(_jax_engine.JaxEngine, "most_records", 1)
+    monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", failing_advance)
     with pytest.raises(RuntimeError, match="on the device"):
         train(runs, 40, records=10, callbacks=[rl.CSVLogger(path)])
     assert seen == [[4]] * 2 and logged(path) == [[4, 8, 12]] * 2

@@ -66,6 +66,9 @@ def test_two_processes_do_what_one_does(tmp_path):
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 1 + 4 * 3
     assert first["swept"] == [[0.125, 0.125], [0.25, 0.25], [0.5, 0.5]]
 
+    for devices, run in two_processes.large_agents().items():
+        assert_close(rl.load(tmp_path / f"on {devices}.safetensors", run), train(run, 48)[0])
+
     # Their checkpoints, from four devices, go on here.
     checkpoints, options = rl.Checkpoints(tmp_path / "checkpoints"), two_processes.options()
     resumed, longer = train(two_processes.population(), 140, checkpoints=checkpoints, **options)

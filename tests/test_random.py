@@ -76,3 +76,23 @@ def test_items_share_a_minibatch_by_chance_alone():
     together = (minibatch[:, :, None] == minibatch[:, None, :]).mean(0)
     np.testing.assert_allclose(together[np.triu_indices(96, 1)], 23 / 95, atol=0.03)
     np.testing.assert_allclose((minibatch == 0).mean(0), 1 / 4, atol=0.03)
+
+
+def test_keys_keep_their_sharding_under_jaxs_own_checks():
+    def draw(key):
+        return jr.uniform(fused(split(key)[1]), (3,))
+
+    def on_devices(key):
+        return jr.uniform(jr.fold_in(fused(key), jax.lax.axis_index("x")), (1,))
+
+    devices, spec = jax.device_count(), jax.P("x")
+    expected = jax.vmap(draw)(keys(2 * devices))
+    own = jnp.stack([jr.uniform(jr.fold_in(jr.key(0), i)) for i in range(devices)])
+    with jax.set_mesh(jax.make_mesh((devices,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        sharded = jax.device_put(keys(2 * devices), spec)
+        for transform in (jax.jit, lambda f: f):
+            drawn = transform(jax.vmap(draw))(sharded)
+            assert drawn.sharding.spec[0] == "x"
+            assert_same(drawn, expected)
+        assert_same(jax.jit(jax.shard_map(jax.vmap(draw), out_specs=spec))(sharded), expected)
+        assert_same(jax.jit(jax.shard_map(on_devices, out_specs=spec))(jr.key(0)), own)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
+from eqx_rl.core._backend import tracing_for
 from eqx_rl.core._layout import Layout
 from eqx_rl.runs._jax_engine import advance
 from eqx_rl.runs._totals import Totals
@@ -101,16 +102,16 @@ def test_both_kinds_of_key_give_the_same_run():
 def test_a_training_chunk_lowers_for_accelerators_without_a_callback(platform):
     runs, layout = eqx.filter_vmap(dqn_run)(keys(2)), Layout((2,), tuple(jax.devices()[:1]))
     report = jax.vmap(lambda run: run.step()[1])
-    totals = Totals.zeros((2,), jax.eval_shape(report, runs).metrics).array
+    totals = Totals.zeros((2, 1), jax.eval_shape(report, runs).metrics).array
     leaves, structure = jax.tree.flatten((runs, totals))
 
-    def chunk(leaves, count):
-        return jax.tree.leaves(
-            advance(*structure.unflatten(leaves), count, layout, layout.share, True)
-        )
+    def chunk(leaves, counts):
+        with tracing_for(platform):
+            results = advance(*structure.unflatten(leaves), counts, layout, layout.share, True)
+        return jax.tree.leaves(results)
 
     text = jax.export.export(jax.jit(chunk), platforms=[platform])(
-        leaves, jnp.int32(1)
+        leaves, jnp.ones(1, jnp.int32)
     ).mlir_module()
     assert "stablehlo.while" in text and "dot_general" in text
     assert not any(

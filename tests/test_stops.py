@@ -29,19 +29,19 @@ def runs():
 @pytest.fixture
 def signal_at(monkeypatch):
     """Sends signals during the chunk that passes some number of iterations."""
-    advance, before = _jax_engine.JaxEngine.advance, signal.getsignal(signal.SIGINT)
+    advance, before = _jax_engine.JaxEngine.advance_through, signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def arm(iterations, *numbers):
-        def signalled(self, count):
-            advance(self, count)
+        def signalled(self, counts):
+            yield from advance(self, counts)
             if self.iterations >= iterations:
-                monkeypatch.setattr(_jax_engine.JaxEngine, "advance", advance)
+                monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", advance)
                 for number in numbers:
                     assert signal.getsignal(number) is not signal.SIG_DFL, "It would be killed."
                     signal.raise_signal(number)
 
-        monkeypatch.setattr(_jax_engine.JaxEngine, "advance", signalled)
+        monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", signalled)
 
     yield arm
     signal.signal(signal.SIGINT, before)
@@ -97,9 +97,11 @@ def test_a_signal_that_lands_in_a_finaliser_is_not_lost(runs):
 
 
 def test_a_chunk_that_was_sized_in_warm_up_does_not_run_on_into_learning(runs, monkeypatch):
-    advance, counts = _jax_engine.JaxEngine.advance, []
+    advance, counts = _jax_engine.JaxEngine.advance_through, []
     monkeypatch.setattr(
-        _jax_engine.JaxEngine, "advance", lambda self, n: counts.append(n) or advance(self, n)
+        _jax_engine.JaxEngine,
+        "advance_through",
+        lambda self, n: counts.extend(n) or advance(self, n),
     )
     late = eqx.tree_at(lambda run: run.warmup_steps, runs, np.full(2, 400, np.int32))
     train(late, 800, records=1)

@@ -11,6 +11,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.core._sums import Counter
 from eqx_rl.runs import _jax_engine
+from eqx_rl.training._history import columns_of
 
 from .helpers import KEY, Count, assert_same, dqn_run, keys, train
 
@@ -111,6 +112,18 @@ def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal,
     assert history.interrupted and 0 < made == history.steps[0, -1] < 1e3
     assert_same(train(stopped, 8)[0], train(runs, made + 8)[0])
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_records_made_inside_a_chunk_are_those_made_between_chunks(runs, monkeypatch):
+    advance, most = _jax_engine.JaxEngine.advance_through, []
+    watched = lambda self, counts: most.append(len(counts)) or advance(self, counts)  # noqa: E731
+    monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", watched)
+    monkeypatch.setattr(_jax_engine.JaxEngine, "chunk_seconds", 1e6)
+    together, history = train(runs, 1_000, records=70)
+    assert max(most) == 32
+    apart, expected = train(runs, 1_000, records=70, callbacks=lambda *_: None)
+    assert_same(together, apart)
+    np.testing.assert_equal(columns_of(history), columns_of(expected))
 
 
 def test_a_failing_callback_loses_nothing(runs):

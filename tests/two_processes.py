@@ -26,6 +26,13 @@ def population():
     return _population(keys(4), jnp.array([1e-3, 2e-3, 3e-3, 4e-3]))
 
 
+def large_agents():
+    """By the devices for each member: one agent over both processes, and one in each."""
+    env, sizes = rl.GymnaxEnv("CartPole-v1"), {"num_envs": 4, "horizon": 4, "num_minibatches": 2}
+    make = lambda key: rl.presets.ppo(env, hidden=(8,), **sizes, key=key)  # noqa: E731
+    return {4: eqx.filter_jit(make)(KEY), 2: eqx.filter_jit(eqx.filter_vmap(make))(keys(2))}
+
+
 def score(runs, key=KEY):
     return rl.evaluate(runs.agent, runs.env, episodes=8, key=key, env_per_member=True)
 
@@ -80,6 +87,13 @@ def main(folder):
     interrupted, _ = train(population(), 1000, records=50, callbacks=press)
     settings = {"learning_rate": [0.125, 0.25, 0.5]}
     agents, _ = rl.sweep(make, settings, 8, seeds=2, key=KEY, block_size=4, progress=False)
+    for devices, run in large_agents().items():
+        sharing = {"checkpoints": rl.Checkpoints(folder / f"on {devices}"), "data_devices": devices}
+        train(run, 16, **sharing)
+        run, _ = train(run, 48, **sharing)
+        assert len(run.agent.gamma.sharding.device_set) == 4
+        assert rl.evaluate(run.agent, rl.GymnaxEnv("CartPole-v1"), episodes=1, key=KEY).min() > 5
+        rl.save(folder / f"on {devices}.safetensors", run)
     seen = {
         "members": [shard.index[0].start for shard in runs.agent.gamma.addressable_shards],
         "errors": errors,

@@ -2,7 +2,7 @@
 
 import itertools
 
-from sizes import DQN, PPO, SAC
+from sizes import DQN, PPO, PQN, SAC
 
 
 def forward(widths):
@@ -32,3 +32,9 @@ def sac():
 def ppo():
     networks = (4, *PPO.hidden, 2), (4, *PPO.hidden, 1)
     return PPO.envs * PPO.horizon * sum(forward(n) + PPO.epochs * learn(n) for n in networks)
+
+
+def pqn():
+    convolution, dense = 8 * 8 * forward((3 * 3 * 4, 16)), (8 * 8 * 16, *PQN.hidden, 3)
+    epoch = 2 * convolution + 3 * forward(dense)
+    return PQN.envs * PQN.horizon * (convolution + forward(dense) + PQN.epochs * epoch)

@@ -9,10 +9,10 @@ from sizes import SOLVE
 
 from . import flops
 
-FLOPS = {"dqn": flops.dqn(), "sac": flops.sac(), "ppo": flops.ppo()}
-UNITS = {"dqn": "µs", "sac": "ms", "ppo": "ms"}
-MEMBERS = {"dqn": 16, "sac": 8, "ppo": 16}
-MORE_MEMBERS_ON_GPU = {"dqn": (1, 256, 4_096), "sac": (64, 256), "ppo": (256, 1_024)}
+FLOPS = {"dqn": flops.dqn(), "sac": flops.sac(), "ppo": flops.ppo(), "pqn": flops.pqn()}
+UNITS = {"dqn": "µs", "sac": "ms", "ppo": "ms", "pqn": "ms"}
+MEMBERS = {"dqn": 16, "sac": 8, "ppo": 16, "pqn": 2}
+MORE_MEMBERS_ON_GPU = {"dqn": (1, 256, 4_096), "sac": (64, 256), "ppo": (256, 1_024), "pqn": (16,)}
 
 
 @dataclasses.dataclass
@@ -50,16 +50,15 @@ def matmul(algorithm):
 
 
 def population(algorithm, members):
-    size = {"members": members}
-    work = size | {"algorithm": algorithm}
-    contenders = {
-        "ours": [Contender("eqx_rl", "ours.py", work)],
-        "peer": both_ways("rejax", "peers_rejax.py", work, REJAX),
-    }
-    if algorithm == "dqn":
-        contenders["reference"] = [Contender("hand-written JAX", "dqn_by_hand.py", size)]
-        if members == MEMBERS["dqn"]:
-            contenders["peer"] += both_ways("jaxnasium", "peers_jaxnasium.py", size, JAXNASIUM)
+    work = {"algorithm": algorithm, "members": members}
+    by_hand = [Contender("hand-written JAX", "plain_jax.py", work)]
+    contenders = {"ours": [Contender("eqx_rl", "ours.py", work)], "peer": by_hand}
+    if algorithm != "pqn":  # rejax's PQN has no convolution.
+        contenders["peer"] = both_ways("rejax", "peers_rejax.py", work, REJAX)
+        contenders["reference"] = by_hand
+    if algorithm == "dqn" and members == MEMBERS["dqn"]:
+        size = {"members": members}
+        contenders["peer"] += both_ways("jaxnasium", "peers_jaxnasium.py", size, JAXNASIUM)
     contenders["limit"] = [matmul(algorithm)]
     title = f"{algorithm.upper()}, {members:,} member{'s' * (members > 1)}"
     return Workload(title, UNITS[algorithm], "member-update", contenders, FLOPS[algorithm])

@@ -1,1 +1,1 @@
-"""The workloads as loops in plain JAX. Each has `begin(key) -> state` and `step(state) -> state`."""
+"""The workloads as loops in plain JAX. Each has `begin(key)` and `step(state)`."""

@@ -1,5 +1,9 @@
-"""The CEM workload: a plan, or its rollouts alone in plain JAX, as one call from Python."""
+"""The CEM workload: a plan, or its rollouts alone in plain JAX.
 
+Either is one call from Python, or a step of a scanned episode.
+"""
+
+import functools
 import itertools
 
 import gymnax
@@ -50,8 +54,24 @@ def rollouts(samples, horizon):
     return jax.jit(score, donate_argnums=1), state, (actions, jnp.zeros((CEM.iterations, samples)))
 
 
-def setup(what, samples=CEM.samples, horizon=CEM.horizon):
+def scanned(plan, steps, state, carry):
+    """Each action, or score, moves the pendulum, so that no step can be hoisted or dropped."""
+    env, params = gymnax.make(CEM.env)
+
+    def step(pair, key):
+        carry = plan(*pair, key)
+        action = carry[1].mean(keepdims=True)[0] if isinstance(carry, tuple) else carry.action
+        return (env.step_env(key, pair[0], action, params)[1], carry), None
+
+    state = jax.tree.map(lambda x: x.astype(x.dtype), state)
+    return jax.lax.scan(step, (state, carry), jr.split(jr.key(2), steps))[0][1]
+
+
+def setup(what, samples=CEM.samples, horizon=CEM.horizon, episode=None):
     step, state, carry = {"planning": planning, "rollouts": rollouts}[what](samples, horizon)
+    if episode:
+        play = jax.jit(functools.partial(scanned, step, episode))
+        return repeating(lambda carry: jax.block_until_ready(play(state, carry)), carry, episode)
     keys = itertools.cycle(list(jr.split(jr.key(2), 256)))
     return repeating(lambda carry: jax.block_until_ready(step(state, carry, next(keys))), carry, 1)
 

@@ -36,15 +36,7 @@ _TARGET = (
     + " }"
 )
 # Instructions that only name or regroup memory, and so launch nothing.
-_FREE = [
-    "bitcast",
-    "constant",
-    "fusion-done",
-    "get-tuple-element",
-    "opt-barrier",
-    "parameter",
-    "tuple",
-]
+_FREE = re.compile("bitcast|constant|fusion-done|get-tuple-element|opt-barrier|parameter|tuple")
 
 
 @functools.cache
@@ -87,7 +79,7 @@ def launches(text):
                     found.kernels.update(inner.kernels)
                 found.open_loops += inner.open_loops + (opcode == "while" and not turns)
                 found.branches += inner.branches + (opcode == "conditional")
-            elif opcode not in _FREE:
+            elif not _FREE.fullmatch(opcode):
                 found.kernels[line.strip()] += 1
         return found
 

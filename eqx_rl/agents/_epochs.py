@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from ..core._arguments import as_coefficient, as_count
 from ..core._calls import extra_key
+from ..core._data_axis import replicate, spread
 from ..core._learner import Learner
 from ..core._random import shuffled, split
 from ..core._tree import scan_over
@@ -37,12 +38,13 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         """Shuffles `samples` for each epoch. Also returns the mean of what `_loss` reports."""
         count, steps = len(jax.tree.leaves(samples)[0]), self.num_epochs * self.num_minibatches
         self._check_minibatches(count)
+        samples = replicate(samples)  # Any device may draw any of them.
         orders = jax.vmap(lambda key: shuffled(key, count))(split(key, self.num_epochs))
 
         def once(learner: Learner, draws: tuple[Array, Key]) -> tuple[Learner, Tree]:
             rows, key = draws
             minibatch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), samples)
-            return self._train_on(learner, minibatch, key)
+            return self._train_on(learner, spread(minibatch), key)
 
         draws = orders.reshape(steps, -1), split(extra_key(key), steps)
         learner, infos = scan_over(once, learner, draws, joined=True)

@@ -41,6 +41,10 @@ class AbstractBuffer(eqx.Module):
         """The number of items stored."""
         return self._ring.size
 
+    @property
+    def _has_frames(self) -> bool:
+        return self._ring.frames is not None
+
     def add(self, item: Tree) -> Self:
         """Stores one step, whose leading axis is `num_envs` unless that is `None`."""
         return self._write(self._ring.flatten(item, (), "item"))
@@ -94,8 +98,28 @@ class AbstractBuffer(eqx.Module):
         if not concrete_values(self.size).all():
             raise ValueError("Cannot sample from an empty buffer: `add` something first.")
         slots, weights = self._draw(batch_size, key)
+        if self._has_frames:
+            slots, weights = self._without_lost(slots, weights)
         items, mask = self._ring.read(slots, window)
         return Batch(items, mask, jnp.where(self.size > 0, weights, 0), self._ring.ids(slots))
+
+    def _without_lost(self, slots: Array, weights: Array) -> SlotsAndWeights:
+        """Replaces the draws whose frames were overwritten by the others, or by the newest item."""
+        is_whole, newest = self._ring.is_whole(slots), (self._ring.cursor - 1) % self.capacity
+        kept = jnp.flatnonzero(is_whole, size=len(slots))
+        stand_ins = kept[(jnp.cumsum(~is_whole) - 1) % jnp.maximum(is_whole.sum(), 1)]
+        rows = jnp.where(is_whole, jnp.arange(len(slots)), stand_ins)
+        return jnp.where(is_whole.any(), slots[rows], newest), weights[rows] / weights[rows].max()
+
+    @property
+    def num_lost(self) -> Leaf:
+        """How many of the oldest items cannot be drawn, since `spare_frames` have run out."""
+        if self.size.ndim:
+            return eqx.filter_vmap(lambda buffer: buffer.num_lost)(self)
+        if not self._has_frames:
+            return jnp.zeros_like(self.size)
+        slots = jnp.arange(self.capacity, dtype=jnp.int32)
+        return jnp.sum((slots < self.size) & ~self._ring.is_whole(slots), dtype=jnp.int32)
 
     def update_priorities(self, ids: Ids, errors: Errors, *, where: ArrayLike = True) -> Self:
         """Sets the priorities of sampled items. It does nothing on a `ReplayBuffer`.

@@ -11,6 +11,7 @@ from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._tree import replace
 from ..core._types import Coefficient, Count, Key, Number, Tree, default_float
 from ._base import AbstractBuffer, SlotsAndWeights
+from ._frames import SPARE_FRAMES
 from ._ring import Ids, Ring
 from ._sum_tree import SumTree
 
@@ -61,11 +62,13 @@ class PrioritizedReplayBuffer(AbstractBuffer):
         alpha: Number = 0.6,
         beta: Schedule = 0.4,
         eps: Number = 1e-6,
+        frame_axis: Count | None = None,
+        spare_frames: Number = SPARE_FRAMES,
     ):
         self.alpha = as_coefficient(alpha, "alpha")
         self.beta = as_schedule(beta, "beta", high=1.0)
         self.eps = as_coefficient(eps, "eps")
-        self._ring = Ring(example, capacity, num_envs, overhead=5)
+        self._ring = Ring(example, capacity, num_envs, frame_axis, spare_frames, overhead=5)
         self._tree = SumTree(self._ring.capacity)
         self._max_mass = jnp.ones((), jnp.float32)
         self._updates = jnp.zeros((), jnp.int32)

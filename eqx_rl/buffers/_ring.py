@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Integer, UInt32
 
-from ..core._arguments import as_count, as_optional_count
+from ..core._arguments import as_constant, as_count, as_optional_count
 from ..core._memory import check_fits, tree_bytes
 from ..core._storage import AbstractStorage
 from ..core._structure import conform
 from ..core._tracing import known_members
 from ..core._tree import as_arrays, replace
-from ..core._types import Count, Tree
+from ..core._types import Count, Number, Tree
+from ._frames import SPARE_FRAMES, Frames, map_images, with_frames, write_images
 
 _MAX_CAPACITY = 2**30  # The sum of two slot numbers must fit an int32.
 
@@ -33,32 +34,55 @@ class Ring(AbstractStorage):
     A step of all environments fills `width` consecutive slots, so the item that follows another in
     its environment is `width` slots further on. `capacity` need not be a multiple of `width`.
     No count here grows without bound except `laps`, which is only ever compared for equality.
+
+    With `frames`, which has an entry for each leaf of the observation, `items` holds the numbers
+    of an image's frames in its place.
     """
 
     items: Tree
     cursor: Int32[Array, "*members"]
     size: Int32[Array, "*members"]
     laps: UInt32[Array, "*members"]
+    frames: tuple[Frames | None, ...] | None
     capacity: int = eqx.field(static=True)
     num_envs: int | None = eqx.field(static=True)
 
-    def __init__(self, example: Tree, capacity: Count, num_envs: Count | None, overhead: int = 0):
+    def __init__(
+        self,
+        example: Tree,
+        capacity: Count,
+        num_envs: Count | None,
+        frame_axis: Count | None,
+        spare_frames: Number,
+        overhead: int = 0,
+    ):
         """`overhead` is the buffer's extra bytes per slot, which the memory check includes."""
         self.capacity = as_count(capacity, "capacity")
         self.num_envs = as_optional_count(num_envs, "num_envs")
         example = _as_example(example)
-        members = known_members()
-        check_fits(
-            members * self.capacity * (tree_bytes(example) + overhead),
-            f"{members:,} buffer{'s' * (members > 1)} of {self.capacity:,} items",
-            "lower `capacity`, store smaller dtypes, or train fewer members at once",
-        )
         if not self.width <= self.capacity <= _MAX_CAPACITY:
             raise ValueError(
                 f"`capacity` counts items over all environments, and must be between {self.width} "
                 f"(one step of each) and 2**30, got {self.capacity}."
             )
-        self.items = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), example)
+        spare = as_constant(spare_frames, "spare_frames", 0.0, 100.0)
+        if frame_axis is None and spare != SPARE_FRAMES:
+            raise ValueError("`spare_frames` is for stacked frames: give `frame_axis` too.")
+
+        def allocate() -> Tree:
+            stored, frames = example, None
+            if frame_axis is not None:
+                stored, frames = with_frames(example, frame_axis, self.capacity, self.width, spare)
+            slots = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), stored)
+            return slots, frames
+
+        members = known_members()
+        check_fits(
+            members * (tree_bytes(jax.eval_shape(allocate)) + self.capacity * overhead),
+            f"{members:,} buffer{'s' * (members > 1)} of {self.capacity:,} items",
+            "lower `capacity`, store smaller dtypes, or train fewer members at once",
+        )
+        self.items, self.frames = allocate()
         self.cursor = jnp.zeros((), jnp.int32)
         self.size = jnp.zeros((), jnp.int32)
         self.laps = jnp.zeros((), jnp.uint32)
@@ -71,7 +95,8 @@ class Ring(AbstractStorage):
     def example(self) -> Tree:
         """The shapes and dtypes of one item."""
         axes = self.cursor.ndim + 1
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), self.items)
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), self.items)
+        return map_images(lambda frames, _: frames.example, self.frames, one)
 
     def flatten(self, items: Tree, steps: tuple[int, ...], name: str) -> Tree:
         """Validates items with the leading axes `steps` and `num_envs`, and merges those axes."""
@@ -84,6 +109,7 @@ class Ring(AbstractStorage):
     def write(self, items: Tree) -> tuple["Ring", Int32[Array, " written"]]:
         """Stores flattened items. Returns the new ring, and the distinct slots that it wrote."""
         count = len(jax.tree.leaves(items)[0])
+        frames, items = (None, items) if self.frames is None else write_images(self.frames, items)
         # A write longer than the capacity keeps only its newest items, because a scatter to
         # repeated slots is not deterministic.
         skipped = max(count - self.capacity, 0)
@@ -100,6 +126,7 @@ class Ring(AbstractStorage):
         ring = replace(
             self,
             items=jax.tree.map(store, self.items, items),
+            frames=frames,
             cursor=self._wrap(end),
             size=self.size + jnp.minimum(count - skipped, self.capacity - self.size),
             laps=self.laps + count // self.capacity + (end >= self.capacity).astype(jnp.uint32),
@@ -119,7 +146,12 @@ class Ring(AbstractStorage):
             steps = jnp.minimum(steps, later_steps[:, None])
             slots = self._wrap(slots[:, None] + steps * self.width)
         items = jax.tree.map(lambda x: x.at[slots].get(mode="promise_in_bounds"), self.items)
-        return items, mask & (self.size > 0)
+        return map_images(Frames.read, self.frames, items), mask & (self.size > 0)
+
+    def is_whole(self, slots: Int32[Array, " batch"]) -> Bool[Array, " batch"]:
+        """Whether the items in `slots` still have all their frames. If so, later ones do too."""
+        pairs = zip(self.frames or (), jax.tree.leaves(self.items.obs))
+        return jnp.stack([frames.holds(x[slots]) for frames, x in pairs if frames]).all(0)
 
     def ids(self, slots: Integer[Array, " batch"]) -> Ids:
         """The ids of the items that are now in `slots`."""

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 
 from ..core._random import random_index
 from ..core._tree import replace
-from ..core._types import Count, Key, Tree, default_float
+from ..core._types import Count, Key, Number, Tree, default_float
 from ._base import AbstractBuffer, SlotsAndWeights
+from ._frames import SPARE_FRAMES
 from ._ring import Ring
 
 
@@ -20,6 +21,10 @@ class ReplayBuffer(AbstractBuffer):
         capacity: The maximum number of items stored, over all environments.
         num_envs: The number of environments that each step comes from. `None` is one
             environment, whose steps have no axis for it.
+        frame_axis: For transitions whose images are stacks of frames, oldest first: the axis of
+            the stack in one image. Each frame is then stored once.
+        spare_frames: With `frame_axis`, the room for the first frames of episodes, as a share of
+            `capacity`. If episodes are too short for it, the oldest items are lost early.
 
     Example:
         ```python
@@ -30,8 +35,16 @@ class ReplayBuffer(AbstractBuffer):
 
     _ring: Ring
 
-    def __init__(self, example: Tree, capacity: Count, *, num_envs: Count | None = None):
-        self._ring = Ring(example, capacity, num_envs)
+    def __init__(
+        self,
+        example: Tree,
+        capacity: Count,
+        *,
+        num_envs: Count | None = None,
+        frame_axis: Count | None = None,
+        spare_frames: Number = SPARE_FRAMES,
+    ):
+        self._ring = Ring(example, capacity, num_envs, frame_axis, spare_frames)
 
     def _write(self, items: Tree) -> "ReplayBuffer":
         return replace(self, _ring=self._ring.write(items)[0])

@@ -76,14 +76,12 @@ def materialize(tree: T) -> T:
 
 def row_major(grads: T) -> T:
     """Keeps XLA from transposing weights and moments to the layout of their gradient's product."""
-    if on_cpu():
-        return grads
-    return jax.tree.map(
-        lambda x: (
-            materialize(x.ravel()).reshape(x.shape) if x.ndim > 1 and x.size > _MOST_UNPINNED else x
-        ),
-        grads,
-    )
+
+    def pin(x: Array) -> Array:
+        is_large = x.ndim > 1 and x.size > _MOST_UNPINNED
+        return materialize(x.ravel()).reshape(x.shape) if is_large else x
+
+    return grads if on_cpu() else jax.tree.map(pin, grads)
 
 
 def global_norm(grads: Tree) -> Scalar:

@@ -1,4 +1,4 @@
-"""Spreading the members of a population over devices."""
+"""Spreading the members of a population, and the work of each, over devices."""
 
 import dataclasses
 import functools
@@ -14,13 +14,14 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from ._arguments import to_jax_dtype
+from ._data_axis import data_devices, replicate
 from ._memory import tree_bytes
 from ._processes import is_single_process, to_host
 from ._storage import Deferred, is_storage
 from ._tree import is_key, map_arrays, replace, select
 from ._types import Leaf, Tree
 
-_MEMBERS = PartitionSpec("members")
+_AXES = "members", "data"
 LARGE_BYTES = 2**20
 
 
@@ -31,18 +32,26 @@ class Layout:
     `place` flattens its member axes into one, which it pads with copies of the last member
     until every device has an equal share. A lone member has no such axis. A population spans
     several processes only if their devices divide it; otherwise each process has all of it.
+
+    With `data` above 1, groups of so many devices take the place of devices. Each device of a group
+    has all the arrays of the group's members, and does a part of their work.
     """
 
     shape: tuple[int, ...]
     devices: tuple[Leaf, ...]
+    data: int = 1
 
     @staticmethod
-    def of(shape: tuple[int, ...]) -> "Layout":
+    def of(shape: tuple[int, ...], data: int = 1) -> "Layout":
         members, devices = math.prod(shape), jax.devices()
-        if not is_single_process() and members % len(devices):
+        if not is_single_process() and members * data % len(devices):
             devices = jax.local_devices()
-        share = -(-members // len(devices))
-        return Layout(shape, tuple(devices[: -(-members // share)]))
+        share = -(-members // (len(devices) // data))
+        return Layout(shape, tuple(devices[: -(-members // share) * data]), data)
+
+    @property
+    def groups(self) -> int:
+        return len(self.devices) // self.data
 
     @functools.cached_property
     def members(self) -> int:
@@ -50,7 +59,7 @@ class Layout:
 
     @property
     def padded_shape(self) -> tuple[int, ...]:
-        return (self.members + -self.members % len(self.devices),) if self.shape else ()
+        return (self.members + -self.members % self.groups,) if self.shape else ()
 
     @functools.cached_property
     def keeps_shape(self) -> bool:
@@ -59,15 +68,17 @@ class Layout:
     @property
     def share(self) -> int:
         """The number of members on each device."""
-        return -(-self.members // len(self.devices))
+        return -(-self.members // self.groups)
 
     @property
     def sharding(self) -> NamedSharding | None:
         """The sharding of every placed array; `None` on a single device."""
         if len(self.devices) == 1:
             return None
-        mesh = jax.sharding.Mesh(np.array(self.devices), ("members",), axis_types=(AxisType.Auto,))
-        return NamedSharding(mesh, _MEMBERS)
+        devices = np.array(self.devices).reshape(self.groups, self.data)
+        devices, names = (devices, _AXES) if self.data > 1 else (devices[:, 0], _AXES[:1])
+        mesh = jax.sharding.Mesh(devices, names, axis_types=(AxisType.Auto,) * len(names))
+        return NamedSharding(mesh, PartitionSpec("members") if self.shape else PartitionSpec())
 
     def map(self, f: Callable[..., Tree], tree: Tree, *shared: Tree) -> Tree:
         """`f(member, *shared)` for each member of a placed `tree`. It returns arrays alone."""
@@ -81,7 +92,7 @@ class Layout:
     def _on_devices(
         self, each: Callable[..., Tree], f: Callable[..., Tree], tree: Tree, shared: Tree
     ) -> Tree:
-        if not self.shape:
+        if not self.shape and self.data == 1:
             return f(tree, *shared)
         arrays, static = eqx.partition((tree, shared), eqx.is_array)
 
@@ -91,11 +102,17 @@ class Layout:
 
         if self.sharding is None:
             return each(one, *arrays)
+
+        def in_group(*arrays: Tree) -> Tree:
+            with data_devices(self.data):
+                return replicate(each(one, *arrays) if self.shape else one(*arrays))
+
         return jax.shard_map(
-            functools.partial(each, one),
+            in_group,
             mesh=self.sharding.mesh,
-            in_specs=(_MEMBERS, PartitionSpec()),
-            out_specs=_MEMBERS,
+            in_specs=(self.sharding.spec, PartitionSpec()),
+            out_specs=self.sharding.spec,
+            axis_names={"members"},
             check_vma=False,  # With the check, a scan whose carry starts as a constant raises.
         )(*arrays)
 
@@ -121,7 +138,7 @@ class Layout:
         if not isinstance(array, jax.Array):
             array, consume = jnp.array(to_jax_dtype(array)), True
         if array.shape == shape and not array.weak_type and _has_sharding(array, sharding):
-            return array if consume else jnp.copy(array)
+            return array if consume else _copy(array)
         # Most of a new run is an empty buffer, which need not exist twice even for a moment.
         if is_large_and_blank(array):
             if consume:
@@ -136,13 +153,11 @@ class Layout:
         host = to_host(array)
         if sharding is None:
             return jnp.array(host.reshape(shape)).block_until_ready()
-        host = host.reshape(self.members, *shape[1:])
-        rows = np.minimum(np.arange(shape[0]), self.members - 1).reshape(len(self.devices), -1)
+        host = self.pad(host)
         # A CPU device may borrow NumPy's memory, which cannot be donated: hence the copy.
         shards = [
-            jnp.copy(jax.device_put(host[share], device)).block_until_ready()
-            for share, device in zip(rows, self.devices)
-            if device in sharding.addressable_devices
+            _copy(jax.device_put(host[index], device)).block_until_ready()
+            for device, index in sharding.addressable_devices_indices_map(shape).items()
         ]
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
@@ -204,6 +219,11 @@ class Layout:
 @jax.jit
 def copy_arrays(arrays: Tree) -> Tree:
     return jax.tree.map(jnp.copy, arrays)
+
+
+def _copy(array: Array) -> Array:
+    """Unlike `jnp.copy`, it compiles nothing."""
+    return jax.device_put(array, may_alias=False) if array.is_fully_addressable else jnp.copy(array)
 
 
 def _at_once(f: Callable[..., Tree], own: Tree, shared: Tree) -> Tree:

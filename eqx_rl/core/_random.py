@@ -33,7 +33,7 @@ _FUSED = jax.extend.random.define_prng_impl(
     seed=lambda seed: jr.key_data(jr.key(seed, impl="threefry2x32")),
     split=derive_keys,
     random_bits=_random_bits,
-    fold_in=lambda key, data: derive_keys(key, (), data),
+    fold_in=lambda key, data: derive_keys(key, (), jnp.asarray(data, jnp.uint32)),
     name="fused_threefry2x32",
     tag="ffry",
 )

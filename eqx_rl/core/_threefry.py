@@ -3,10 +3,11 @@
 As one equation it is also quick to trace and to batch, where its rounds would be a hundred.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 
 import jax
-import jax.core
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
@@ -14,21 +15,24 @@ from jax import lax
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, ArrayLike, UInt32
 
+from ._types import Tree
+
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
+_ZERO = np.uint32(0)
 _FEW = 4
 
 
 def derive_keys(
-    key: UInt32[Array, "2"], shape: tuple[int, ...], first: ArrayLike = 0
+    key: UInt32[Array, "2"], shape: tuple[int, ...], first: ArrayLike = _ZERO
 ) -> UInt32[Array, "*shape 2"]:
     """The hashes of the counters from `first` on: the data of `jr.split`, or of `jr.fold_in`."""
-    return _hash_p.bind(key, jnp.asarray(first, jnp.uint32), shape=shape, as_keys=True)
+    return _hash_p.bind(key, first, shape=shape, as_keys=True)
 
 
 def random_words(key: UInt32[Array, "2"], shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
     """The exclusive or of the two words of each hash, as in `jr.bits`."""
-    return _hash_p.bind(key, np.uint32(0), shape=shape, as_keys=False)
+    return _hash_p.bind(key, _ZERO, shape=shape, as_keys=False)
 
 
 def _words(key: Array, first: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
@@ -65,19 +69,25 @@ def _elsewhere(key: Array, first: Array, *, shape: tuple[int, ...], as_keys: boo
     return jnp.stack([a, b], -1) if as_keys else a ^ b
 
 
-def _shape(key: Array, first: Array, *, shape: tuple[int, ...], as_keys: bool) -> object:
-    return jax.core.ShapedArray((*first.shape, *shape, *(2,) * as_keys), np.dtype(np.uint32))
+def _like_result(key: Array, first: Array, *, shape: tuple[int, ...], as_keys: bool) -> Array:
+    """Its type tells the result's, with whatever JAX tracks of sharding."""
+    full = (*first.shape, *shape, *(2,) * as_keys)
+    return lax.broadcast_in_dim(key[..., 0] ^ first, full, range(first.ndim))
 
 
-def _batch(args: list[Array], axes: list[int | None], **params: object) -> tuple[Array, int]:
-    size = next(x.shape[axis] for x, axis in zip(args, axes) if axis is not None)
-    leading = (batching.bdim_at_front(x, axis, size) for x, axis in zip(args, axes))
-    return _hash_p.bind(*leading, **params), 0
+@functools.lru_cache(1024)
+def _result_type(*types: Tree, **params: Tree) -> Tree:
+    return jax.make_jaxpr(functools.partial(_like_result, **params))(*types).out_avals[0]
+
+
+def _batch(args: Sequence[Tree], axes: Sequence[int | None], **params: object) -> tuple[Array, int]:
+    key, first = jax.vmap(lambda key, first: (key, first), tuple(axes))(*args)
+    return _hash_p.bind(key, first, **params), 0
 
 
 _hash_p = jax.extend.core.Primitive("threefry")
 _hash_p.def_impl(jax.jit(_hash_p.bind, static_argnames=("shape", "as_keys")))
-_hash_p.def_abstract_eval(_shape)
+_hash_p.def_abstract_eval(_result_type)
 batching.primitive_batchers[_hash_p] = _batch
 mlir.register_lowering(_hash_p, mlir.lower_fun(_elsewhere, multiple_results=False))
 mlir.register_lowering(_hash_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")

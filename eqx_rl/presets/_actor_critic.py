@@ -4,6 +4,7 @@ import optax
 
 from ..agents._sac import SAC
 from ..agents._td3 import TD3
+from ..buffers._frames import SPARE_FRAMES
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
@@ -35,6 +36,8 @@ def sac(
     normalize: bool | str = False,
     prioritized: bool = False,
     capacity: Count = 100_000,
+    frame_axis: Count | None = None,
+    spare_frames: Number = SPARE_FRAMES,
     num_envs: Count = Default(1),
     batch_size: Count = 256,
     warmup_steps: Number = 200,
@@ -90,6 +93,8 @@ def td3(
     normalize: bool | str = False,
     prioritized: bool = False,
     capacity: Count = 100_000,
+    frame_axis: Count | None = None,
+    spare_frames: Number = SPARE_FRAMES,
     num_envs: Count = Default(1),
     batch_size: Count = 256,
     warmup_steps: Number = 1_000,

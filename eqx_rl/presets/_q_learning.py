@@ -7,6 +7,7 @@ from ..agents._bootstrapped_dqn import BootstrappedDQN
 from ..agents._categorical_dqn import CategoricalDQN
 from ..agents._dqn import DQN
 from ..agents._quantile_dqn import QuantileDQN
+from ..buffers._frames import SPARE_FRAMES
 from ..core._arguments import as_count
 from ..core._learner import Optimizer
 from ..core._random import split
@@ -33,6 +34,8 @@ def dqn(
     normalize: bool | str = False,
     prioritized: bool = True,
     capacity: Count = 100_000,
+    frame_axis: Count | None = None,
+    spare_frames: Number = SPARE_FRAMES,
     num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 1_000,
@@ -64,6 +67,8 @@ def rainbow(
     normalize: bool | str = False,
     prioritized: bool = True,
     capacity: Count = 100_000,
+    frame_axis: Count | None = None,
+    spare_frames: Number = SPARE_FRAMES,
     num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 1_000,
@@ -96,6 +101,8 @@ def quantile_dqn(
     normalize: bool | str = False,
     prioritized: bool = True,
     capacity: Count = 100_000,
+    frame_axis: Count | None = None,
+    spare_frames: Number = SPARE_FRAMES,
     num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 1_000,
@@ -126,6 +133,8 @@ def bootstrapped_dqn(
     normalize: bool | str = False,
     prioritized: bool = False,
     capacity: Count = 50_000,
+    frame_axis: Count | None = None,
+    spare_frames: Number = SPARE_FRAMES,
     num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 160,

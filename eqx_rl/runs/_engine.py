@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -29,17 +29,19 @@ class AbstractEngine(abc.ABC):
         totals: The sums of the reports of the iterations. The driver resets them.
         infinities: `count_infinities` of each member's agent, after the last call of `advance`.
         chunk_seconds: How long one call of `advance` should last.
+        most_records: How many stretches one call of `advance_through` can take.
     """
 
     iterations: int = 0
     is_intact: bool = True
     chunk_seconds: float = CHUNK_SECONDS
+    most_records: int = 1
 
-    def __init__(self, run: Tree, *, donate: bool, consume: bool):
-        self._layout = layout = Layout.of(run.population_shape)
+    def __init__(self, run: Tree, *, donate: bool, consume: bool, data_devices: int = 1):
+        self._layout = layout = Layout.of(run.population_shape, data_devices)
         self._donate, self._shown = donate, CopyBeforeDonating()
         if not consume:
-            _check_copy_fits(run, len(layout.devices))
+            _check_copy_fits(run, layout.groups)
         self._lockstep = _in_lockstep(run)
         # Tracing first brings out any error before a donated run has been touched.
         self.totals = Totals.zeros(layout.shape, self._prepare(run))
@@ -53,6 +55,15 @@ class AbstractEngine(abc.ABC):
     @abc.abstractmethod
     def advance(self, iterations: int) -> None:
         """Makes further iterations. 0 of them compiles."""
+
+    def advance_through(self, counts: Sequence[int]) -> Iterator[None]:
+        """Advances by each count in turn, and yields between them, for a record to be made.
+
+        There `iterations`, `totals` and `infinities` are up to date, but the run may be ahead.
+        """
+        (count,) = counts
+        self.advance(count)
+        yield from ()
 
     def _donated(self) -> Tree:
         """The placed run, for a call that updates it in place."""

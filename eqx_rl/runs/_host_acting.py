@@ -12,6 +12,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
+from ..core._data_axis import spread
 from ..core._env import Spaces
 from ..core._layout import Layout
 from ..core._policy import AbstractPolicy, Memory
@@ -99,7 +100,7 @@ def _act(policy: AbstractPolicy, spaces: Spaces, inputs: Tree, key: Key, explore
 
     obs, memory, is_starting, count = inputs
     keys = split(unfused(jr.fold_in(fused(key), count)), len(is_starting))
-    return jax.vmap(one)(obs, memory, is_starting, keys)
+    return jax.vmap(one)(*spread((obs, memory, is_starting, keys)))
 
 
 def _without_nan(action: Action, space: Space) -> Action:

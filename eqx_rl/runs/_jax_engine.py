@@ -1,7 +1,8 @@
 """Advancing a run whose whole iteration is compiled, so that a chunk never leaves the devices."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import final
 
 import equinox as eqx
@@ -27,20 +28,29 @@ _LONGEST_CHUNK_SECONDS = 10.0  # Schedulers commonly kill a job 30 seconds after
 
 
 def advance(
-    run: AbstractRun, totals: Array, count: ArrayLike, layout: Layout, block: int, lockstep: bool
+    run: AbstractRun, totals: Array, counts: ArrayLike, layout: Layout, block: int, lockstep: bool
 ) -> Tree:
-    """`count` iterations of a placed run. The count is an array, so one program serves for all."""
+    """Stretches of `counts` iterations of a placed run, each with a row of `totals` of its own.
+
+    Stretches of -1 are left out. The counts are an array, so one program serves for all.
+    """
 
     def iterate(carry: tuple[AbstractRun, Array]) -> tuple[AbstractRun, Array]:
         run, report = _step(carry[0], lockstep)
         return run, add_report(carry[1], report)
 
-    def chunk(carry: tuple[AbstractRun, Array, Array], count: Array) -> Tree:
-        run, totals = loop(count, iterate, carry[:2])
-        return eqx.filter(run, eqx.is_array), totals, count_infinities(run.agent)
+    def chunk(carry: Tree, counts: Array) -> Tree:
+        def stretch(carry: Tree) -> Tree:
+            i, run, totals, infinities = carry
+            run, sums = loop(counts[i], iterate, (run, totals[i]))
+            put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
+            return i + 1, run, put(totals, sums), put(infinities, count_infinities(run.agent))
 
-    carry = run, totals, jnp.zeros(layout.padded_shape, jnp.float32)
-    arrays, totals, infinities = layout.update(chunk, carry, count, block=block)
+        _, *carry = loop(jnp.sum(counts >= 0), stretch, (jnp.int32(0), *carry))
+        return eqx.filter(tuple(carry), eqx.is_array)
+
+    carry = run, totals, jnp.zeros(totals.shape[:-2], jnp.float32)
+    arrays, totals, infinities = layout.update(chunk, carry, counts, block=block)
     return eqx.combine(arrays, run), totals, infinities
 
 
@@ -51,7 +61,7 @@ def _block_size(run: AbstractRun, layout: Layout) -> int:
     a chunk, so it has to be small, or a small part of the population.
     """
     fitting = max(_CACHE_BYTES * layout.members // max(tree_bytes(run.agent), 1), 1)
-    cheap_to_copy = fitting == 1 and tree_bytes(run) <= _COPY_BYTES * len(layout.devices)
+    cheap_to_copy = fitting == 1 and tree_bytes(run) <= _COPY_BYTES * layout.groups
     if layout.devices[0].platform != "cpu" or not (cheap_to_copy or layout.share >= 4 * fitting):
         return layout.share
     sizes = range(fitting, fitting // 2, -1)
@@ -70,27 +80,36 @@ def _report(run: AbstractRun, layout: Layout, lockstep: bool) -> Report:
 
 @final
 class JaxEngine(AbstractEngine):
+    most_records = 32
+
     def _prepare(self, run: AbstractRun) -> Iterable[str]:
         layout = self._layout
         self._block = _block_size(run, layout)
         if self._block < layout.share:  # A chunk must be long enough to pay for its copying.
-            seconds = tree_bytes(run) / len(layout.devices) / _BYTES_PER_CHUNK_SECOND
+            seconds = tree_bytes(run) / layout.groups / _BYTES_PER_CHUNK_SECOND
             self.chunk_seconds = min(max(seconds, CHUNK_SECONDS), _LONGEST_CHUNK_SECONDS)
 
         def placed(x: Array | np.ndarray | np.generic) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(layout.padded_shape + x.shape[len(layout.shape) :], x.dtype)
 
-        shapes = map_arrays(placed, run)
-        return eqx.filter_eval_shape(
-            for_our_devices(_report), shapes, layout, self._lockstep
-        ).metrics
+        shapes, report = map_arrays(placed, run), for_our_devices(_report)
+        return eqx.filter_eval_shape(report, shapes, layout, self._lockstep).metrics
 
     def advance(self, iterations: int) -> None:
-        count, layout = np.asarray(iterations, np.int32), self._layout
-        totals = layout.pad(self.totals.array)
+        next(self.advance_through([iterations]), None)
+
+    def advance_through(self, counts: Sequence[int]) -> Iterator[None]:
+        layout, first = self._layout, self.totals.array
+        padded = np.array([*counts, *[-1] * (self.most_records - len(counts))], np.int32)
+        totals = np.zeros((*layout.shape, self.most_records, *first.shape[-2:]), first.dtype)
+        totals[..., 0, :, :] = first
         self._run, *results = tuned_jit(advance, donate="all")(
-            self._donated(), totals, count, layout, self._block, self._lockstep
+            self._donated(), layout.pad(totals), padded, layout, self._block, self._lockstep
         )
-        totals, self.infinities = map(layout.to_host, tree_to_host(results))
-        self.totals = dataclasses.replace(self.totals, array=totals)
-        self.iterations, self.is_intact = self.iterations + iterations, True
+        totals, infinities = map(layout.to_host, tree_to_host(results))
+        for i, count in enumerate(counts):
+            if i:
+                yield
+            self.totals = dataclasses.replace(self.totals, array=totals[..., i, :, :])
+            self.iterations, self.infinities = self.iterations + count, infinities[..., i]
+        self.is_intact = True

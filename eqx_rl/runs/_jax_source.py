@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..core._data import Transition
+from ..core._data_axis import spread
 from ..core._env import AbstractEnv, agent_axes
 from ..core._kernels import materialize
 from ..core._policy import AbstractPolicy
@@ -39,7 +40,7 @@ class JaxSource(AbstractSource):
             return collect_steps(policy, env, carry, steps, key, joined=steps > 1)
 
         keys = split(key, len(self._returns))
-        transitions, carry = jax.vmap(one, out_axes=(1, 0))(self._carry, keys)
+        transitions, carry = jax.vmap(one, out_axes=(1, 0))(*spread((self._carry, keys)))
         return materialize((transitions, replace(self, _carry=carry)))
 
     def count_episodes(self, transitions: Transition) -> tuple["JaxSource", Array, Array]:

@@ -14,6 +14,7 @@ from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_count, as_int32_leaf
 from ..core._backend import on_cpu
 from ..core._data import Batch, flatten_steps
+from ..core._data_axis import replicate, spread
 from ..core._env import AbstractEnv, HasSpaces
 from ..core._memory import check_fits, tree_bytes
 from ..core._policy import AbstractPolicy, Decision, Memory, random_action
@@ -105,6 +106,9 @@ class AbstractReplayRun(AbstractRun):
     def _horizon(self) -> int:
         return self.update_period
 
+    def _split_sizes(self) -> dict[str, int]:
+        return {"`batch_size`": self.batch_size}
+
     def _warmup_steps(self) -> np.ndarray:
         return to_host(self.warmup_steps).astype(np.int64)
 
@@ -123,7 +127,7 @@ class AbstractReplayRun(AbstractRun):
         transitions, rest = collect(self._behaviour_policy())
         flat = flatten_steps(transitions)
         new = flat if self.buffer.num_envs is None else transitions
-        extend = _for_each(self.agent, lambda buffer, steps: buffer.extend(steps))
+        extend = _for_each(self.agent, lambda buffer, steps: buffer.extend(replicate(steps)))
         buffer = extend(self.buffer, by_agent(new) if self.agent._team_shape else new)
         agent = self.agent.observe(flat)
         due = self._steps_done.add(self.steps_per_iteration).reached(self.warmup_steps)
@@ -195,10 +199,10 @@ def _update(agent: Tree, buffer: AbstractBuffer, size: int, due: Flag | bool, ke
     """One update if it is `due`: the new agent and buffer, and the metrics."""
 
     def sample(buffer: AbstractBuffer, key: Key) -> Batch:
-        return buffer.sample(size, key=split(key)[0], window=agent.window)
+        return spread(buffer.sample(size, key=split(key)[0], window=agent.window))
 
     def refresh(buffer: AbstractBuffer, ids: Tree, priorities: Array) -> AbstractBuffer:
-        return buffer.update_priorities(ids, priorities, where=due)
+        return buffer.update_priorities(*replicate((ids, priorities)), where=due)
 
     team = agent._team_shape
     batch = _for_each(agent, sample)(buffer, split(key, team) if team else key)

@@ -66,6 +66,12 @@ class OnPolicyRun(AbstractRun):
     def _horizon(self) -> int:
         return self.horizon
 
+    def _split_sizes(self) -> dict[str, int]:
+        sizes, learner = {"`num_envs`": self.num_envs}, self.agent._innermost
+        if isinstance(learner, AbstractEpochAgent):
+            sizes["The size of a minibatch"] = self.steps_per_iteration // learner.num_minibatches
+        return sizes
+
     def _learn(
         self, collect: Collect, key: Key, lockstep: bool
     ) -> tuple["OnPolicyRun", Tree, Array, Metrics]:

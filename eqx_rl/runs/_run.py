@@ -113,6 +113,10 @@ class AbstractRun(eqx.Module):
         Returns the run, the second result of `collect`, the updates made, and their summed metrics.
         """
 
+    @abc.abstractmethod
+    def _split_sizes(self) -> dict[str, int]:
+        """By description, the lengths of the axes that several devices would have to share."""
+
     def _behaviour_policy(self) -> AbstractPolicy:
         """The policy that collects in this iteration."""
         return self.agent

@@ -19,7 +19,10 @@ from ..core._structure import check_coefficients, describe, first_difference
 from ..core._tracing import is_traced
 from ..core._types import Flag, Leaf, Tree
 from ..envs._gymnax import GymnaxEnv
+from ..runs._off_policy import AbstractReplayRun
 from ..runs._run import AbstractRun
+
+_NEGLIGIBLE_LOSS = 0.01
 
 
 def check_run(run: object) -> AbstractRun:
@@ -39,18 +42,44 @@ def check_run(run: object) -> AbstractRun:
             raise ValueError("This run has been donated: go on with the one that `train` returned.")
     check_population(run, run.population_shape, "run")
     check_coefficients(run, "run")
-    members = math.prod(run.population_shape)
-    if not is_single_process() and members > 1 and members % jax.device_count():
-        raise ValueError(
-            f"{members} members cannot be shared among the {jax.device_count()} devices of "
-            f"{jax.process_count()} processes: train a multiple of {jax.device_count()}."
-        )
     run = _with_jax_dtypes(run)
     for env in jax.tree.leaves(run.env, is_leaf=lambda x: isinstance(x, GymnaxEnv)):
         if isinstance(env, GymnaxEnv):  # `eqx.tree_at` skips the check in its constructor.
             env._check_effects(env.params)
     warn_if_not_learning(run.agent)
     return run
+
+
+def check_devices(run: AbstractRun, data: int) -> None:
+    members, devices = math.prod(run.population_shape), jax.device_count()
+    if devices % data:
+        raise ValueError(
+            f"`data_devices={data}` must divide the number of devices, which is {devices}. On a "
+            "CPU, `rl.use_cpu_cores()` makes one device of each core."
+        )
+    is_local = members == 1 and data <= jax.local_device_count()  # Each process trains its own.
+    if not is_single_process() and not is_local and members * data % devices:
+        raise ValueError(
+            f"{members} members cannot be shared among the {devices} devices of "
+            f"{jax.process_count()} processes: train a multiple of {devices // data}."
+        )
+    for name, size in run._split_sizes().items():
+        if size % data:
+            raise ValueError(
+                f"{name}, {size}, cannot be split over `data_devices={data}`: choose a multiple."
+            )
+
+
+def warn_if_frames_lost(run: AbstractRun) -> None:
+    if not isinstance(run, AbstractReplayRun) or not run.buffer._has_frames:
+        return
+    if (lost := to_host(run.buffer.num_lost).max()) > _NEGLIGIBLE_LOSS * run.buffer.capacity:
+        warnings.warn(
+            f"{lost:,} of the buffer's {run.buffer.capacity:,} items have lost their frames, and "
+            "cannot be drawn. Check that `frame_axis` is a stack of frames, oldest first. If "
+            "episodes are short, raise `spare_frames`.",
+            stacklevel=3,
+        )
 
 
 def _with_jax_dtypes(run: AbstractRun) -> AbstractRun:

@@ -1,5 +1,6 @@
 """One call of `train`: the loop on the host, and what happens between its chunks."""
 
+import bisect
 import contextlib
 import time
 from collections.abc import Callable
@@ -52,7 +53,9 @@ class _Driver:
         resumed = self._saver.resume(run)
         consume = options.donate or resumed is not run
         done = plan.iteration_at(resumed.steps)
-        self._engine = run._source.engine(resumed, donate=options.donate, consume=consume)
+        self._engine = run._source.engine(
+            resumed, donate=options.donate, consume=consume, data_devices=options.data_devices
+        )
         self._engine.iterations = done
         self._recorder = Recorder(plan, self._engine, options.extra_columns, self._saver.notes)
 
@@ -113,37 +116,44 @@ class _Driver:
         only_loggers = bool(callbacks) and len(self._loggers) == len(callbacks)
         bar.compiled(resumed * plan.stride)
         self._saver.saved_at = time.monotonic()
+        # Records that need no look at the run can be made inside one compiled call.
+        needs_run = self._options.evaluate or self._options.pbt or (callbacks and not only_loggers)
+        most = 1 if needs_run else self._engine.most_records
         # A run that resumes at a record shows it to the callbacks, which may not have seen it.
-        for mark in (mark for mark in plan.records if mark >= resumed):
-            while self._done < mark:
-                is_due = self._advance(mark, size)
+        at = bisect.bisect_left(plan.records, resumed)
+        while marks := plan.records[at : at + most]:
+            while self._done < marks[0]:
+                is_due = self._advance(marks, size)
                 bar.reach(self._done * plan.stride)
-                if is_due and self._done < mark:
+                if is_due and self._done < marks[0]:
                     self._save()
+            at = bisect.bisect_right(plan.records, self._done)
             self._record(self._options.evaluate)
             if is_due:  # After the record, so that resuming need not evaluate again.
                 self._save()
             bar.show(from_columns(self._recorder.columns()))
             # Loggers are given records that come in quick succession together.
-            can_wait = only_loggers and not is_due and mark < plan.iterations
+            can_wait = only_loggers and not is_due and self._done < plan.iterations
             if (not can_wait or any_process(logging.is_due())) and self._call(callbacks):
                 return
 
-    def _advance(self, mark: int, size: ChunkSize) -> bool:
-        """Makes one chunk towards `mark`, and says whether a checkpoint is then due."""
-        due = self._saver.next_due(self._done)
-        count, evolve = size.next(self._done, min(mark, due)), self._pbt_round()
+    def _advance(self, marks: list[int], size: ChunkSize) -> bool:
+        """Makes a chunk towards the first mark, or to a later one. Says if a checkpoint is due."""
+        due, done = self._saver.next_due(self._done), self._done
+        end, evolve = done + size.next(done, min(marks[-1], due)), self._pbt_round()
+        ends = [mark for mark in marks if mark <= end] or [end]
         # A signal between a round and its first chunk would make a resumed run repeat the round.
         with self._interrupts.deferred():
             if evolve is not None:
                 self._recorder.note_parents(self._engine.evolve(evolve))
             began = time.perf_counter()
-            self._engine.advance(count)
+            for _ in self._engine.advance_through(np.diff([done, *ends]).tolist()):
+                self._recorder.record({})
         seconds, unsaved = time.perf_counter() - began, time.monotonic() - self._saver.saved_at
         seconds, unsaved, is_stopped = all_gather(seconds, unsaved, self._interrupts.pending).max(0)
         if is_stopped:
             raise KeyboardInterrupt
-        size.adapt(count, seconds, self._engine.chunk_seconds)
+        size.adapt(ends[-1] - done, seconds, self._engine.chunk_seconds)
         return self._saver.is_due(self._done == due, unsaved)
 
     def _pbt_round(self) -> Callable[..., Tree] | None:

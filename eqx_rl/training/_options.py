@@ -45,6 +45,7 @@ class Options:
     pbt: AbstractTuner | None
     progress: str | None
     """The label of the progress bar, or `None` for no bar."""
+    data_devices: int = 1
 
     @property
     def extra_columns(self) -> dict[str, type]:

@@ -77,6 +77,7 @@ class Resumption:
         self.run, self.start, self.last = run, start, plan.steps_after(plan.iterations)
         self.identity = Identity.of(run, options.pbt, options.evaluate)
         self.extras, self.donate = options.extra_columns, options.donate
+        self.data_devices = options.data_devices
 
     def resume(self, checkpoints: Checkpoints) -> tuple[AbstractRun, CheckpointNotes]:
         """Returns the run and the notes of the newest intact checkpoint.
@@ -130,7 +131,7 @@ class Resumption:
 
     def _abstract_run(self) -> AbstractRun:
         """Returns the run's shapes, with `train`'s sharding unless that reshapes the run."""
-        layout = Layout.of(self.run.population_shape)
+        layout = Layout.of(self.run.population_shape, self.data_devices)
         sharding = layout.sharding if layout.keeps_shape else None
         run = self.run
         return map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), run)

@@ -10,7 +10,7 @@ from ..core._arguments import as_count
 from ..core._types import Count, Tree
 from ..files._checkpoints import Checkpoints
 from ._callbacks import Callback
-from ._checks import check_run
+from ._checks import check_devices, check_run, warn_if_frames_lost
 from ._driver import drive
 from ._history import History
 from ._options import AbstractTuner, Options
@@ -29,6 +29,7 @@ def train(
     evaluate: Callable[[Tree], Tree] | None = None,
     checkpoints: Checkpoints | None = None,
     pbt: AbstractTuner | None = None,
+    data_devices: Count = 1,
 ) -> tuple[Run, History]:
     """Trains one run, or a population of runs spread over all devices.
 
@@ -52,6 +53,8 @@ def train(
         checkpoints: Where to save the run and its history now and then. If there are any
             already, the call goes on from the newest, and ends as an uninterrupted one would.
         pbt: A `PBT`, which now and then replaces the worst members with changed copies of the best.
+        data_devices: How many devices share the work of each member. They split its environments
+            and its batches, and sum their gradients. The members are spread over such groups.
 
     Returns:
         The trained run and its `History`.
@@ -61,13 +64,16 @@ def train(
         run, history = rl.train(rl.presets.pqn(env, key=key), 2_048, progress=False)
         ```
     """
+    data_devices = as_count(data_devices, "data_devices")
     checked, steps = check_run(run), as_count(steps, "steps", minimum=0)
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     records, label = as_count(records, "records"), "training" if progress else None
-    options = Options(records, donate, callbacks, evaluate, checkpoints, pbt, label)
+    options = Options(records, donate, callbacks, evaluate, checkpoints, pbt, label, data_devices)
+    check_devices(checked, data_devices)
     if pbt is not None:
         pbt._check(checked)
     trained, history = drive(checked, steps, options, warn)
+    warn_if_frames_lost(trained)
     return cast(Run, trained), history
 
 

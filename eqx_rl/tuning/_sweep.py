@@ -21,7 +21,7 @@ from ..core._types import Count, Key, Tree
 from ..files._checkpoints import Checkpoints
 from ..files._names import outline, spell
 from ..runs._run import AbstractRun
-from ..training._checks import check_run
+from ..training._checks import check_devices, check_run, warn_if_frames_lost
 from ..training._driver import drive
 from ..training._history import History, Span, columns_of, from_columns
 from ..training._options import Options
@@ -46,6 +46,7 @@ def sweep(
     evaluate: Callable[[Tree], Tree] | None = None,
     checkpoints: Checkpoints | None = None,
     block_size: Count | None = None,
+    data_devices: Count = 1,
 ) -> tuple[Tree, History]:
     """Trains every setting with every seed, as one compiled population.
 
@@ -63,6 +64,7 @@ def sweep(
         evaluate: As for `train`. It is given one block of runs at a time.
         checkpoints: As for `train`. Each block has a folder inside this one.
         block_size: The most members to train at once. By default, as many as fit in memory.
+        data_devices: As for `train`.
 
     Returns:
         The agents, as a population `[settings, seeds]`, and their `History`, whose `settings` say
@@ -70,12 +72,13 @@ def sweep(
     """
     steps, seeds = as_count(steps, "steps", minimum=0), as_count(seeds, "seeds")
     label = "training" if progress else None
-    options = Options(as_count(records, "records"), True, [], evaluate, checkpoints, None, label)
+    records, data = as_count(records, "records"), as_count(data_devices, "data_devices")
+    options = Options(records, True, [], evaluate, checkpoints, None, label, data)
     settings, keys = _as_settings(settings), jr.split(as_key(key), seeds)
     shape = len(next(iter(settings.values()))), seeds
     one, members = _example_run(make, settings, keys[0]), shape[0] * seeds
     with checkpoints._locked() if checkpoints else contextlib.nullcontext():
-        size = _choose_size(one, members, block_size, checkpoints)
+        size = _choose_size(one, members, block_size, checkpoints, data)
         agents, histories = _train_blocks(make, settings, keys, steps, size, options)
     history = _join_histories(histories, settings, shape)
     warn(history, stacklevel=3)
@@ -92,6 +95,7 @@ def _train_blocks(
         rows = np.minimum(block * size + np.arange(size), members - 1)
         setting, seed = np.divmod(rows, len(keys))
         runs = _build(make, keys[seed], _arguments(settings, setting))
+        check_devices(runs, options.data_devices)
         stopped = any(history.interrupted for history in histories)
         name = _folder(size, block)
         folder = checkpoints._subfolder(name) if checkpoints and not stopped else None
@@ -99,6 +103,7 @@ def _train_blocks(
         label = label if options.progress and not stopped else None
         own = dataclasses.replace(options, checkpoints=folder, progress=label)
         runs, history = drive(runs, 0 if stopped else steps, own, lambda _: None)
+        warn_if_frames_lost(runs)
         agents.append(map_arrays(to_local, runs.agent))
         histories.append(history)
         del runs  # The next block needs their memory.
@@ -172,7 +177,7 @@ def _folder(size: int, block: int) -> str:
 
 
 def _choose_size(
-    one: AbstractRun, members: int, most: Count | None, checkpoints: Checkpoints | None
+    one: AbstractRun, members: int, most: Count | None, checkpoints: Checkpoints | None, data: int
 ) -> int:
     """The members in a block: what the checkpoints have, or else even blocks that fit."""
     most = None if most is None else as_count(most, "block_size")
@@ -186,20 +191,20 @@ def _choose_size(
                 f"above `block_size={most}`: raise it, or name another folder."
             )
         return size
-    most = most or _members_that_fit(one, members)
+    most = most or _members_that_fit(one, members, data)
     unit = jax.device_count() if not is_single_process() or most >= jax.device_count() else 1
     blocks = -(-members // max(most // unit * unit, unit)) if most < members else 1
     size = -(-members // blocks)
     return size if blocks == 1 and is_single_process() else -(-size // unit) * unit
 
 
-def _members_that_fit(one: AbstractRun, members: int) -> int:
+def _members_that_fit(one: AbstractRun, members: int, data: int) -> int:
     """How many runs fit beside the agents of all members, which are copied once at the end."""
     agents, each = 2 * members * tree_bytes(one.agent), tree_bytes(one)
     check_fits(agents + each, f"The agents of {members:,} members", "sweep over fewer at once")
     room = _SHARE_OF_MEMORY * (all_gather(device_bytes()).min() - agents)
     devices = 1 if accelerator_bytes() is None else jax.device_count()
-    return max(min(int(min(room / each, members)) * devices, members), 1)
+    return max(min(int(min(room / each, members * data)) * devices // data, members), 1)
 
 
 def _arguments(settings: Settings, rows: Tree) -> dict[str, Tree]:
