@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient
-from ..core._calls import call, map_batch
+from ..core._calls import call, map_batch, map_steps
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory, check_single
@@ -161,7 +161,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
             )
         returns = batched_lambda_returns(transitions, self.value, self.gamma, self.lambda_).ravel()
         steps = flatten_steps(transitions)
-        advantages = returns - jax.vmap(self.value)(steps.obs)
+        advantages = returns - map_steps(self.value, transitions.obs).ravel()
         if self.normalize_advantages:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         scale = self._scale.add(returns) if self.normalize_values else self._scale

@@ -9,8 +9,12 @@ import jax
 import jax.random as jr
 import numpy as np
 
+from ._backend import on_cpu
+from ._data import flatten_steps
 from ._random import fused, split, unfused
 from ._types import Key, Tree
+
+_LARGE_STEP = 2**14  # Items. The activations of many such steps would not fit a cache.
 
 BATCH_AXIS = "batch"
 """The name of the `vmap` over a loss's samples, along which `BatchNorm` takes its statistics."""
@@ -68,3 +72,12 @@ def map_batch(f: Callable[..., Tree], *batches: Tree, key: Key, shared_key: bool
     keys = key if shared_key else split(key, len(jax.tree.leaves(batches)[0]))
     axes = (0,) * len(batches) + (None if shared_key else 0,)
     return jax.vmap(f, axes, axis_name=BATCH_AXIS)(*batches, keys)
+
+
+def map_steps(f: Callable[[Tree], Tree], steps: Tree) -> Tree:
+    """`f` for each of the samples `[steps, envs]`. A CPU takes large ones a step at a time."""
+    leaves = jax.tree.leaves(steps)
+    if on_cpu() and sum(x.size // len(x) for x in leaves) >= _LARGE_STEP:
+        return jax.lax.map(jax.vmap(f), steps)
+    results = jax.vmap(f)(flatten_steps(steps))
+    return jax.tree.map(lambda x: x.reshape(leaves[0].shape[:2] + x.shape[1:]), results)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ..core._data import Transition, flatten_steps
+from ..core._calls import map_steps
+from ..core._data import Transition
 from ..core._kernels import unroll
 from ..core._types import Number, Obs, default_float
 
@@ -55,6 +56,5 @@ def batched_lambda_returns(
             "`update` takes transitions with leading axes [steps, envs], but the rewards are "
             f"{jnp.shape(transitions.reward)}. Map `rollout` over keys with `out_axes=(1, 0)`."
         )
-    next_values = jax.vmap(value)(flatten_steps(transitions.next_obs))
-    next_values = next_values.reshape(transitions.reward.shape)
+    next_values = map_steps(value, transitions.next_obs)
     return jax.vmap(lambda_returns, (1, 1, None, None), 1)(transitions, next_values, gamma, lambda_)

@@ -1,6 +1,5 @@
 """Affine layers and dropout."""
 
-import functools
 import math
 from typing import final
 
@@ -14,38 +13,11 @@ from ..core._arguments import as_coefficient
 from ..core._calls import AbstractRandomLayer
 from ..core._random import fused, split
 from ..core._types import Key, Leaf, default_float
-
-_THIN = 4
+from ._products import product
 
 
 def _uniform(key: Key, shape: tuple[int, ...], bound: float) -> Array:
     return jr.uniform(fused(key), shape, default_float(), -bound, bound)
-
-
-def _dot(x: Array, weight: Array, narrows: bool) -> Array:
-    return jax.lax.dot_general(x, weight, (((0,), (int(narrows),)), ((), ())))
-
-
-# A product that sums over a few terms is written out, so that it fuses with the activation beside
-# it. That is the forward pass of a thin first layer, and the backward pass of a thin last one.
-@jax.custom_jvp
-def _from_few(x: Array, weight: Array) -> Array:
-    return functools.reduce(jnp.add, map(jnp.multiply, jnp.unstack(x), jnp.unstack(weight)))
-
-
-@jax.custom_jvp
-def _to_few(x: Array, weight: Array) -> Array:
-    return _dot(x, weight, True)
-
-
-_from_few.defjvps(
-    lambda dx, _, x, weight: _dot(dx, weight, False),
-    lambda dweight, _, x, weight: _dot(x, dweight, False),
-)
-_to_few.defjvps(
-    lambda dx, _, x, weight: jnp.stack([jnp.sum(row * dx) for row in weight]),
-    lambda dweight, _, x, weight: _dot(x, dweight, True),
-)
 
 
 @final
@@ -71,9 +43,7 @@ class Linear(eqx.Module):
     def __call__(
         self, x: Float[Array, " in_size"], *, key: Key | None = None
     ) -> Float[Array, " out_size"]:
-        if len(self.weight) > _THIN:
-            return _dot(x, self.weight, self.narrows) + self.bias
-        return (_to_few if self.narrows else _from_few)(x, self.weight) + self.bias
+        return product(x, self.weight, self.narrows) + self.bias
 
 
 @final
