@@ -83,7 +83,7 @@ class Entry:
         with self._noting_failure():
             if self.contender.cold:  # Imports alone, so that no turn has to make Python's bytecode.
                 command = [self._python, "-c", f"import runpy; runpy.run_path({self._script!r})"]
-                subprocess.run(command, env=_environment(), capture_output=True)
+                subprocess.run(command, env=environment(), capture_output=True)
             else:
                 self._start()
                 self._note(self._answer())
@@ -114,7 +114,7 @@ class Entry:
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(
             [self._python, self._script, json.dumps(self.contender.settings)],
-            env=_environment(),
+            env=environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
@@ -158,7 +158,7 @@ def cause_of_death(errors, status):
     return exceptions[-1][:120] if exceptions and status > 0 else f"exit status {status}"
 
 
-def _environment():
+def environment():
     """One CPU device for each core, Python's bytecode as usual, and no compilation cache."""
     paths = filter(None, [str(HERE), os.environ.get("PYTHONPATH")])
     return {

@@ -24,18 +24,15 @@ def iterate(step, state, length):
     return jax.lax.scan(lambda state, _: (step(state), None), state, length=length)[0]
 
 
-def population(begin, advance, members, *, sharded=True, seed=0):
-    """`advance` compiled for all members, with donation, and the leaves of their first states.
+def shared_counters(begin, advance):
+    """Both functions for a population, on the leaves of its state, and the leaves' member axes.
 
-    `sharded` spreads the members over as many devices as divide them. They share their counters,
-    as they would under one `vmap` of a whole training function: with a counter for each member,
-    `cond` would run both its branches and a write to a buffer would become a scatter.
+    The members share their counters, as they would under one `vmap` of a whole training function:
+    with a counter for each member, `cond` would run both its branches and a write to a buffer
+    would become a scatter.
     """
-    keys = jr.split(jr.PRNGKey(seed), members)
-    leaves, structure = jax.tree.flatten(jax.eval_shape(begin, keys[0]))
+    leaves, structure = jax.tree.flatten(jax.eval_shape(begin, jr.PRNGKey(0)))
     axes = [None if x.ndim == 0 and x.dtype.kind in "bi" else 0 for x in leaves]
-    specs = [PartitionSpec() if axis is None else PartitionSpec("members") for axis in axes]
-    devices = max(n for n in range(1, jax.device_count() + 1) if members % n == 0)
 
     def mapped(f, in_axes):
         def flat(x):  # With the dtypes given, no weak type makes the second call compile again.
@@ -43,9 +40,19 @@ def population(begin, advance, members, *, sharded=True, seed=0):
 
         return jax.vmap(flat, (in_axes,), axes)
 
-    step = mapped(lambda state: advance(structure.unflatten(state)), axes)
+    return mapped(begin, 0), mapped(lambda state: advance(structure.unflatten(state)), axes), axes
+
+
+def population(begin, advance, members, *, sharded=True, seed=0):
+    """`advance` compiled for all members, with donation, and the leaves of their first states.
+
+    `sharded` spreads the members over as many devices as divide them.
+    """
+    begin, step, axes = shared_counters(begin, advance)
+    specs = [PartitionSpec() if axis is None else PartitionSpec("members") for axis in axes]
+    devices = max(n for n in range(1, jax.device_count() + 1) if members % n == 0)
     # On one device: sharded over the CPU's cores, jaxnasium's initialisation can hang.
-    first = jax.jit(mapped(begin, 0))(keys)
+    first = jax.jit(begin)(jr.split(jr.PRNGKey(seed), members))
     if sharded and devices > 1:
         mesh = jax.make_mesh((devices,), ("members",), axis_types=(AxisType.Auto,))
         step = jax.shard_map(step, mesh=mesh, in_specs=(specs,), out_specs=specs, check_vma=False)

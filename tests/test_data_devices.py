@@ -10,7 +10,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.runs import _jax_engine
 
-from .helpers import KEY, QUICK, assert_close, assert_same, differ, keys, run_code, slow_for, train
+from .helpers import KEY, QUICK, assert_close, assert_same, differ, run_code, slow_for, train
 
 pytestmark = pytest.mark.skipif(jax.device_count() % 2, reason="needs pairs of devices")
 SMALL = {"hidden": (8,), "num_envs": 4}

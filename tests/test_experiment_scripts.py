@@ -12,3 +12,24 @@ def test_a_process_killed_in_a_write_resumes_to_the_same_bits():
     script = ROOT / "benchmarks" / "kill_and_resume.py"
     output = python(script, "--kills=1", "--steps=4000", JAX_PLATFORMS="cpu", **QUICK)
     assert re.search(r"1 kills.*Resumed at steps \[[1-9]\d*\].*the same bits", output)
+
+
+def test_the_count_of_kernels_follows_loops_and_branches(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from gpu.offline import launches
+
+    def computation(head, *lines):
+        return "\n".join([f"{head} (p: f32[]) -> f32[] {{", *(f"  %{x}" for x in lines), "}\n"])
+
+    kernel, known = "= f32[2]{0} fusion(%p), kind=kLoop", '{"known_trip_count":{"n":"5"}}'
+    text = computation("%one", "p = f32[] parameter(0)", f"a {kernel}")
+    text += computation("%two", f"b {kernel}", "c = f32[] copy(%b)", "d = f32[] bitcast(%c)")
+    text += computation(
+        "%step",
+        f"e = (f32[], s32[]) while(%p), condition=%one, body=%two, backend_config={known}",
+        "f = (f32[]) while(%e), condition=%two, body=%one",
+        "g = f32[] conditional(%f), branch_computations={%one, %two}",
+    )
+    text += computation("ENTRY %main", f"h {kernel}", "i = f32[] while(%h), body=%step")
+    found = launches(text)
+    assert (found.kernels.total(), found.open_loops) == (5 * 2 + 1 + 2, 1)

@@ -39,3 +39,19 @@ def test_import_starts_no_backend_and_loads_no_heavy_library():
         print(len(jax.devices("cpu")))
     """)
     assert output.split() == ["[]", "3"]
+
+
+def test_the_default_paths_import_no_distrax_and_no_plotting_until_it_is_used():
+    code = """
+        import sys, jax, eqx_rl as rl
+        env = rl.GymnaxEnv("Pendulum-v1")
+        for preset in (rl.presets.sac, rl.presets.ppo):
+            jax.eval_shape(lambda key: preset(env, key=key).step(), jax.random.key(0))
+        assert not {"distrax", "seaborn", "matplotlib.pyplot"} & sys.modules.keys()
+
+        import gymnax, matplotlib.pyplot, seaborn
+        pong = gymnax.environments.misc.pong
+        assert pong.plt.subplots is matplotlib.pyplot.subplots
+        assert pong.sns.color_palette is seaborn.color_palette and seaborn.__file__
+    """
+    run_code(code)

@@ -9,9 +9,10 @@ from serving import serve
 from sizes import DQN, PPO, PQN, SAC
 
 import eqx_rl as rl
+from eqx_rl.runs import _compile
 
 
-def dqn(env, key, capacity=DQN.capacity, n_steps=1, prioritized=False):
+def dqn(env, key, capacity=DQN.capacity, n_steps=1, prioritized=False, **settings):
     return rl.presets.dqn(
         env,
         hidden=DQN.hidden,
@@ -25,24 +26,25 @@ def dqn(env, key, capacity=DQN.capacity, n_steps=1, prioritized=False):
         batch_size=DQN.batch,
         warmup_steps=DQN.envs,
         key=key,
+        **settings,
     )
 
 
-def sac(env, key, actor_period=1):
+def sac(env, key, **settings):
     return rl.presets.sac(
         env,
         hidden=SAC.hidden,
         learning_rate=3e-4,
-        actor_period=actor_period,
         num_critics=SAC.critics,
         capacity=SAC.capacity,
         batch_size=SAC.batch,
         warmup_steps=1,
         key=key,
+        **settings,
     )
 
 
-def ppo(env, key):
+def ppo(env, key, **settings):
     return rl.presets.ppo(
         env,
         hidden=PPO.hidden,
@@ -52,10 +54,11 @@ def ppo(env, key):
         num_envs=PPO.envs,
         horizon=PPO.horizon,
         key=key,
+        **settings,
     )
 
 
-def pqn(env, key):
+def pqn(env, key, **settings):
     return rl.presets.pqn(
         env,
         hidden=PQN.hidden,
@@ -67,6 +70,7 @@ def pqn(env, key):
         num_envs=PQN.envs,
         horizon=PQN.horizon,
         key=key,
+        **settings,
     )
 
 
@@ -106,10 +110,17 @@ def population(algorithm, members, **settings):
     return eqx.filter_jit(eqx.filter_vmap(lambda key: make(env, key, **settings)))(keys)
 
 
-def setup(algorithm, members=1, gymnasium=None, task=None, fill=False, **settings):
+def use_options(options):
+    """Has `train` give XLA exactly these options, and fail if one is unknown."""
+    _compile.compiler_options = lambda: options or None
+
+
+def setup(algorithm, members=1, gymnasium=None, task=None, fill=False, options=None, **settings):
     """`gymnasium` is the `vectorization` of a Gymnasium task, which `task` may name."""
     make, usual_task, steps = ALGORITHMS[algorithm]
     rl.use_cpu_cores()
+    if options:
+        use_options(options)
     if gymnasium:
         num_envs = PPO.envs if algorithm == "ppo" else steps
         env = rl.GymnasiumEnv(task or usual_task, num_envs=num_envs, vectorization=gymnasium)

@@ -57,11 +57,10 @@ class Launches:
 
     kernels: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     open_loops: int = 0
-    branches: int = 0
 
 
-def launches(text):
-    """Those of one turn of the largest outermost loop in a program's `as_text()`.
+def launches(text, depth=1):
+    """Those of one turn of the largest loop at `depth` in a program's `as_text()`.
 
     An inner loop of unknown length counts as one turn, and a conditional as its largest branch.
     """
@@ -70,15 +69,16 @@ def launches(text):
         lines = re.finditer(r"^ +(?:ROOT )?%\S+ = .*? ([a-z][\w-]*)\(.*", block[3], re.M)
         bodies["" if block[1] else block[2]] = [(line[1], line[0]) for line in lines]
 
+    @functools.cache
     def visit(name):
         found = Launches()
         for opcode, line in bodies[name]:
             if opcode in ("while", "conditional"):
-                inner, turns = largest([line]), re.search(r"known_trip_count\D+(\d+)", line)
+                inner = visit(largest([line]))
+                turns = re.search(r"known_trip_count\D+(\d+)", line)
                 for _ in range(int(turns[1]) if turns else 1):
                     found.kernels.update(inner.kernels)
                 found.open_loops += inner.open_loops + (opcode == "while" and not turns)
-                found.branches += inner.branches + (opcode == "conditional")
             elif not _FREE.fullmatch(opcode):
                 found.kernels[line.strip()] += 1
         return found
@@ -86,6 +86,9 @@ def launches(text):
     def largest(lines):
         called = re.findall(r"body=%[\w.-]+|branch_computations=\{.*?\}", " ".join(lines))
         names = re.findall(r"%([\w.-]+)", " ".join(called))
-        return max(map(visit, names), key=lambda found: found.kernels.total())
+        return max(names, key=lambda name: visit(name).kernels.total())
 
-    return largest(line for opcode, line in bodies[""] if opcode == "while")
+    name = ""
+    for _ in range(depth):
+        name = largest(line for opcode, line in bodies[name] if opcode == "while")
+    return visit(name)

@@ -1,5 +1,7 @@
 """Telling whether an agent's learning state has stopped being finite."""
 
+import collections
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -17,13 +19,17 @@ def count_infinities(agent: Tree) -> Float32[Array, ""]:
     """
     moments = {id(x) for learner in learners(agent) for x in _optimizer_moments(learner)}
 
-    def count(x: Tree) -> Array:
-        is_certain = ~jnp.isfinite(x) if id(x) in moments else jnp.isnan(x)
-        return jnp.where(is_certain, jnp.nan, jnp.isinf(x).astype(jnp.float32)).ravel()
+    groups = collections.defaultdict(list)
+    for x in filter(eqx.is_inexact_array, jax.tree.leaves(agent)):
+        groups[x.dtype, id(x) in moments].append(x.ravel())
 
-    leaves = filter(eqx.is_inexact_array, jax.tree.leaves(agent))
-    # One reduction, since one for each leaf would be a third of the kernels that `train` compiles.
-    return jnp.concatenate([jnp.zeros(0, jnp.float32), *map(count, leaves)]).sum()
+    count = jnp.zeros((), jnp.float32)
+    for (_, is_moment), leaves in groups.items():
+        # Without the barrier, XLA reduces each leaf apart: a quarter of all that `train` compiles.
+        x = jax.lax.optimization_barrier(jax.lax.concatenate(leaves, 0))
+        is_certain = ~jnp.isfinite(x) if is_moment else jnp.isnan(x)
+        count += jnp.where(is_certain, jnp.nan, jnp.isinf(x).astype(jnp.float32)).sum()
+    return count
 
 
 def has_diverged(policy: Tree) -> Flag:

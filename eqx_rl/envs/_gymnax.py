@@ -24,6 +24,7 @@ from ..core._tracing import concrete_values, unused_inputs
 from ..core._tree import as_arrays, map_arrays, replace
 from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Tree, default_float
 from ._foreign import Options, as_array, check_one_env, freeze, key_for, lenient, no_effect, suggest
+from ._late_imports import postponing
 
 if TYPE_CHECKING:
     from gymnax.environments.environment import Environment
@@ -200,7 +201,8 @@ def _construct_once(name: str, options: Options, precision: np.dtype) -> Environ
 
 
 def _construct(name: str, options: dict[str, object]) -> Environment:
-    import gymnax
+    with postponing("seaborn", "matplotlib.pyplot"):  # They would take most of the time.
+        import gymnax
 
     if name not in gymnax.registered_envs:
         hint = suggest(name, gymnax.registered_envs)

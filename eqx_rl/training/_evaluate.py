@@ -16,12 +16,12 @@ from ..core._layout import Layout
 from ..core._policy import AbstractPolicy, Policy, as_policy
 from ..core._population import check_population
 from ..core._processes import to_host, to_local
-from ..core._random import split
+from ..core._random import fused, split, unfused
 from ..core._rollout import begin, take_step
 from ..core._structure import describe
 from ..core._sums import Counter, compensated_add
 from ..core._tracing import concrete_values, is_traced
-from ..core._tree import any_member, map_arrays, scan, select
+from ..core._tree import any_member, map_arrays, select
 from ..core._types import Count, Flag, Key, Tree, default_float
 from ..envs._gymnasium import GymnasiumEnv, adapt
 from ..runs._compile import tuned_jit
@@ -127,9 +127,9 @@ def _play(policy: AbstractPolicy, env: AbstractEnv, key: Key, max_steps: int) ->
 
     def step(loop: tuple[Tree, ...]) -> tuple[Tree, ...]:
         count, carry, total, ended = loop
-        carry, steps = scan(play, carry, 1, key=jr.fold_in(key, count.words[0]))
-        total = select(ended, total, compensated_add(total[0], total[1], steps.reward[0]))
-        return count.add(1), carry, total, ended | steps.terminated[0] | steps.truncated[0]
+        carry, made = play(carry, split(unfused(jr.fold_in(fused(key), count.words[0])), 1)[0])
+        total = select(ended, total, compensated_add(total[0], total[1], made.reward))
+        return count.add(1), carry, total, ended | made.terminated | made.truncated
 
     zero, diverged = jnp.zeros(agent_axes(env, carry.obs), default_float()), has_diverged(policy)
     *_, (total, _), ended = jax.lax.while_loop(

@@ -1,0 +1,142 @@
+"""Checks results on a GPU against the CPU's, and times populations beside hand-written loops.
+
+It needs only `pip install -e ".[cuda]"`, and exits with an error if any result differs.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import harness
+import numpy as np
+from harness import Contender
+from machine import cores, machine
+from markdown_table import markdown_table
+
+from eqx_rl.runs._compile import _OPTIONS
+
+OURS = functools.reduce(dict.__or__, _OPTIONS["gpu"])
+# It lets independent kernels overlap. `train` should set it once this script has passed it.
+OVERLAPPING = OURS | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+CHECKED = "dqn", "prioritized", "sac", "ppo", "pqn"
+TIMED = {"dqn": (16, 1, 256, 4_096), "ppo": (16, 1, 256, 4_096), "sac": (16, 1, 256)}
+TOLERANCE = 0.01
+ROUNDS, TURN_SECONDS = 5, 0.4
+
+
+def outcomes(names, options, forms, platform, deadline):
+    """What `gpu/outcomes.py` saves, or a line that says why it failed."""
+    settings = json.dumps({"names": names, "options": options, "forms": forms})
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "gpu.outcomes", Path(folder) / "saved.npz", settings]
+        environment = harness.environment() | ({"JAX_PLATFORMS": platform} if platform else {})
+        try:
+            seconds = deadline - time.monotonic()
+            done = subprocess.run(
+                command, env=environment, capture_output=True, text=True, timeout=seconds
+            )
+        except subprocess.TimeoutExpired:
+            return "out of time: raise --minutes"
+        if done.returncode:
+            return harness.cause_of_death(done.stderr, done.returncode)
+        with np.load(command[3]) as saved:
+            return dict(saved)
+
+
+def error(found, expected, name):
+    """That of the weights' change, relative to its size. Keys and counts must be exact."""
+    if not np.array_equal(found[f"{name}.counts"], expected[f"{name}.counts"]):
+        return np.inf
+    found, expected = found[f"{name}.change"], expected[f"{name}.change"]
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def check(names, variants, jobs, deadline):
+    """A table of each variant's errors, and whether all pass."""
+    work = [({}, None, "cpu"), *variants.values()]
+    with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+        expected, *results = pool.map(lambda x: outcomes(names, *x, deadline), work)
+    if isinstance(expected, str):
+        sys.exit(f"The CPU gave no results: {expected}")
+    rows = []
+    for title, found in zip(variants, results):
+        if isinstance(found, str):
+            rows.append([title, *["-"] * len(names), f"failed: {found}"])
+            continue
+        errors = np.array([error(found, expected, name) for name in names])
+        verdict = "passed" if (errors < TOLERANCE).all() else "failed"
+        rows.append([title, *(f"{x:.0e}" for x in errors), verdict])
+    table = markdown_table(["Options", *names, f"Below {TOLERANCE}"], rows)
+    return table, all(row[-1] == "passed" for row in rows)
+
+
+def contenders(algorithm, members, overlapping):
+    work = {"algorithm": algorithm, "members": members}
+    return [
+        Contender("hand-written", "plain_jax.py", work),
+        Contender("eqx_rl", "ours.py", work),
+        *[Contender("overlapping", "ours.py", work | {"options": OVERLAPPING})] * overlapping,
+    ]
+
+
+def timings(algorithm, sizes, overlapping, jobs, deadline):
+    """Rows of the table. All sizes compile side by side, and then take turns."""
+    fields = [contenders(algorithm, n, overlapping and n == sizes[0]) for n in sizes]
+    if (seconds := deadline - time.monotonic()) < 90:
+        return [[algorithm, "", "out of time: raise --minutes", "", ""]]
+    everyone, rows = [contender for field in fields for contender in field], []
+    with harness.ready(everyone, seconds=TURN_SECONDS, jobs=jobs, timeout=seconds / 2) as entries:
+        harness.race(entries, rounds=ROUNDS)
+    results = (entry.result for entry in entries)
+    for members, field in zip(sizes, fields):
+        hand, *own = (next(results) for _ in field)
+        cells = [hand.failure or f"{1e6 * members * hand.cost:,.0f}"]
+        for result in own:
+            ratio = "" if result.failure or hand.failure else f" ({hand.over(result):.2f}x)"
+            cells.append(result.failure or f"{1e6 * members * result.cost:,.0f}{ratio}")
+        rows.append([algorithm, f"{members:,}", *cells, ""][:5])
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--minutes", type=float, default=9.5, help="start nothing that would end after this")
+    add("--jobs", type=int, default=cores(), help="how many programs compile at once")
+    add("--rehearse", action="store_true", help="run a GPU's forms on the CPU, and save nothing")
+    args = parser.parse_args()
+    if min(args.minutes, args.jobs) <= 0:
+        parser.error("--minutes and --jobs must be positive")
+    deadline, timed = time.monotonic() + 60 * args.minutes, TIMED
+    options = {"XLA's defaults": {}, **{f"`{k}` alone": {k: x} for k, x in OURS.items()}}
+    options |= {"those of `train`": OURS, "those, with overlapping kernels": OVERLAPPING}
+    variants = {title: (x, None, None) for title, x in options.items()}
+    if args.rehearse:
+        variants, timed = {"a GPU's forms, on the CPU": ({}, "gpu", "cpu")}, {"dqn": (2,)}
+    elif machine()["platform"] != "gpu":
+        parser.error('JAX finds no GPU: `pip install -e ".[cuda]"`, or pass --rehearse')
+
+    table, passed = check(CHECKED, variants, args.jobs, deadline)
+    page = f"# Checks on a GPU\n\n{machine()['hardware']}, {machine()['versions']}.\n\n"
+    page += f"The error in the change of the weights, against the CPU's:\n\n{table}\n\n"
+    print(page, flush=True)
+    rows = [
+        row for x in timed.items() for row in timings(*x, not args.rehearse, args.jobs, deadline)
+    ]
+    table = markdown_table(["Workload", "Members", "Hand-written", "eqx_rl", "Overlapping"], rows)
+    print(
+        table := f"µs for an iteration of all members, and our speed over the loop's:\n\n{table}\n"
+    )
+    if not args.rehearse:
+        (harness.HERE / "results" / "gpu-check.md").write_text(page + table, encoding="utf-8")
+    sys.exit(None if passed else "Some results differ from the CPU's.")
+
+
+if __name__ == "__main__":
+    main()
