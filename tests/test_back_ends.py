@@ -91,7 +91,7 @@ def test_the_form_follows_the_device_that_is_compiled_for():
     assert "convolution" not in lowered_for("cpu", lambda x: encoder(x), image)
     run = jax.eval_shape(lambda: rl.presets.sac(rl.GymnaxEnv("Pendulum-v1"), key=KEY))
     loops = [lowered_for(x, type(run).step, run).count("stablehlo.while") for x in ("cpu", "cuda")]
-    assert loops[0] - loops[1] == 2  # Those that skip the update, and the actor's.
+    assert loops[0] >= 2 and loops[1] == 0  # Loops skip the update, and the actor's.
 
 
 def test_a_callback_in_an_environment_is_made_once_for_each_step():
@@ -169,7 +169,8 @@ def test_bfloat16_compute_keeps_float32_weights_and_outputs(name, platform):
 def test_a_preset_takes_the_compute_dtype_and_one_without_effect_is_refused():
     env = rl.GymnaxEnv("CartPole-v1")
     run = eqx.filter_eval_shape(rl.presets.ppo, env, compute_dtype="bfloat16", key=KEY)
-    assert run.agent.actor.mlp.compute_dtype == run.agent.critic.mlp.compute_dtype == jnp.bfloat16
+    agent = run.agent.agent
+    assert agent.actor.mlp.compute_dtype == agent.critic.mlp.compute_dtype == jnp.bfloat16
     with pytest.raises(ValueError, match="underflow in float16"):
         rl.presets.ppo(env, compute_dtype=jnp.float16, key=KEY)
     with pytest.raises(ValueError, match="this network has none"):

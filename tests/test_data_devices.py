@@ -81,6 +81,7 @@ def test_with_members_sweeps_and_pbt_on_four_devices():
         import eqx_rl as rl
         rl.use_cpu_cores(4)
         from tests.test_data_devices import *
+        from tests.helpers import keys
 
         runs = eqx.filter_jit(eqx.filter_vmap(MAKERS["ppo"]))(keys(3))
         score = lambda runs, key: runs.agent.learning_rate + np.arange(3)

@@ -79,7 +79,7 @@ def _batch_last(args: Sequence[Array], axes: Sequence[int | None]) -> tuple[Arra
     return lax.optimization_barrier(jnp.moveaxis(x, axis, -1)), x.ndim - 1
 
 
-# It returns `x`, which it stores with the first axis last that `vmap` adds to it and not to `weight`.
+# The identity on `x`. The first axis that `vmap` adds to it, but not to `weight`, is stored last.
 _batch_last_p = jax.extend.core.Primitive("batch_last")
 _batch_last_p.def_impl(lambda x, weight: x)
 _batch_last_p.def_abstract_eval(lambda x, weight: x)
