@@ -44,6 +44,7 @@ nav:
   - Figures:
       - benchmarks.md
       - results/scoreboard-cpu.md
+      - results/kernels.md
       - results/learning-results.md
       - results/identity-tasks.md
   - API reference:

@@ -60,6 +60,19 @@ def cem_size():
     ]
 
 
+def cem_episode():
+    return "plan", [
+        Contender(what, "cem_ours.py", {"what": what, "episode": 100})
+        for what in ("rollouts", "planning")
+    ]
+
+
+def defaults(algorithm, steps):
+    work = {"algorithm": algorithm, "steps": steps}
+    ways = {"one record, donated, no bar": True, "the defaults": False}
+    return "call", [Contender(x, "short_runs.py", work | {"bare": b}) for x, b in ways.items()]
+
+
 def vectorizations(task, members):
     work = {"algorithm": "ppo", "task": task, "members": members}
     ways = "sync", "async", "envpool"
@@ -70,6 +83,9 @@ STUDIES = {
     study.__name__.replace("_", "-"): study
     for study in (dqn_capacity, replay_capacity, replay_vmap, replay_python, sac_delay, cem_size)
 } | {
+    "cem-episode": cem_episode,
+    "dqn-defaults": lambda: defaults("dqn", 20_000),
+    "ppo-defaults": lambda: defaults("ppo", 50_000),
     "cartpole-vectors": lambda: vectorizations("CartPole-v1", 2),
     "humanoid-vectors": lambda: vectorizations("Humanoid-v4", 2),
 }

@@ -64,7 +64,7 @@ def model_score(
     The sum stops at a termination, and ignores time limits.
 
     Args:
-        env: AbstractEnv `AbstractEnv`, true or learned.
+        env: An `AbstractEnv`, true or learned.
         state: A state of `env`.
         gamma: The discount, from 0 to 1.
         terminal_value: If given, `terminal_value(obs)` of the last observation is added,
