@@ -1,6 +1,6 @@
 """Checks results on a GPU against the CPU's, and times populations beside hand-written loops.
 
-It needs only `pip install -e ".[cuda]"`, and exits with an error if any result differs.
+It needs only `pip install -e ".[cuda]"`, and exits with an error unless every check passes.
 """
 
 import argparse
@@ -26,8 +26,9 @@ OURS = functools.reduce(dict.__or__, _OPTIONS["gpu"])
 OVERLAPPING = OURS | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 CHECKED = "dqn", "prioritized", "sac", "ppo", "pqn"
 TIMED = {"dqn": (16, 1, 256, 4_096), "ppo": (16, 1, 256, 4_096), "sac": (16, 1, 256)}
+PATH = harness.HERE / "results" / "gpu-check.md"
 TOLERANCE = 0.01
-ROUNDS, TURN_SECONDS = 5, 0.4
+ROUNDS, TURN_SECONDS = 3, 1.0
 
 
 def outcomes(names, options, forms, platform, deadline):
@@ -58,7 +59,7 @@ def error(found, expected, name):
 
 
 def check(names, variants, jobs, deadline):
-    """A table of each variant's errors, and whether all pass."""
+    """A table of each variant's errors, and a line for each that has not passed."""
     work = [({}, None, "cpu"), *variants.values()]
     with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
         expected, *results = pool.map(lambda x: outcomes(names, *x, deadline), work)
@@ -73,7 +74,7 @@ def check(names, variants, jobs, deadline):
         verdict = "passed" if (errors < TOLERANCE).all() else "failed"
         rows.append([title, *(f"{x:.0e}" for x in errors), verdict])
     table = markdown_table(["Options", *names, f"Below {TOLERANCE}"], rows)
-    return table, all(row[-1] == "passed" for row in rows)
+    return table, [f"{row[0]} {row[-1]}" for row in rows if row[-1] != "passed"]
 
 
 def contenders(algorithm, members, overlapping):
@@ -89,10 +90,17 @@ def timings(algorithm, sizes, overlapping, jobs, deadline):
     """Rows of the table. All sizes compile side by side, and then take turns."""
     fields = [contenders(algorithm, n, overlapping and n == sizes[0]) for n in sizes]
     if (seconds := deadline - time.monotonic()) < 90:
-        return [[algorithm, "", "out of time: raise --minutes", "", ""]]
+        return [["", "out of time: raise --minutes", "", ""]]
     everyone, rows = [contender for field in fields for contender in field], []
-    with harness.ready(everyone, seconds=TURN_SECONDS, jobs=jobs, timeout=seconds / 2) as entries:
-        harness.race(entries, rounds=ROUNDS)
+    with harness.ready(
+        everyone,
+        seconds=TURN_SECONDS,
+        jobs=jobs,
+        timeout=(seconds - 45) / -(-len(everyone) // jobs),
+    ) as entries:
+        for done in range(ROUNDS):
+            if not done or time.monotonic() + 2 * TURN_SECONDS * len(entries) < deadline:
+                harness.race(entries, rounds=1)
     results = (entry.result for entry in entries)
     for members, field in zip(sizes, fields):
         hand, *own = (next(results) for _ in field)
@@ -100,7 +108,7 @@ def timings(algorithm, sizes, overlapping, jobs, deadline):
         for result in own:
             ratio = "" if result.failure or hand.failure else f" ({hand.over(result):.2f}x)"
             cells.append(result.failure or f"{1e6 * members * result.cost:,.0f}{ratio}")
-        rows.append([algorithm, f"{members:,}", *cells, ""][:5])
+        rows.append([f"{members:,}", *cells, ""][:4])
     return rows
 
 
@@ -122,20 +130,22 @@ def main():
     elif machine()["platform"] != "gpu":
         parser.error('JAX finds no GPU: `pip install -e ".[cuda]"`, or pass --rehearse')
 
-    table, passed = check(CHECKED, variants, args.jobs, deadline)
+    table, failures = check(CHECKED, variants, args.jobs, deadline)
     page = f"# Checks on a GPU\n\n{machine()['hardware']}, {machine()['versions']}.\n\n"
-    page += f"The error in the change of the weights, against the CPU's:\n\n{table}\n\n"
-    print(page, flush=True)
-    rows = [
-        row for x in timed.items() for row in timings(*x, not args.rehearse, args.jobs, deadline)
-    ]
-    table = markdown_table(["Workload", "Members", "Hand-written", "eqx_rl", "Overlapping"], rows)
-    print(
-        table := f"µs for an iteration of all members, and our speed over the loop's:\n\n{table}\n"
-    )
-    if not args.rehearse:
-        (harness.HERE / "results" / "gpu-check.md").write_text(page + table, encoding="utf-8")
-    sys.exit(None if passed else "Some results differ from the CPU's.")
+    page += f"The error in the change of the weights, against the CPU's:\n\n{table}\n"
+    columns = ["Members", "Hand-written, µs", "eqx_rl, µs (speed-up)", "With overlapping kernels"]
+
+    def write(text):  # At once, so that a job that is cut short keeps what it has.
+        print(text, flush=True)
+        if not args.rehearse:
+            with PATH.open("w" if text is page else "a", encoding="utf-8") as file:
+                file.write(text)
+
+    write(page)
+    for algorithm, sizes in timed.items():
+        rows = timings(algorithm, sizes, not args.rehearse, args.jobs, deadline)
+        write(f"\nAn iteration of {algorithm.upper()}:\n\n{markdown_table(columns, rows)}\n")
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax.experimental import io_callback
+from jax.sharding import AxisType
 
 import eqx_rl as rl
 from eqx_rl.core import _kernels, _threefry
@@ -79,6 +80,15 @@ def test_native_convolutions_are_products_of_patches(shape):
     loss = eqx.filter_value_and_grad(lambda f, images: jnp.sin(jax.vmap(f)(images)).sum())
     images = jr.uniform(KEY, (2, 3, *shape))
     assert_close(*in_both_forms(eqx.filter_jit(eqx.filter_vmap(loss)), encoders, images))
+
+
+def test_an_encoder_learns_from_an_explicitly_sharded_batch():
+    encoder = rl.Encoder(rl.Box(0, 1, (6, 6, 2)), key=KEY)
+    images = jr.uniform(KEY, (2 * jax.device_count(), 6, 6, 2))
+    grad = eqx.filter_jit(eqx.filter_grad(lambda f, images: jax.vmap(f)(images).sum()))
+    expected = grad(encoder, images)
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Explicit,))):
+        assert_close(grad(encoder, jax.device_put(images, jax.P("x"))), expected)
 
 
 def lowered_for(platform, f, *args):

@@ -36,8 +36,8 @@ def copies(monkeypatch):
     """Gains an entry whenever the buffer moves between two chunks, or is gathered on the host."""
     found, advance, to_host, last = [], _jax_engine.JaxEngine.advance_through, _layout.to_host, {}
 
-    def watched_advance(self, counts):
-        yield from advance(self, counts)
+    def watched_advance(self, *args):
+        advance(self, *args)
         if last.setdefault(self, address(self._run)) != address(self._run):
             found.append("moved")
         last[self] = address(self._run)

@@ -10,7 +10,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.runs import _jax_engine
 
-from .helpers import KEY, QUICK, assert_close, assert_same, differ, run_code, slow_for, train
+from .helpers import KEY, QUICK, Aim, assert_close, assert_same, differ, run_code, slow_for, train
 
 pytestmark = pytest.mark.skipif(jax.device_count() % 2, reason="needs pairs of devices")
 SMALL = {"hidden": (8,), "num_envs": 4}
@@ -96,8 +96,30 @@ def test_with_members_sweeps_and_pbt_on_four_devices():
             for n in (1, 2)
         ]
         assert_close(*swept)
+        runs = eqx.filter_jit(eqx.filter_vmap(guarded))(keys(2))
+        with pytest.raises(NotImplementedError, match="several groups"):
+            train(runs, 24, data_devices=2, donate=True)
+        assert_close(train(runs, 24, data_devices=4)[0], train(runs, 24)[0])
     """
     run_code(code, **QUICK)
+
+
+class Guarded(rl.AbstractEnv):
+    observation_space, action_space = Aim.observation_space, Aim.action_space
+    reset = Aim.reset
+
+    def step(self, state, action, *, key):
+        return Aim().step(state, eqx.error_if(action, action[0] < 0, "negative"), key=key)
+
+
+def guarded(key):
+    return rl.presets.ppo(Guarded(), **EPOCHS, key=key)
+
+
+@pytest.mark.slow
+def test_an_environment_may_check_its_actions():
+    run = eqx.filter_jit(guarded)(KEY)
+    assert_close(train(run, 24, data_devices=2)[0], train(run, 24)[0])
 
 
 def test_sizes_that_do_not_divide_are_refused():

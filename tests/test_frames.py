@@ -1,5 +1,7 @@
 """Replay that stores each frame once must give the batches of replay that does not."""
 
+import warnings
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -77,6 +79,15 @@ def test_when_frames_run_out_the_oldest_items_go_and_the_rest_are_right(axis, le
     assert len(np.unique(numbers[:, 0])) > 0.7 * (200 - lost) and numbers.min() >= 250 + lost - 6
 
 
+def test_fill_keeps_all_recorded_steps_or_refuses_them():
+    steps = jax.tree.map(lambda x: x[:, 0], stacked_steps(100, 1, length=25))
+    example = jax.tree.map(lambda x: x[0], steps)
+    buffer, plain = (rl.ReplayBuffer(example, 100, num_envs=2, frame_axis=x) for x in (-1, None))
+    assert_same(drawn(buffer.fill(steps)), drawn(plain.fill(steps)))
+    with pytest.raises(ValueError, match="would lose their frames"):
+        buffer.fill(jax.tree.map(lambda x: x[::-1], steps))
+
+
 def test_the_count_of_frames_may_wrap_around():
     steps = stacked_steps(40, 2, length=25)
     example = jax.tree.map(lambda x: x[0, 0], steps)
@@ -136,8 +147,10 @@ def test_a_population_trains_as_without_and_resumes(tmp_path):
     train(population(frame_axis=-1), 150, **settings)
     runs, _ = train(population(frame_axis=-1), 300, **settings)
     assert_close(runs.agent, train(population(), 300)[0].agent)
-    with pytest.warns(UserWarning, match="lost their frames"):
-        train(population(frame_axis=0), 300)
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="lost their frames") as caught:
+        warnings.filterwarnings("error", ".*lost their frames")
+        train(population(frame_axis=0), 300, donate=True)
+    assert caught.value.run.steps.tolist() == [300, 300]
 
 
 def test_a_step_needs_no_scratch_memory_that_grows_with_the_buffer():

@@ -229,12 +229,12 @@ def test_a_log_without_a_ledger_goes_on_only_from_its_very_steps(runs, tmp_path)
 def test_records_that_wait_to_be_written_outlive_the_run(runs, tmp_path, monkeypatch):
     path, advance, seen = tmp_path / "log.csv", _jax_engine.JaxEngine.advance_through, []
 
-    def failing_advance(engine, counts):
+    def failing_advance(engine, *args):
         if engine.iterations == 3:
             seen.extend(logged(path))
             engine.whole = False
             raise RuntimeError("on the device")
-        return advance(engine, counts)
+        advance(engine, *args)
 
     monkeypatch.setattr(_callbacks, "_LOGGING_SECONDS", 1e9)
     monkeypatch.setattr(_jax_engine.JaxEngine, "most_records", 1)

@@ -96,3 +96,8 @@ def test_keys_keep_their_sharding_under_jaxs_own_checks():
             assert_same(drawn, expected)
         assert_same(jax.jit(jax.shard_map(jax.vmap(draw), out_specs=spec))(sharded), expected)
         assert_same(jax.jit(jax.shard_map(on_devices, out_specs=spec))(jr.key(0)), own)
+
+
+def test_keys_can_be_split_without_jit():
+    with jax.disable_jit():
+        assert_same(jr.normal(fused(split(jr.key(1))[0])), jr.normal(jr.split(jr.key(1))[0]))

@@ -33,8 +33,8 @@ def signal_at(monkeypatch):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def arm(iterations, *numbers):
-        def signalled(self, counts):
-            yield from advance(self, counts)
+        def signalled(self, *args):
+            advance(self, *args)
             if self.iterations >= iterations:
                 monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", advance)
                 for number in numbers:
@@ -101,7 +101,7 @@ def test_a_chunk_that_was_sized_in_warm_up_does_not_run_on_into_learning(runs, m
     monkeypatch.setattr(
         _jax_engine.JaxEngine,
         "advance_through",
-        lambda self, n: counts.extend(n) or advance(self, n),
+        lambda self, n, f: counts.extend(n) or advance(self, n, f),
     )
     late = eqx.tree_at(lambda run: run.warmup_steps, runs, np.full(2, 400, np.int32))
     train(late, 800, records=1)

@@ -116,7 +116,7 @@ def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal,
 
 def test_records_made_inside_a_chunk_are_those_made_between_chunks(runs, monkeypatch):
     advance, most = _jax_engine.JaxEngine.advance_through, []
-    watched = lambda self, counts: most.append(len(counts)) or advance(self, counts)  # noqa: E731
+    watched = lambda self, n, f: most.append(len(n)) or advance(self, n, f)  # noqa: E731
     monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", watched)
     monkeypatch.setattr(_jax_engine.JaxEngine, "chunk_seconds", 1e6)
     together, history = train(runs, 1_000, records=70)

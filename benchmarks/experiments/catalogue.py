@@ -142,6 +142,9 @@ EXPERIMENTS = {
     "mppi-pendulum": control(rl.MPPI),
     "pets-pendulum": final("PETS", presets.pets, "Pendulum-v1", 3_000, 5, episodes=32),
     "ppo-cartpole": final("PPO", presets.ppo, "CartPole-v1", 150_000, 16),
+    "ppo-bfloat16": final(
+        "PPO in bfloat16", presets.ppo, "CartPole-v1", 150_000, 8, compute_dtype="bfloat16"
+    ),
     "ppo-gymnasium": experiment(
         "PPO", protocols.on_gymnasium, presets.ppo, 100_000, 8, 8, 64, task="CartPole-v1"
     ),

@@ -16,6 +16,7 @@ from contenders import ours
 
 import eqx_rl as rl
 from eqx_rl.core._backend import tracing_for
+from eqx_rl.core._divergence import learners
 
 # So few iterations that rounding has not yet parted the runs.
 ITERATIONS = {"dqn": 20, "prioritized": 20, "sac": 5, "ppo": 1, "pqn": 1}
@@ -26,8 +27,9 @@ def steady_adam(rate):
     return optax.adam(rate, eps=1e-3)
 
 
-def floats(agent):
-    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(agent) if eqx.is_inexact_array(x)])
+def weights(agent):
+    models = [learner.model for learner in learners(agent)]
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(models) if eqx.is_inexact_array(x)])
 
 
 def outcome(name):
@@ -35,7 +37,7 @@ def outcome(name):
     trained, _ = rl.train(runs, ITERATIONS[name] * runs.steps_per_iteration, progress=False)
     counts = [jr.key_data(trained._key), trained.steps, trained.agent.updates]
     return {
-        f"{name}.change": floats(trained.agent._learner.model) - floats(runs.agent._learner.model),
+        f"{name}.change": weights(trained.agent) - weights(runs.agent),
         f"{name}.counts": np.concatenate([np.ravel(x).astype(np.int64) for x in counts]),
     }
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 from ..core._arguments import as_count, as_optional_count
 from ..core._data import Batch, Transition
 from ..core._structure import conform
-from ..core._tracing import concrete_values
+from ..core._tracing import concrete_values, is_traced
 from ..core._tree import replace
 from ..core._types import Count, Key, Leaf, Self, Tree
 from ._ring import Ids, Ring
@@ -77,7 +77,15 @@ class AbstractBuffer(eqx.Module):
         transitions = replace(transitions, truncated=transitions.truncated.at[-1].set(True))
         order = np.arange(rows * ring.width).reshape(ring.width, rows).T.ravel() % steps[0]
         items = jax.tree.map(lambda x: x[order], transitions)
-        return self._end_episodes()._write(items)._end_episodes()
+        filled = self._end_episodes()._write(items)._end_episodes()
+        if self._has_frames and not is_traced(filled):
+            older = int(filled.size) - rows * ring.width
+            if (lost := int(filled.num_lost) - older) > 0:
+                raise ValueError(
+                    f"{lost:,} of the {steps[0]:,} steps would lose their frames. Give the steps "
+                    "in the order they were taken, check `frame_axis`, or raise `spare_frames`."
+                )
+        return filled
 
     def _end_episodes(self, where: ArrayLike = True) -> Self:
         """Marks the newest steps as truncated, so that no n-step sum runs on into later ones."""

@@ -14,7 +14,7 @@ from ..core._structure import conform
 from ..core._tracing import known_members
 from ..core._tree import as_arrays, replace
 from ..core._types import Count, Number, Tree
-from ._frames import SPARE_FRAMES, Frames, map_images, with_frames, write_images
+from ._frames import SPARE_FRAMES, Frames, Images, map_images, with_frames, write_images
 
 _MAX_CAPACITY = 2**30  # The sum of two slot numbers must fit an int32.
 
@@ -43,9 +43,9 @@ class Ring(AbstractStorage):
     cursor: Int32[Array, "*members"]
     size: Int32[Array, "*members"]
     laps: UInt32[Array, "*members"]
-    frames: tuple[Frames | None, ...] | None
     capacity: int = eqx.field(static=True)
     num_envs: int | None = eqx.field(static=True)
+    frames: Images | None = None
 
     def __init__(
         self,

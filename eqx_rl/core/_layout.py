@@ -107,6 +107,9 @@ class Layout:
             with data_devices(self.data):
                 return replicate(each(one, *arrays) if self.shape else one(*arrays))
 
+        if self.groups == 1:  # Callbacks cannot go in a `shard_map` over a part of a mesh.
+            with jax.sharding.use_abstract_mesh(self.sharding.mesh.abstract_mesh):
+                return eqx.filter_shard(in_group(*arrays), self.sharding)
         return jax.shard_map(
             in_group,
             mesh=self.sharding.mesh,

@@ -85,8 +85,14 @@ def _batch(args: Sequence[Tree], axes: Sequence[int | None], **params: object) -
     return _hash_p.bind(key, first, **params), 0
 
 
+def _evaluate(*args: Tree, **params: Tree) -> Array:
+    with jax.disable_jit(False):  # A primitive can only be compiled.
+        return _compiled(*args, **params)
+
+
 _hash_p = jax.extend.core.Primitive("threefry")
-_hash_p.def_impl(jax.jit(_hash_p.bind, static_argnames=("shape", "as_keys")))
+_compiled = jax.jit(_hash_p.bind, static_argnames=("shape", "as_keys"))
+_hash_p.def_impl(_evaluate)
 _hash_p.def_abstract_eval(_result_type)
 batching.primitive_batchers[_hash_p] = _batch
 mlir.register_lowering(_hash_p, mlir.lower_fun(_elsewhere, multiple_results=False))

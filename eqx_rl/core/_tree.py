@@ -140,7 +140,7 @@ def scan_over(
     one that is unused, and a gradient reaches them all.
     """
     arrays, static = eqx.partition(carry, eqx.is_array)
-    restore = [lambda outs: outs]
+    restore: list[Callable[[Tree], Tree]] = [lambda outs: outs]
 
     def body(arrays: Tree, x: Tree) -> tuple[Tree, Tree]:
         carry, out = f(eqx.combine(arrays, static), x)

@@ -140,6 +140,10 @@ class ConvEncoder(eqx.Module):
 
 def _convolve(layers: tuple[Conv, ...], image: Array) -> Array:
     """A CPU multiplies patches faster than it convolves, and for a population twice as fast."""
+    # JAX cannot tell the explicit sharding of a convolution's gradient.
+    by_patches = on_cpu() or any(
+        jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves((layers, image))
+    )
     for layer in layers:
-        image = jax.nn.relu(layer.by_patches(image) if on_cpu() else layer(image))
+        image = jax.nn.relu(layer.by_patches(image) if by_patches else layer(image))
     return image.ravel()

@@ -68,8 +68,8 @@ class NoisyLinear(AbstractRandomLayer):
     ) -> Float[Array, " out_size"]:
         if key is None:
             return self.mean(x)
-        normal = jr.normal(fused(key), (sum(self.mean.weight.shape),), x.dtype)
-        noise = jnp.sign(normal) * jnp.sqrt(jnp.abs(normal))
+        normal = jr.normal(fused(key), (sum(self.mean.weight.shape),), default_float())
+        noise = (jnp.sign(normal) * jnp.sqrt(jnp.abs(normal))).astype(x.dtype)
         return self.mean(x) + self.scale(x * noise[: len(x)]) * noise[len(x) :]
 
 

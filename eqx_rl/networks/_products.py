@@ -85,4 +85,5 @@ _batch_last_p.def_impl(lambda x, weight: x)
 _batch_last_p.def_abstract_eval(lambda x, weight: x)
 batching.primitive_batchers[_batch_last_p] = _batch_last
 ad.defjvp(_batch_last_p, lambda dx, x, weight: dx, None)
+ad.primitive_transposes[_batch_last_p] = lambda cotangent, x, weight: (cotangent, None)
 mlir.register_lowering(_batch_last_p, lambda ctx, x, weight: [x])

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
@@ -56,14 +56,13 @@ class AbstractEngine(abc.ABC):
     def advance(self, iterations: int) -> None:
         """Makes further iterations. 0 of them compiles."""
 
-    def advance_through(self, counts: Sequence[int]) -> Iterator[None]:
-        """Advances by each count in turn, and yields between them, for a record to be made.
+    def advance_through(self, counts: Sequence[int], record: Callable[[], None]) -> None:
+        """Advances by each count in turn, and calls `record` between them.
 
         There `iterations`, `totals` and `infinities` are up to date, but the run may be ahead.
         """
         (count,) = counts
         self.advance(count)
-        yield from ()
 
     def _donated(self) -> Tree:
         """The placed run, for a call that updates it in place."""

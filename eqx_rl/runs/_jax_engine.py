@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import final
 
 import equinox as eqx
@@ -78,6 +78,22 @@ def _report(run: AbstractRun, layout: Layout, lockstep: bool) -> Report:
     return layout.map(lambda run: _step(run, lockstep)[1], run)
 
 
+def _refuse_callbacks(shapes: AbstractRun, layout: Layout, lockstep: bool) -> None:
+    """Lowers a step, so that what JAX cannot partition fails before the run has been donated."""
+
+    def step(run: AbstractRun) -> Tree:
+        return layout.map(lambda run: eqx.filter(_step(run, lockstep), eqx.is_array), run)
+
+    try:
+        eqx.filter_jit(for_our_devices(step)).lower(shapes)  # pyright: ignore
+    except NotImplementedError as error:
+        error.add_note(
+            "With several groups of `data_devices`, a run cannot use callbacks or `eqx.error_if`. "
+            "Remove them, or set `data_devices` to 1 or to the number of all devices."
+        )
+        raise
+
+
 @final
 class JaxEngine(AbstractEngine):
     most_records = 32
@@ -93,12 +109,14 @@ class JaxEngine(AbstractEngine):
             return jax.ShapeDtypeStruct(layout.padded_shape + x.shape[len(layout.shape) :], x.dtype)
 
         shapes, report = map_arrays(placed, run), for_our_devices(_report)
+        if layout.data > 1 and layout.groups > 1:
+            _refuse_callbacks(shapes, layout, self._lockstep)
         return eqx.filter_eval_shape(report, shapes, layout, self._lockstep).metrics
 
     def advance(self, iterations: int) -> None:
-        next(self.advance_through([iterations]), None)
+        self.advance_through([iterations], lambda: None)
 
-    def advance_through(self, counts: Sequence[int]) -> Iterator[None]:
+    def advance_through(self, counts: Sequence[int], record: Callable[[], None]) -> None:
         layout, first = self._layout, self.totals.array
         padded = np.array([*counts, *[-1] * (self.most_records - len(counts))], np.int32)
         totals = np.zeros((*layout.shape, self.most_records, *first.shape[-2:]), first.dtype)
@@ -109,7 +127,7 @@ class JaxEngine(AbstractEngine):
         totals, infinities = map(layout.to_host, tree_to_host(results))
         for i, count in enumerate(counts):
             if i:
-                yield
+                record()
             self.totals = dataclasses.replace(self.totals, array=totals[..., i, :, :])
             self.iterations, self.infinities = self.iterations + count, infinities[..., i]
         self.is_intact = True

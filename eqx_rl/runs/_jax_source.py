@@ -34,14 +34,18 @@ class JaxSource(AbstractSource):
         self._returns_error = jnp.zeros_like(self._returns)
 
     def collect(
-        self, policy: AbstractPolicy, env: AbstractEnv, steps: int, key: Key
+        self, policy: AbstractPolicy, env: AbstractEnv, steps: int, key: Key, for_gradients: bool
     ) -> tuple[Transition, "JaxSource"]:
         def one(carry: Carry, key: Key) -> tuple[Transition, Carry]:
-            return collect_steps(policy, env, carry, steps, key, joined=steps > 1)
+            return collect_steps(
+                policy, env, carry, steps, key, joined=steps > 1 and not for_gradients
+            )
 
         keys = split(key, len(self._returns))
         transitions, carry = jax.vmap(one, out_axes=(1, 0))(*spread((self._carry, keys)))
-        return materialize((transitions, replace(self, _carry=carry)))
+        collected = transitions, replace(self, _carry=carry)
+        # Arrays that are tied together all get a gradient, and 0 times an infinite slope is NaN.
+        return collected if for_gradients else materialize(collected)
 
     def count_episodes(self, transitions: Transition) -> tuple["JaxSource", Array, Array]:
         track = jax.vmap(track_returns, (0, 0, 1))

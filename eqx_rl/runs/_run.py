@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..agents._base import AbstractAgent, Collect
+from ..agents._base import AbstractAgent, AbstractPathwiseAgent, Collect
 from ..core._backend import for_any_backend
 from ..core._data import Transition
 from ..core._kernels import materialize
@@ -33,7 +33,7 @@ class AbstractSource(eqx.Module):
 
     @abc.abstractmethod
     def collect(
-        self, policy: AbstractPolicy, env: Tree, steps: int, key: Key
+        self, policy: AbstractPolicy, env: Tree, steps: int, key: Key, for_gradients: bool
     ) -> tuple[Transition, Self]:
         """Transitions `[steps, envs]`, and the source after them."""
 
@@ -93,9 +93,10 @@ class AbstractRun(eqx.Module):
     def _step(self, *, lockstep: bool) -> tuple[Self, Report]:
         """With `lockstep`, no member needs its updates held back while the others learn."""
         key, collect_key, learn_key = materialize(split(self._key, 3))
+        pathwise = isinstance(self.agent._innermost, AbstractPathwiseAgent)
 
         def collect(policy: AbstractPolicy) -> tuple[Transition, Tree]:
-            collected = self._source.collect(policy, self.env, self._horizon, collect_key)
+            collected = self._source.collect(policy, self.env, self._horizon, collect_key, pathwise)
             return collected[0], collected
 
         run, (transitions, source), updates, metrics = self._learn(collect, learn_key, lockstep)

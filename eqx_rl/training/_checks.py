@@ -70,7 +70,7 @@ def check_devices(run: AbstractRun, data: int) -> None:
             )
 
 
-def warn_if_frames_lost(run: AbstractRun) -> None:
+def warn_if_frames_lost(run: AbstractRun, stacklevel: int) -> None:
     if not isinstance(run, AbstractReplayRun) or not run.buffer._has_frames:
         return
     if (lost := to_host(run.buffer.num_lost).max()) > _NEGLIGIBLE_LOSS * run.buffer.capacity:
@@ -78,7 +78,7 @@ def warn_if_frames_lost(run: AbstractRun) -> None:
             f"{lost:,} of the buffer's {run.buffer.capacity:,} items have lost their frames, and "
             "cannot be drawn. Check that `frame_axis` is a stack of frames, oldest first. If "
             "episodes are short, raise `spare_frames`.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import time
 from collections.abc import Callable
-from typing import final
+from typing import TypeAlias, final
 
 import numpy as np
 
@@ -24,11 +24,12 @@ from ._progress import Progress
 from ._recorder import Recorder
 from ._saver import Saver
 
+Warn: TypeAlias = Callable[[AbstractRun, History], None]
 _NOTE = "The run and history so far are this exception's `run` and `history`."
 
 
 def drive(
-    run: AbstractRun, steps: int, options: Options, warn: Callable[[History], None]
+    run: AbstractRun, steps: int, options: Options, warn: Warn
 ) -> tuple[AbstractRun, History]:
     """Trains. An exception carries the run so far, also one that `warn` raises."""
     plan = Plan.of(run, steps, options.records, options.pbt and options.pbt.every_steps)
@@ -60,14 +61,14 @@ class _Driver:
         self._recorder = Recorder(plan, self._engine, options.extra_columns, self._saver.notes)
 
     def train(
-        self, starting: contextlib.ExitStack, bar: Progress, warn: Callable[[History], None]
+        self, starting: contextlib.ExitStack, bar: Progress, warn: Warn
     ) -> tuple[AbstractRun, History]:
         """`starting` puts signals off until there is a compiled run to hand back."""
         result = None
         try:
             self._until_interrupted(starting, bar)
             result = self._finish()
-            warn(result[1])
+            warn(*result)
         except BaseException as error:
             if self._engine.is_intact and isinstance(error, Exception):
                 run, history = result or self._rescue(error)
@@ -147,8 +148,8 @@ class _Driver:
             if evolve is not None:
                 self._recorder.note_parents(self._engine.evolve(evolve))
             began = time.perf_counter()
-            for _ in self._engine.advance_through(np.diff([done, *ends]).tolist()):
-                self._recorder.record({})
+            counts = np.diff([done, *ends]).tolist()
+            self._engine.advance_through(counts, lambda: self._recorder.record({}))
         seconds, unsaved = time.perf_counter() - began, time.monotonic() - self._saver.saved_at
         seconds, unsaved, is_stopped = all_gather(seconds, unsaved, self._interrupts.pending).max(0)
         if is_stopped:

@@ -72,12 +72,16 @@ def train(
     check_devices(checked, data_devices)
     if pbt is not None:
         pbt._check(checked)
-    trained, history = drive(checked, steps, options, warn)
-    warn_if_frames_lost(trained)
+    trained, history = drive(checked, steps, options, _warn_at_the_end)
     return cast(Run, trained), history
 
 
-def warn(history: History, stacklevel: int = 5) -> None:
+def _warn_at_the_end(run: Tree, history: History) -> None:
+    warn(history, stacklevel=6)
+    warn_if_frames_lost(run, stacklevel=6)
+
+
+def warn(history: History, stacklevel: int) -> None:
     if history.interrupted:
         message = "Interrupted: returning the run as of its last whole chunk."
         warnings.warn(message, stacklevel=stacklevel)

@@ -102,8 +102,12 @@ def _train_blocks(
         label = f"block {block + 1} of {count}" if count > 1 else options.progress
         label = label if options.progress and not stopped else None
         own = dataclasses.replace(options, checkpoints=folder, progress=label)
-        runs, history = drive(runs, 0 if stopped else steps, own, lambda _: None)
-        warn_if_frames_lost(runs)
+        runs, history = drive(
+            runs,
+            0 if stopped else steps,
+            own,
+            lambda runs, _: warn_if_frames_lost(runs, stacklevel=7),
+        )
         agents.append(map_arrays(to_local, runs.agent))
         histories.append(history)
         del runs  # The next block needs their memory.
@@ -192,7 +196,8 @@ def _choose_size(
             )
         return size
     most = most or _members_that_fit(one, members, data)
-    unit = jax.device_count() if not is_single_process() or most >= jax.device_count() else 1
+    groups = max(jax.device_count() // data, 1)
+    unit = groups if not is_single_process() or most >= groups else 1
     blocks = -(-members // max(most // unit * unit, unit)) if most < members else 1
     size = -(-members // blocks)
     return size if blocks == 1 and is_single_process() else -(-size // unit) * unit
