@@ -46,7 +46,7 @@ class AbstractNetwork(eqx.Module):
         **layers: Tree,
     ) -> None:
         encoder_key, mlp_key = split(key)
-        own = functools.partial(Encoder, space, compute_dtype=layers["compute_dtype"])
+        own = functools.partial(Encoder, space, compute_dtype=layers.get("compute_dtype"))
         self.encoder = own(key=encoder_key) if encoder is None else encoder
         size = self.encoder.size if encoder is None else encoder_size(encoder, space)
         if body is not None:

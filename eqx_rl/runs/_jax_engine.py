@@ -15,6 +15,7 @@ from ..core._divergence import count_infinities
 from ..core._layout import Layout
 from ..core._memory import tree_bytes
 from ..core._processes import tree_to_host
+from ..core._structure import is_shaped
 from ..core._tree import loop, map_arrays
 from ..core._types import Tree
 from ._compile import for_our_devices, tuned_jit
@@ -81,11 +82,14 @@ def _report(run: AbstractRun, layout: Layout, lockstep: bool) -> Report:
 def _refuse_callbacks(shapes: AbstractRun, layout: Layout, lockstep: bool) -> None:
     """Lowers a step, so that what JAX cannot partition fails before the run has been donated."""
 
-    def step(run: AbstractRun) -> Tree:
+    arrays, static = eqx.partition(shapes, is_shaped)
+
+    def step(arrays: Tree) -> Tree:
+        run = eqx.combine(arrays, static)
         return layout.map(lambda run: eqx.filter(_step(run, lockstep), eqx.is_array), run)
 
     try:
-        eqx.filter_jit(for_our_devices(step)).lower(shapes)  # pyright: ignore
+        jax.jit(for_our_devices(step)).lower(arrays)
     except NotImplementedError as error:
         error.add_note(
             "With several groups of `data_devices`, a run cannot use callbacks or `eqx.error_if`. "

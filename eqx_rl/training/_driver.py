@@ -117,9 +117,7 @@ class _Driver:
         only_loggers = bool(callbacks) and len(self._loggers) == len(callbacks)
         bar.compiled(resumed * plan.stride)
         self._saver.saved_at = time.monotonic()
-        # Records that need no look at the run can be made inside one compiled call.
-        needs_run = self._options.evaluate or self._options.pbt or (callbacks and not only_loggers)
-        most = 1 if needs_run else self._engine.most_records
+        most = self._records_in_a_chunk()
         # A run that resumes at a record shows it to the callbacks, which may not have seen it.
         at = bisect.bisect_left(plan.records, resumed)
         while marks := plan.records[at : at + most]:
@@ -137,6 +135,13 @@ class _Driver:
             can_wait = only_loggers and not is_due and self._done < plan.iterations
             if (not can_wait or any_process(logging.is_due())) and self._call(callbacks):
                 return
+
+    def _records_in_a_chunk(self) -> int:
+        """Several can be made inside one compiled call, unless something needs the run at each."""
+        options, engine = self._options, self._engine
+        saves_often = options.checkpoints and options.checkpoints._seconds < engine.chunk_seconds
+        looks = options.evaluate or options.pbt or len(self._loggers) < len(options.callbacks)
+        return 1 if saves_often or looks else engine.most_records
 
     def _advance(self, marks: list[int], size: ChunkSize) -> bool:
         """Makes a chunk towards the first mark, or to a later one. Says if a checkpoint is due."""
