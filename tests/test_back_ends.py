@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 import eqx_rl as rl
 from eqx_rl.core import _kernels, _threefry
 from eqx_rl.core._backend import tracing_for
+from eqx_rl.core._tree import scan_over
 from eqx_rl.networks._products import product
 
 from .helpers import KEY, Count, assert_close, assert_same, differ, dqn_run, keys, slow_for, train
@@ -51,6 +52,14 @@ def test_written_out_sums_have_the_same_values_and_derivatives(f):
 def test_the_norm_of_joined_gradients():
     grads = {"large": jnp.full((300, 300), 0.01), "small": (jnp.ones(3), jnp.float32(2), None)}
     assert_close(in_both_forms(_kernels.global_norm, grads), (jnp.float32(4),) * 2)
+
+
+def test_joined_outputs_of_any_kind_come_back_as_they_were():
+    def step(carry, key):
+        pixels, number = jr.bits(key, (3, 2), jnp.uint8), jr.randint(key, (2,), 0, 2**31 - 1)
+        return carry, (1.5, True, None, key, pixels, number, jr.normal(key, (2, 2)), jnp.ones(300))
+
+    assert_same(*in_both_forms(lambda: scan_over(step, None, keys(3), joined=True)))
 
 
 @pytest.mark.parametrize("narrows", [False, True])

@@ -55,13 +55,15 @@ def rollouts(samples, horizon):
 
 
 def scanned(plan, steps, state, carry):
-    """Each action, or score, moves the pendulum, so that no step can be hoisted or dropped."""
-    env, params = gymnax.make(CEM.env)
+    """Each result nudges the pendulum, so that no step can be hoisted or dropped.
+
+    It is not really played: a sine's cost depends on the angle, which both contenders must share.
+    """
 
     def step(pair, key):
         carry = plan(*pair, key)
-        action = carry[1].mean(keepdims=True)[0] if isinstance(carry, tuple) else carry.action
-        return (env.step_env(key, pair[0], action, params)[1], carry), None
+        nudge = 1e-9 * (carry[1] if isinstance(carry, tuple) else carry.action).mean()
+        return (pair[0].replace(theta=pair[0].theta + nudge), carry), None
 
     state = jax.tree.map(lambda x: x.astype(x.dtype), state)
     return jax.lax.scan(step, (state, carry), jr.split(jr.key(2), steps))[0][1]

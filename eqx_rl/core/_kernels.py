@@ -100,7 +100,7 @@ def join(tree: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
     """
     if on_cpu():
         return tree, lambda stacked: stacked
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
     kinds = {np.dtype(np.float32): 0, np.dtype(np.int32): 1, np.dtype(bool): 1}
     rows = [kinds.get(x.dtype) if x.size <= _MOST_JOINED_ITEMS else None for x in leaves]
     parts, places, likes = [[jnp.zeros(0, jnp.float32)], [jnp.zeros(0, jnp.int32)]], [], []
