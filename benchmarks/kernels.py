@@ -66,7 +66,7 @@ def through_train(shapes, static):
             _jax_engine._report, eqx.combine(shapes, static), layout, True
         )
         records = _jax_engine.JaxEngine.most_records
-        totals = Totals.zeros((*layout.shape, records), report.metrics).array
+        totals = Totals.zeros((*layout.shape, records), report).array
         return compiled(chunk, (shapes, totals), jnp.zeros(records, jnp.int32), options=options)
 
 

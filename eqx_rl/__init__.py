@@ -40,13 +40,22 @@ from .core._spaces import Box as Box, Discrete as Discrete, Masked as Masked
 from .core._target import Target as Target
 from .core._tree import scan as scan
 from .core._unlearned import Frozen as Frozen
+from .envs._action_repeat import ActionRepeat as ActionRepeat
 from .envs._brax import BraxEnv as BraxEnv
 from .envs._check import check_env as check_env
+from .envs._frame_stack import FrameStack as FrameStack
 from .envs._gymnasium import GymnasiumEnv as GymnasiumEnv
 from .envs._gymnax import GymnaxEnv as GymnaxEnv
+from .envs._jaxmarl import JaxMARLEnv as JaxMARLEnv
+from .envs._jumanji import JumanjiEnv as JumanjiEnv
+from .envs._maps import MapAction as MapAction, MapObs as MapObs, MapReward as MapReward
 from .envs._observe_state import ObserveState as ObserveState
+from .envs._pgx import PgxEnv as PgxEnv
+from .envs._playground import PlaygroundEnv as PlaygroundEnv
+from .envs._randomized import Randomized as Randomized
 from .envs._render import render as render
 from .envs._time_limit import TimeLimit as TimeLimit
+from .envs._wrapper import AbstractWrapper as AbstractWrapper
 from .files._checkpoints import Checkpoints as Checkpoints
 from .files._save import load as load, save as save
 from .losses._distributional import (
@@ -63,6 +72,7 @@ from .networks._actors import (
     GaussianActor as GaussianActor,
 )
 from .networks._batch_norm import BatchNorm as BatchNorm
+from .networks._composite_actor import CompositeActor as CompositeActor
 from .networks._critics import CriticEnsemble as CriticEnsemble
 from .networks._encoder import Encoder as Encoder
 from .networks._latent import (

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.networks._actors import squash
+from eqx_rl.networks._densities import squash
 
 from .helpers import KEY, assert_close, assert_same, batch_of, differ, keys, window
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.networks._actors import squash
+from eqx_rl.networks._densities import squash
 from eqx_rl.networks._layers import Dropout
 
 from .helpers import KEY, keys

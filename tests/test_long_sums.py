@@ -53,10 +53,10 @@ def test_a_record_of_ten_million_steps_and_its_one_episode():
 def test_a_record_of_more_episodes_than_an_int32_counts():
     from eqx_rl.runs._totals import Report, Totals, add_report
 
-    report = Report(jnp.int32(1001), jnp.float32(700.7), jnp.int32(1), {})
-    empty = Totals.zeros((), [])
+    report = Report(jnp.int32(1001), jnp.float32(700.7), jnp.int32(1), {}, {})
+    empty = Totals.zeros((), report)
     array = jax.lax.fori_loop(0, 10**7, lambda _, x: add_report(x, report), empty.array)
-    sums = Totals([], np.asarray(array)).sums()
+    sums = Totals(empty.names, np.asarray(array)).sums()
     assert sums["episodes"] == 1001 * 10**7 and sums["updates"] == 10**7
     assert sums["total_return"] / sums["episodes"] == pytest.approx(0.7, rel=1e-6)
 

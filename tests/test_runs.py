@@ -102,7 +102,7 @@ def test_both_kinds_of_key_give_the_same_run():
 def test_a_training_chunk_lowers_for_accelerators_without_a_callback(platform):
     runs, layout = eqx.filter_vmap(dqn_run)(keys(2)), Layout((2,), tuple(jax.devices()[:1]))
     report = jax.vmap(lambda run: run.step()[1])
-    totals = Totals.zeros((2, 1), jax.eval_shape(report, runs).metrics).array
+    totals = Totals.zeros((2, 1), jax.eval_shape(report, runs)).array
     leaves, structure = jax.tree.flatten((runs, totals))
 
     def chunk(leaves, counts):

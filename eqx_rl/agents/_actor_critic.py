@@ -17,7 +17,7 @@ from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Learner
 from ..core._policy import check_single
 from ..core._random import split
-from ..core._spaces import Space, continuous_actions, zeros
+from ..core._spaces import Space, continuous_parts, zeros
 from ..core._target import Target
 from ..core._tree import repeat_if, replace, select
 from ..core._types import Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
@@ -175,6 +175,6 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         return replace(self, _actor=actor), info
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
-        continuous_actions(action_space, type(self).__name__)
+        continuous_parts(action_space, type(self).__name__)
         obs, action, key = zeros(observation_space), zeros(action_space), jr.key(0)
         self._try_out(obs, action_space, lambda obs: call(self.critics, obs, action, key=key))

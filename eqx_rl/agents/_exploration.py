@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Bool, Integer, Real
 
+from ..core._masks import sample_legal
 from ..core._random import fused, random_index, split
-from ..core._spaces import sample_legal
 from ..core._types import Key, Number
 from ..losses._td import greedy
 

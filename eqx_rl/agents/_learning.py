@@ -1,8 +1,6 @@
 """What our agents have in common: networks, a loss, and one `Learner` that holds the rate."""
 
 import abc
-import functools
-import inspect
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
@@ -17,13 +15,13 @@ from ..core._arguments import as_coefficient
 from ..core._calls import extra_key
 from ..core._data import Transition
 from ..core._env import Spaces
+from ..core._functions import closes_over_tracer
 from ..core._kernels import global_norm
 from ..core._learner import Learner, Optimizer
 from ..core._rollout import example_transition
 from ..core._schedules import Schedule, value_at
 from ..core._spaces import Space, zeros
 from ..core._structure import conform, describe
-from ..core._tracing import is_traced
 from ..core._tree import copy, replace, select
 from ..core._types import Coefficient, Flag, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..core._unlearned import split_weights
@@ -36,13 +34,6 @@ AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
 def saved_apart(learner: str = "learner") -> dict[str, str]:
     """The `__saved_names__` of an agent whose files have its rate beside its `learner`."""
     return {"learner": learner} | {f"{learner}.{x}": x for x in ("learning_rate", "max_grad_norm")}
-
-
-def _captured(function: Tree) -> Tree:
-    if isinstance(function, functools.partial):
-        return function.args, function.keywords
-    is_plain = inspect.isfunction(function)
-    return (inspect.getclosurevars(function).nonlocals, function.__defaults__) if is_plain else ()
 
 
 class UpdateMetrics(eqx.Module):
@@ -72,7 +63,7 @@ class AbstractLearningAgent(AbstractAgent):
                 "`aux_loss` must be a function of `(networks, transitions, key)`, got "
                 f"{describe(aux)}."
             )
-        if is_traced(_captured(aux)):
+        if closes_over_tracer(aux):
             raise TypeError(
                 "`aux_loss` closes over a value that differs between members, or is traced. Pass "
                 "it as an argument: `eqx.Partial(f, value)`, with `f(value, networks, ...)`."

@@ -14,10 +14,11 @@ from ..core._arguments import as_coefficient, as_count
 from ..core._calls import extra_key, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Optimizer
+from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import Discrete, Masked, Space, check_mask, unmask, zeros
+from ..core._spaces import Discrete, Masked, Space, unmask, zeros
 from ..core._structure import conform, describe
 from ..core._target import Target
 from ..core._tracing import is_traced
@@ -243,7 +244,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs, action = zeros(observation_space), zeros(action_space)
         if isinstance(action_space, Discrete):
-            check_mask(obs, action_space.n)
+            check_mask(obs, action_space)
         own = self.search._branches
         if isinstance(action_space, Discrete) and own.uniform().shape != (action_space.n,):
             raise ValueError(

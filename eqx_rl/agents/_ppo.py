@@ -13,17 +13,20 @@ from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch, map_steps
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Optimizer
+from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
-from ..core._spaces import Space, check_mask, num_actions, zeros
+from ..core._spaces import Space, num_actions, zeros
 from ..core._sums import Moments
 from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
+from ..networks._composite_actor import CompositeActor
+from ..networks._distribution_actor import check_actor, with_method
 from ..networks._network import shared_parts, with_parts
-from ..networks._roles import LikelihoodActor, ValueFunction
+from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFunction
 from ..networks._values import raw_value, value_of
-from ._base import AbstractOnPolicyAgent, check_method
+from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
 from ._learning import AuxLoss, UpdateMetrics
 
@@ -49,14 +52,14 @@ class PPOInfo(UpdateMetrics):
 
 @final
 class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
-    """Proximal policy optimisation (Schulman et al., 2017), for discrete or continuous actions.
+    """Proximal policy optimisation (Schulman et al., 2017), for actions of any space.
 
     With `r` the ratio of new to old probability, `G` the lambda-return and `A = G - V(s)`, it
     minimises `-min(r A, clip(r) A) + value_weight * (V(s) - G)**2 / 2 - entropy_weight * H`.
 
     Args:
-        actor: A `CategoricalActor`, a `GaussianActor`, or a module with their call, `propose` and
-            `assess`.
+        actor: A `CategoricalActor`, a `GaussianActor` or a `CompositeActor`; a module with their
+            call, `propose` and `assess`; or one whose call returns a distrax distribution.
         critic: A `ValueNetwork`, or any module for which `critic(obs)` is a scalar.
         learning_rate: For both. Schedules count calls of `update`, not minibatches.
         gamma: The discount, from 0 to 1.
@@ -92,7 +95,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
 
     def __init__(
         self,
-        actor: LikelihoodActor,
+        actor: LikelihoodActor | DistributionFunction,
         critic: ValueFunction,
         *,
         learning_rate: Schedule = 3e-4,
@@ -110,8 +113,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
     ):
-        for method in ("propose", "assess"):
-            check_method(actor, method, "actor", "rl.CategoricalActor")
+        check_actor(actor, ("propose", "assess"), "rl.CategoricalActor")
         self._shared = shared_parts(actor, critic, share_encoder)
         networks = actor, with_parts(critic, self._shared, None)
         self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
@@ -146,9 +148,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         return value_of(self.critic, self._scale, obs)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        actor = with_method(self.actor, "propose")
         if not explore:
-            return call(self.actor, obs), None, None
-        action, draw, log_prob = self.actor.propose(obs, key=key)
+            return call(actor, obs), None, None
+        action, draw, log_prob = actor.propose(obs, key=key)
         return action, None, {"draw": draw, "log_prob": log_prob}
 
     def update(self, transitions: Transition, *, key: Key) -> tuple["PPO", PPOInfo]:
@@ -181,6 +184,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         self, networks: Tree, step: Transition, advantage: Scalar, target: Scalar, key: Key
     ) -> PPOInfo:
         (actor, critic), obs, extras = networks, step.obs, step.extras
+        actor = with_method(actor, "propose")
         # With one key for both, a shared encoder makes one forward pass.
         log_prob, entropy = call(actor, obs, extras["draw"], key=key, method="assess")
         log_ratio, clip = log_prob - extras["log_prob"], value_at(self.clip, self.updates)
@@ -196,9 +200,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs = zeros(observation_space)
+        if isinstance(self.actor, CategoricalActor | CompositeActor):
+            check_mask(obs, action_space)
         if isinstance(self.actor, CategoricalActor):
             actions = num_actions(action_space, "A CategoricalActor")
-            check_mask(obs, actions)
             if (own := jax.eval_shape(lambda: self.actor.log_probs(obs)).size) != actions:
                 raise ValueError(
                     f"`actor` chooses among {own} actions, but the environment has {actions}: "

@@ -12,10 +12,11 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Extras, Transition, first_steps, windows_of
+from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
-from ..core._spaces import Space, check_mask, num_actions, unmask, zeros
+from ..core._spaces import Space, num_actions, unmask, zeros
 from ..core._structure import holds
 from ..core._target import Target
 from ..core._tree import replace
@@ -166,7 +167,7 @@ def check_q_values(agent: Tree, observation_space: Space, action_space: Space) -
             f"`q_network` values {len(values)} actions, but the environment has {actions}: build "
             "it from `env.action_space`."
         )
-    check_mask(obs, actions)
+    check_mask(obs, action_space)
 
 
 def shares_noise(network: Tree) -> bool:

@@ -19,10 +19,11 @@ from ..core._schedules import Schedule
 from ..core._tree import replace
 from ..core._types import Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ..networks._actors import GaussianActor
+from ..networks._critics import CriticEnsemble
+from ..networks._distribution_actor import check_actor, with_method
 from ..networks._network import shared_parts
-from ..networks._roles import Critics, ReparameterizedActor
+from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
 from ._actor_critic import AbstractActorCritic, ActorInfo
-from ._base import check_method
 from ._learning import AuxLoss
 
 
@@ -35,7 +36,8 @@ class SAC(AbstractActorCritic):
     minimises `temperature * log pi(a | s) - min Q(s, a)`.
 
     Args:
-        actor: A `GaussianActor`, or a module with the same call and `sample`.
+        actor: A `GaussianActor`; a module with the same call and `sample`; or one whose call
+            returns a distrax distribution.
         critics: A `CriticEnsemble`, or a module for which `critics(obs, action, key=key)` is
             `[critics]`.
         learning_rate: For actor, critics and temperature. Schedules count calls of `update`.
@@ -45,7 +47,8 @@ class SAC(AbstractActorCritic):
         tau: How far the target critics move towards the critics at each update.
         temperature: The weight of the entropy; its first value if it is learned.
         learn_temperature: Whether the temperature steers the entropy to `target_entropy`.
-        target_entropy: For actions scaled to [-1, 1]. By default, minus their dimension.
+        target_entropy: For actions scaled to [-1, 1]. By default, minus their dimension. For a
+            distribution it is in the actions' own units, and the default is converted.
         num_target_critics: If given, the target's minimum is over this many critics, drawn anew
             for each batch. The critics must then take `only=indices`.
         pessimistic_actor: Whether the actor climbs the critics' minimum, or else their mean.
@@ -71,7 +74,7 @@ class SAC(AbstractActorCritic):
 
     def __init__(
         self,
-        actor: ReparameterizedActor,
+        actor: ReparameterizedActor | DistributionFunction,
         critics: Critics,
         *,
         learning_rate: Schedule = 3e-4,
@@ -89,7 +92,7 @@ class SAC(AbstractActorCritic):
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
     ):
-        check_method(actor, "sample", "actor", "rl.GaussianActor")
+        check_actor(actor, ("sample",), "rl.GaussianActor")
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
         self._set_targets(gamma, n_steps, tau)
@@ -97,16 +100,17 @@ class SAC(AbstractActorCritic):
         temperature_learner = self._learner._follower(jnp.zeros(()), optax.adam)
         self._temperature = temperature_learner if learn_temperature else None
         self.temperature = as_coefficient(temperature, "temperature", 1e-30 * learn_temperature)
-        self.target_entropy = _as_target_entropy(target_entropy, actor, learn_temperature)
+        self.target_entropy = _as_target_entropy(target_entropy, actor, critics, learn_temperature)
         self.num_target_critics = _as_subset_size(num_target_critics, critics)
         self.pessimistic_actor = pessimistic_actor
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
-        return self.actor.sample(obs, key=key)[0] if explore else call(self.actor, obs), None, None
+        actor = with_method(self.actor, "sample")
+        return actor.sample(obs, key=key)[0] if explore else call(actor, obs), None, None
 
     def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
         action_key, dropout_key = split(key)
-        action, log_prob = self.actor.sample(obs, key=action_key)
+        action, log_prob = with_method(self.actor, "sample").sample(obs, key=action_key)
         subset = {}
         if self.num_target_critics is not None:
             order = jnp.argsort(jr.uniform(fused(batch_key), (self.critics.num_critics,)))
@@ -119,7 +123,7 @@ class SAC(AbstractActorCritic):
 
         def sample_loss(actor: Tree, obs: Obs, key: Key) -> ActorInfo:
             action_key, dropout_key = split(key)
-            action, log_prob = actor.sample(obs, key=action_key)
+            action, log_prob = with_method(actor, "sample").sample(obs, key=action_key)
             values = call(self.critics, obs, action, key=dropout_key)
             value = values.min() if self.pessimistic_actor else values.mean()
             return ActorInfo(self.temperature * log_prob - value, -log_prob)
@@ -147,9 +151,12 @@ class SAC(AbstractActorCritic):
         return agent.update_temperature(info.entropy)
 
 
-def _as_target_entropy(value: Number | None, actor: Tree, needed: bool) -> Scalar:
+def _as_target_entropy(value: Number | None, actor: Tree, critics: Tree, needed: bool) -> Scalar:
     if value is None and isinstance(actor, GaussianActor):
         value = -actor._bounds.size
+    gives_distribution = with_method(actor, "sample") is not actor
+    if value is None and gives_distribution and isinstance(critics, CriticEnsemble):
+        value = critics._bounds.log_scale() - critics._bounds.size
     if value is None and needed:
         raise ValueError(
             "With an actor of your own, give `target_entropy`: usually minus the number of action "

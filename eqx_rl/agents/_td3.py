@@ -3,9 +3,11 @@
 from typing import final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
+from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
 from ..core._calls import call, extra_key
@@ -17,7 +19,17 @@ from ..core._random import fused, split
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._target import polyak
 from ..core._tree import copy, replace
-from ..core._types import SINCE_VERSION_2, Coefficient, Counts, Key, Number, Obs, Scalar, Tree
+from ..core._types import (
+    SINCE_VERSION_2,
+    Action,
+    Coefficient,
+    Counts,
+    Key,
+    Number,
+    Obs,
+    Scalar,
+    Tree,
+)
 from ..networks._network import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
 from ._actor_critic import AbstractActorCritic, ActorInfo
@@ -86,13 +98,13 @@ class TD3(AbstractActorCritic):
         action = call(self.actor, obs)
         if explore:
             scale = value_at(self.exploration_noise, self.updates)
-            action = self.actor.perturb(action, scale * jr.normal(fused(key), action.shape))
+            action = self.actor.perturb(action, scale * _noise(action, key))
         return action, None, None
 
     def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
         noise_key, dropout_key = split(key)
         action = call(self.target_actor, obs)
-        noise = self.target_noise * jr.normal(fused(noise_key), action.shape)
+        noise = self.target_noise * _noise(action, noise_key)
         action = self.actor.perturb(action, jnp.clip(noise, -self.noise_clip, self.noise_clip))
         return call(self.target_critics, obs, action, key=dropout_key).min()
 
@@ -110,3 +122,9 @@ class TD3(AbstractActorCritic):
 
     def _delayed_update(self, batch: Batch, key: Key) -> "TD3":
         return self.update_actor(batch, key=key)[0]
+
+
+def _noise(action: Action, key: Key) -> Array:
+    """Standard normal noise in the shape of `action`, or one vector for a dict or tuple."""
+    size = sum(x.size for x in jax.tree.leaves(action))
+    return jr.normal(fused(key), action.shape if eqx.is_array(action) else (size,))

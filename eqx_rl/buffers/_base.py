@@ -11,7 +11,6 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 
 from ..core._arguments import as_count, as_optional_count
 from ..core._data import Batch, Transition
-from ..core._structure import conform
 from ..core._tracing import concrete_values, is_traced
 from ..core._tree import replace
 from ..core._types import Count, Key, Leaf, Self, Tree
@@ -67,7 +66,7 @@ class AbstractBuffer(eqx.Module):
             raise TypeError(f"`fill` takes an `rl.Transition`, got a {type(transitions).__name__}.")
         ring, steps = self._ring, np.shape(transitions.reward)[:1] or (1,)
         ring.check_single()
-        transitions = conform(transitions, ring.example, "transitions", steps, exact=True)
+        transitions = ring.checked(transitions, "transitions", steps)
         rows = -(-steps[0] // ring.width)
         if not 0 < rows * ring.width <= ring.capacity:
             raise ValueError(

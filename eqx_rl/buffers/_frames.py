@@ -128,13 +128,16 @@ def with_frames(
             "`rl.example_transition(env)`."
         )
     leaves = jax.tree.leaves(example.obs)
-    dimensions = [x.ndim for x in leaves if x.ndim >= 3]
+    least = 3 if any(x.ndim >= 3 for x in leaves) else 2  # Without images, stacks of vectors.
+    dimensions = [x.ndim for x in leaves if x.ndim >= least]
     if not dimensions or not -min(dimensions) <= axis < min(dimensions):
         raise ValueError(
             f"`frame_axis={axis}` must be an axis of every image in the observation, which has the "
-            f"shapes {[x.shape for x in leaves]}. An image has three axes or more."
+            f"shapes {[x.shape for x in leaves]}. Stack frames with `rl.FrameStack`."
         )
-    images = tuple(Frames(x, axis, capacity, width, spare) if x.ndim >= 3 else None for x in leaves)
+    images = tuple(
+        Frames(x, axis, capacity, width, spare) if x.ndim >= least else None for x in leaves
+    )
     return map_images(lambda frames, _: frames.latest[0], images, example), images
 
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Integer, UInt32
 
 from ..core._arguments import as_constant, as_count, as_optional_count
+from ..core._data import Transition
+from ..core._info import without_info
 from ..core._memory import check_fits, tree_bytes
 from ..core._storage import AbstractStorage
 from ..core._structure import conform
@@ -98,11 +100,20 @@ class Ring(AbstractStorage):
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), self.items)
         return map_images(lambda frames, _: frames.example, self.frames, one)
 
+    @property
+    def stores_info(self) -> bool:
+        return isinstance(self.items, Transition) and self.items.info is not None
+
+    def checked(self, items: Tree, name: str, leading: tuple[int, ...]) -> Tree:
+        """`items` as they are stored: without their info, unless the example had one."""
+        items = items if self.stores_info else without_info(items)
+        return conform(items, self.example, name, leading, exact=True)
+
     def flatten(self, items: Tree, steps: tuple[int, ...], name: str) -> Tree:
         """Validates items with the leading axes `steps` and `num_envs`, and merges those axes."""
         self.check_single()
         leading = steps if self.num_envs is None else (*steps, self.num_envs)
-        items = conform(items, self.example, name, leading, exact=True)
+        items = self.checked(items, name, leading)
         count = self.width * (steps[0] if steps else 1)
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[len(leading) :]), items)
 

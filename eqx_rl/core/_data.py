@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ._types import Action, Obs, Tree
+from ._types import SINCE_VERSION_2, Action, Obs, Tree
 
 Extras: TypeAlias = Tree
 
@@ -20,12 +20,16 @@ class Step(eqx.Module):
         reward: A scalar.
         terminated: The task is over, so no reward can follow.
         truncated: The episode was cut short, so values still bootstrap from `obs`.
+        info: Further scalars by name, such as `{"success": x}`, with the same keys at every step.
+            `train` records those of each episode's last step. In a shared world, an entry may have
+            a value for each agent.
     """
 
     obs: Obs
     reward: Any
     terminated: Any
     truncated: Any
+    info: Any = None
 
 
 @final
@@ -33,7 +37,8 @@ class Transition(eqx.Module):
     """One step of experience, or many along leading axes.
 
     `next_obs` is always the true successor, never the start of the next episode. `extras` is
-    whatever the policy asked to have stored, such as a log-probability.
+    whatever the policy asked to have stored, such as a log-probability. `info` is the `Step`'s,
+    which a buffer drops unless its example has one.
     """
 
     obs: Obs
@@ -43,6 +48,7 @@ class Transition(eqx.Module):
     terminated: Any
     truncated: Any
     extras: Extras = None
+    info: Any = eqx.field(default=None, metadata=SINCE_VERSION_2)
 
 
 @final

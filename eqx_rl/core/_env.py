@@ -1,6 +1,7 @@
 """The interface of an environment."""
 
 import abc
+import re
 import weakref
 from pathlib import Path
 from typing import Protocol, TypeAlias, final, runtime_checkable
@@ -10,12 +11,14 @@ import jax
 import jax.numpy as jnp
 
 from ._data import Step
+from ._info import SAME_KEYS
 from ._spaces import Space, flatten_space
 from ._structure import describe
 from ._types import Action, Key, Obs, Tree
 
 State: TypeAlias = Tree
 _STEP_FIELDS = "obs", "reward", "terminated", "truncated"
+_KEYS_NOTE = f"If that is about the `info` of a `Step`: {SAME_KEYS}"
 # By `id`, the environments that came straight from a constructor, not out of `vmap` or `stack`.
 _CONSTRUCTED: "weakref.WeakValueDictionary[int, AbstractEnv]" = weakref.WeakValueDictionary()
 
@@ -71,6 +74,11 @@ class AbstractEnv(eqx.Module):
         """
         return False
 
+    @property
+    def _info_on_request(self) -> bool:
+        """Whether rollouts omit its info by default, to keep the tree that saved ones have."""
+        return False
+
     def draw(self, states: list[State], path: Path) -> None:
         """Writes a picture of an episode's states. Override it to make `render` work."""
         raise TypeError(f"{type(self).__name__} cannot be drawn: give it `draw(states, path)`.")
@@ -91,6 +99,15 @@ def check_is_env(env: object) -> None:
             "subclass `rl.AbstractEnv`. A Gymnasium environment cannot be compiled, so only runs "
             "and `rl.evaluate` take one."
         )
+
+
+def gives_info_unasked(env: Tree) -> bool:
+    """Whether `env`, and any environment inside it, has its info in rollouts by default."""
+
+    def withholds(node: object) -> bool:
+        return isinstance(node, AbstractEnv) and node._info_on_request
+
+    return not any(map(withholds, jax.tree.leaves(env, is_leaf=withholds)))
 
 
 def may_be_population(env: AbstractEnv, shape: tuple[int, ...]) -> bool:
@@ -114,7 +131,13 @@ def checked_reset(env: AbstractEnv, key: Key) -> tuple[State, Obs]:
 
 
 def checked_step(env: AbstractEnv, state: State, action: Action, key: Key) -> tuple[State, Step]:
-    result: Tree = env.step(state, action, key=key)
+    try:
+        result: Tree = env.step(state, action, key=key)
+    except (TypeError, ValueError) as error:  # JAX compares the branches of a `cond` itself.
+        is_about_keys = re.search(r"\.info\b|dict", str(error)) and "structure" in str(error)
+        if is_about_keys and _KEYS_NOTE not in getattr(error, "__notes__", ()):
+            error.add_note(_KEYS_NOTE)
+        raise
     name = f"`{type(env).__name__}.step`"
     values = result if isinstance(result, tuple | list) else ()
     if len(values) != 2 or not all(field in dir(values[1]) for field in _STEP_FIELDS):
@@ -130,6 +153,10 @@ def checked_step(env: AbstractEnv, state: State, action: Action, key: Key) -> tu
 
 def agent_axes(env: HasSpaces, obs: Obs) -> tuple[int, ...]:
     """`(agents,)` if `obs` comes from a world that several agents share, and otherwise `()`."""
-    space = flatten_space(env.observation_space)[0][0]
-    shape = jnp.shape(jax.tree.leaves(obs)[0])
-    return shape[:1] if shape and shape[1:] == space.shape else ()
+    return leading_axes(obs, env.observation_space)
+
+
+def leading_axes(value: Tree, space: Space) -> tuple[int, ...]:
+    """`(agents,)` if `value` has one axis more than `space`, and otherwise `()`."""
+    shape = jnp.shape(jax.tree.leaves(value)[0])
+    return shape[:1] if shape and shape[1:] == flatten_space(space)[0][0].shape else ()

@@ -1,8 +1,9 @@
-"""Makes the JAX and optax functions held in a module comparable and picklable."""
+"""Functions that are held in a module: checking them, and making them comparable and picklable."""
 
 import copyreg
 import functools
 import importlib
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, final
@@ -11,7 +12,30 @@ import cloudpickle
 import jax
 import numpy as np
 
+from ._structure import describe
+from ._tracing import is_traced
+from ._tree import copy
 from ._types import Tree
+
+
+def closes_over_tracer(function: Tree) -> bool:
+    if isinstance(function, functools.partial):
+        return is_traced((function.args, function.keywords))
+    if not inspect.isfunction(function):
+        return False
+    return is_traced((inspect.getclosurevars(function).nonlocals, function.__defaults__))
+
+
+def as_function(f: object, call: str) -> Tree:
+    """Checks a user's function, which is to be called as `call`, and copies any arrays in it."""
+    if not callable(f):
+        raise TypeError(f"`f` must be a function, called as `{call}`, got {describe(f)}.")
+    if closes_over_tracer(f):
+        raise TypeError(
+            "`f` closes over a value that differs between members, or is traced. Pass it as an "
+            f"argument: `eqx.Partial(f, value)`, with `{call.replace('(', '(value, ')}`."
+        )
+    return copy(f)
 
 
 @final

@@ -11,9 +11,10 @@ import jax.random as jr
 
 from ._data import Extras
 from ._env import HasSpaces, agent_axes
+from ._masks import sample_action
 from ._population import refuse_list
 from ._random import split
-from ._spaces import sample, sample_legal, unmask
+from ._spaces import unmask
 from ._tree import as_arrays
 from ._types import Action, Key, Obs, Tree
 
@@ -109,10 +110,7 @@ def random_action(env: HasSpaces, obs: Obs, *, key: Key) -> Action:
     """A uniformly random legal action, one for each agent in a shared world."""
 
     def one(obs: Obs, key: Key) -> Action:
-        _, legal = unmask(obs)
-        if legal is None:
-            return sample(env.action_space, key=key)
-        return sample_legal(jnp.asarray(legal, bool), key=key)
+        return sample_action(env.action_space, unmask(obs)[1], key=key)
 
     agents = agent_axes(env, obs)
     return jax.vmap(one)(obs, split(key, agents)) if agents else one(obs, key)

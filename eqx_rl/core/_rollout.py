@@ -18,10 +18,20 @@ from ._env import (
     check_is_env,
     checked_reset,
     checked_step,
+    gives_info_unasked,
 )
 from ._gradients import refuse_gradient
+from ._info import Info, check_same_keys, checked_info, without_info
 from ._kernels import materialize, unroll
-from ._policy import AbstractPolicy, Memory, Policy, as_policy, check_single, weights_of
+from ._policy import (
+    AbstractPolicy,
+    Memory,
+    Policy,
+    as_policy,
+    check_single,
+    random_action,
+    weights_of,
+)
 from ._random import split
 from ._spaces import zeros
 from ._structure import conform
@@ -67,6 +77,7 @@ def rollout(
     key: Key,
     explore: bool = True,
     remat: bool = True,
+    info: bool | None = None,
 ) -> tuple[Transition, Carry]:
     """Runs one policy in one environment; `jax.vmap` it for more.
 
@@ -83,6 +94,8 @@ def rollout(
         explore: Passed to the policy.
         remat: Whether a gradient keeps only each step's carry and computes the rest again, which
             takes far less memory and somewhat more time.
+        info: Whether the transitions have each step's `info`. By default they do, except for the
+            metrics of brax's and gymnax's own tasks.
 
     Returns:
         Transitions with a leading axis `[steps]`, and the `Carry` to go on from.
@@ -94,7 +107,9 @@ def rollout(
     if carry is None:
         key, begin_key = split(key)
         carry = begin(policy, env, begin_key)
-    return collect_steps(policy, env, as_arrays(carry), steps, key, explore=explore, remat=remat)
+    how = {"explore": explore, "remat": remat}
+    how["info"] = gives_info_unasked(env) if info is None else info
+    return collect_steps(policy, env, as_arrays(carry), steps, key, **how)
 
 
 def collect_steps(
@@ -107,11 +122,15 @@ def collect_steps(
     explore: bool = True,
     remat: bool = True,
     joined: bool = False,
+    info: bool = True,
 ) -> tuple[Transition, Carry]:
     """`rollout` for checked arguments. `joined` is that of `scan_over`, and saves kernels."""
 
     def step(carry: Carry, key: Key) -> tuple[Carry, Transition]:
-        return take_step(policy, env, carry, key, explore=explore, restart=True, joined=joined)
+        carry, made = take_step(
+            policy, env, carry, key, explore=explore, restart=True, joined=joined
+        )
+        return carry, made if info else without_info(made)
 
     if steps == 1:
         last, transitions = step(first, split(key, 1)[0])
@@ -119,6 +138,8 @@ def collect_steps(
     else:
         body = jax.checkpoint(step, prevent_cse=False) if remat else step
         last, transitions = scan_over(body, first, split(key, steps), joined=joined)
+    if transitions.info:  # The step was traced once, and Python's own state may decide its keys.
+        check_same_keys(transitions.info, example_info(env))
     if any(map(eqx.is_inexact_array, jax.tree.leaves(transitions.action))):
         return transitions, last
     outcomes = replace(transitions, extras=None), replace(last, memory=None)
@@ -151,6 +172,7 @@ def take_step(
         terminated=conform(outcome.terminated, jnp.array(False), "terminated"),
         truncated=conform(outcome.truncated, jnp.array(False), "truncated"),
         extras=extras,
+        info=checked_info(outcome, agents),
     )
     if joined:
         moved, made = materialize((moved, replace(transition, obs=None)))
@@ -191,11 +213,30 @@ def track_returns(
     return jax.lax.scan(step, (running, error), (transitions.reward, done), unroll=unroll())
 
 
-def example_transition(env: HasSpaces, agent: Policy | None = None) -> Transition:
+def example_info(env: AbstractEnv) -> Info | None:
+    """Zeros in place of the info of a step."""
+
+    def one_step(env: AbstractEnv, key: Key) -> Info | None:
+        state, obs = checked_reset(env, key)
+        step = checked_step(env, as_arrays(state), random_action(env, obs, key=key), key)[1]
+        return checked_info(step, agent_axes(env, obs))
+
+    shapes = eqx.filter_eval_shape(one_step, env, jr.key(0))
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+
+
+def example_transition(
+    env: HasSpaces, agent: Policy | None = None, *, info: bool = False
+) -> Transition:
     """One transition of zeros, from which to build a buffer.
 
     It has room for the extras of `agent`, if one is given. In a shared world it is one agent's.
+    With `info=True` it has the `info` of an `AbstractEnv`'s steps, which the buffer then stores.
     """
+    if info and not isinstance(env, AbstractEnv):
+        raise TypeError("Only the info of an `rl.AbstractEnv` can be stored: leave `info` out.")
+    reported = example_info(env) if info and isinstance(env, AbstractEnv) else None
+    reported = jax.tree.map(lambda x: jnp.zeros((), x.dtype), reported)
     obs, action = zeros(env.observation_space), zeros(env.action_space)
     extras = None
     if agent is not None:
@@ -208,4 +249,4 @@ def example_transition(env: HasSpaces, agent: Policy | None = None) -> Transitio
         )
         extras = jax.tree.map(lambda x: jnp.zeros(x.shape[len(team) :], x.dtype), shapes)
     reward, no = jnp.zeros((), default_float()), jnp.array(False)
-    return as_arrays(Transition(obs, action, reward, obs, no, no, extras))
+    return as_arrays(Transition(obs, action, reward, obs, no, no, extras, reported))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
+from jaxtyping import Array, ArrayLike, Integer, Shaped
 
 from ._arguments import INT32_MAX, as_count, as_counts
 from ._random import fused, random_index, split
@@ -19,7 +19,6 @@ from ._tracing import concrete_values, is_traced
 from ._types import SINCE_VERSION_2, Count, Flag, Key, Obs, Tree
 
 Space: TypeAlias = Tree
-Mask = ArrayLike | None  # Which actions are legal; `None` if all are.
 
 
 @final
@@ -163,6 +162,9 @@ class Masked(eqx.Module):
 
     A Q-network is given `obs` alone, and an actor or a critic the whole, which `Encoder` unwraps.
     Its space is `Masked(space, Box(False, True, (actions,), bool))`.
+
+    For a dict or tuple of actions, `legal` is a dict or tuple too, with `None` for a part that has
+    no mask. That of a `Box` of integers has a last axis for the values of each entry.
     """
 
     obs: Obs
@@ -174,18 +176,9 @@ def unmask(obs: Obs) -> tuple[Obs, Tree]:
     return (obs.obs, obs.legal) if isinstance(obs, Masked) else (obs, None)
 
 
-def check_mask(obs: Obs, actions: int) -> None:
-    legal = unmask(obs)[1]
-    if legal is not None and (legal.shape, legal.dtype) != ((actions,), bool):
-        raise ValueError(
-            f"The space of `legal` must be `rl.Box(False, True, ({actions},), bool)`, got one of "
-            f"shape {legal.shape} and dtype {legal.dtype}."
-        )
-
-
-def mask_logits(logits: Array, legal: Mask) -> Array:
-    """Gives illegal actions probability 0, keeping the logits and their gradients finite."""
-    return logits if legal is None else jnp.where(legal, logits, -1e30)
+def remask(obs: Obs, like: Obs) -> Obs:
+    """`obs` with the mask of `like`, if that has one."""
+    return Masked(obs, like.legal) if isinstance(like, Masked) else obs
 
 
 def is_leaf_space(space: object) -> bool:
@@ -215,26 +208,20 @@ def sample(space: Space, *, key: Key) -> Tree:
     return structure.unflatten([leaf.sample(key=k) for leaf, k in zip(leaves, keys)])
 
 
-def sample_legal(legal: Bool[ArrayLike, " actions"], *, key: Key) -> Integer[Array, ""]:
-    """A uniform draw among the legal actions; 0 if there is none."""
-    scores = jnp.where(legal, jr.uniform(fused(key), jnp.shape(legal)), -1)
-    return jnp.argmax(scores).astype(jnp.int32)
-
-
 def num_actions(action_space: Space, user: str) -> int:
     """Returns the size of a `Discrete` space. For any other, raises an error that names `user`."""
     if not isinstance(action_space, Discrete):
-        _refuse_composite(action_space, user)
+        refuse_composite(action_space, user)
         is_float = jnp.issubdtype(action_space.dtype, jnp.floating)
         kind = "a continuous `Box`" if is_float else "a `Box` of integers (or a `MultiBinary`)"
         raise TypeError(
-            f"{user} needs a `Discrete` action space, got {kind}. Choose an environment with "
-            "discrete actions, or wrap this one so that an integer picks from a list of actions."
+            f"{user} needs a `Discrete` action space, got {kind}. Use `rl.presets.ppo`, or "
+            "wrap the environment so that an integer picks from a list of actions."
         )
     return action_space.n
 
 
-def _refuse_composite(action_space: Space, user: str) -> None:
+def refuse_composite(action_space: Space, user: str) -> None:
     if is_leaf_space(action_space):
         return
     parts = flatten_space(action_space)[0]
@@ -242,19 +229,32 @@ def _refuse_composite(action_space: Space, user: str) -> None:
     if len(sizes) == len(parts):
         raise TypeError(
             f"{user} takes one action at a time, but this action space has discrete parts of sizes "
-            f"{sizes}, as a Gymnasium `MultiDiscrete` does. Wrap the environment so that one "
-            f"`Discrete({math.prod(sizes)})` action picks a combination, and use `rl.DQN`."
+            f"{sizes}, as a Gymnasium `MultiDiscrete` does. Use `rl.presets.ppo`, or wrap the "
+            f"environment so that one `Discrete({math.prod(sizes)})` action picks a combination."
         )
     raise TypeError(
         f"{user} takes one action at a time, but this action space is a "
-        f"{type(action_space).__name__} of {len(parts)} parts. Wrap the environment so that they "
-        "are joined into one `Box` or one `Discrete`."
+        f"{type(action_space).__name__} of {len(parts)} parts. Use `rl.presets.ppo`, or join them "
+        "into one `Box` or one `Discrete` with `rl.MapAction`."
     )
+
+
+def continuous_parts(action_space: Space, user: str) -> list[Box]:
+    """The parts of `action_space`, if all are bounded boxes of floats. Errors name `user`."""
+    parts = flatten_space(action_space)[0]
+    is_float = [jnp.issubdtype(part.dtype, jnp.floating) for part in parts]
+    if not all(is_float) and not is_leaf_space(action_space):
+        raise TypeError(
+            f"{user} needs continuous actions, but {is_float.count(False)} of the {len(parts)} "
+            "parts of this action space are discrete. Use `rl.presets.ppo`, which takes any dict "
+            "or tuple, and so a Gymnasium `MultiDiscrete`."
+        )
+    return [continuous_actions(part, user) for part in parts]
 
 
 def continuous_actions(action_space: Space, user: str) -> Box:
     """Returns `action_space` if it is a bounded `Box` of floats, or raises, naming `user`."""
-    _refuse_composite(action_space, user)
+    refuse_composite(action_space, user)
     if not isinstance(action_space, Box) or not jnp.issubdtype(action_space.dtype, jnp.floating):
         raise TypeError(
             f"{user} needs a continuous action space, a `Box` of floats, got {action_space!r}. For "

@@ -21,18 +21,28 @@ from ..core._extras import import_extra
 from ..core._gradients import refuse_gradient
 from ..core._spaces import Box, Space, zeros
 from ..core._structure import conform, describe
-from ..core._tracing import unused_inputs
 from ..core._tree import as_arrays
 from ..core._types import Action, Key, Number, Obs, Tree, default_float
-from ._brax_params import system_arrays, to_simulate, unenforced_ranges, unread_options, with_params
-from ._foreign import Options, as_array, check_one_env, freeze, key_for, lenient, no_effect, suggest
+from ._brax_params import to_simulate, unread_options, with_params
+from ._foreign import (
+    Options,
+    check_one_env,
+    freeze,
+    key_for,
+    lenient,
+    no_effect,
+    numbers_in,
+    suggest,
+    unbounded_box,
+    with_dtypes_of,
+)
+from ._physics import Params, arrays_of, as_param, unread_params
 
 if TYPE_CHECKING:
     from brax.envs import Env
 else:
     Env = object
 
-Params = dict[str, Array]
 _BACKENDS = ("generalized", "mjx", "positional", "spring")
 _CONSTANT_REWARD = (
     "This task's reward is a constant, so it has no gradient. Differentiate a function of the "
@@ -48,7 +58,8 @@ _ITERATIVE_SOLVER = (
 class BraxEnv(AbstractEnv):
     """A [brax](https://github.com/google/brax) environment, with a time limit.
 
-    Actions lie in [-1, 1]. The state is `(brax's State, steps taken)`.
+    Actions lie in [-1, 1], and the info holds the task's `metrics`. The state
+    is `(brax's State, steps taken)`.
 
     Args:
         name: Its registered name, such as `"reacher"`, or an instance of `brax.envs.Env` without
@@ -83,7 +94,8 @@ class BraxEnv(AbstractEnv):
         _check_task(name, options)
         self._task, self._options = name, tuple((k, freeze(options[k])) for k in sorted(options))
         env = self._env
-        self.params = {path: _as_param(env, path, x) for path, x in (params or {}).items()}
+        given = (params or {}).items()
+        self.params = {path: as_param(env.sys, "brax's `System`", path, x) for path, x in given}
         self.max_steps = as_int32_leaf(max_steps, "max_steps")
         if check_params:
             _check_effects(env, self.params, options.keys() - {"backend"})
@@ -100,7 +112,7 @@ class BraxEnv(AbstractEnv):
     @property
     def observation_space(self) -> Space:
         obs = _state_shapes(self._env, default_float()).obs
-        return jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), obs)
+        return jax.tree.map(unbounded_box, obs)
 
     @property
     def action_space(self) -> Space:
@@ -108,6 +120,10 @@ class BraxEnv(AbstractEnv):
 
     @property
     def costly_reset(self) -> bool:
+        return True
+
+    @property
+    def _info_on_request(self) -> bool:
         return True
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
@@ -119,7 +135,8 @@ class BraxEnv(AbstractEnv):
         action = conform(action, zeros(self.action_space), "action")
         inner, steps = _step(self._env, self.params, state[0], action), state[1] + 1
         reward = inner.reward.astype(default_float())
-        return (inner, steps), Step(inner.obs, reward, inner.done != 0, steps >= self.max_steps)
+        flags = inner.done != 0, steps >= self.max_steps
+        return (inner, steps), Step(inner.obs, reward, *flags, info=numbers_in(inner.metrics))
 
     def draw(self, states: list[State], path: Path) -> None:
         """Writes a page of brax's HTML viewer, which loads its script from the web."""
@@ -167,30 +184,14 @@ def _make(task: str | Env, options: Options, precision: np.dtype) -> Any:
         ) from error
 
 
-def _as_param(env: Any, path: str, value: object) -> Array:
-    known = system_arrays(env.sys)
-    if path not in known:
-        raise ValueError(f"brax's `System` has no array {path!r}. {suggest(path, known)}")
-    name = f"params[{path!r}]"
-    return as_arrays(conform(as_array(value, name), jnp.asarray(known[path]), name))
-
-
 @functools.cache
 def _ignored_params(env: Any, precision: np.dtype) -> set[str]:
     """Returns the arrays of the `System` that affect no observation, reward or termination."""
 
-    def play(params: Params) -> Tree:
-        def step(state: State, _: None) -> Tree:
-            # Not `_step`, whose guards on gradients would make every parameter look used.
-            state = _simulate(env, params, state, jnp.zeros(env.action_size))[0]
-            return state, (state.obs, state.reward, state.done)
+    def step(params: Params, state: State, action: Array) -> State:
+        return _simulate(env, params, state, action)[0]
 
-        first = _reset(env, params, jr.key(0))
-        return first.obs, jax.lax.scan(step, first, length=2)[1]
-
-    arrays = system_arrays(env.sys).items()
-    shapes = {path: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for path, x in arrays}
-    return unused_inputs(play, shapes) | unenforced_ranges(env.sys)
+    return unread_params(env.sys, functools.partial(_reset, env), step, env.action_size)
 
 
 def _check_effects(env: Any, params: Collection[str], options: Collection[str]) -> None:
@@ -202,7 +203,7 @@ def _check_effects(env: Any, params: Collection[str], options: Collection[str]) 
     except jax.errors.JAXTypeError:  # A user's task that needs some other array as a constant.
         return
     for path in sorted(ignored.intersection(params)):
-        read = system_arrays(env.sys).keys() - ignored
+        read = arrays_of(env.sys).keys() - ignored
         stem = re.split("[._]", path)[-1]
         similar = [f"{x!r}" for x in sorted(read) if stem in re.split("[._]", x)]
         hint = f"It reads {' and '.join(similar)}." if similar else f"It reads {sorted(read)}."
@@ -229,7 +230,7 @@ def _simulate(env: Env, params: Params, state: State, action: Array) -> tuple[St
     with lenient():
         new = to_simulate(env, params).step(state_copy, action)
     is_constant = isinstance(new.reward, int | float)
-    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, state), is_constant
+    return with_dtypes_of(state, new), is_constant
 
 
 @jax.jit(static_argnums=0)

@@ -2,32 +2,17 @@
 
 import copy
 import dis
-import functools
 import inspect
 from collections.abc import Iterable, Mapping
 from types import CodeType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from ..core._types import Tree
+from ._physics import arrays_of, with_arrays
 
 _MASS, _INERTIA = "link.inertia.mass", "link.inertia.i"
-# MuJoCo's ranges, each with the name of the flags that enable it.
-_RANGES = {
-    "actuator_ctrlrange": "actuator_ctrllimited",
-    "actuator_forcerange": "actuator_forcelimited",
-    "jnt_actfrcrange": "jnt_actfrclimited",
-}
-_dotted = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
-
-
-def system_arrays(system: Tree) -> dict[str, Tree]:
-    """Every array of a brax `System`, by dotted path."""
-    return {_dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(system)}
 
 
 def with_params(env: Any, params: Mapping[str, Array]) -> Any:
@@ -36,7 +21,7 @@ def with_params(env: Any, params: Mapping[str, Array]) -> Any:
         return env
     env = copy.copy(env)
     if env.unwrapped is env:
-        env.sys = jax.tree.map_with_path(lambda path, x: params.get(_dotted(path), x), env.sys)
+        env.sys = with_arrays(env.sys, params)
     else:
         env.env = with_params(env.env, params)
     return env
@@ -51,7 +36,7 @@ def to_simulate(env: Any, params: Mapping[str, Array]) -> Any:
     """
     params = dict(params)
     if params and getattr(env, "backend", None) in ("spring", "positional"):
-        defaults = system_arrays(env.sys)
+        defaults = arrays_of(env.sys)
         for path, scale_path in [(_MASS, "spring_mass_scale"), (_INERTIA, "spring_inertia_scale")]:
             if path in params:
                 scale = (defaults | params)[scale_path]
@@ -59,11 +44,6 @@ def to_simulate(env: Any, params: Mapping[str, Array]) -> Any:
                 params[path] = jnp.where(scale == 1, ratio, params[path])
                 params[scale_path] = jnp.where(scale == 1, 0, scale)
     return with_params(env, params)
-
-
-def unenforced_ranges(system: Tree) -> set[str]:
-    """Returns the ranges whose limits are turned off, which mjx reads but then discards."""
-    return {name for name, flags in _RANGES.items() if not np.any(getattr(system, flags, True))}
 
 
 def unread_options(task: type, names: Iterable[str]) -> set[str]:

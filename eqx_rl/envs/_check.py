@@ -12,12 +12,14 @@ from jaxtyping import Array
 
 from ..core._data import Step, Transition
 from ..core._env import AbstractEnv, agent_axes, check_is_env
+from ..core._info import check_same_keys, checked_info
+from ..core._masks import check_mask
 from ..core._policy import random_action
 from ..core._random import split
 from ..core._rollout import rollout
 from ..core._spaces import flatten_space, unmask, zeros
 from ..core._structure import conform, describe, first_difference
-from ..core._tree import as_arrays, is_key
+from ..core._tree import as_arrays, is_key, replace
 from ..core._types import Count, Key, Tree, default_float
 
 _EPISODES = 4
@@ -30,7 +32,8 @@ def check_env(
 
     It checks what `reset` and `step` return against the spaces, that the state keeps its shapes
     and dtypes, that both work under `jit` and `vmap` and take their randomness from their key, and
-    that random play gives finite numbers and always leaves a legal action.
+    that random play gives finite numbers and always leaves a legal action. An `info` must hold
+    scalars, under the same keys at every step.
 
     Args:
         env: An `AbstractEnv`.
@@ -44,12 +47,17 @@ def check_env(
         with _explain_errors(f"`{name}` is not a space"):
             flatten_space(getattr(env, name))
     _check_one_step(env, key)
-    with _explain_errors(
-        "The environment fails under `jit` and `vmap`. Use `jnp.where` for an `if` on the state, "
-        "`jax.numpy` for NumPy, and shapes that never change"
-    ):
-        play = eqx.filter_jit(eqx.filter_vmap(_random_rollout, in_axes=(None, None, 0)))
-        transitions = play(env, int(steps), split(key, _EPISODES))
+    play = eqx.filter_jit(eqx.filter_vmap(_random_rollout, in_axes=(None, None, 0)))
+    try:
+        with _explain_errors(
+            "The environment fails under `jit` and `vmap`. Use `jnp.where` for an `if` on the "
+            "state, `jax.numpy` for NumPy, and shapes that never change"
+        ):
+            transitions = play(env, int(steps), split(key, _EPISODES))
+    except ValueError as error:
+        if isinstance(error.__cause__, jax.errors.ConcretizationTypeError):
+            _check_info_keys(env, int(steps), key)
+        raise
     _check_values(env, transitions, bounds)
 
 
@@ -74,6 +82,8 @@ def _check_one_step(env: AbstractEnv, key: Key) -> None:
     with _explain_errors("The observation from `reset`, its second result, does not fit the space"):
         agents = agent_axes(env, obs)
         conform(obs, zeros(env.observation_space), "obs", agents)
+    with _explain_errors("The mask of legal actions does not fit the action space"):
+        check_mask(zeros(env.observation_space), env.action_space)
     action = random_action(env, obs, key=key)
     with _explain_errors("`step(state, action, key=key)` must return `(state, rl.Step(...))`"):
         second = env.step(as_arrays(state), action, key=key)
@@ -82,7 +92,8 @@ def _check_one_step(env: AbstractEnv, key: Key) -> None:
             raise TypeError(f"Its second result is {describe(step)}.")
     with _explain_errors("The `Step` from `step` is malformed"):
         no, reward = jnp.array(False), jnp.zeros(agents, default_float())
-        conform(step, Step(obs, reward, no, no), "step")
+        conform(replace(step, info=None), Step(obs, reward, no, no), "step")
+        checked_info(step, agents)
     if difference := first_difference(state, new_state):
         path, before, after = difference
         raise ValueError(
@@ -91,12 +102,25 @@ def _check_one_step(env: AbstractEnv, key: Key) -> None:
         )
     resets = first, env.reset(key=key)
     steps = second, env.step(as_arrays(state), action, key=key)
+    check_same_keys(*(checked_info(x[1], agents) for x in steps))
     for name, results in {"reset": resets, "step": steps}.items():
         if not all(jax.tree.leaves(jax.tree.map(_equal, *as_arrays(results)))):
             raise ValueError(
                 f"`{name}` gave two results for the same key. Draw all randomness from `key`: "
                 "anything else is drawn once, at compilation, and then never again."
             )
+
+
+def _check_info_keys(env: AbstractEnv, steps: int, key: Key) -> None:
+    """Plays an episode uncompiled, where a Python `if` can choose the keys of the info."""
+    (state, obs), infos = env.reset(key=key), []
+    for step_key in split(key, steps):
+        state, step = env.step(state, random_action(env, obs, key=step_key), key=step_key)
+        obs = step.obs
+        infos.append(checked_info(step, agent_axes(env, obs)))
+        check_same_keys(infos[0], infos[-1])
+        if step.terminated or step.truncated:
+            return
 
 
 def _equal(a: Array, b: Array) -> bool:
@@ -108,6 +132,13 @@ def _check_values(env: AbstractEnv, transitions: Transition, bounds: bool) -> No
         raise ValueError(
             "Random play gave a reward that is not finite. Guard divisions and logarithms."
         )
+    ended = np.asarray(transitions.terminated | transitions.truncated)
+    for name, values in (transitions.info or {}).items():
+        if not np.isfinite(np.asarray(values, float)[ended]).all():
+            raise ValueError(
+                f"Random play ended an episode with an `info[{name!r}]` that is not finite, so its "
+                "mean would not be either."
+            )
     spaces, _ = flatten_space(env.observation_space)
     # Terminal observations are skipped, since leaving the bounds is often what ends an episode.
     not_terminal = ~np.asarray(transitions.terminated)
@@ -125,8 +156,7 @@ def _check_values(env: AbstractEnv, transitions: Transition, bounds: bool) -> No
                 f"Random play gave {name} = {values[~inside][0]}, outside its space. Widen the "
                 "space, or clip the observation."
             )
-    legal = unmask(seen)[1]
-    if legal is not None and not legal.any(-1).all():
+    if not all(mask.any(-1).all() for mask in jax.tree.leaves(unmask(seen)[1])):
         raise ValueError(
             "Random play reached an observation with no legal action: terminate there."
         )

@@ -1,17 +1,21 @@
-"""Helpers shared by the adapters for gymnax and brax."""
+"""Helpers shared by the adapters for other libraries' JAX environments."""
 
 import contextlib
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from ..core._arguments import to_jax_dtype
+from ..core._info import Info, is_number, named_values
 from ..core._random import fused
-from ..core._types import Key, Tree
+from ..core._spaces import Box
+from ..core._tree import is_key
+from ..core._types import Key, Tree, default_float
 
 Options = tuple[tuple[str, object], ...]  # A constructor's keyword arguments, in hashable form.
 
@@ -33,6 +37,63 @@ def freeze(option: object) -> object:
     if isinstance(option, np.ndarray | np.generic):
         option = option.tolist()
     return tuple(map(freeze, option)) if isinstance(option, list | tuple) else option
+
+
+def as_options(options: Mapping[str, object] | None, task: object) -> Options:
+    """A constructor's arguments as a static field. They go with a name, not with an instance."""
+    frozen = tuple((name, freeze(x)) for name, x in sorted((options or {}).items()))
+    if frozen and not isinstance(task, str):
+        names = [name for name, _ in frozen]
+        raise ValueError(f"{names} go with a name: pass them to your own constructor.")
+    for name, value in frozen:
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"The option `{name}` is not hashable. Build the suite's environment yourself, and "
+                "pass that in place of the name."
+            ) from None
+    return frozen
+
+
+@contextlib.contextmanager
+def constructing(task: str, options: Options) -> Iterator[None]:
+    """Builds a suite's object outside any trace, and names the options if it refuses them."""
+    try:
+        with jax.core.eval_context(), lenient():
+            yield
+    except (TypeError, KeyError) as error:
+        names = [name for name, _ in options]
+        raise TypeError(f"{task} cannot be built with the options {names}: {error}") from error
+
+
+def numbers_in(
+    info: object, agents: tuple[int, ...] = (), leaving: Collection[str] = ()
+) -> Info | None:
+    """The entries of a suite's info that are one number, or one for each agent."""
+    entries = named_values(info) if isinstance(info, Mapping) else ()
+    kept = {name: x for name, x in entries if name not in leaving and is_number(x, agents)}
+    return {name: jnp.asarray(x) for name, x in kept.items()} or None
+
+
+def as_features(obs: Tree) -> Tree:
+    """Integers as floats: they are counts and coordinates, which `Normalized` should scale."""
+    return jax.tree.map(
+        lambda x: x if x.dtype == bool else x.astype(default_float()),
+        jax.tree.map(jnp.asarray, obs),
+    )
+
+
+def unbounded_box(like: Tree, layout: str | None = None) -> Box:
+    low = False if like.dtype == bool else -np.inf
+    return Box(low, np.inf, like.shape, like.dtype, layout=layout)
+
+
+def with_dtypes_of(old: Tree, new: Tree) -> Tree:
+    """A compiled loop needs a state whose dtypes never change."""
+    return jax.tree.map(
+        lambda old, new: new if is_key(old) else jnp.asarray(new, old.dtype), old, new
+    )
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

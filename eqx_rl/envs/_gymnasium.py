@@ -17,6 +17,8 @@ from . import _gymnasium_masks as masks, _gymnasium_pools as pools
 from ._gymnasium_settings import settings_of, snapshot
 from ._gymnasium_spaces import convert, decode, warn_if_shifted, with_layout
 
+_NATIVE = "envpool", "ale"
+
 
 @final
 class GymnasiumEnv:
@@ -32,7 +34,10 @@ class GymnasiumEnv:
             or a vector environment in any autoreset mode.
         num_envs: With a name or a function, how many copies a member steps together; by default 1.
         vectorization: How the copies of all members are stepped: `"sync"` one after another,
-            `"async"` each in a process, or `"envpool"` as EnvPool's own task of that name.
+            `"async"` each in a process, `"envpool"` as EnvPool's own task of that name, or `"ale"`
+            in ale-py's vector environment, which preprocesses and stacks an Atari game's frames.
+        options: With a name, arguments of the environment's constructor. With `"ale"`, rewards are
+            the game's score unless this has `reward_clipping`.
         action_mask: Whether to make observations `Masked`, with the `action_mask` of the info or
             of a dict observation, so that agents take only legal actions. By default it is off,
             with a warning if the environment has one.
@@ -58,6 +63,7 @@ class GymnasiumEnv:
         *,
         num_envs: Count | None = None,
         vectorization: str = "sync",
+        options: Mapping[str, Any] | None = None,
         action_mask: bool | None = None,
         layout: str | Mapping[str, Any] | None = None,
     ):
@@ -66,6 +72,9 @@ class GymnasiumEnv:
         is_maker = isinstance(env, str) or (callable(env) and not isinstance(env, kinds))
         self._maker: Any = env if is_maker else None
         self._vectorization, self._makes_vectors = _as_vectorization(vectorization, env), False
+        if options and not isinstance(env, str):
+            raise TypeError(f"{sorted(options)} go with a name: pass them to your own constructor.")
+        self._options = dict(options or {})
         count = as_count(1 if num_envs is None else num_envs, "num_envs")
         self.env: Any = self._make(count) if is_maker else env
         if not isinstance(self.env, kinds):
@@ -81,6 +90,8 @@ class GymnasiumEnv:
         prefix = "single_" if pools.is_vector(self.env) else ""
         spaces = [getattr(self.env, f"{prefix}{x}_space") for x in ("observation", "action")]
         self.num_envs: int = self.env.num_envs if prefix else 1
+        if vectorization == "ale" and layout is None:
+            layout = "THWC"[: len(spaces[0].shape)]
         self.observation_space = with_layout(convert(spaces[0]), layout)
         self.action_space = convert(spaces[1])
         warn_if_shifted(spaces[0])
@@ -95,7 +106,7 @@ class GymnasiumEnv:
         self._as_made = snapshot(self._settings()) if is_maker else None
         if is_maker and isinstance(self.env, gymnasium.vector.AsyncVectorEnv):
             vars(self.env)["set_attr"] = self._set_attr_in_workers
-        self._arguments = self.num_envs, vectorization, bool(action_mask), layout
+        self._arguments = self.num_envs, vectorization, bool(action_mask), layout, repr(options)
 
     def __repr__(self) -> str:
         name = getattr(self._maker, "__name__", None) or repr(self._maker or self.env.unwrapped)
@@ -127,8 +138,8 @@ class GymnasiumEnv:
 
     def _settings(self) -> dict[str, Any]:
         """What identifies it in an experiment."""
-        is_envpool = self._vectorization == "envpool"
-        settings = {"envpool": self._maker} if is_envpool else settings_of(self.env)
+        mode, options = self._vectorization, {"options": self._options} if self._options else {}
+        settings = {mode: self._maker, **options} if mode in _NATIVE else settings_of(self.env)
         return settings | {"action_mask": self._codec.masks is not None}
 
     @property
@@ -141,10 +152,16 @@ class GymnasiumEnv:
 
         maker, mode = self._maker, self._vectorization
         if mode == "envpool":
-            return pools.make_envpool(maker, count)
+            return pools.make_envpool(maker, count, self._options)
+        if mode == "ale" or (isinstance(maker, str) and maker.startswith("ALE/")):
+            import_extra("ale_py", "atari", "An Atari game")  # It registers them.
+        if mode == "ale":
+            options: Any = {"reward_clipping": False} | self._options
+            return gymnasium.make_vec(maker, count, "vector_entry_point", **options)
         is_lone = count == 1 and mode == "sync"
         if isinstance(maker, str):
             quick: Any = {"disable_env_checker": True}  # Each step is checked here anyway.
+            quick |= self._options
             if is_lone:
                 return gymnasium.make(maker, **quick)
             return gymnasium.make_vec(maker, count, mode, **quick)
@@ -217,12 +234,14 @@ class GymnasiumEnv:
 
 
 def _as_vectorization(vectorization: str, env: object) -> str:
-    if vectorization not in ("sync", "async", "envpool"):
+    if vectorization not in ("sync", "async", *_NATIVE):
         raise ValueError(
-            f'`vectorization` must be "sync", "async" or "envpool", got {vectorization!r}.'
+            f'`vectorization` must be "sync", "async", "envpool" or "ale", got {vectorization!r}.'
         )
     if vectorization == "envpool" and not isinstance(env, str):
         raise TypeError('`vectorization="envpool"` needs the name of one of EnvPool\'s tasks.')
+    if vectorization == "ale" and not (isinstance(env, str) and env.startswith("ALE/")):
+        raise TypeError('`vectorization="ale"` needs the name of a game, such as "ALE/Pong-v5".')
     return vectorization
 
 

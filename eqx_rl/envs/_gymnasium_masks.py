@@ -1,12 +1,18 @@
 """Gymnasium's conventions for legal actions: an `action_mask` in the info or the observation."""
 
+import math
 import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any, final
 
+import jax
 import numpy as np
 
-from ..core._spaces import Box, Discrete, Masked, Space
+from ..core._masks import choices, is_continuous
+from ..core._spaces import Box, Discrete, Masked, Space, is_leaf_space
+from ..core._tree import TreeDef
 from ..core._types import Obs
+from ._gymnasium_spaces import row_of
 
 KEY = "action_mask"
 
@@ -24,15 +30,27 @@ def is_in_observation(space: Space) -> bool:
     return isinstance(space, dict) and KEY in space
 
 
+def _mask_space(action_space: Space) -> Space:
+    def one(part: Box | Discrete) -> Box | None:
+        if is_continuous(part):
+            return None
+        return Box(False, True, (*part.shape, choices(part)[1]), bool)
+
+    return jax.tree.map(one, action_space, is_leaf=is_leaf_space)
+
+
 @final
 class Masks:
     """Makes an environment's observations `Masked`."""
 
     def __init__(self, observation_space: Space, action_space: Space):
-        if not isinstance(action_space, Discrete):
+        legal = _mask_space(action_space)
+        self._parts, structure = jax.tree.flatten(legal, is_leaf=is_leaf_space)
+        self._structure = TreeDef(structure)
+        if not self._parts:
             raise TypeError("`action_mask=True` needs a `Discrete` action space: leave it out.")
-        self._actions, self.in_observation = action_space.n, is_in_observation(observation_space)
-        self.space = Masked(self._rest(observation_space), Box(False, True, self._actions, bool))
+        self.in_observation = is_in_observation(observation_space)
+        self.space = Masked(self._rest(observation_space), legal)
 
     def _rest(self, obs: Obs) -> Obs:
         return {name: x for name, x in obs.items() if name != KEY} if self.in_observation else obs
@@ -40,24 +58,62 @@ class Masks:
     def apply(self, obs: Obs, info: Any, needed: np.ndarray) -> Masked:
         """Observations `[*envs]` with their masks. Where one is not `needed` it may be missing."""
         source = obs if self.in_observation else info
-        shape = *needed.shape, self._actions
         given = np.broadcast_to(source.get(f"_{KEY}", KEY in source), needed.shape)
         if (needed & ~given).any():
             raise ValueError(
                 f"The environment gave no `{KEY}` in its info. Give one at every `reset` and "
                 "`step`, or leave `action_mask=True` out."
             )
-        legal = np.ones(shape, bool)
+        legal = [np.ones(needed.shape + part.shape, bool) for part in self._parts]
         for i in (i for i in np.ndindex(needed.shape) if given[i]):
-            legal[i] = self._checked(source[KEY][i[0]] if i else source[KEY], needed[i])
-        return Masked(self._rest(obs), legal)
+            own = self._row(source[KEY], i[0]) if i else source[KEY]
+            for masks, mask in zip(legal, _checked(own, self.space.legal, needed[i])):
+                masks[i] = mask
+        return Masked(self._rest(obs), self._structure.unflatten(legal))
 
-    def _checked(self, mask: Any, needed: Any) -> np.ndarray:
-        mask = np.asarray(mask)
-        if mask.shape != (self._actions,) or not ((mask == 0) | (mask == 1)).all():
-            raise ValueError(
-                f"`{KEY}` must have a 0 or a 1 for each of the {self._actions} actions, got {mask}."
-            )
-        if needed and not mask.any():
-            raise ValueError(f"`{KEY}` leaves no legal action: terminate the episode there.")
-        return mask
+    def _row(self, masks: Any, i: int) -> Any:
+        if self.in_observation:
+            return jax.tree.map(lambda x: x[i], masks)
+        return row_of(masks, i) if isinstance(masks, Mapping) else masks[i]
+
+
+def _checked(mask: Any, space: Space, needed: Any) -> list[np.ndarray]:
+    """One environment's mask as an array for each part of `space`."""
+    if isinstance(space, Box):
+        return [_checked_part(mask, space, needed)]
+
+    def each(mask: Any, space: Space) -> list[np.ndarray]:
+        if mask is None or space is None:
+            return [np.ones(part.shape, bool) for part in jax.tree.leaves(space, is_leaf_space)]
+        return _checked(mask, space, needed)
+
+    return [x for pair in _pairs(mask, space) for x in each(*pair)]
+
+
+def _pairs(mask: Any, space: Space) -> Iterable[tuple[Any, Space]]:
+    if isinstance(space, dict) and isinstance(mask, Mapping) and mask.keys() <= space.keys():
+        return [(mask.get(name), space[name]) for name in sorted(space)]
+    if isinstance(space, tuple) and isinstance(mask, tuple | list | np.ndarray):
+        parts = jax.tree.leaves(space, is_leaf_space)
+        ends = np.cumsum([math.prod(part.shape) for part in parts])
+        if len(mask) == ends[-1] and all(map(np.isscalar, mask)):
+            return zip(np.split(np.asarray(mask), ends[:-1]), parts)
+        if len(mask) == len(space):
+            return zip(mask, space)
+    raise ValueError(
+        f"`{KEY}` must mirror the action space, with a mask for each discrete part. Those of a "
+        f"`MultiDiscrete` may also be joined into one array. Got {mask}."
+    )
+
+
+def _checked_part(mask: Any, space: Box, needed: Any) -> np.ndarray:
+    mask = np.asarray(mask)
+    fits = mask.shape in (space.shape, (math.prod(space.shape),))
+    if not fits or not ((mask == 0) | (mask == 1)).all():
+        actions = " x ".join(map(str, space.shape))
+        raise ValueError(
+            f"`{KEY}` must have a 0 or a 1 for each of the {actions} actions, got {mask}."
+        )
+    if needed and not mask.reshape(space.shape).any(-1).all():
+        raise ValueError(f"`{KEY}` leaves no legal action: terminate the episode there.")
+    return mask.reshape(space.shape)

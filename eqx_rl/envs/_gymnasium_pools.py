@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
 import functools
 import warnings
@@ -16,9 +17,10 @@ from ..core._structure import describe
 from ..core._types import Action, Obs, Tree
 from . import _gymnasium_masks as masks
 from ._gymnasium_masks import Masks
-from ._gymnasium_spaces import decode, encode, encode_each
+from ._gymnasium_spaces import decode, encode, encode_each, row_of
 
 _MOST_STEPS_TO_SETTLE = 8
+_NUMBER = int | float | np.generic | np.ndarray | jax.Array
 
 
 @final
@@ -97,6 +99,13 @@ class AbstractPool(abc.ABC):
         is `None` if all did.
         """
 
+    def numbers(self, i: int) -> dict[str, float]:
+        """The scalars in the info of environment `i`'s last step."""
+        return _scalars(self._info_of(i))
+
+    @abc.abstractmethod
+    def _info_of(self, i: int) -> Mapping[str, Any]: ...
+
 
 @final
 class SequentialPool(AbstractPool):
@@ -126,9 +135,14 @@ class SequentialPool(AbstractPool):
         obs, (reward, terminated, truncated), infos = _columns(results)
         terminated, truncated = terminated != 0, truncated != 0
         obs = final = self._encode(obs, infos, ~terminated)
+        self._infos = infos
         if (ended := (terminated | truncated).nonzero()[0]).size:
+            self._infos = list(map(copy.copy, infos))  # A reset may empty the same dict.
             obs = _with_rows(obs, ended, self._encode_resets([envs[i].reset() for i in ended]))
         return final, reward, terminated, truncated, None, obs
+
+    def _info_of(self, i: int) -> Mapping[str, Any]:
+        return self._infos[i] if isinstance(self._infos[i], Mapping) else {}
 
 
 @final
@@ -141,7 +155,8 @@ class VectorPool(AbstractPool):
 
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
         self._settle()
-        obs, info = _reset_result(self.env.reset(seed=seeds[0] if are_consecutive else seeds))
+        each = np.array(seeds) if is_atari(self.env) else seeds
+        obs, info = _reset_result(self.env.reset(seed=seeds[0] if are_consecutive else each))
         return self._codec.encode(obs, info, np.ones(self.size, bool))
 
     def _settle(self) -> None:
@@ -159,6 +174,7 @@ class VectorPool(AbstractPool):
         result = self.env.step(decode(codec.action_space, actions))
         obs, reward, terminated, truncated, info = _step_result(result, self.size)
         done, real = terminated | truncated, ~self._usage.resetting
+        self._infos, self._was_reset = info, done & (mode == "same step")
         obs = final = codec.encode(obs, info, ~terminated | (mode == "same step"))
         ended = done.nonzero()[0]
         if mode == "next step":
@@ -173,12 +189,13 @@ class VectorPool(AbstractPool):
             )
         return final, reward, terminated, truncated, None if real.all() else real, obs
 
+    def _info_of(self, i: int) -> Mapping[str, Any]:
+        return row_of(self._infos.get("final_info", {}) if self._was_reset[i] else self._infos, i)
+
     def _final(self, info: Mapping[str, Any], i: np.integer, terminated: np.bool_) -> Obs:
-        infos, codec = info.get("final_info", {}), self._codec
-        has_mask = masks.KEY in infos and infos[f"_{masks.KEY}"][i]
+        codec = self._codec
         obs = encode(codec.observation_space, info["final_obs"][i], (), "final_obs")
-        own = {masks.KEY: infos[masks.KEY][i]} if has_mask else {}
-        return codec.with_mask(obs, own, np.asarray(~terminated))
+        return codec.with_mask(obs, self._info_of(int(i)), np.asarray(~terminated))
 
 
 @final
@@ -186,13 +203,14 @@ class EnvPool(AbstractPool):
     """EnvPool's C++ environments. They take seeds only when made, so a reset remakes them."""
 
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
-        self._seeded = make_envpool(self.env.task_id, self.size, seed=seeds)
+        self._seeded = make_envpool(*self.env.recipe, seed=seeds)
         return self._codec.encode(self._seeded.reset()[0], {}, np.ones(self.size, bool))
 
     def step(self, actions: Action) -> tuple[Tree, ...]:
         codec, env = self._codec, self._seeded
         obs, reward, terminated, truncated, info = env.step(decode(codec.action_space, actions))
         obs = final = codec.encode(obs, info, ~terminated)
+        self._infos = info
         if (ended := (terminated | truncated).nonzero()[0]).size:
             fresh, info = env.reset(ended.astype(np.int32))
             obs = _with_rows(
@@ -200,15 +218,31 @@ class EnvPool(AbstractPool):
             )
         return final, reward, terminated, truncated, None, obs
 
+    def _info_of(self, i: int) -> Mapping[str, Any]:
+        return row_of(self._infos, i)
 
-def make_envpool(name: str, count: int, **settings: Tree) -> Any:
+
+def _scalars(info: Mapping[str, Any]) -> dict[str, float]:
+    """Nested dicts are left out, such as the episode statistics, which have the wall time."""
+    arrays = {name: np.asarray(x) for name, x in info.items() if isinstance(x, _NUMBER)}
+    return {
+        name: float(x)
+        for name, x in arrays.items()
+        if isinstance(name, str) and name != "env_id" and not x.ndim and x.dtype.kind in "biuf"
+    }
+
+
+def make_envpool(name: str, count: int, options: Mapping[str, Any], **seed: Tree) -> Any:
     envpool = import_extra("envpool", "envpool", '`vectorization="envpool"`')
     if name not in envpool.list_all_envs():
         raise ValueError(f"EnvPool has no task {name!r}: see `envpool.list_all_envs()`.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*precision lowered")
-        env = envpool.make_gymnasium(name, num_envs=count, **settings)
-        env.task_id, _ = name, (env.single_observation_space, env.single_action_space)
+        env = envpool.make_gymnasium(name, num_envs=count, **options, **seed)
+        env.recipe, _ = (
+            (name, count, options),
+            (env.single_observation_space, env.single_action_space),
+        )
     return env
 
 
@@ -216,6 +250,10 @@ def has_lost_a_worker(env: Any) -> bool:
     """An error or a Ctrl-C ends a process of an `AsyncVectorEnv` for good."""
     workers = zip(vars(env).get("parent_pipes", ()), vars(env).get("processes", ()))
     return any(pipe is None or not process.is_alive() for pipe, process in workers)
+
+
+def is_atari(env: Any) -> bool:
+    return type(env.unwrapped).__module__.startswith("ale_py.")
 
 
 def is_vector(env: object) -> bool:
@@ -296,10 +334,10 @@ def _keeps_due_resets(env: Any) -> bool:
 def _autoreset_mode(env: Any) -> str:
     from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-    # These two share `metadata` with their environments' class, where another may overwrite it.
+    # These and Atari's share `metadata` with a class, where another may overwrite it.
     is_generic = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
     declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    mode = AutoresetMode(env.unwrapped.autoreset_mode if is_generic else declared)
+    mode = AutoresetMode(env.unwrapped.autoreset_mode if is_generic or is_atari(env) else declared)
     if mode is AutoresetMode.SAME_STEP:
         return "same step"
     # Resetting by hand spares a wasted step, but wrappers and native vector tasks may not allow it.

@@ -139,6 +139,17 @@ def decode(space: Any, value: Tree) -> Any:
     return np.array(value, space.dtype)
 
 
+def row_of(info: Mapping[str, Any], i: int) -> dict[str, Any]:
+    """One environment's part of a vector environment's info, where `_name` says who has `name`."""
+    return {
+        name: row_of(x, i) if isinstance(x, Mapping) else x[i]
+        for name, x in info.items()
+        if isinstance(x, Mapping) or ((isinstance(x, list) or getattr(x, "ndim", 0)) and i < len(x))
+        if not (str(name).startswith("_") and name[1:] in info)
+        if f"_{name}" not in info or info[f"_{name}"][i]
+    }
+
+
 def _misfit(name: str, given: str, space: Any) -> ValueError:
     return ValueError(
         f"The environment gave an `{name}` with {given}, which does not fit its space {space}. "

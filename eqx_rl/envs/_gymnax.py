@@ -23,7 +23,18 @@ from ..core._structure import conform
 from ..core._tracing import concrete_values, unused_inputs
 from ..core._tree import as_arrays, map_arrays, replace
 from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Tree, default_float
-from ._foreign import Options, as_array, check_one_env, freeze, key_for, lenient, no_effect, suggest
+from ._foreign import (
+    Options,
+    as_array,
+    check_one_env,
+    freeze,
+    key_for,
+    lenient,
+    no_effect,
+    numbers_in,
+    suggest,
+    with_dtypes_of,
+)
 from ._late_imports import postponing
 
 if TYPE_CHECKING:
@@ -40,6 +51,7 @@ _DERIVED = {
 }
 _DRAWN_BY_GYMNASIUM = ("Acrobot", "CartPole", "MountainCar", "Pendulum")
 _DRAWN = (*_DRAWN_BY_GYMNASIUM, "Catch", "FourRooms", "MetaMaze", "MinAtar", "PointRobot", "Pong")
+_WITH_INFO = "FrozenLake", "Snake"
 _NO_GRADIENTS = (
     "gymnax gives no gradients through {}. It does through Pendulum, MountainCarContinuous, "
     "Reacher, Swimmer and PointRobot. To treat the steps as data, use `jax.lax.stop_gradient`."
@@ -147,6 +159,10 @@ class GymnaxEnv(AbstractEnv):
     def action_space(self) -> Space:
         return self._space("action_space")
 
+    @property
+    def _info_on_request(self) -> bool:
+        return self._instance is None and self.name.startswith(_WITH_INFO)
+
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         check_one_env(self.params["max_steps_in_episode"])
         env, params = self._env_and_params()
@@ -159,16 +175,17 @@ class GymnaxEnv(AbstractEnv):
         action = conform(action, zeros(self.action_space), "action")
         key = key_for(env, key)
         with lenient():
-            obs, new_state, reward, terminated, _ = env.step_env(key, state, action, params)
+            obs, new_state, reward, terminated, info = env.step_env(key, state, action, params)
             truncated = env.is_truncated(new_state, params)
         if self.name == "DiscountingChain-bsuite":  # It terminates after its last reward.
             terminated = truncated & (new_state.time >= params.reward_timestep.max())
             truncated = truncated & ~terminated
-        new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, state)
+        new_state = with_dtypes_of(state, new_state)
         leaves, structure = jax.tree.flatten(obs)
         obs = structure.unflatten(list(map(jnp.asarray, leaves, self._obs_dtypes)))
         reward = jnp.asarray(reward, default_float())
-        step = Step(obs, reward, jnp.asarray(terminated, bool), jnp.asarray(truncated, bool))
+        flags = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
+        step = Step(obs, reward, *flags, info=numbers_in(info, leaving={"discount"}))
         inputs = self, state, action
         if self.name == "PointRobot-misc":
             reward = refuse_gradient(reward, inputs, _SPARSE_REWARD, unless=params.dense_reward)
@@ -284,7 +301,7 @@ def _ignored_params(name: str, env: Environment) -> set[str]:
         def step(old: State, _xs: None) -> Tree:
             obs, state, reward, terminated, _ = env.step_env(key, old, zeros(space), params)
             outcome = obs, reward, terminated, env.is_truncated(state, params)
-            return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), state, old), outcome
+            return with_dtypes_of(old, state), outcome
 
         obs, state = env.reset_env(key, params)
         return obs, space, jax.lax.scan(step, as_arrays(state), length=2)[1]

@@ -1,6 +1,5 @@
 """Networks that choose actions."""
 
-import math
 from typing import final
 
 import equinox as eqx
@@ -9,14 +8,15 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_coefficient, as_constant
-from ..core._kernels import argmax, log_softmax, total
+from ..core._arguments import as_constant
+from ..core._kernels import argmax, log_softmax
+from ..core._masks import mask_logits
 from ..core._random import fused
-from ..core._spaces import Space, mask_logits, num_actions, unmask
-from ..core._tracing import concrete_values
-from ..core._types import Activation, ComputeDtype, Counts, Key, Number, Obs, Scalar
+from ..core._spaces import Space, num_actions, unmask
+from ..core._types import Action, Activation, ComputeDtype, Counts, Key, Number, Obs, Scalar
+from . import _densities as densities
 from ._bounds import Bounds
-from ._mlp import MLP, with_small_output
+from ._mlp import with_small_output
 from ._network import AbstractNetwork, DefaultWidths
 from ._roles import BodyFunction, EncoderFunction
 
@@ -62,22 +62,15 @@ class CategoricalActor(AbstractNetwork):
     def propose(self, obs: Obs, *, key: Key) -> tuple[Array, Integer[Array, ""], Scalar]:
         """A drawn action, the same again as the draw for `assess`, and its log-probability."""
         log_probs = self.log_probs(obs)
-        action = argmax(jr.gumbel(fused(key), log_probs.shape, log_probs.dtype) + log_probs)
-        return action, action, _of_action(log_probs, action)
+        action = densities.draw_category(log_probs, key)
+        return action, action, densities.of_category(log_probs, action)
 
     def assess(
         self, obs: Obs, draw: Integer[Array, ""], *, key: Key | None = None
     ) -> tuple[Scalar, Scalar]:
         """The log-probability of an earlier `draw`, and the entropy. A key turns dropout on."""
         log_probs = self.log_probs(obs, key=key)
-        return _of_action(log_probs, draw), -total(jnp.exp(log_probs) * log_probs)
-
-
-def _of_action(log_probs: Array, action: Array) -> Scalar:
-    return total(jnp.where(jnp.arange(len(log_probs)) == action, log_probs, 0))
-
-
-_MAX_LOG_STD = 2.0
+        return densities.of_category(log_probs, draw), densities.categorical_entropy(log_probs)
 
 
 @final
@@ -86,7 +79,8 @@ class GaussianActor(AbstractNetwork):
 
     Args:
         observation_space: Any space.
-        action_space: A `Box` of floats, of any shape and with any finite bounds.
+        action_space: A `Box` of floats, of any shape and with any finite bounds, or a dict or
+            tuple of them.
         encoder: As for `QNetwork`, and so are `body` and `hidden`.
         activation: Applied after each hidden layer.
         std: If given, the Gaussian starts near mean 0 and this deviation in every observation.
@@ -120,35 +114,33 @@ class GaussianActor(AbstractNetwork):
         layers = {"activation": activation, "compute_dtype": compute_dtype}
         self._build(observation_space, size, encoder, body, hidden, key, **layers)
         if std is not None:
-            self.mlp = _starting_at(self.mlp, std, self.min_std)
+            bias = densities.gaussian_outputs(std, self.min_std, self._bounds.size)
+            self.mlp = with_small_output(self.mlp, bias)
 
     def _gaussian(self, obs: Obs, key: Key | None = None) -> tuple[Array, Array]:
-        mean, log_std = jnp.split(self._outputs(obs, key), 2)
-        return mean, jnp.exp(jnp.clip(log_std, math.log(self.min_std), _MAX_LOG_STD))
+        return densities.gaussian(self._outputs(obs, key), self.min_std)
 
-    def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "..."]:
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Action:
         """The action at the Gaussian's mean. It ignores `key`."""
         return self._bounds.from_unit(jnp.tanh(self._gaussian(obs)[0]))
 
-    def sample(self, obs: Obs, *, key: Key) -> tuple[Float[Array, "..."], Scalar]:
+    def sample(self, obs: Obs, *, key: Key) -> tuple[Action, Scalar]:
         """A reparameterised action and its log-density, which is finite even where tanh saturates.
 
         The density is that of the action in [-1, 1], before it is scaled, so entropies do not
         depend on the units of the actions.
         """
         mean, std = self._gaussian(obs, key)
-        unit, log_prob = squash(mean, std, jr.normal(fused(key), mean.shape, mean.dtype))
+        unit, log_prob = densities.squash(mean, std, jr.normal(fused(key), mean.shape, mean.dtype))
         return self._bounds.from_unit(unit), log_prob
 
-    def propose(self, obs: Obs, *, key: Key) -> tuple[Array, Float[Array, " size"], Scalar]:
+    def propose(self, obs: Obs, *, key: Key) -> tuple[Action, Float[Array, " size"], Scalar]:
         """An action, the Gaussian draw that was squashed into it, and that draw's log-density.
 
         A ratio of two such densities is that of the action's, and stays exact where tanh saturates.
         """
-        mean, std = self._gaussian(obs)
-        noise = jr.normal(fused(key), mean.shape, mean.dtype)
-        draw = mean + std * noise
-        return self._bounds.from_unit(jnp.tanh(draw)), draw, _log_density((draw - mean) / std, std)
+        draw, log_prob = densities.draw_gaussian(*self._gaussian(obs), key)
+        return self._bounds.from_unit(jnp.tanh(draw)), draw, log_prob
 
     def assess(
         self, obs: Obs, draw: Float[Array, " size"], *, key: Key | None = None
@@ -157,38 +149,7 @@ class GaussianActor(AbstractNetwork):
 
         That is the Gaussian's exact entropy, plus the log-slope of tanh at `draw`.
         """
-        mean, std = self._gaussian(obs, key)
-        noise = (draw - mean) / std
-        gaussian = jnp.sum(jnp.log(std) + math.log(2 * math.pi * math.e) / 2)
-        _, log_slope = _tanh(mean + std * jax.lax.stop_gradient(noise))
-        return _log_density(noise, std), gaussian + log_slope
-
-
-def _starting_at(mlp: MLP, std: Number, min_std: float) -> MLP:
-    std = as_coefficient(std, "std", high=math.exp(_MAX_LOG_STD))
-    if (concrete_values(std) < min_std).any():
-        raise ValueError(
-            f"`std` is below `min_std`, {min_std:g}: raise the one or lower the other."
-        )
-    bias = jnp.repeat(jnp.stack([0, jnp.log(std)]), jax.tree.leaves(mlp.layers[-1])[-1].size // 2)
-    return eqx.tree_at(lambda mlp: mlp.layers[-1].bias, with_small_output(mlp), bias)
-
-
-def squash(
-    mean: Float[Array, " size"], std: Float[Array, " size"], noise: Float[Array, " size"]
-) -> tuple[Float[Array, " size"], Scalar]:
-    """`tanh(mean + std * noise)` and its log-density, from the values before the tanh."""
-    unit, log_slope = _tanh(mean + std * noise)
-    return unit, _log_density(noise, std) - log_slope
-
-
-def _tanh(draw: Array) -> tuple[Array, Scalar]:
-    """`tanh(draw)`, and the sum of `log(1 - tanh(draw)**2)` in a form that cannot overflow."""
-    return jnp.tanh(draw), jnp.sum(2 * (math.log(2) - draw - jax.nn.softplus(-2 * draw)))
-
-
-def _log_density(noise: Array, std: Array) -> Scalar:
-    return jnp.sum(jax.scipy.stats.norm.logpdf(noise) - jnp.log(std))
+        return densities.assess_gaussian(*self._gaussian(obs, key), draw)
 
 
 @final
@@ -217,11 +178,14 @@ class DeterministicActor(AbstractNetwork):
         layers = {"activation": activation, "compute_dtype": compute_dtype}
         self._build(observation_space, size, encoder, body, hidden, key, **layers)
 
-    def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "..."]:
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Action:
         """The action. A key turns on the dropout of an encoder or a body."""
         return self._bounds.from_unit(jnp.tanh(self._outputs(obs, key)))
 
-    def perturb(self, action: Array, noise: Array) -> Float[Array, "..."]:
-        """`action + noise` kept in bounds, with noise in units of half the range of the actions."""
+    def perturb(self, action: Action, noise: Array) -> Action:
+        """`action + noise` kept in bounds, with noise in units of half the range of the actions.
+
+        The noise for a dict or tuple of actions is one vector.
+        """
         unit = self._bounds.to_unit(action) + noise.ravel()
         return self._bounds.from_unit(jnp.clip(unit, -1, 1))

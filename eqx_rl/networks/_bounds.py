@@ -1,5 +1,6 @@
-"""Mapping between a box of actions and [-1, 1]."""
+"""Mapping between boxes of actions and one vector in [-1, 1]."""
 
+import math
 from typing import final
 
 import equinox as eqx
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from ..core._spaces import Box, Space, continuous_actions
+from ..core._spaces import Box, Space, continuous_parts, flatten_space
 from ..core._structure import conform
-from ..core._types import Action, default_float
+from ..core._tree import TreeDef
+from ..core._types import SINCE_VERSION_2, Action, Scalar, Tree, default_float
 
 
 @final
@@ -19,17 +21,25 @@ class Bounds(eqx.Module):
 
     They are leaves, so that members may differ in them. They are kept as the integers with the
     same bits, so that no optimiser, ours or a user's, takes them for weights and decays them.
+
+    The boxes of a dict or tuple are joined into one vector, which `shape` and `dtype` describe.
     """
 
     _bits: Integer[Array, "*members 2 size"]
     shape: tuple[int, ...] = eqx.field(static=True)
     dtype: np.dtype = eqx.field(static=True)
+    _parts: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    _structure: TreeDef | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
 
     def __init__(self, action_space: Space, user: str):
-        box: Box = continuous_actions(action_space, user)
-        self.shape, self.dtype = box.shape, box.dtype
-        bounds = jnp.stack([jnp.ravel(box.low), jnp.ravel(box.high)])
-        self._bits = jax.lax.bitcast_convert_type(bounds, f"int{8 * box.dtype.itemsize}")
+        boxes, is_whole = continuous_parts(action_space, user), isinstance(action_space, Box)
+        self.dtype = boxes[0].dtype if is_whole else np.dtype(default_float())
+        ends = [jnp.stack([jnp.ravel(box.low), jnp.ravel(box.high)]) for box in boxes]
+        bounds = jnp.concatenate([x.astype(self.dtype) for x in ends], 1)
+        self._bits = jax.lax.bitcast_convert_type(bounds, f"int{8 * self.dtype.itemsize}")
+        self.shape = boxes[0].shape if is_whole else bounds.shape[1:]
+        self._parts = tuple(jax.ShapeDtypeStruct(box.shape, box.dtype) for box in boxes)
+        self._structure = None if is_whole else TreeDef(flatten_space(action_space)[1])
 
     @property
     def size(self) -> int:
@@ -39,14 +49,30 @@ class Bounds(eqx.Module):
         low, high = jax.lax.bitcast_convert_type(self._bits, self.dtype).astype(default_float())
         return low, high
 
-    def from_unit(self, unit: Float[Array, " size"]) -> Float[Array, "..."]:
+    def _as_action(self, parts: list[Tree]) -> Action:
+        return parts[0] if self._structure is None else self._structure.unflatten(parts)
+
+    def from_unit(self, unit: Float[Array, " size"]) -> Action:
         """The action at `unit`, a point of [-1, 1]. Rounding never takes it out of bounds."""
         low, high = self._low_high()
         action = (low + high) / 2 + (high - low) / 2 * unit
         action = jnp.where(action > high, high, jnp.where(action < low, low, action))
-        return action.reshape(self.shape).astype(self.dtype)
+        if self._structure is None:
+            return action.reshape(self.shape).astype(self.dtype)
+        pieces = jnp.split(
+            action, np.cumsum([math.prod(x.shape) for x in self._parts[:-1]], 0, int)
+        )
+        pairs = zip(pieces, self._parts)
+        return self._as_action([x.reshape(like.shape).astype(like.dtype) for x, like in pairs])
 
     def to_unit(self, action: Action) -> Float[Array, " size"]:
         low, high = self._low_high()
-        action = conform(action, jax.ShapeDtypeStruct(self.shape, default_float()), "action")
-        return (2 * action.ravel() - low - high) / jnp.where(high > low, high - low, 1)
+        like = [jax.ShapeDtypeStruct(x.shape, default_float()) for x in self._parts]
+        parts = jax.tree.leaves(conform(action, self._as_action(like), "action"))
+        joined = jnp.concatenate([x.ravel() for x in parts])
+        return (2 * joined - low - high) / jnp.where(high > low, high - low, 1)
+
+    def log_scale(self) -> Scalar:
+        """How much more entropy an action has in its own units than in [-1, 1]."""
+        low, high = self._low_high()
+        return jnp.log(jnp.where(high > low, (high - low) / 2, 1)).sum()

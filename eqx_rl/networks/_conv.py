@@ -1,7 +1,6 @@
 """The convolutional encoder of images."""
 
 import math
-import warnings
 from typing import final
 
 import equinox as eqx
@@ -11,54 +10,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..core._backend import for_any_backend, on_cpu
+from ..core._images import SMALLEST_ATARI_SIDE, SMALLEST_SIDE
 from ..core._precision import cast
 from ..core._random import split
-from ..core._spaces import Box
 from ..core._types import SINCE_VERSION_2, Key
 from ._layers import Linear
 
 # (channels, kernel, stride) of each layer.
 _ATARI = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
 _MINATAR = ((16, 3, 1),)  # Young and Tian, 2019
-_SMALLEST_ATARI_SIDE = 36
-_SMALLEST_SIDE, _SMALLEST_LIKELY_SIDE = 3, 5
-_MOST_LEADING_CHANNELS = 16
-
-
-def _is_channels_first(shape: tuple[int, ...]) -> bool:
-    """Whether `shape` can only be a few large frames, such as Atari's `(4, 84, 84)`."""
-    return shape[0] <= _MOST_LEADING_CHANNELS and min(shape[1:]) >= _SMALLEST_ATARI_SIDE
-
-
-def layout_of(space: Box) -> str:
-    """The layout that `space` declares, or else the one that its shape suggests."""
-    if space.layout is not None:
-        return space.layout
-    shape, layout = space.shape, "flat"
-    if len(shape) == 3 and _is_channels_first(shape):
-        return "CHW"
-    if len(shape) == 3 and min(shape[:2]) >= _SMALLEST_SIDE:
-        layout = "HWC"
-    # Saved networks were built by the rule above, so a likelier reading can only be pointed out.
-    if likelier := _likelier_layout(shape):
-        reading = "is flattened" if layout == "flat" else "is read as [height, width, channels]"
-        warnings.warn(
-            f"An observation of shape {shape} {reading}, but may be an image with the axes "
-            f"{likelier}. Say which with `layout={likelier!r}` or `layout={layout!r}`, in its "
-            "`rl.Box` or in `rl.GymnasiumEnv`.",
-            stacklevel=2,
-        )
-    return layout
-
-
-def _likelier_layout(shape: tuple[int, ...]) -> str | None:
-    if len(shape) == 2 and min(shape) >= _SMALLEST_ATARI_SIDE:
-        return "HW"
-    if len(shape) == 3 and shape[0] < min(shape[1:]) and min(shape[1:]) >= _SMALLEST_SIDE:
-        return "CHW"
-    if len(shape) == 4 and sorted(shape)[-2] >= _SMALLEST_LIKELY_SIDE:
-        return "THWC" if shape[3] <= shape[1] else "TCHW"
-    return None
 
 
 @final
@@ -117,12 +77,12 @@ class ConvEncoder(eqx.Module):
         self.layout, self.channels_first = layout, layout == "CHW"
         sides = [shape[layout.index(axis)] for axis in "HW"]
         channels = math.prod(shape) // math.prod(sides)
-        if min(sides) < _SMALLEST_SIDE:
+        if min(sides) < SMALLEST_SIDE:
             raise ValueError(
                 f"An image of {sides[0]} by {sides[1]} is too small to convolve: give its space "
                 '`layout="flat"`.'
             )
-        plan = _ATARI if min(sides) >= _SMALLEST_ATARI_SIDE else _MINATAR
+        plan = _ATARI if min(sides) >= SMALLEST_ATARI_SIDE else _MINATAR
         layers = []
         for (out_channels, kernel, stride), layer_key in zip(plan, split(key, len(plan))):
             layers.append(Conv(channels, out_channels, kernel, stride, key=layer_key))

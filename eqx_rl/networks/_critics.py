@@ -62,7 +62,8 @@ class CriticEnsemble(eqx.Module):
 
     Args:
         observation_space: Any space.
-        action_space: A bounded `Box` of floats. The critics see actions scaled to [-1, 1].
+        action_space: A bounded `Box` of floats, or a dict or tuple of them. The critics see an
+            action as one vector, scaled to [-1, 1].
         num_critics: How many critics there are.
         encoder: Your own module from an observation to a vector, which all critics share. By
             default, each has an `Encoder` of its own.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..core._images import layout_of
 from ..core._precision import as_compute_dtype
 from ..core._random import split
 from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
@@ -16,7 +17,7 @@ from ..core._structure import conform
 from ..core._tracing import is_traced
 from ..core._tree import TreeDef
 from ..core._types import ComputeDtype, Key, Obs, default_float
-from ._conv import ConvEncoder, layout_of
+from ._conv import ConvEncoder
 
 
 @final

@@ -94,7 +94,8 @@ class MLP(eqx.Module):
         return self.layers[-1](cast(x, wide), key=next(keys, None))
 
 
-def with_small_output(mlp: MLP) -> MLP:
-    """`mlp` with its last layer a hundred times smaller, so that a softmax of it starts uniform."""
+def with_small_output(mlp: MLP, bias: Array | None = None) -> MLP:
+    """`mlp` with its last layer a hundred times smaller, so that it starts near 0 or `bias`."""
     small = jax.tree.map(lambda x: x / 100, mlp.layers[-1])
+    small = small if bias is None else eqx.tree_at(lambda layer: layer.bias, small, bias)
     return eqx.tree_at(lambda mlp: mlp.layers[-1], mlp, small)

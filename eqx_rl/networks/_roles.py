@@ -3,11 +3,19 @@
 Each call is for one sample. It may also have a parameter `key`, which is then given one.
 """
 
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from jaxtyping import Array
 
-from ..core._types import Action, Key, Obs
+from ..core._types import Action, Key, Obs, Tree
+
+if TYPE_CHECKING:
+    from distrax import Distribution
+
+    Distributions = Distribution | Mapping[Any, "Distributions"] | Sequence["Distributions"]
+else:
+    Distributions = object
 
 
 @runtime_checkable
@@ -33,7 +41,7 @@ class ValueFunction(Protocol):
 
 @runtime_checkable
 class Critics(Protocol):
-    def __call__(self, obs: Obs, action: Array, /, *args: Any, **kwargs: Any) -> Array:
+    def __call__(self, obs: Obs, action: Action, /, *args: Any, **kwargs: Any) -> Array:
         """Each critic's value of a continuous action, `[critics]`."""
         ...
 
@@ -41,6 +49,13 @@ class Critics(Protocol):
 class Actor(Protocol):
     def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Action:
         """The action without exploration."""
+
+
+@runtime_checkable
+class DistributionFunction(Protocol):
+    def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Distributions:
+        """A distrax distribution of the action, or a dict or tuple with one for each part."""
+        ...
 
 
 @runtime_checkable
@@ -52,18 +67,18 @@ class ReparameterizedActor(Actor, Protocol):
 
 @runtime_checkable
 class LikelihoodActor(Actor, Protocol):
-    def propose(self, obs: Obs, /, *, key: Key) -> tuple[Action, Array, Array]:
+    def propose(self, obs: Obs, /, *, key: Key) -> tuple[Action, Tree, Array]:
         """An action, the draw that it was made from, and that draw's log-probability."""
         ...
 
-    def assess(self, obs: Obs, draw: Array, /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+    def assess(self, obs: Obs, draw: Tree, /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
         """The log-probability of an earlier draw, and the entropy."""
         ...
 
 
 @runtime_checkable
 class PerturbableActor(Actor, Protocol):
-    def perturb(self, action: Array, noise: Array, /) -> Array:
+    def perturb(self, action: Action, noise: Array, /) -> Action:
         """The action with noise, within its bounds."""
         ...
 

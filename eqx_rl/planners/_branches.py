@@ -10,8 +10,8 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..core._masks import Mask, mask_logits
 from ..core._random import fused
-from ..core._spaces import Mask, mask_logits
 from ..core._types import Action, Key, Tree, default_float
 from ..networks._bounds import Bounds
 

@@ -8,6 +8,7 @@ from ..buffers._frames import SPARE_FRAMES
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
+from ..core._spaces import continuous_parts
 from ..core._types import ComputeDtype, Count, Counts, Key, Number, Tree
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
@@ -47,6 +48,7 @@ def sac(
 ) -> Run:
     """SAC with a learned temperature. For tasks the size of MuJoCo's, widen `hidden` to 256."""
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    continuous_parts(preset.spaces[1], "SAC")
     actor = preset.build(GaussianActor, *preset.spaces, key=actor_key)
     critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
     return preset.replay_run(preset.build(SAC, actor, critics), run_key)
@@ -104,6 +106,7 @@ def td3(
 ) -> Run:
     """TD3. For tasks the size of MuJoCo's, widen `hidden` to 256."""
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    continuous_parts(preset.spaces[1], "TD3")
     actor = preset.build(DeterministicActor, *preset.spaces, key=actor_key)
     critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
     return preset.replay_run(preset.build(TD3, actor, critics), run_key)

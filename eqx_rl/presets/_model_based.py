@@ -10,7 +10,7 @@ from ..agents._pets import PETS
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import Discrete
+from ..core._spaces import Discrete, refuse_composite
 from ..core._types import Count, Counts, Key, Number
 from ..networks._latent import LatentDynamics, Prediction, Representation
 from ..planners._cem import CEM
@@ -50,6 +50,7 @@ def pets(
     Give `terminated` for a task that can end, and `reward` if you know it.
     """
     preset, (model_key, run_key) = Preset(locals()), split(key)
+    refuse_composite(preset.spaces[1], "PETS")
     model, actions = preset.build(DynamicsEnsemble, *preset.spaces, key=model_key), preset.spaces[1]
     planner = preset.build(CEM if isinstance(actions, Discrete) else iCEM, actions)
     return preset.replay_run(preset.build(PETS, model, planner), run_key)
@@ -90,6 +91,7 @@ def muzero(
 ) -> Run:
     """MuZero with Gumbel search, for discrete or continuous actions."""
     preset, (*keys, run_key) = Preset(locals()), split(key, 4)
+    refuse_composite(preset.spaces[1], "MuZero")
     observations, actions = preset.spaces
     parts = (Representation, observations), (LatentDynamics, actions), (Prediction, actions)
     networks = [preset.build(*part, key=key) for part, key in zip(parts, keys)]

@@ -8,11 +8,13 @@ from ..agents._ppo import PPO
 from ..agents._pqn import PQN
 from ..agents._shac import SHAC
 from ..core._learner import Optimizer
+from ..core._masks import is_continuous
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import Discrete
+from ..core._spaces import Discrete, flatten_space, refuse_composite
 from ..core._types import Activation, ComputeDtype, Count, Counts, Key, Number
 from ..networks._actors import CategoricalActor, GaussianActor
+from ..networks._composite_actor import CompositeActor
 from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import Env
@@ -43,7 +45,8 @@ def ppo(
 ) -> OnPolicyRun:
     """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones."""
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
-    kind = CategoricalActor if isinstance(preset.spaces[1], Discrete) else GaussianActor
+    kind = CategoricalActor if isinstance(preset.spaces[1], Discrete) else CompositeActor
+    kind = GaussianActor if all(map(is_continuous, flatten_space(preset.spaces[1])[0])) else kind
     actor = preset.build(kind, *preset.spaces, key=actor_key)
     critic = preset.build(ValueNetwork, preset.spaces[0], key=critic_key)
     return preset.on_policy_run(preset.build(PPO, actor, critic), run_key)
@@ -69,6 +72,7 @@ def pqn(
 ) -> OnPolicyRun:
     """PQN, on a network with layer norm."""
     preset, (net_key, run_key) = Preset(locals()), split(key)
+    refuse_composite(preset.spaces[1], "PQN")
     network = preset.build(QNetwork, *preset.spaces, layer_norm=True, key=net_key)
     return preset.on_policy_run(preset.build(PQN, network), run_key)
 
@@ -90,6 +94,7 @@ def apg(
 ) -> OnPolicyRun:
     """APG. Its `horizon` must be long enough for an action to pay off within it."""
     preset, (actor_key, run_key) = Preset(locals()), split(key)
+    refuse_composite(preset.spaces[1], "APG")
     actor = preset.build(GaussianActor, *preset.spaces, activation=jax.nn.silu, key=actor_key)
     return preset.on_policy_run(preset.build(APG, actor), run_key)
 
@@ -115,6 +120,7 @@ def shac(
 ) -> OnPolicyRun:
     """SHAC, with smooth activations. Its critic stands in for the rewards beyond `horizon`."""
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    refuse_composite(preset.spaces[1], "SHAC")
     actor = preset.build(GaussianActor, *preset.spaces, activation=jax.nn.silu, key=actor_key)
     critic = preset.build(ValueNetwork, preset.spaces[0], activation=jax.nn.silu, key=critic_key)
     return preset.on_policy_run(preset.build(SHAC, actor, critic), run_key)

@@ -12,6 +12,7 @@ from ..core._arguments import as_count
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
+from ..core._spaces import refuse_composite
 from ..core._types import ComputeDtype, Count, Counts, Key, Number
 from ..networks._values import QNetwork
 from ..runs._sources import Env
@@ -45,6 +46,7 @@ def dqn(
 ) -> Run:
     """Double DQN with prioritized replay and a 1-step plus 3-step loss."""
     preset, (net_key, run_key) = Preset(locals()), split(key)
+    refuse_composite(preset.spaces[1], "DQN")
     network = preset.build(QNetwork, *preset.spaces, key=net_key)
     return preset.replay_run(preset.build(DQN, network), run_key)
 
@@ -81,6 +83,7 @@ def rainbow(
     The default range of values suits rewards within `[-1, 1]` at the default `gamma`.
     """
     preset, (net_key, run_key) = Preset(locals()), split(key)
+    refuse_composite(preset.spaces[1], "Rainbow")
     network = preset.build(QNetwork, *preset.spaces, dueling=True, noisy=True, key=net_key)
     return preset.replay_run(preset.build(CategoricalDQN, network), run_key)
 
@@ -112,6 +115,7 @@ def quantile_dqn(
 ) -> Run:
     """Dueling, double QR-DQN with 3-step returns and prioritized replay."""
     preset, (net_key, run_key) = Preset(locals()), split(key)
+    refuse_composite(preset.spaces[1], "QuantileDQN")
     network = preset.build(QNetwork, *preset.spaces, dueling=True, key=net_key)
     return preset.replay_run(preset.build(QuantileDQN, network), run_key)
 
@@ -144,6 +148,7 @@ def bootstrapped_dqn(
 ) -> Run:
     """Bootstrapped DQN with randomized priors, tuned for sparse rewards of about 1."""
     preset, (*keys, run_key) = Preset(locals()), split(key, 3)
+    refuse_composite(preset.spaces[1], "BootstrappedDQN")
     make = eqx.filter_vmap(lambda key: preset.build(QNetwork, *preset.spaces, key=key))
     heads, priors = (make(split(key, as_count(num_heads, "num_heads"))) for key in keys)
     return preset.replay_run(preset.build(BootstrappedDQN, heads, priors), run_key)

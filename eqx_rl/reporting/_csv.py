@@ -14,7 +14,7 @@ from ..core._processes import is_main_process
 from ..files._save import PathLike, as_path
 from ..files._tensors import write_atomically
 from ..training._callbacks import AbstractLogger
-from ..training._history import History, table
+from ..training._history import INFO_GROUPS, History, span_of, table
 from ._log import ANY_FINGERPRINT, AbstractLog, Records, Row, back_up
 
 _NEWLINE = "\r\n"
@@ -55,6 +55,7 @@ class CSVLogger(AbstractLogger):
         columns = table(history, self._labels)
         if not is_main_process() or not history.steps.size:
             return
+        columns = self._log.fit(columns, history)
         members = list(np.ndindex(history.steps.shape[:-1]))
         header, (_, *values) = _line(map(_as_text, columns)), columns.values()
 
@@ -70,11 +71,37 @@ class _CSVLog(AbstractLog):
 
     def __init__(self, path: Path):
         AbstractLog.__init__(self, path.with_name(f".{path.name}.ledger"))
-        self._path = path
+        self._path, self._outdated = path, b""
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder: name a file, such as `log.csv`.")
         if not self._ledger.exists():
             self._refuse_other_file()
+
+    def fit(self, columns: dict[str, np.ndarray], history: History) -> dict[str, np.ndarray]:
+        """Lets a log go on although entries of the info have come or gone.
+
+        Returns `columns` with the log's info columns first, and then any new ones.
+        """
+        span, signature = span_of(history), self._file_signature()
+        is_known = signature is not None and signature == self._last_signature
+        rows = self._rows if is_known else self._read_ledger() if signature else []
+        logged = next(csv.reader(io.StringIO(rows[0].text, newline=""))) if rows else []
+        infos = [name for name in logged if name.startswith(INFO_GROUPS)]
+        own = {name: x for name, x in columns.items() if not name.startswith(INFO_GROUPS)}
+        continues = span is None or span.start_steps.any()
+        if logged != [*map(_as_text, own), *infos] or not (continues or columns.keys() >= {*infos}):
+            return columns
+        return own | dict.fromkeys(infos, np.full(history.steps.shape, np.nan)) | columns
+
+    def _adopt_header(self, header: str) -> bool:
+        old = self._rows[0].text.removesuffix(_NEWLINE) if self._rows else ""
+        added = next(csv.reader(io.StringIO(header.removeprefix(old), newline="")), [])[1:]
+        if not header.startswith(f"{old},") or not all(x.startswith(INFO_GROUPS) for x in added):
+            return False
+        self._outdated = _bytes_of(self._rows)
+        ending = "," * len(added) + _NEWLINE
+        self._rows = [Row(None, 0, header), *(_ending_in(ending, row) for row in self._rows[1:])]
+        return True
 
     def _content(self) -> bytes:
         return self._path.read_bytes() if self._path.exists() else b""
@@ -116,7 +143,10 @@ class _CSVLog(AbstractLog):
         old, new = self._content(), _bytes_of(rows)
         if old == new:
             return
-        known = (new + _bytes_of(row for row in dropped if row.partial)).splitlines()
+        replaced = _bytes_of(row for row in dropped if row.partial)
+        if all(row.partial for row in dropped):
+            replaced += self._outdated
+        known, self._outdated = (new + replaced).splitlines(), b""
         lost = set(old.splitlines()) - {b"", *known}
         # A process that was killed may have left part of a line.
         if len(lost) == 1 and old.endswith(part := next(iter(lost))):
@@ -125,6 +155,13 @@ class _CSVLog(AbstractLog):
             save = functools.partial(write_atomically, content=old)
             back_up(self._path, lambda tag: f"{self._path.stem}.{tag}{self._path.suffix}", save)
         write_atomically(self._path, new)
+
+
+def _ending_in(ending: str, row: Row) -> Row:
+    """Rows that were recovered without a ledger are kept as one text of many lines."""
+    if row.curve is None:
+        return row._replace(text=row.text.replace(_NEWLINE, ending))
+    return row._replace(text=row.text and row.text.removesuffix(_NEWLINE) + ending)
 
 
 def _bytes_of(rows: Iterable[Row]) -> bytes:

@@ -104,6 +104,10 @@ class AbstractLog(abc.ABC):
         """Recovers the rows that `records` continue from a log that has lost its ledger."""
         return []
 
+    def _adopt_header(self, header: str) -> bool:
+        """Widens the rows if `header` only adds columns that may appear late. Says if it did."""
+        return False
+
     @abc.abstractmethod
     def _append(self, rows: list[Row]) -> None:
         """Appends rows to a log that has not changed since this object last wrote it."""
@@ -119,6 +123,7 @@ class AbstractLog(abc.ABC):
         if is_stale:
             exists = signature is not None
             self._rows = (self._read_ledger() or self._recover_rows(records)) if exists else []
+        is_stale |= self._adopt_header(records.header)
         if is_stale or not self._extends_last_history(records):
             dropped = self._align(records)
         added = []

@@ -33,8 +33,10 @@ def plot_curves(
     Args:
         histories: A `History`, or a dict of them by label. That of a sweep has a curve for each
             setting, of which the 10 that end highest are coloured and named.
-        value: `"episode_return"`, `"evaluation"`, or the name of a metric or a setting. By
-            default the evaluation, if every history has one, and otherwise the training return.
+        value: `"episode_return"`, `"evaluation"`, or the name of a metric, a setting, an entry
+            of the info or a named evaluation. `"evaluations"` draws each of those, and
+            `"evaluations.success"` that entry of the info of each. By default it is the
+            evaluations, if every history has some, and otherwise the training return.
         axes: Matplotlib axes to draw on; by default those of a new figure.
 
     Returns:
@@ -42,9 +44,14 @@ def plot_curves(
     """
     named = dict(histories) if isinstance(histories, Mapping) else {"": histories}
     value = _choose_value(list(named.values()), value)
-    curves = [curve for label, x in named.items() for curve in _curves(str(label), x, value)]
+    columns = [
+        (", ".join(filter(None, [str(label), name])), history, column)
+        for label, history in named.items()
+        for name, column in _columns(history, value).items()
+    ]
+    curves = [curve for column in columns for curve in _curves(*column)]
     ends = np.array([interquartile_mean(values[:, -1]) for _, _, values in curves])
-    shown = np.argsort(-ends)[: max(_MAX_LINES, len(named))]
+    shown = np.argsort(-ends)[: max(_MAX_LINES, len(columns))]
     axes, lines = _axes_or_new(axes, "`plot_curves`"), {}
     for i, (label, steps, values) in enumerate(curves):
         middle = interquartile_mean(values, 0)
@@ -68,7 +75,7 @@ def plot_sweep(
     Args:
         history: From `sweep`.
         setting: The name of the setting along the horizontal axis.
-        value: As for `plot_curves`.
+        value: As for `plot_curves`. Of several named evaluations, the default is the first.
         axes: Likewise.
 
     Returns:
@@ -80,6 +87,9 @@ def plot_sweep(
             f"`history` must come from a `sweep` over {setting!r}, but its settings are "
             f"{list(settings)}."
         )
+    value = (
+        f"evaluations.{next(iter(history.evaluations), '')}" if value == "evaluations" else value
+    )
     x, scores = settings.pop(setting), _column(history, value)[..., -1]
     labels = np.array([_label(settings, i) for i in range(len(x))])
     is_grid = len(set(labels)) < len(x) and len(set(labels)) <= _MAX_LINES
@@ -100,12 +110,26 @@ def _choose_value(histories: list[History], value: str | None) -> str:
         raise TypeError(f"Expected a `History`, or a dict of them by label, got {describe(given)}.")
     if not all(history.steps.size for history in histories):
         raise ValueError("A history without records cannot be plotted: train for some steps.")
+    if not value and all(history.evaluations for history in histories):
+        return "evaluations"
     evaluated = all(history.evaluation is not None for history in histories)
     return value or ("evaluation" if evaluated else "episode_return")
 
 
+def _columns(history: History, value: str) -> dict[str, np.ndarray]:
+    """The column of each named evaluation if `value` asks for those, and otherwise the one."""
+    entry = value.removeprefix("evaluations.")
+    if history.evaluations and value == "evaluations":
+        return history.evaluations
+    infos = {name: history.evaluation_info.get(f"{name}.{entry}") for name in history.evaluations}
+    infos = {name: x for name, x in infos.items() if x is not None}
+    is_entry = infos and entry != value and entry not in history.evaluations
+    return infos if is_entry else {"": _column(history, value)}
+
+
 def _column(history: History, name: str) -> np.ndarray:
-    columns = columns_of(history) | short_columns(history)
+    columns = history.evaluation_info | history.info | history.evaluations
+    columns |= columns_of(history) | short_columns(history)
     if name not in columns:
         names = list(short_columns(history))
         raise ValueError(f"The history has no {name!r}: choose from {names}.")
@@ -124,9 +148,9 @@ def _label(settings: dict[str, np.ndarray], i: int) -> str:
     return ", ".join(f"{name}={value:.4g}" for name, value in varied.items())
 
 
-def _curves(label: str, history: History, value: str) -> Iterator[Curve]:
+def _curves(label: str, history: History, values: np.ndarray) -> Iterator[Curve]:
     """Yields a curve for each setting of a sweep, or one for any other history."""
-    steps, values, settings = history.steps, _column(history, value), _sweep_settings(history)
+    steps, settings = history.steps, _sweep_settings(history)
     shape = len(steps) if settings else 1, -1, steps.shape[-1]
     for i, (own_steps, own) in enumerate(zip(steps.reshape(shape), values.reshape(shape))):
         yield ", ".join(filter(None, [label, _label(settings, i)])), own_steps.mean(0), own

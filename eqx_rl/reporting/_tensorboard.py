@@ -16,7 +16,7 @@ from ..core._extras import import_extra
 from ..core._processes import is_main_process
 from ..files._save import PathLike, as_path
 from ..training._callbacks import AbstractLogger
-from ..training._history import History, short_columns, table
+from ..training._history import INFO_GROUPS, History, short_columns, table
 from ._log import AbstractLog, Records, Row, back_up
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".eqx_rl"
@@ -56,7 +56,12 @@ class TensorBoardLogger(AbstractLogger):
                 self._logs[name] = _EventLog(self._folder / name)
 
             def text(member: int, curve: int, record: int, row: int = number) -> str:
-                return json.dumps({tag: float(x.item(row, record)) for tag, x in scalars.items()})
+                values = {tag: float(x.item(row, record)) for tag, x in scalars.items()}
+                # A row must read the same after an entry of the info has first appeared.
+                kept = [
+                    x for x in values.items() if x[1] == x[1] or not x[0].startswith(INFO_GROUPS)
+                ]
+                return json.dumps(dict(kept))
 
             self._logs[name].write(Records.of(history, slice(number, number + 1), "", text))
 

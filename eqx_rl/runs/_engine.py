@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from ..core._processes import is_global, to_host, to_local
 from ..core._tree import map_arrays
 from ..core._types import Tree
 from ._donation import CopyBeforeDonating
-from ._totals import Totals
+from ._totals import Report, Totals
 
 CHUNK_SECONDS = 0.5
 
@@ -49,8 +49,8 @@ class AbstractEngine(abc.ABC):
         self._run = layout.place(run, consume=consume)
 
     @abc.abstractmethod
-    def _prepare(self, run: Tree) -> Iterable[str]:
-        """Gets ready to advance `run`, and returns the names of its metrics."""
+    def _prepare(self, run: Tree) -> Report:
+        """Gets ready to advance `run`, and returns the shapes of its report."""
 
     @abc.abstractmethod
     def advance(self, iterations: int) -> None:
@@ -78,10 +78,11 @@ class AbstractEngine(abc.ABC):
     def replace(self, run: Tree) -> None:
         """Goes on with a changed run. Only the arrays that are new to the engine are copied."""
         self._lockstep = _in_lockstep(run)
-        if (metrics := sorted(self._prepare(run))) != self.totals.metrics:
+        if (names := Totals.zeros((), self._prepare(run)).names) != self.totals.names:
+            odd = sorted(set(names) ^ set(self.totals.names))
             raise ValueError(
-                f"A callback returned a run whose agent reports {metrics}, but the history has "
-                f"{self.totals.metrics}. Stop there, and call `train` again with the new run."
+                f"A callback returned a run that reports other numbers than the history has: {odd}."
+                " Stop there, and call `train` again with the new run."
             )
         own = {id(x): x for x in jax.tree.leaves(self._run)} if self._layout.keeps_shape else {}
         self._run = map_arrays(

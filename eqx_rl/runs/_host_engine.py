@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NoReturn, final
 
 import equinox as eqx
@@ -24,7 +24,7 @@ from ..core._types import Tree, default_float
 from ._compile import for_our_devices
 from ._engine import AbstractEngine
 from ._host_acting import Acting, Signature
-from ._host_episodes import Episodes, Row, seed_of
+from ._host_episodes import EpisodeInfo, Episodes, Row, seed_of
 from ._packing import Packing
 from ._run import AbstractRun, AbstractSource
 from ._totals import Report, Totals, add_report
@@ -68,8 +68,8 @@ class _Programs:
         self.acting = acting = Acting(signature, run.agent, explore=True)
         collected = eqx.filter_eval_shape(_example, spaces, acting.outputs.shapes, run._horizon)
         step = for_our_devices(_step)
-        self.metrics = eqx.filter_eval_shape(step, run, spaces, collected, lockstep)[1].metrics
-        self._state = Packing.of((run, Totals.zeros((), self.metrics).array))
+        self.report = eqx.filter_eval_shape(step, run, spaces, collected, lockstep)[1]
+        self._state = Packing.of((run, Totals.zeros((), self.report).array))
         self.message = Packing.of((collected, np.zeros((), bool), acting.inputs.shapes))
         self.act = acting.compile(self._act)
         self.learn_and_act = acting.compile(self._learn_and_act, donate=True)
@@ -113,7 +113,7 @@ class HostEngine(AbstractEngine):
     _was_shown: bool = False
     _replaced: np.ndarray | bool = False  # The members that PBT has replaced since the last chunk.
 
-    def _prepare(self, run: Tree) -> Iterable[str]:
+    def _prepare(self, run: Tree) -> Report:
         env, layout = run.env, self._layout
         env._check_members(layout.members)
         if layout.members > 1 and not is_single_process():
@@ -127,7 +127,7 @@ class HostEngine(AbstractEngine):
         self._programs = _programs_for(signature, self._lockstep)
         if episodes := self._episodes_of(run._source.token, env):
             episodes.owners.append(self._mark)
-        return self._programs.metrics
+        return self._programs.report
 
     @functools.cached_property
     def _mark(self) -> object:
@@ -160,6 +160,8 @@ class HostEngine(AbstractEngine):
                 self.iterations, self.is_intact = self.iterations + (i > 0), True
                 if episodes and i < iterations:
                     collected = episodes.collect(outputs, act, run._horizon, run._is_on_policy)
+                    if episodes.infos:
+                        self._add_infos(episodes.infos)
             if episodes:  # After an error they have no owner, since a step may be half made.
                 episodes.owners = [self._mark]
             elif run._horizon > 1:  # There were no iterations to make: only compile.
@@ -170,6 +172,17 @@ class HostEngine(AbstractEngine):
                 self._run = replace(eqx.combine(arrays, run), env=env)
                 self.totals = dataclasses.replace(self.totals, array=layout.to_host(totals))
                 self.infinities = layout.to_host(infinities)
+
+    def _add_infos(self, infos: list[EpisodeInfo]) -> None:
+        """Moves `infos` into the totals."""
+        sums, shape = self.totals.host_info, self._layout.shape
+        for member, numbers, has_ended in infos:
+            for name, value in numbers.items():
+                if name not in sums:
+                    sums[name] = np.zeros((*shape, 2))
+                if has_ended:
+                    sums[name].reshape(-1, 2)[member] += value, 1
+        infos.clear()
 
     def _go_on(self) -> tuple[Episodes, np.ndarray | bool]:
         """The episodes to go on with, and the members whose stored steps they do not follow."""
@@ -214,7 +227,7 @@ def _example(spaces: Spaces, outputs: Tree, steps: int) -> Tree:
     """Zeros with the shapes of one member's result of `Episodes.collect`."""
     one, envs = example_transition(spaces), len(jax.tree.leaves(outputs)[0])
     extras = jax.tree.map(lambda x: x[0], outputs[2])
-    row = Row(**vars(one) | {"extras": extras})
+    row = Row(*(getattr(one, name) for name in Row._fields))._replace(extras=extras)
     row = jax.tree.map(lambda x: jnp.broadcast_to(x, (envs, steps, *x.shape)), row)
     return row, jnp.zeros((), jnp.int32), jnp.zeros((), default_float())
 

@@ -27,6 +27,14 @@ class Row(NamedTuple):
     extras: Tree
 
 
+class EpisodeInfo(NamedTuple):
+    """The numbers in the info of an episode's last step, or of a first step that shows its keys."""
+
+    member: int
+    numbers: dict[str, float]
+    has_ended: bool
+
+
 @jax.jit
 def seed_of(key: Key) -> Array:
     return jr.bits(key, (), jnp.uint32) >> 1
@@ -38,6 +46,7 @@ class Episodes:
 
     Attributes:
         owners: What may go on with them: an engine's mark, and the tokens of its runs.
+        infos: What `collect` has found since a caller last emptied this list.
     """
 
     def __init__(self, pool: AbstractPool, seeds: np.ndarray, acting: Acting):
@@ -49,6 +58,8 @@ class Episodes:
         self._returns = np.zeros(pool.size)
         self._ended = self._none_ended = np.zeros((2, self._members))
         self.owners: list[object] = []
+        self.infos: list[EpisodeInfo] = []
+        self._has_stepped = False
 
     @property
     def inputs(self) -> Tree:
@@ -80,6 +91,7 @@ class Episodes:
                 rows.append(_gather([line.popleft() for line in waiting]))
                 continue
             (row, real), outputs = self.step(outputs or act()), None
+            self._note_infos(row)
             if on_policy:
                 self._add_rewards(row, real)
             if real is None and not any(waiting):
@@ -95,6 +107,14 @@ class Episodes:
         ended, self._ended = self._ended, self._none_ended
         stacked = rows[0] if steps == 1 else jax.tree.map(lambda *xs: np.stack(xs, 1), *rows)
         return stacked, ended[0], ended[1]
+
+    def _note_infos(self, row: Row) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.infos.append(EpisodeInfo(0, self._pool.numbers(0), False))
+        for i in (row.terminated | row.truncated).nonzero()[0].tolist():
+            if numbers := self._pool.numbers(i):
+                self.infos.append(EpisodeInfo(i * self._members // self._pool.size, numbers, True))
 
     def _add_rewards(self, row: Row, real: np.ndarray | None) -> None:
         reward, done = row.reward, row.terminated | row.truncated

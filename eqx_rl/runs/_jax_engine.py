@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 import equinox as eqx
@@ -102,7 +102,7 @@ def _refuse_callbacks(shapes: AbstractRun, layout: Layout, lockstep: bool) -> No
 class JaxEngine(AbstractEngine):
     most_records = 32
 
-    def _prepare(self, run: AbstractRun) -> Iterable[str]:
+    def _prepare(self, run: AbstractRun) -> Report:
         layout = self._layout
         self._block = _block_size(run, layout)
         if self._block < layout.share:  # A chunk must be long enough to pay for its copying.
@@ -115,7 +115,7 @@ class JaxEngine(AbstractEngine):
         shapes, report = map_arrays(placed, run), for_our_devices(_report)
         if layout.data > 1 and layout.groups > 1:
             _refuse_callbacks(shapes, layout, self._lockstep)
-        return eqx.filter_eval_shape(report, shapes, layout, self._lockstep).metrics
+        return eqx.filter_eval_shape(report, shapes, layout, self._lockstep)
 
     def advance(self, iterations: int) -> None:
         self.advance_through([iterations], lambda: None)

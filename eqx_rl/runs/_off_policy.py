@@ -16,6 +16,7 @@ from ..core._backend import on_cpu
 from ..core._data import Batch, flatten_steps
 from ..core._data_axis import replicate, spread
 from ..core._env import AbstractEnv, HasSpaces
+from ..core._info import without_info
 from ..core._memory import check_fits, tree_bytes
 from ..core._policy import AbstractPolicy, Decision, Memory, random_action
 from ..core._population import refuse_list
@@ -125,8 +126,9 @@ class AbstractReplayRun(AbstractRun):
         self, collect: Collect, key: Key, lockstep: bool
     ) -> tuple[Self, Tree, Array, Metrics]:
         transitions, rest = collect(self._behaviour_policy())
-        flat = flatten_steps(transitions)
-        new = flat if self.buffer.num_envs is None else transitions
+        flat, new = flatten_steps(transitions), rest[0]
+        new = new if self.buffer._ring.stores_info else without_info(new)
+        new = flatten_steps(new) if self.buffer.num_envs is None else new
         extend = _for_each(self.agent, lambda buffer, steps: buffer.extend(replicate(steps)))
         buffer = extend(self.buffer, by_agent(new) if self.agent._team_shape else new)
         agent = self.agent.observe(flat)
@@ -231,7 +233,8 @@ def _check_parts(run: str, agent: Tree, env: AbstractEnv | GymnasiumEnv, buffer:
             "`eqx.filter_vmap`."
         )
     try:
-        conform(example_transition(env, agent), buffer._ring.example, "transition")
+        example = example_transition(env, agent, info=buffer._ring.stores_info)
+        conform(example, buffer._ring.example, "transition")
     except (TypeError, ValueError) as error:
         raise ValueError(
             "The buffer cannot hold this run's transitions: build it from "

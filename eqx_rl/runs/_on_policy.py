@@ -82,7 +82,7 @@ class OnPolicyRun(AbstractRun):
             steps, rest = collect(agent)
             agent, info = agent.update(by_agent(steps) if agent._team_shape else steps, key=key)
         # Statistics change only now: an update must see the steps as the actor saw them.
-        agent = agent.observe(flatten_steps(rest[0]))
+        agent = agent.observe(flatten_steps(self._for_agent(rest[0])))
         return replace(self, agent=agent), rest, jnp.int32(1), scalar_fields(info, agent)
 
 

@@ -12,6 +12,8 @@ from jaxtyping import Array
 from ..agents._base import AbstractAgent, AbstractPathwiseAgent, Collect
 from ..core._backend import for_any_backend
 from ..core._data import Transition
+from ..core._env import gives_info_unasked
+from ..core._info import ended_sums, without_info
 from ..core._kernels import materialize
 from ..core._policy import AbstractPolicy, check_single
 from ..core._random import split
@@ -85,7 +87,7 @@ class AbstractRun(eqx.Module):
 
         Returns:
             The new run, and a report with the `episodes` that ended, their `total_return`, the
-            `updates` made, and the sums of their `metrics`.
+            sums of their last `info`, the `updates` made, and the sums of their `metrics`.
         """
         check_single(self.agent, "step")
         return for_any_backend(lambda run: run._step(lockstep=False), self)
@@ -97,13 +99,17 @@ class AbstractRun(eqx.Module):
 
         def collect(policy: AbstractPolicy) -> tuple[Transition, Tree]:
             collected = self._source.collect(policy, self.env, self._horizon, collect_key, pathwise)
-            return collected[0], collected
+            return self._for_agent(collected[0]), collected
 
         run, (transitions, source), updates, metrics = self._learn(collect, learn_key, lockstep)
         source, episodes, total = source.count_episodes(transitions)
         steps = self._steps_done.add(self.steps_per_iteration)
         run = replace(run, _source=source, _key=key, _steps_done=steps)
-        return run, Report(episodes, total, updates, metrics)
+        return run, Report(episodes, total, updates, metrics, ended_sums(transitions))
+
+    def _for_agent(self, transitions: Transition) -> Transition:
+        """The transitions as `rollout` would give them."""
+        return transitions if gives_info_unasked(self.env) else without_info(transitions)
 
     @abc.abstractmethod
     def _learn(

@@ -1,7 +1,7 @@
 """The report of one iteration, and the sums of such reports between two records."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import final
 
 import equinox as eqx
@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from ..core._sums import compensated_add
-from ..core._types import default_float
+from ..core._types import Tree, default_float
 
 _COUNTS = "episodes", "total_return", "updates"
+_HOST = "host_info."
 
 
 @final
@@ -24,19 +25,26 @@ class Report(eqx.Module):
         total_return: The sum of their returns.
         updates: The number of updates made.
         metrics: For each scalar that the agent reports, its sum over those updates.
+        info: For each entry of the environment's `info`, its sum over those episodes' last steps.
     """
 
     episodes: Int32[Array, "*members"]
     total_return: Float[Array, "*members"]
     updates: Int32[Array, "*members"]
     metrics: dict[str, Float[Array, "*members"]]
+    info: dict[str, Float[Array, "*members"]]
+
+
+def _terms(report: Report) -> dict[str, Tree]:
+    terms = {name: getattr(report, name) for name in _COUNTS}
+    for group in ("metrics", "info"):
+        terms |= {f"{group}.{name}": x for name, x in sorted(getattr(report, group).items())}
+    return terms
 
 
 def add_report(totals: Float[Array, "2 sums"], report: Report) -> Float[Array, "2 sums"]:
     """The `array` of one member's `Totals`, after one more iteration."""
-    terms = [getattr(report, name) for name in _COUNTS]
-    terms += [report.metrics[name] for name in sorted(report.metrics)]
-    vector = jnp.stack([term.astype(totals.dtype) for term in terms])
+    vector = jnp.stack([term.astype(totals.dtype) for term in _terms(report).values()])
     return jnp.stack(compensated_add(totals[0], totals[1], vector))
 
 
@@ -46,36 +54,50 @@ class Totals:
     """Compensated sums, which do not depend on where chunks end, and count exactly up to 2**47.
 
     Attributes:
-        metrics: The names of the scalars that the agent reports.
-        array: `[*members, 2, sums]`: the sums of the fields of a `Report`, and their errors.
+        names: Those of the sums of a `Report`, such as `episodes` and `metrics.loss`.
+        array: `[*members, 2, sums]`: the sums, and their errors.
+        host_info: For each entry of a host environment's info, `[*members, 2]`: its sum, and the
+            number of ended episodes that had it. Entries appear as the environment gives them.
     """
 
-    metrics: list[str]
+    names: list[str]
     array: np.ndarray
+    host_info: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def zeros(shape: tuple[int, ...], metrics: Iterable[str]) -> "Totals":
-        metrics = sorted(metrics)
-        return Totals(metrics, np.zeros((*shape, 2, len(_COUNTS) + len(metrics)), default_float()))
+    def zeros(shape: tuple[int, ...], report: Report) -> "Totals":
+        names = list(_terms(report))
+        return Totals(names, np.zeros((*shape, 2, len(names)), default_float()))
 
-    @property
-    def _names(self) -> list[str]:
-        return [*_COUNTS, *(f"metrics.{name}" for name in self.metrics)]
+    def named(self, group: str) -> list[str]:
+        """The names of the `"metrics"`, or of the entries of `"info"`."""
+        return [x.removeprefix(f"{group}.") for x in self.names if x.startswith(f"{group}.")]
 
     def sums(self) -> dict[str, np.ndarray]:
         exact = self.array.sum(-2, np.float64)
-        return {name: exact[..., i] for i, name in enumerate(self._names)}
+        return {name: exact[..., i] for i, name in enumerate(self.names)}
+
+    def info(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each entry of the environment's info, its sum and the number of its terms."""
+        sums = self.sums()
+        compiled = {name: (sums[f"info.{name}"], sums["episodes"]) for name in self.named("info")}
+        return compiled | {name: (x[..., 0], x[..., 1]) for name, x in self.host_info.items()}
 
     def to_notes(self) -> dict[str, np.ndarray]:
-        return {
+        notes = {
             prefix + name: self.array[..., row, i]
             for row, prefix in enumerate(["", "error."])
-            for i, name in enumerate(self._names)
+            for i, name in enumerate(self.names)
         }
+        return notes | {_HOST + name: x.copy() for name, x in self.host_info.items()}
 
     def restarted(self, notes: Mapping[str, np.ndarray]) -> "Totals":
         """These totals with the values in `notes`, and 0 for the rest."""
         array = np.zeros_like(self.array)
-        for i, name in enumerate(self._names):
-            array[..., 0, i], array[..., 1, i] = notes.get(name, 0), notes.get(f"error.{name}", 0)
-        return dataclasses.replace(self, array=array)
+        for i, name in enumerate(self.names):
+            # An entry that the notes lack is unknown for the episodes that they have counted.
+            is_unknown = name.startswith("info.") and notes.get("episodes", 0) > 0
+            array[..., 0, i] = notes.get(name, np.where(is_unknown, np.nan, 0))
+            array[..., 1, i] = notes.get(f"error.{name}", 0)
+        host = {x.removeprefix(_HOST): np.array(notes[x]) for x in notes if x.startswith(_HOST)}
+        return Totals(self.names, array, host)

@@ -15,7 +15,7 @@ from ..core._types import Tree
 from ..runs._run import AbstractRun
 from ._callbacks import AbstractLogger, Callback, LoggingPace, call_each
 from ._checks import check_changed
-from ._evaluate import mean_scores
+from ._evaluate import evaluation_columns
 from ._history import History, from_columns
 from ._interrupt import Interrupts
 from ._options import Options
@@ -127,7 +127,7 @@ class _Driver:
                 if is_due and self._done < marks[0]:
                     self._save()
             at = bisect.bisect_right(plan.records, self._done)
-            self._record(self._options.evaluate)
+            self._record(evaluate=True)
             if is_due:  # After the record, so that resuming need not evaluate again.
                 self._save()
             bar.show(from_columns(self._recorder.columns()))
@@ -171,15 +171,16 @@ class _Driver:
         with raise_in_all("Scoring for PBT"):
             return pbt._round(self._run(), steps, self._recorder.diverged())
 
-    def _record(self, evaluate: Callable[[Tree], Tree] | None) -> None:
+    def _record(self, *, evaluate: bool) -> None:
         """Records the iterations since the last record, if there were any."""
         if self._done <= self._recorder.recorded:
             return
         pbt, shape = self._options.pbt, self._plan.start.shape
-        extras: dict[str, Tree] = {"evaluation": np.nan} if self._options.evaluate else {}
-        if evaluate is not None:
+        evaluations = self._options.evaluations
+        extras: dict[str, Tree] = dict.fromkeys(evaluations, np.nan)
+        for column, f in evaluations.items() if evaluate else ():
             with raise_in_all("`evaluate`"):
-                extras["evaluation"] = mean_scores(evaluate(self._run()), shape, "evaluate")
+                extras |= evaluation_columns(column, f(self._run()), shape)
         with self._interrupts.deferred():
             for name, get in pbt._getters().items() if pbt else ():
                 extras[f"settings.{name}"] = self._engine.read(get).reshape(*shape, -1).mean(-1)
@@ -188,7 +189,7 @@ class _Driver:
     def _record_the_rest(self) -> None:
         """Ends the history with what has happened since the last record, unevaluated."""
         self._recorder.is_partial |= self._done > self._recorder.recorded
-        self._record(evaluate=None)
+        self._record(evaluate=False)
 
     def _call(self, callbacks: list[Callback]) -> bool:
         """Shows `callbacks` the run and the history so far, and says whether any asks to stop."""

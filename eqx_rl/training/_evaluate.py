@@ -1,6 +1,8 @@
 """Scoring policies."""
 
 import functools
+from collections.abc import Mapping
+from typing import Literal, TypeAlias, overload
 
 import equinox as eqx
 import jax
@@ -12,12 +14,13 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_count
 from ..core._divergence import has_diverged
 from ..core._env import AbstractEnv, agent_axes, check_is_env, may_be_population
+from ..core._info import Info, check_same_keys
 from ..core._layout import Layout
 from ..core._policy import AbstractPolicy, Policy, as_policy
 from ..core._population import check_population
 from ..core._processes import to_host, to_local
 from ..core._random import fused, split, unfused
-from ..core._rollout import begin, take_step
+from ..core._rollout import begin, example_info, take_step
 from ..core._structure import describe
 from ..core._sums import Counter, compensated_add
 from ..core._tracing import concrete_values, is_traced
@@ -28,7 +31,32 @@ from ..runs._compile import tuned_jit
 from ..runs._sources import Env
 from ._host_evaluate import play_on_host
 
+Returns: TypeAlias = Float[Array, "..."]
+_How: TypeAlias = tuple[int, bool]  # `max_steps` and `info`.
 
+
+@overload
+def evaluate(
+    policy: Policy,
+    env: Env,
+    *,
+    episodes: Count,
+    key: Key,
+    max_steps: Count = ...,
+    env_per_member: bool = ...,
+    info: Literal[False] = ...,
+) -> Returns: ...
+@overload
+def evaluate(
+    policy: Policy,
+    env: Env,
+    *,
+    episodes: Count,
+    key: Key,
+    max_steps: Count = ...,
+    env_per_member: bool = ...,
+    info: Literal[True],
+) -> tuple[Returns, Info]: ...
 def evaluate(
     policy: Policy,
     env: Env,
@@ -37,7 +65,8 @@ def evaluate(
     key: Key,
     max_steps: Count = 100_000,
     env_per_member: bool = False,
-) -> Float[Array, "..."]:
+    info: bool = False,
+) -> Returns | tuple[Returns, Info]:
     """The undiscounted returns of whole episodes without exploration, `[*members, episodes]`.
 
     Every member gets the same episode keys, so differences between members are their own. A
@@ -53,6 +82,8 @@ def evaluate(
         max_steps: An episode that lasts longer is an error; under `jit`, a return of NaN.
         env_per_member: Whether `env` has the member axes of `policy`, as `runs.env` does, so that
             each member plays in its own.
+        info: Whether to give `(returns, info)`, where `info` has each entry of the environment's
+            info at the last step of each episode, as floats with the shape of `returns`.
 
     Example:
         ```python
@@ -63,15 +94,25 @@ def evaluate(
     env = adapt(env)
     episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
     if isinstance(env, GymnasiumEnv):
-        returns, ended = map(jnp.array, play_on_host(policy, env, episodes, key, max_steps))
+        played = jax.tree.map(jnp.array, play_on_host(policy, env, episodes, key, max_steps, info))
     else:
-        returns, ended = _play_in_jax(policy, env, split(key, episodes), max_steps, env_per_member)
+        played = _play_in_jax(policy, env, split(key, episodes), max_steps, info, env_per_member)
+    returns, ended, last_info = played
     if not concrete_values(ended).all():
         raise RuntimeError(
             f"An episode had not ended after {max_steps:,} steps. Wrap the environment in "
             "`rl.TimeLimit`, or raise `max_steps`."
         )
-    return returns
+    return (returns, last_info) if info else returns
+
+
+def evaluation_columns(column: str, result: Tree, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """What the history records of a function of `train`'s `evaluate`, which has this `column`."""
+    has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    scores, info = result if has_info else (result, {})
+    prefix = column.replace(column.split(".")[0], "evaluation_info", 1)
+    named = {column: scores} | {f"{prefix}.{name}": x for name, x in info.items()}
+    return {name: mean_scores(x, shape, "evaluate") for name, x in named.items()}
 
 
 def mean_scores(scores: Tree, shape: tuple[int, ...], function: str) -> np.ndarray:
@@ -86,7 +127,7 @@ def mean_scores(scores: Tree, shape: tuple[int, ...], function: str) -> np.ndarr
 
 
 def _play_in_jax(
-    policy: AbstractPolicy, env: Tree, keys: Array, max_steps: int, env_per_member: bool
+    policy: AbstractPolicy, env: Tree, keys: Array, max_steps: int, info: bool, env_per_member: bool
 ) -> Tree:
     check_is_env(env)
     shape = policy.population_shape
@@ -99,42 +140,49 @@ def _play_in_jax(
     own, shared = ((policy, env), None) if env_per_member else ((policy, None), env)
     check_population(policy, shape, "policy")
     check_population(own[1], shape, "env")
+    how = max_steps, info
     if is_traced((policy, env, keys)):
-        return _play_all(own, shared, keys, max_steps, shape)
+        return _play_all(own, shared, keys, how, shape)
     layout = Layout.of(shape)
     placed, shared = layout.place(own, consume=False), map_arrays(to_local, shared)
-    results = tuned_jit(_play_placed)(placed, shared, keys, max_steps, layout)
-    return [jnp.array(layout.to_host(x)) for x in results]
+    results = tuned_jit(_play_placed)(placed, shared, keys, how, layout)
+    return jax.tree.map(lambda x: jnp.array(layout.to_host(x)), results)
 
 
-def _play_placed(own: Tree, shared: Tree, keys: Array, max_steps: int, layout: Layout) -> Tree:
-    play = functools.partial(_play_all, max_steps=max_steps, shape=())
-    return layout.map(play, own, shared, keys)
+def _play_placed(own: Tree, shared: Tree, keys: Array, how: _How, layout: Layout) -> Tree:
+    return layout.map(functools.partial(_play_all, how=how, shape=()), own, shared, keys)
 
 
-def _play_all(own: Tree, shared: Tree, keys: Array, max_steps: int, shape: tuple[int, ...]) -> Tree:
+def _play_all(own: Tree, shared: Tree, keys: Array, how: _How, shape: tuple[int, ...]) -> Tree:
     if shape:
-        return eqx.filter_vmap(lambda own: _play_all(own, shared, keys, max_steps, shape[1:]))(own)
+        return eqx.filter_vmap(lambda own: _play_all(own, shared, keys, how, shape[1:]))(own)
     policy, env = own[0], own[1] if shared is None else shared
-    return jax.vmap(lambda key: _play(policy, env, key, max_steps))(keys)
+    return jax.vmap(lambda key: _play(policy, env, key, *how))(keys)
 
 
-def _play(policy: AbstractPolicy, env: AbstractEnv, key: Key, max_steps: int) -> tuple[Array, Flag]:
-    """The return of one episode, and whether it ended or the policy has diverged."""
+def _play(
+    policy: AbstractPolicy, env: AbstractEnv, key: Key, max_steps: int, with_info: bool
+) -> tuple[Array, Flag, Info]:
+    """The return of one episode, whether it ended or the policy has diverged, and its last info."""
     key, begin_key = split(key)
     carry = begin(policy, env, begin_key)
     play = functools.partial(take_step, policy, env, explore=False, restart=False)
 
     def step(loop: tuple[Tree, ...]) -> tuple[Tree, ...]:
-        count, carry, total, ended = loop
+        count, carry, total, info, ended = loop
         carry, made = play(carry, split(unfused(jr.fold_in(fused(key), count.words[0])), 1)[0])
         total = select(ended, total, compensated_add(total[0], total[1], made.reward))
-        return count.add(1), carry, total, ended | made.terminated | made.truncated
+        if with_info:
+            check_same_keys(info, made.info)
+            info = select(ended, info, {x: made.info[x].astype(zero.dtype) for x in info})
+        return count.add(1), carry, total, info, ended | made.terminated | made.truncated
 
     zero, diverged = jnp.zeros(agent_axes(env, carry.obs), default_float()), has_diverged(policy)
-    *_, (total, _), ended = jax.lax.while_loop(
-        lambda loop: (loop[0].words != Counter(max_steps).words).any() & any_member(~loop[3]),
+    info = dict.fromkeys(example_info(env) or (), zero) if with_info else {}
+    *_, (total, _), info, ended = jax.lax.while_loop(
+        lambda loop: (loop[0].words != Counter(max_steps).words).any() & any_member(~loop[-1]),
         step,
-        (Counter(), carry, (zero, zero), diverged),
+        (Counter(), carry, (zero, zero), info, diverged),
     )
-    return jnp.where(ended & ~diverged, total, jnp.nan), ended
+    total, info = jax.tree.map(lambda x: jnp.where(ended & ~diverged, x, jnp.nan), (total, info))
+    return total, ended, info

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, final
 
 import equinox as eqx
@@ -53,7 +53,9 @@ def fingerprints(arrays: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray
     return np.array(hashes, np.int64).reshape(shape)
 
 
-_GROUPS = "metrics", "settings"
+_GROUPS = "metrics", "settings", "evaluations", "info", "evaluation_info"
+INFO_GROUPS = "info.", "evaluation_info."
+"""The columns whose names come from the environment, so that one may appear in mid-run."""
 
 
 class _WithSpan:
@@ -85,6 +87,11 @@ class History(_WithSpan):
             was since the record before.
         parent: Under `PBT`, the member that each one went on from after the record before: itself,
             unless it was replaced. Otherwise `None`.
+        info: By name, the mean of each entry of the environment's `info` at the last steps of the
+            episodes of `episode_return`. It repeats and is NaN likewise.
+        evaluations: If `evaluate` is a dict, what `evaluation` would be for each of its functions.
+        evaluation_info: The means of the info that `evaluate` gave beside its scores, as `success`
+            or, for the evaluation named `hard`, as `hard.success`.
     """
 
     steps: np.ndarray
@@ -96,6 +103,13 @@ class History(_WithSpan):
     evaluation: np.ndarray | None = None
     settings: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     parent: np.ndarray | None = None
+    info: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    evaluations: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    evaluation_info: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickled history may lack some of the groups."""
+        vars(self).update({group: {} for group in _GROUPS} | state)
 
     @property
     def lineage(self) -> np.ndarray:
@@ -128,8 +142,14 @@ def columns_of(history: History) -> dict[str, np.ndarray]:
     """Every array of `history` by name, such as `steps` or `metrics.loss`."""
     columns = {name: x for name, x in vars(history).items() if isinstance(x, np.ndarray)}
     for group in _GROUPS:
-        columns |= {f"{group}.{name}": x for name, x in getattr(history, group).items()}
+        columns |= {f"{group}.{name}": x for name, x in _entries(history, group)}
     return columns
+
+
+def _entries(history: History, group: str) -> Iterable[tuple[str, np.ndarray]]:
+    """Infos are sorted, so that a log's columns do not depend on when each one appeared."""
+    entries = getattr(history, group).items()
+    return sorted(entries) if f"{group}." in INFO_GROUPS else entries
 
 
 def from_columns(
@@ -153,10 +173,10 @@ def with_prefix(prefix: str, named: Mapping[str, np.ndarray]) -> dict[str, np.nd
 
 
 def short_columns(history: History) -> dict[str, np.ndarray]:
-    """The arrays of `history` under their shortest names: `loss`, unless that is taken."""
+    """The arrays of `history`, with metrics and settings as plain `loss` unless that is taken."""
     short: dict[str, np.ndarray] = {}
     for name, column in columns_of(history).items():
-        bare = name.split(".", 1)[-1]
+        bare = name.split(".", 1)[-1] if name.startswith(("metrics.", "settings.")) else name
         short[name if bare in short or bare == "member" else bare] = column
     return short
 

@@ -1,9 +1,11 @@
 """Playing whole episodes in environments on the host."""
 
+import collections
 import functools
 from collections.abc import Callable
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,21 +22,22 @@ from ..runs._host_episodes import Episodes, seed_of
 
 
 def play_on_host(
-    policy: AbstractPolicy, env: GymnasiumEnv, episodes: int, key: Key, max_steps: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The returns of whole episodes, `[*members, episodes]`, and whether each ended.
+    policy: AbstractPolicy, env: GymnasiumEnv, episodes: int, key: Key, max_steps: int, info: bool
+) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """The returns of whole episodes `[*members, episodes]`, whether each ended, and its last info.
 
     Each round takes the first episode of every environment. Taking episodes as they end would
-    favour short ones.
+    favour short ones. An entry that an episode's last info lacks is NaN.
     """
     shape = policy.population_shape
     if shape and not (is_single_process() and env._why_no_copies() is None):
         each = [
-            play_on_host(member(policy, i), env, episodes, key, max_steps)
+            play_on_host(member(policy, i), env, episodes, key, max_steps, info)
             for i in np.ndindex(shape)
         ]
-        returns, ended = (np.stack(x).reshape(*shape, -1) for x in zip(*each))
-        return returns, ended
+        absent = {name: np.full(episodes, np.nan) for *_, numbers in each for name in numbers}
+        each = [(*rest, absent | numbers) for *rest, numbers in each]
+        return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, -1), *each)
     layout = Layout.of(shape)
     acting, pack, act = _compile(Signature.of(policy, env, layout))
     packed, diverged = pack(layout.place(eqx.filter(policy, eqx.is_array), consume=False))
@@ -43,7 +46,9 @@ def play_on_host(
     ended = np.tile(diverged, (rounds, 1))
     returns = np.where(ended, np.nan, 0)
     send = acting.inputs.packer_on_host(layout)
-    for total, done, (reset_key, act_key) in zip(returns, ended, split(key, (rounds, 2))):
+    infos = collections.defaultdict(lambda: np.full(ended.shape, np.nan))
+    for turn, (reset_key, act_key) in enumerate(split(key, (rounds, 2))):
+        total, done = returns[turn], ended[turn]
         playing = Episodes(pool, np.full(layout.members, seed_of(reset_key)), acting)
         keys = layout.place(jnp.broadcast_to(act_key, shape), consume=False)
         for _ in range(max_steps):
@@ -52,6 +57,9 @@ def play_on_host(
             outputs = act(packed, send(playing.inputs), keys)
             row, _ = playing.step(acting.outputs.unpack_on_host(outputs, layout))
             total += np.where(done, 0, row.reward)
+            for i in np.flatnonzero((row.terminated | row.truncated) & ~done) if info else ():
+                for name, value in pool.numbers(int(i)).items():
+                    infos[name][turn, i] = value
             done |= row.terminated | row.truncated
         if not done.all():
             break
@@ -61,7 +69,7 @@ def play_on_host(
             x.reshape(rounds, -1, env.num_envs).swapaxes(0, 1).reshape(*shape, -1)[..., :episodes]
         )
 
-    return by_member(returns), by_member(ended)
+    return jax.tree.map(by_member, (returns, ended, dict(infos)))
 
 
 @functools.lru_cache(64)

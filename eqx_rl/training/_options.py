@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import final
+from collections.abc import Callable, Mapping
+from typing import TypeAlias, final
 
 import equinox as eqx
 import numpy as np
@@ -14,6 +14,9 @@ from ..core._types import Tree
 from ..files._checkpoints import Checkpoints
 from ..runs._run import AbstractRun
 from ._callbacks import Callback
+
+Evaluation: TypeAlias = Callable[[Tree], Tree]
+Evaluations: TypeAlias = Evaluation | Mapping[str, Evaluation]
 
 
 class AbstractTuner(eqx.Module):
@@ -40,7 +43,7 @@ class Options:
     records: int
     donate: bool
     callbacks: list[Callback]
-    evaluate: Callable[[Tree], Tree] | None
+    evaluate: Evaluations | None
     checkpoints: Checkpoints | None
     pbt: AbstractTuner | None
     progress: str | None
@@ -48,9 +51,16 @@ class Options:
     data_devices: int = 1
 
     @property
+    def evaluations(self) -> dict[str, Evaluation]:
+        """The functions of `evaluate`, by the name of their column in the history."""
+        if isinstance(self.evaluate, Mapping):
+            return {f"evaluations.{name}": f for name, f in self.evaluate.items()}
+        return {"evaluation": self.evaluate} if self.evaluate else {}
+
+    @property
     def extra_columns(self) -> dict[str, type]:
         """The dtypes of what these options add to the history."""
-        columns: dict[str, type] = {"evaluation": float} if self.evaluate else {}
+        columns: dict[str, type] = dict.fromkeys(self.evaluations, float)
         if self.pbt is not None:
             columns |= {f"settings.{x}": float for x in self.pbt._getters()} | {"parent": np.int64}
         return columns
@@ -60,8 +70,15 @@ class Options:
             raise TypeError(
                 f"`callbacks` must be functions of `(run, history)`, got {self.callbacks}."
             )
+        named = self.evaluate.items() if isinstance(self.evaluate, Mapping) else ()
+        for name, f in named:
+            if not isinstance(name, str) or not name or "." in name or not callable(f):
+                raise TypeError(
+                    "A dict of evaluations needs a name without dots for each, and a function of "
+                    f"the run. Got {name!r} with {describe(f)}."
+                )
         for name, kind, example in [
-            ("evaluate", Callable, "`lambda run: rl.evaluate(run.agent, env, ...)`"),
+            ("evaluate", Callable | Mapping, "`lambda run: rl.evaluate(run.agent, env, ...)`"),
             ("checkpoints", Checkpoints, "`rl.Checkpoints(folder)`"),
             ("pbt", AbstractTuner, "`rl.PBT(coefficients, ...)`"),
         ]:

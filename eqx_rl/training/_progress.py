@@ -35,8 +35,10 @@ class Progress:
         if returns.size:
             spread = f" ({returns.min():.4g} to {returns.max():.4g})" if returns.size > 1 else ""
             parts.append(f"return {returns.mean():.4g}{spread}")
-        if history.evaluation is not None and np.isfinite(history.evaluation[..., -1]).any():
-            parts.append(f"evaluation {np.nanmean(history.evaluation[..., -1]):.4g}")
+        scores = {} if history.evaluation is None else {"evaluation": history.evaluation}
+        for name, values in (scores | history.evaluations).items():
+            if np.isfinite(values[..., -1]).any():
+                parts.append(f"{name} {np.nanmean(values[..., -1]):.4g}")
         if diverged := history.diverged[..., -1].sum():
             parts.append(f"{diverged} diverged")
         self._bar.set_postfix_str(", ".join(parts), refresh=False)

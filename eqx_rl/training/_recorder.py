@@ -7,7 +7,15 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from ..runs._engine import AbstractEngine
-from ._history import History, Span, fingerprinted_arrays, fingerprints, from_columns, with_prefix
+from ._history import (
+    INFO_GROUPS,
+    History,
+    Span,
+    fingerprinted_arrays,
+    fingerprints,
+    from_columns,
+    with_prefix,
+)
 from ._plan import Plan
 from ._resume import CheckpointNotes
 
@@ -28,7 +36,9 @@ class Recorder:
         self, plan: Plan, engine: AbstractEngine, extras: Mapping[str, type], notes: CheckpointNotes
     ):
         self._plan, self._engine, self._start, earlier = plan, engine, notes.start, notes.history
-        dtypes = {**_COLUMNS, **{f"metrics.{x}": float for x in engine.totals.metrics}, **extras}
+        reported = [x for x in engine.totals.names if "." in x]
+        reported += sorted(x for x in earlier if x.startswith(INFO_GROUPS))
+        dtypes = {**_COLUMNS, **dict.fromkeys(reported, float), **extras}
         self._count = earlier["steps"].shape[-1] if earlier else 0
         shape = *plan.start.shape, self._count + len(plan.records)
         self._columns = {name: np.zeros(shape, dtype) for name, dtype in dtypes.items()}
@@ -75,7 +85,13 @@ class Recorder:
             record["parent"] = own if self._parent is None else self._parent
         for name, total in with_prefix("metrics.", sums).items():
             record[f"metrics.{name}"] = _mean(total, sums["updates"], np.nan)
+        for name, (total, count) in engine.totals.info().items():
+            record[f"info.{name}"] = _mean(total, count, self._last(f"info.{name}", np.nan))
+        for name in [x for x in self._columns if x.startswith(INFO_GROUPS) and x not in record]:
+            record[name] = self._last(name, np.nan) if name.startswith("info.") else np.nan
         for name, value in record.items():
+            if name not in self._columns:
+                self._columns[name] = np.full(self._columns["steps"].shape, np.nan)
             self._columns[name][..., self._count] = value
         engine.totals = engine.totals.restarted({})
         self._allowed = np.where(diverged, np.nan, self._allowed)
@@ -83,7 +99,7 @@ class Recorder:
 
     def _last(self, name: str, otherwise: float | bool) -> np.ndarray:
         """The last record's value. A member that was replaced has its parent's."""
-        if not self._count:
+        if not self._count or name not in self._columns:
             return np.full(self._plan.start.shape, otherwise)
         last = self._columns[name][..., self._count - 1]
         return last if self._parent is None else np.take_along_axis(last, self._parent, -1)

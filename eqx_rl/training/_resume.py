@@ -24,6 +24,8 @@ from ._history import with_prefix
 from ._options import Options
 from ._plan import Plan
 
+_FROM_OPTIONS = "evaluation", "evaluations", "parent", "settings"
+
 
 @final
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Resumption:
                 f"{path} was written by `rl.save`, so it has no history to resume. Move it away, "
                 "and train the run that `rl.load` reads from it."
             )
-        extras = {x for x in notes.history if x.startswith(("evaluation", "parent", "settings."))}
+        extras = {x for x in notes.history if x.split(".")[0] in _FROM_OPTIONS}
         if odd := sorted(extras ^ set(self.extras)):
             has, lacks = ("has", "does not record") if odd[0] in extras else ("lacks", "records")
             raise ValueError(

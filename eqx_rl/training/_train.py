@@ -1,7 +1,7 @@
 """The entry to the one driver."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeVar, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ from ._callbacks import Callback
 from ._checks import check_devices, check_run, warn_if_frames_lost
 from ._driver import drive
 from ._history import History
-from ._options import AbstractTuner, Options
+from ._options import AbstractTuner, Evaluations, Options
 
 Run = TypeVar("Run")
 
@@ -26,7 +26,7 @@ def train(
     callbacks: Iterable[Callback] | Callback = (),
     donate: bool = False,
     records: Count = 100,
-    evaluate: Callable[[Tree], Tree] | None = None,
+    evaluate: Evaluations | None = None,
     checkpoints: Checkpoints | None = None,
     pbt: AbstractTuner | None = None,
     data_devices: Count = 1,
@@ -49,7 +49,8 @@ def train(
             unusable. A run that a callback receives then lasts only for that call.
         records: How many evenly spaced records to keep, at most. Each round of `pbt` adds one.
         evaluate: Called as `evaluate(run)` for every record, with a run that lasts only for that
-            call. It gives scores `[*members, ...]`, whose means become `history.evaluation`.
+            call. It gives scores `[*members, ...]`, whose means become `history.evaluation`,
+            or `(scores, info)`. A dict of such functions fills `history.evaluations`.
         checkpoints: Where to save the run and its history now and then. If there are any
             already, the call goes on from the newest, and ends as an uninterrupted one would.
         pbt: A `PBT`, which now and then replaces the worst members with changed copies of the best.

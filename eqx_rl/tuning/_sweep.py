@@ -24,7 +24,7 @@ from ..runs._run import AbstractRun
 from ..training._checks import check_devices, check_run, warn_if_frames_lost
 from ..training._driver import drive
 from ..training._history import History, Span, columns_of, from_columns
-from ..training._options import Options
+from ..training._options import Evaluations, Options
 from ..training._train import warn
 from ._settings import as_values, grid as grid, random_draw as random_draw
 
@@ -43,7 +43,7 @@ def sweep(
     key: Key,
     progress: bool = True,
     records: Count = 100,
-    evaluate: Callable[[Tree], Tree] | None = None,
+    evaluate: Evaluations | None = None,
     checkpoints: Checkpoints | None = None,
     block_size: Count | None = None,
     data_devices: Count = 1,
@@ -246,7 +246,9 @@ def _join_histories(
 ) -> History:
     records = max(history.steps.shape[-1] for history in histories)
     blocks = [_padded_columns(history, records) for history in histories]
-    columns = {name: _join(np, [block[name] for block in blocks], shape) for name in blocks[0]}
+    names = dict.fromkeys(name for block in blocks for name in block)  # Infos may differ.
+    absent = np.full(blocks[0]["steps"].shape, np.nan)
+    columns = {name: _join(np, [x.get(name, absent) for x in blocks], shape) for name in names}
     for name, values in settings.items():
         columns[f"settings.{name}"] = np.broadcast_to(values[:, None, None], (*shape, records))
     zeros, interrupted = np.zeros(shape, np.int64), any(x.interrupted for x in histories)

@@ -1,0 +1,80 @@
+"""The numbers that an environment reports beside its reward, such as success."""
+
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ._data import Step, Transition
+from ._structure import describe
+from ._tree import as_arrays, replace
+from ._types import T, Tree, default_float
+
+Info: TypeAlias = dict[str, Array]
+SAME_KEYS = (
+    "`info` must have the same keys at every step: give each a value always, such as "
+    "`jnp.where(done, success, 0)`."
+)
+
+
+def named_values(info: Mapping[Tree, Tree], prefix: str = "") -> Iterator[tuple[str, Tree]]:
+    """The entries of nested dicts, with their keys joined by dots."""
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            yield from named_values(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def is_number(value: Tree, agents: tuple[int, ...] = ()) -> bool:
+    """Whether `value` is a real scalar, or one for each agent."""
+    if not eqx.is_array_like(value) or jnp.shape(value) not in ((), agents):
+        return False
+    kinds = jnp.floating, jnp.integer, jnp.bool_
+    return any(jnp.issubdtype(getattr(value, "dtype", type(value)), kind) for kind in kinds)
+
+
+def checked_info(step: Tree, agents: tuple[int, ...]) -> Info | None:
+    """A step's info as a flat dict of arrays with the shape of its reward; `None` if empty."""
+    info = step.info if isinstance(step, Step) else None
+    if info is None:
+        return None
+    if not isinstance(info, Mapping):
+        raise TypeError(
+            f'`info` must be a dict of numbers, such as `{{"success": x}}`, got {describe(info)}.'
+        )
+    flat = {}
+    for name, value in named_values(info):
+        if not is_number(value, agents):
+            raise ValueError(
+                f"`info[{name!r}]` must be one number{', or one for each agent' * bool(agents)}, "
+                f"got {describe(value)}. Give each entry of an array a key of its own."
+            )
+        if name in flat:
+            raise ValueError(f"Two entries of `info` are both named {name!r}: rename one.")
+        flat[name] = jnp.broadcast_to(as_arrays(value), agents)
+    return flat or None
+
+
+def check_same_keys(before: Tree, after: Tree) -> None:
+    if (old := sorted(before or ())) != (new := sorted(after or ())):
+        raise ValueError(f"The keys of `info` changed from {old} to {new}. {SAME_KEYS}")
+
+
+def without_info(items: T) -> T:
+    has_info = isinstance(items, Transition) and items.info is not None
+    return replace(items, info=None) if has_info else items
+
+
+def ended_sums(transitions: Transition) -> Info:
+    """Each entry's sum over the steps `[steps, envs]` that end an episode; a team's mean."""
+    done = transitions.terminated | transitions.truncated
+
+    def total(values: Array) -> Array:
+        means = values.astype(default_float()).reshape(*done.shape, -1).mean(-1)
+        return jnp.where(done, means, 0).sum()
+
+    return jax.tree.map(total, transitions.info or {})

@@ -1,0 +1,71 @@
+"""Taking each action several times."""
+
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ..core._arguments import as_count, as_key
+from ..core._data import Step
+from ..core._env import AbstractEnv, State, agent_axes, checked_step
+from ..core._info import checked_info
+from ..core._masks import is_legal
+from ..core._random import split
+from ..core._spaces import unmask
+from ..core._structure import conform
+from ..core._tree import as_arrays, replace, select
+from ..core._types import Action, Count, Flag, Key, Obs, Tree, default_float
+from ._wrapper import AbstractWrapper
+
+_FLAGS = "terminated", "truncated"
+
+
+@final
+class ActionRepeat(AbstractWrapper):
+    """Takes each action `n` times, and sums the rewards. The rest of the `Step` is the last one's.
+
+    It stops early where the episode ends, or where the action is no longer legal.
+
+    Example:
+        ```python
+        at_most_125_decisions = rl.ActionRepeat(env, 4)
+        ```
+    """
+
+    n: int = eqx.field(static=True)
+
+    def __init__(self, env: AbstractEnv, n: Count):
+        self._wrap(env)
+        self.n = as_count(n, "n")
+
+    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
+        # Once it has stopped, each turn makes the last step again. Stepping on from a final state
+        # could give a NaN, which would reach the gradient even though it is discarded.
+        def turn(carry: Tree, _: None) -> Tree:
+            state, key = carry[:2]
+            new, step = self._one_step(state, action, key)
+            goes_on = ~(step.terminated | step.truncated) & self._is_still_legal(step.obs, action)
+            counted = replace(step, reward=jnp.where(carry[2], step.reward, 0))
+            return (*select(goes_on, (new, split(key)[0]), (state, key)), goes_on), (new, counted)
+
+        first = as_arrays(state), as_key(key), jnp.array(True)
+        made = jax.lax.scan(turn, first, length=self.n)[1]
+        state, step = jax.tree.map(lambda x: x[-1], made)
+        return state, replace(step, reward=made[1].reward.sum(0))
+
+    def _one_step(self, state: State, action: Action, key: Key) -> tuple[State, Step]:
+        new, step = checked_step(self.env, state, action, key)
+        flags = (conform(getattr(step, x), jnp.array(False), x) for x in _FLAGS)
+        obs, reward = as_arrays(step.obs), jnp.asarray(step.reward, default_float())
+        info = checked_info(step, agent_axes(self.env, obs))
+        return conform(new, state, "next.state"), Step(obs, reward, *flags, info=info)
+
+    def _is_still_legal(self, obs: Obs, action: Action) -> Flag:
+        def one(legal: Tree, action: Action) -> Flag:
+            return is_legal(self.action_space, legal, action)
+
+        legal = unmask(obs)[1]
+        if legal is None:
+            return jnp.array(True)
+        return jax.vmap(one)(legal, action).all() if agent_axes(self, obs) else one(legal, action)

@@ -1,0 +1,101 @@
+"""The adapter for Pgx, which is imported on first use."""
+
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, final
+
+import equinox as eqx
+import jax
+import jax.random as jr
+
+from ..core._arguments import as_key
+from ..core._data import Step
+from ..core._env import AbstractEnv, State, check_suffix
+from ..core._extras import import_extra
+from ..core._spaces import Box, Discrete, Masked, Space, zeros
+from ..core._structure import conform, describe
+from ..core._tree import as_arrays
+from ..core._types import Action, Key, Obs, default_float
+from ._foreign import constructing, lenient, suggest, unbounded_box, with_dtypes_of
+
+if TYPE_CHECKING:
+    from pgx import Env
+else:
+    Env = object
+
+
+@final
+class PgxEnv(AbstractEnv):
+    """A one-player game of [Pgx](https://github.com/sotetsuk/pgx). It needs the extra `pgx`.
+
+    Observations are `Masked` images. The state is Pgx's own. No time limit is added, so wrap it in
+    `TimeLimit` if a good player could go on for ever.
+
+    Args:
+        name: `"2048"`, or a MinAtar game such as `"minatar-breakout"`; or an instance of `pgx.Env`.
+            Only adapters of the same instance stack.
+    """
+
+    _task: str | Env = eqx.field(static=True)
+
+    def __init__(self, name: str | Env):
+        pgx = import_extra("pgx", "pgx", "`rl.PgxEnv`")
+        if isinstance(name, str) and name not in (known := pgx.available_envs()):
+            raise ValueError(f"Pgx has no game {name!r}. {suggest(name, known)}")
+        if not isinstance(name, str | pgx.Env):
+            raise TypeError(f"`name` must be a name or a `pgx.Env`, got {describe(name)}.")
+        self._task = name
+        if (players := self._env.num_players) != 1:
+            raise ValueError(
+                f"Pgx's {self._env.id} has {players} players, and `rl.PgxEnv` takes games of one: "
+                'choose "2048", or a MinAtar game such as "minatar-breakout".'
+            )
+
+    @property
+    def _env(self) -> Any:
+        return _make(self._task) if isinstance(self._task, str) else self._task
+
+    @property
+    def observation_space(self) -> Space:
+        state = _state_shapes(self._env)
+        image = unbounded_box(state.observation, "HWC" if state.observation.ndim == 3 else None)
+        return Masked(image, Box(False, True, state.legal_action_mask.shape, bool))
+
+    @property
+    def action_space(self) -> Space:
+        return Discrete(_state_shapes(self._env).legal_action_mask.size)
+
+    def reset(self, *, key: Key) -> tuple[State, Obs]:
+        with lenient():
+            state = as_arrays(self._env.init(as_key(key)))
+        return state, Masked(state.observation, state.legal_action_mask)
+
+    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
+        action = conform(action, zeros(self.action_space), "action")
+        with lenient():
+            state = with_dtypes_of(state, self._env.step(state, action, as_key(key)))
+        obs = Masked(state.observation, state.legal_action_mask)
+        reward = state.rewards[0].astype(default_float())
+        return state, Step(obs, reward, state.terminated, state.truncated)
+
+    def draw(self, states: list[State], path: Path) -> None:
+        """Writes an animated SVG with Pgx's visualiser."""
+        if self._env.id.startswith("minatar"):
+            raise TypeError(
+                "Pgx cannot animate MinAtar. `rl.GymnaxEnv` can, for four of its games."
+            )
+        check_suffix(path, ".svg", "Pgx")
+        with lenient():
+            import_extra("pgx", "pgx", "Drawing").save_svg_animation(states, path)
+
+
+@functools.cache
+def _make(name: str) -> Env:
+    with constructing(name, ()):
+        return import_extra("pgx", "pgx", "`rl.PgxEnv`").make(name)
+
+
+@functools.cache
+def _state_shapes(env: Env) -> State:
+    with lenient():
+        return jax.eval_shape(env.init, jr.key(0))

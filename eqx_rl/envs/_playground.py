@@ -1,0 +1,191 @@
+"""The adapter for MuJoCo Playground, which is imported on first use."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, final
+
+import equinox as eqx
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Integer
+
+from ..core._arguments import as_int32_leaf, as_key
+from ..core._data import Step
+from ..core._env import AbstractEnv, State
+from ..core._extras import import_extra
+from ..core._spaces import Box, Space, zeros
+from ..core._structure import conform, describe
+from ..core._tree import as_arrays
+from ..core._types import Action, Key, Number, Obs, Tree, default_float
+from ._foreign import (
+    Options,
+    as_options,
+    check_one_env,
+    constructing,
+    lenient,
+    numbers_in,
+    suggest,
+    unbounded_box,
+    with_dtypes_of,
+)
+from ._physics import Params, as_param, unread_params, with_arrays
+
+if TYPE_CHECKING:
+    from mujoco_playground import MjxEnv
+else:
+    MjxEnv = object
+
+_ITERATIVE_SOLVER = (
+    "This task solves constraints in a `while_loop`, which gives no reverse-mode gradients. Use an "
+    "agent that needs none, such as `rl.PPO`."
+)
+# Entries of a task's configuration that only Playground's training wrappers read.
+_NOT_OPTIONS = {"episode_length": "pass `max_steps`", "action_repeat": "use `rl.ActionRepeat`"}
+
+
+@final
+class PlaygroundEnv(AbstractEnv):
+    """A [MuJoCo Playground](https://playground.mujoco.org) task, with a time limit.
+
+    It needs the extra `playground`. Actions lie in [-1, 1], and the info holds the task's
+    `metrics`. The state is `(Playground's State, steps taken)`.
+
+    Args:
+        name: Its registered name, such as `"CartpoleBalance"`, or an instance of `MjxEnv` without
+            Playground's training wrappers. Only adapters of the same instance stack.
+        params: New values for arrays of its MJX model, by dotted path: `"body_mass"`,
+            `"opt.gravity"`. They become the array leaves `env.params`, for members to differ in or
+            for `Randomized` to draw. One that the task never reads is refused.
+        options: Changes to its configuration, by dotted path, such as `ctrl_dt`. `impl` is `"jax"`
+            unless given.
+        max_steps: The number of steps after which an episode is truncated; by default the task's
+            `episode_length`.
+    """
+
+    params: dict[str, Array]
+    max_steps: Integer[Array, "*members"]
+    _task: str | MjxEnv = eqx.field(static=True)
+    _options: Options = eqx.field(static=True)
+
+    def __init__(
+        self,
+        name: str | MjxEnv,
+        *,
+        params: Mapping[str, object] | None = None,
+        options: Mapping[str, object] | None = None,
+        max_steps: Number | None = None,
+    ):
+        self._task, self._options = name, as_options(options, name)
+        _check_task(name, dict(self._options))
+        env = self._env
+        given = (params or {}).items()
+        self.params = {path: as_param(env.mjx_model, "MJX's model", path, x) for path, x in given}
+        length = env.unwrapped._config.get("episode_length", 1_000)
+        self.max_steps = as_int32_leaf(length if max_steps is None else max_steps, "max_steps")
+        if self.params and (unread := sorted(self.params.keys() & _unread(env, default_float()))):
+            raise ValueError(f"This task never reads {unread[0]!r}: leave it out of `params`.")
+
+    @property
+    def _env(self) -> Any:
+        if not isinstance(self._task, str):
+            return self._task
+        return _make(self._task, self._options, default_float())
+
+    @property
+    def model(self) -> Tree:
+        """MJX's model, with `params` applied: the place to look up a parameter's default."""
+        return _with_params(self._env, self.params).mjx_model
+
+    @property
+    def observation_space(self) -> Space:
+        return jax.tree.map(unbounded_box, _obs_shapes(self._env, default_float()))
+
+    @property
+    def action_space(self) -> Space:
+        return Box(-1, 1, self._env.action_size, default_float())
+
+    @property
+    def costly_reset(self) -> bool:
+        return True
+
+    def reset(self, *, key: Key) -> tuple[State, Obs]:
+        check_one_env(self.max_steps)
+        state = _reset(self._env, self.params, as_key(key))
+        return (state, jnp.zeros((), jnp.int32)), state.obs
+
+    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
+        action = conform(action, zeros(self.action_space), "action")
+        inner, steps = _step(self._env, self.params, state[0], action), state[1] + 1
+        reward, flags = (
+            inner.reward.astype(default_float()),
+            (inner.done != 0, steps >= self.max_steps),
+        )
+        return (inner, steps), Step(inner.obs, reward, *flags, info=numbers_in(inner.metrics))
+
+
+def _import() -> Any:
+    return import_extra("mujoco_playground", "playground", "`rl.PlaygroundEnv`")
+
+
+def _check_task(task: Any, options: dict[str, object]) -> None:
+    playground = _import()
+    suites = playground.dm_control_suite, playground.locomotion, playground.manipulation
+    if isinstance(task, str) and task not in (known := [x for s in suites for x in s.ALL_ENVS]):
+        raise ValueError(f"Playground has no environment {task!r}. {suggest(task, known)}")
+    if not isinstance(task, str | playground.MjxEnv):
+        raise TypeError(f"`name` must be a name or Playground's `MjxEnv`, got {describe(task)}.")
+    if isinstance(task, playground.wrapper.Wrapper):
+        raise ValueError(
+            f"Playground's {type(task).__name__} may hide how episodes end, or add an axis. Pass "
+            "`env.unwrapped`, and use the library's wrappers."
+        )
+    for name in options.keys() & _NOT_OPTIONS:
+        raise ValueError(f"The task itself never reads `{name}`: {_NOT_OPTIONS[name]}.")
+
+
+@functools.cache
+def _make(name: str, options: Options, precision: np.dtype) -> MjxEnv:
+    with constructing(name, options):
+        return _import().registry.load(name, config_overrides={"impl": "jax"} | dict(options))
+
+
+def _with_params(env: Any, params: Params) -> Any:
+    if params:
+        env = copy.copy(env)
+        env._mjx_model = with_arrays(env.mjx_model, params)
+    return env
+
+
+@functools.cache
+def _obs_shapes(env: MjxEnv, precision: np.dtype) -> Obs:
+    return jax.eval_shape(functools.partial(_reset, env), {}, jr.key(0)).obs
+
+
+@functools.cache
+def _unread(env: Any, precision: np.dtype) -> set[str]:
+    reset, step = functools.partial(_reset, env), functools.partial(_simulate, env)
+    return unread_params(env.mjx_model, reset, step, env.action_size)
+
+
+# `_reset` and `_step` are jitted to cache their traces: tracing the physics takes seconds.
+@jax.jit(static_argnums=0)
+def _reset(env: MjxEnv, params: Params, key: Key) -> State:
+    with lenient():
+        return as_arrays(_with_params(env, params).reset(key))
+
+
+def _simulate(env: MjxEnv, params: Params, state: State, action: Array) -> State:
+    with lenient():  # Tasks write into the dicts of the state that they are given.
+        new = _with_params(env, params).step(jax.tree.map(lambda x: x, state), action)
+    return with_dtypes_of(state, new)
+
+
+@jax.jit(static_argnums=0)
+def _step(env: Any, params: Params, state: State, action: Array) -> State:
+    new = _simulate(env, params, state, action)
+    is_iterative = env.mjx_model.opt.iterations != 1
+    return eqxi.nondifferentiable_backward(new, msg=_ITERATIVE_SOLVER) if is_iterative else new

@@ -1,0 +1,160 @@
+"""A network that chooses several actions at once."""
+
+import math
+from typing import NamedTuple, TypeAlias, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_constant
+from ..core._kernels import argmax, log_softmax
+from ..core._masks import choices, is_continuous, mask_logits, masks_of
+from ..core._random import split
+from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
+from ..core._tree import TreeDef
+from ..core._types import Action, Activation, ComputeDtype, Counts, Key, Number, Obs, Scalar
+from . import _densities as densities
+from ._bounds import Bounds
+from ._mlp import with_small_output
+from ._network import AbstractNetwork, DefaultWidths
+from ._roles import BodyFunction, EncoderFunction
+
+Draw: TypeAlias = tuple[list[Array], Array | None]
+"""The indices chosen in each discrete part, and the Gaussian draw of all the continuous ones."""
+
+
+class _DiscretePart(NamedTuple):
+    """Each of its entries has one of `n` values, from `least` up."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    least: int
+    n: int
+
+    @staticmethod
+    def of(part: Box | Discrete) -> "_DiscretePart":
+        return _DiscretePart(part.shape, part.dtype, *choices(part))
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.shape) * self.n
+
+    def value(self, indices: Array) -> Array:
+        return (indices + self.least).reshape(self.shape).astype(self.dtype)
+
+
+@final
+class CompositeActor(AbstractNetwork):
+    """An actor for `PPO` in a dict or tuple of actions, which may be discrete and continuous.
+
+    Given the observation, the parts are independent, so their log-probabilities and entropies add
+    up. A `Discrete` part, and each entry of a `Box` of integers, has a softmax over its legal
+    values. A `Box` of floats has a squashed Gaussian, as in `GaussianActor`.
+
+    Args:
+        observation_space: Any space. If it is `Masked`, each part's mask is respected.
+        action_space: Any space whose boxes are bounded.
+        std: The first deviation of the continuous parts; by default 1.
+
+    The other arguments are those of `GaussianActor`.
+
+    Example:
+        ```python
+        actions = {"gear": rl.Discrete(3), "throttle": rl.Box(0, 1, (1,))}
+        actor = rl.CompositeActor(env.observation_space, actions, key=key)
+        ```
+    """
+
+    _bounds: Bounds | None
+    min_std: float = eqx.field(static=True)
+    _parts: tuple[_DiscretePart | None, ...] = eqx.field(static=True)
+    _structure: TreeDef = eqx.field(static=True)
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((64, 64)),
+        activation: Activation = jax.nn.relu,
+        std: Number | None = None,
+        min_std: Number = 0.05,
+        compute_dtype: ComputeDtype = None,
+        key: Key,
+    ):
+        parts, structure = flatten_space(action_space)
+        boxes = list(filter(is_continuous, parts))
+        self._bounds = bounds = Bounds(boxes, "CompositeActor") if boxes else None
+        if std is not None and bounds is None:
+            raise ValueError("`std` is for continuous actions, and there are none: leave it out.")
+        self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
+        self._parts = tuple(None if is_continuous(x) else _DiscretePart.of(x) for x in parts)
+        self._structure = TreeDef(structure)
+        bias = jnp.zeros(sum(part.outputs for part in self._discrete))
+        if bounds is not None:
+            first = densities.gaussian_outputs(1 if std is None else std, self.min_std, bounds.size)
+            bias = jnp.concatenate([bias, first])
+        layers = {"activation": activation, "compute_dtype": compute_dtype}
+        self._build(observation_space, len(bias), encoder, body, hidden, key, **layers)
+        self.mlp = with_small_output(self.mlp, bias)
+
+    @property
+    def _discrete(self) -> list[_DiscretePart]:
+        return [part for part in self._parts if part is not None]
+
+    def _heads(
+        self, obs: Obs, key: Key | None = None
+    ) -> tuple[list[Float[Array, "_entries _values"]], tuple[Array, Array] | None]:
+        """The log-probabilities of each discrete part, and the Gaussian's mean and deviation."""
+        ends = np.cumsum([part.outputs for part in self._discrete], dtype=int)
+        *logits, rest = jnp.split(self._outputs(obs, key), ends)
+        masks = masks_of(unmask(obs)[1], self._structure.skeleton())
+        masks = [mask for mask, part in zip(masks, self._parts) if part is not None]
+        log_probs = [
+            jax.vmap(log_softmax)(mask_logits(x.reshape(*part.shape, -1), mask).reshape(-1, part.n))
+            for x, mask, part in zip(logits, masks, self._discrete)
+        ]
+        return log_probs, None if self._bounds is None else densities.gaussian(rest, self.min_std)
+
+    def _action(self, draw: Draw) -> Action:
+        indices, continuous = iter(draw[0]), iter(())
+        if self._bounds is not None and draw[1] is not None:
+            continuous = iter(self._bounds.from_unit(jnp.tanh(draw[1])))
+        return self._structure.unflatten(
+            next(continuous) if part is None else part.value(next(indices)) for part in self._parts
+        )
+
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Action:
+        """The likeliest discrete parts, and the Gaussian's mean for the rest. It ignores `key`."""
+        log_probs, gaussian = self._heads(obs)
+        return self._action(([jax.vmap(argmax)(x) for x in log_probs], gaussian and gaussian[0]))
+
+    def propose(self, obs: Obs, *, key: Key) -> tuple[Action, Draw, Scalar]:
+        """An action, the draw that it was made from, and that draw's log-probability."""
+        log_probs, gaussian = self._heads(obs)
+        gaussian_key, *keys = split(key, 1 + len(log_probs))
+        choose = jax.vmap(densities.draw_category)
+        indices = [choose(x, split(key, len(x))) for x, key in zip(log_probs, keys)]
+        draw = indices, gaussian and densities.draw_gaussian(*gaussian, gaussian_key)[0]
+        return self._action(draw), draw, _assess(log_probs, gaussian, draw)[0]
+
+    def assess(self, obs: Obs, draw: Draw, *, key: Key | None = None) -> tuple[Scalar, Scalar]:
+        """The log-probability of an earlier `draw`, and the entropy. A key turns dropout on."""
+        return _assess(*self._heads(obs, key), draw)
+
+
+def _assess(
+    log_probs: list[Array], gaussian: tuple[Array, Array] | None, draw: Draw
+) -> tuple[Scalar, Scalar]:
+    log_prob = entropy = jnp.zeros(())
+    if gaussian is not None and draw[1] is not None:
+        log_prob, entropy = densities.assess_gaussian(*gaussian, draw[1])
+    for rows, indices in zip(log_probs, draw[0]):
+        log_prob += jax.vmap(densities.of_category)(rows, indices).sum()
+        entropy += jax.vmap(densities.categorical_entropy)(rows).sum()
+    return log_prob, entropy

@@ -1,0 +1,189 @@
+"""Giving a user's module that returns a distrax distribution the methods of our actors."""
+
+import contextlib
+import sys
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array
+
+from ..core._calls import call, extra_key
+from ..core._masks import mask_logits, masks_of
+from ..core._random import split
+from ..core._spaces import unmask
+from ..core._structure import describe
+from ..core._tracing import unused_inputs
+from ..core._types import Action, Key, Obs, Scalar, Tree
+from ._network import AbstractNetwork
+
+
+def check_actor(actor: object, methods: tuple[str, ...], example: str) -> None:
+    """Refuses an actor that has neither all the `methods` nor a chance of giving distributions."""
+    lacking = [name for name in methods if not callable(getattr(actor, name, None))]
+    may_give_one = "distrax" in sys.modules and callable(actor) and len(lacking) == len(methods)
+    if lacking and (isinstance(actor, AbstractNetwork) or not may_give_one):
+        raise TypeError(
+            f"`actor` must have a method `{lacking[0]}`, as `{example}` does, or return a distrax "
+            f"distribution. Got a {type(actor).__name__}."
+        )
+
+
+def with_method(actor: Tree, method: str) -> Tree:
+    """`actor` itself if it has this method, and else a view of its distributions that does."""
+    return actor if callable(getattr(actor, method, None)) else _DistributionActor(actor, method)
+
+
+class _Part(NamedTuple):
+    """The distribution of one part of the action, as a `base` and the bijectors after it."""
+
+    base: Any
+    bijectors: list[Any]
+
+    @staticmethod
+    def of(distribution: Any) -> "_Part":
+        """All entries' log-probabilities get summed, so what only declares events is dropped."""
+        import distrax
+
+        def layers(bijector: Any) -> list[Any]:
+            if type(bijector) is distrax.Chain:
+                return [x for inner in reversed(bijector.bijectors) for x in layers(inner)]
+            return layers(bijector.bijector) if type(bijector) is distrax.Block else [bijector]
+
+        if type(distribution) is distrax.Independent:
+            return _Part.of(distribution.distribution)
+        if type(distribution) is not distrax.Transformed:
+            return _Part(distribution, [])
+        base, bijectors = _Part.of(distribution.distribution)
+        return _Part(base, bijectors + layers(distribution.bijector))
+
+    def masked(self, legal: Array | None) -> "_Part":
+        import distrax
+
+        if legal is None or type(self.base) is not distrax.Categorical:
+            return self
+        logits = mask_logits(jnp.asarray(self.base.logits), legal)
+        return self._replace(base=distrax.Categorical(logits, dtype=self.base.dtype))
+
+    def first(self, count: int) -> "_Part":
+        return self._replace(bijectors=self.bijectors[:count])
+
+    def forward(self, x: Array, start: int = 0) -> tuple[Array, Scalar]:
+        """`x` through the bijectors from `start` on, and the log-determinant of that."""
+        log_det = jnp.zeros(())
+        for bijector in self.bijectors[start:]:
+            x, term = bijector.forward_and_log_det(x)
+            log_det += term.sum()
+        return x, log_det
+
+    def sample(self, key: Key) -> tuple[Array, Scalar]:
+        import distrax
+
+        x, log_prob = self.base.sample_and_log_prob(seed=key)
+        if isinstance(self.base, distrax.Categorical):
+            x = jnp.maximum(x, 0)  # Logits of NaN give -1, on which a host environment would raise.
+        x, log_det = self.forward(x)
+        return x, log_prob.sum() - log_det
+
+    def log_prob(self, x: Array) -> Scalar:
+        log_det = jnp.zeros(())
+        for bijector in reversed(self.bijectors):
+            x, term = bijector.inverse_and_log_det(x)
+            log_det += term.sum()
+        return self.base.log_prob(x).sum() + log_det
+
+    def entropy(self, key: Key) -> Scalar:
+        """Exact for the base if it can be, and estimated from one draw for the rest."""
+        with contextlib.suppress(NotImplementedError):
+            return self.base.entropy().sum() + self.forward(self.base.sample(seed=key))[1]
+        return -self.sample(key)[1]
+
+    def greedy(self) -> Array:
+        """The mode of the base, or its mean where it has none, through the bijectors."""
+        try:
+            x = self.base.mode()
+        except NotImplementedError:
+            x = self.base.mean()
+        if eqx.is_inexact_array(x):
+            with contextlib.suppress(NotImplementedError):
+                x = jnp.where(jnp.isnan(x), self.base.mean(), x)
+        return self.forward(x)[0]
+
+
+@final
+class _DistributionActor(eqx.Module):
+    """`actor(obs)` is a distribution, or a dict or tuple of them. None is kept or returned."""
+
+    actor: Tree
+    needed: str = eqx.field(static=True)
+
+    def _parts(self, obs: Obs, key: Key | None = None) -> tuple[list[_Part], Any]:
+        import distrax
+
+        def is_one(node: object) -> bool:
+            return isinstance(node, distrax.Distribution)
+
+        def opened(node: Tree) -> Tree:
+            if isinstance(node, distrax.Joint):
+                return jax.tree.map(opened, node.distributions, is_leaf=is_one)
+            return node
+
+        output = jax.tree.map(opened, call(self.actor, obs, key=key), is_leaf=is_one)
+        leaves, structure = jax.tree.flatten(output, is_leaf=is_one)
+        if not leaves or not all(map(is_one, leaves)):
+            raise TypeError(
+                f"`actor` must have a method `{self.needed}` or return a distrax distribution, but "
+                f"this {type(self.actor).__name__} returned {describe(output)}."
+            )
+        masks = masks_of(unmask(obs)[1], structure.unflatten([0] * len(leaves)))
+        return [_Part.of(x).masked(mask) for x, mask in zip(leaves, masks)], structure
+
+    def _depths(self, parts: list[_Part], obs: Obs) -> list[int]:
+        """For each part, how many bijectors there are up to the last one that has weights.
+
+        The later ones cancel in a ratio of densities, and inverting them fails where tanh is flat.
+        """
+        leaves, structure = jax.tree.flatten(self)
+        weights = {str(i): x for i, x in enumerate(leaves) if eqx.is_inexact_array(x)}
+
+        def has_weights(which: int, depth: int) -> bool:
+            like = jax.eval_shape(lambda: parts[which].first(depth - 1).sample(jr.key(0))[0])
+
+            def apply(weights: dict[str, Array]) -> Array:
+                view = structure.unflatten(weights.get(str(i), x) for i, x in enumerate(leaves))
+                bijector = view._parts(obs)[0][which].bijectors[depth - 1]
+                return bijector.forward(jnp.zeros(like.shape, like.dtype))
+
+            return len(unused_inputs(apply, weights)) < len(weights)
+
+        return [
+            next((n for n in range(len(part.bijectors), 0, -1) if has_weights(i, n)), 0)
+            for i, part in enumerate(parts)
+        ]
+
+    def __call__(self, obs: Obs) -> Action:
+        parts, structure = self._parts(obs)
+        return structure.unflatten(part.greedy() for part in parts)
+
+    def sample(self, obs: Obs, *, key: Key) -> tuple[Action, Scalar]:
+        parts, structure = self._parts(obs, extra_key(key, 4))
+        actions, log_probs = zip(*map(_Part.sample, parts, split(key, len(parts))))
+        return structure.unflatten(actions), jnp.stack(log_probs).sum()
+
+    def propose(self, obs: Obs, *, key: Key) -> tuple[Action, list[Array], Scalar]:
+        parts, structure = self._parts(obs)
+        depths, keys = self._depths(parts, obs), split(key, len(parts))
+        learned = list(map(_Part.first, parts, depths))
+        draws = [part.sample(key)[0] for part, key in zip(learned, keys)]
+        actions = [part.forward(x, depth)[0] for part, x, depth in zip(parts, draws, depths)]
+        log_prob = jnp.stack(list(map(_Part.log_prob, learned, draws))).sum()
+        return structure.unflatten(actions), draws, log_prob
+
+    def assess(self, obs: Obs, draw: list[Array], *, key: Key) -> tuple[Scalar, Scalar]:
+        parts, _ = self._parts(obs, key)
+        learned = map(_Part.first, parts, self._depths(parts, obs))
+        log_probs = map(_Part.log_prob, learned, draw)
+        entropies = map(_Part.entropy, parts, split(extra_key(key, 4), len(parts)))
+        return jnp.stack(list(log_probs)).sum(), jnp.stack(list(entropies)).sum()
