@@ -159,6 +159,22 @@ def test_ppo(example):
     assert len(scores) == 2 and min(scores) > 50 and is_drawn("curves.png")
 
 
+def test_hybrid_actions(example):
+    best, *scores = returns(example("hybrid_actions", "--members 2 --steps 4e4"))
+    assert len(scores) == 2 and 0.8 * best < min(scores) <= max(scores) < best
+
+
+def test_domain_randomization(example):
+    output = example("domain_randomization", "--members 2 --steps 2048")
+    assert len(re.findall(r"(training|unseen)\.success [01]\.", output)) == 4
+    assert is_drawn("domain_randomization.png")
+
+
+def test_atari(example):
+    output = example("atari", "--envs 2 --horizon 8 --steps 32")
+    assert "After 32 steps" in output and is_drawn("atari.png")
+
+
 def test_brax_gradients(example):
     """On brax's toy task: the gradient of real physics takes over a minute to compile."""
     output = example("brax_gradients", "--env fast --horizon 3 --updates 2 --no-render")

@@ -160,6 +160,13 @@ EXPERIMENTS = {
         4,
         **PPO_BREAKOUT,
     ),
+    "ppo-playground": final("PPO", presets.ppo, "CartpoleBalance", 800_000, 4, episodes=32),
+    "ppo-jumanji": experiment(
+        "PPO", protocols.masked, presets.ppo, 1_000_000, 4, task="Game2048-v1"
+    ),
+    "ppo-hybrid": experiment(
+        "PPO, own settings", protocols.hybrid, task="The launcher of `hybrid_actions.py`"
+    ),
     "shac-pendulum": final("SHAC", presets.shac, "Pendulum-v1", 300_000, 8),
     "ppo-pole": final("PPO", presets.ppo, "inverted_pendulum", 400_000, 8, episodes=16, shift=3),
     "ppo-reacher": final("PPO", presets.ppo, "reacher", [100_000, 500_000], 4),

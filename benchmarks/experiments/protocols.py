@@ -8,14 +8,16 @@ import sys
 from pathlib import Path
 
 import equinox as eqx
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 
 import eqx_rl as rl
 
 from .spelling import every_seed
-from .tasks import make_env
+from .tasks import CountingIllegal, make_env
 
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 TRAIN_SEED, TEST_SEED, EPISODES = 2026, 2027, 128
 
 
@@ -101,13 +103,32 @@ def deep_sea(task, preset, size=20, episodes=10_000):
 
 
 def swimmers(task, steps=60_000):
-    sys.path.append(str(Path(__file__).parents[2] / "examples"))
     from swimmers import EPISODE, Pond, make_run
 
     env = rl.TimeLimit(Pond(5), EPISODE)
     runs, _ = train(population(lambda key: make_run(env, 5, key), 5), steps)
     random = play(lambda obs, key: jr.randint(key, (5,), 0, 3), env, EPISODES)
     return [row(steps, score(runs), f"random play gets {random.mean():.3g}")]
+
+
+def hybrid(task, steps=3_000_000):
+    from hybrid_actions import EPISODE, Launcher, best_play, make_run
+
+    env = rl.TimeLimit(Launcher(), EPISODE)
+    runs, _ = train(population(lambda key: make_run(env, steps, key), 4), steps)
+    best = play(best_play, env, EPISODES).mean()
+    return [row(steps, score(runs), f"the best possible play gets {best:.3g} in these episodes")]
+
+
+def masked(task, preset, steps, seeds):
+    env = CountingIllegal(make_env(task))
+    runs, history = train(population(lambda key: preset(env, key=key), seeds), steps)
+    key = jr.key(TEST_SEED)
+    returns, info = rl.evaluate(runs.agent, env, episodes=EPISODES, key=key, info=True)
+    illegal = np.nansum(history.info["illegal"] * history.episodes) + info["illegal"].sum()
+    random = play(lambda obs, key: jr.categorical(key, jnp.log(1.0 * obs.legal)), env, EPISODES)
+    note = f"random legal play gets {random.mean():,.0f}; {illegal:.0f} illegal actions in all"
+    return [row(steps, returns.mean(1), note)]
 
 
 def on_gymnasium(task, preset, steps, seeds=3, num_envs=1, episodes=10):

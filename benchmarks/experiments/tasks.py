@@ -1,6 +1,7 @@
 """The environments of the experiments, by name."""
 
-import equinox as eqx
+import dataclasses
+
 import jax.numpy as jnp
 
 import eqx_rl as rl
@@ -10,33 +11,40 @@ BRAX = {
     "inverted_pendulum": {"backend": "generalized"},
     "reacher": {"backend": "spring", "max_steps": 100},
 }
+SUITES = {
+    "CartpoleBalance": (rl.PlaygroundEnv, "Playground"),
+    "Game2048-v1": (rl.JumanjiEnv, "Jumanji"),
+}
 
 
-class Flattened(rl.AbstractEnv):
-    """Images as vectors, so that networks have no convolution."""
-
-    env: rl.AbstractEnv
-    observation_space = property(lambda self: rl.Box(0, 1, self.env.observation_space.low.size))
-    action_space = property(lambda self: self.env.action_space)
+class CountingIllegal(rl.AbstractWrapper):
+    """Reports how many of an episode's actions the mask had forbidden."""
 
     def reset(self, *, key):
         state, obs = self.env.reset(key=key)
-        return state, obs.ravel()
+        return (state, obs.legal, 0), obs
 
     def step(self, state, action, *, key):
+        state, legal, count = state
         state, step = self.env.step(state, action, key=key)
-        return state, eqx.tree_at(lambda step: step.obs, step, replace_fn=jnp.ravel)
+        count += ~legal[action]
+        return (state, step.obs.legal, count), dataclasses.replace(step, info={"illegal": count})
 
 
 def make_env(task):
-    if task.startswith("flat "):
-        return Flattened(make_env(task.removeprefix("flat ")))
+    if task.startswith("flat "):  # So that networks have no convolution.
+        env = make_env(task.removeprefix("flat "))
+        return rl.MapObs(env, jnp.ravel, rl.Box(0, 1, env.observation_space.low.size))
+    if task in SUITES:
+        return SUITES[task][0](task)
     return rl.BraxEnv(task, **BRAX[task]) if task in BRAX else rl.GymnaxEnv(task)
 
 
 def describe(task):
     if task.startswith("flat "):
         return f"{task.removeprefix('flat ')}, as vectors"
+    if task in SUITES:
+        return f"{SUITES[task][1]} {task}"
     if task not in BRAX:
         return task
     length = f", episodes of {BRAX[task]['max_steps']}" if "max_steps" in BRAX[task] else ""

@@ -1,7 +1,6 @@
 """The interface of an environment."""
 
 import abc
-import re
 import weakref
 from pathlib import Path
 from typing import Protocol, TypeAlias, final, runtime_checkable
@@ -11,14 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from ._data import Step
-from ._info import SAME_KEYS
+from ._info import explaining_changed_keys
 from ._spaces import Space, flatten_space
 from ._structure import describe
 from ._types import Action, Key, Obs, Tree
 
 State: TypeAlias = Tree
 _STEP_FIELDS = "obs", "reward", "terminated", "truncated"
-_KEYS_NOTE = f"If that is about the `info` of a `Step`: {SAME_KEYS}"
 # By `id`, the environments that came straight from a constructor, not out of `vmap` or `stack`.
 _CONSTRUCTED: "weakref.WeakValueDictionary[int, AbstractEnv]" = weakref.WeakValueDictionary()
 
@@ -131,13 +129,8 @@ def checked_reset(env: AbstractEnv, key: Key) -> tuple[State, Obs]:
 
 
 def checked_step(env: AbstractEnv, state: State, action: Action, key: Key) -> tuple[State, Step]:
-    try:
+    with explaining_changed_keys():
         result: Tree = env.step(state, action, key=key)
-    except (TypeError, ValueError) as error:  # JAX compares the branches of a `cond` itself.
-        is_about_keys = re.search(r"\.info\b|dict", str(error)) and "structure" in str(error)
-        if is_about_keys and _KEYS_NOTE not in getattr(error, "__notes__", ()):
-            error.add_note(_KEYS_NOTE)
-        raise
     name = f"`{type(env).__name__}.step`"
     values = result if isinstance(result, tuple | list) else ()
     if len(values) != 2 or not all(field in dir(values[1]) for field in _STEP_FIELDS):

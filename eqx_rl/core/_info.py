@@ -1,5 +1,7 @@
 """The numbers that an environment reports beside its reward, such as success."""
 
+import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
@@ -14,7 +16,7 @@ from ._tree import as_arrays, replace
 from ._types import T, Tree, default_float
 
 Info: TypeAlias = dict[str, Array]
-SAME_KEYS = (
+_SAME_KEYS = (
     "`info` must have the same keys at every step: give each a value always, such as "
     "`jnp.where(done, success, 0)`."
 )
@@ -61,7 +63,20 @@ def checked_info(step: Tree, agents: tuple[int, ...]) -> Info | None:
 
 def check_same_keys(before: Tree, after: Tree) -> None:
     if (old := sorted(before or ())) != (new := sorted(after or ())):
-        raise ValueError(f"The keys of `info` changed from {old} to {new}. {SAME_KEYS}")
+        raise ValueError(f"The keys of `info` changed from {old} to {new}. {_SAME_KEYS}")
+
+
+@contextlib.contextmanager
+def explaining_changed_keys() -> Iterator[None]:
+    """Adds to the error that JAX raises if the branches of a `cond` give different dicts."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        note = f"If that is about the `info` of a `Step`: {_SAME_KEYS}"
+        is_about_keys = re.search(r"\.info\b|dict", str(error)) and "structure" in str(error)
+        if is_about_keys and note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        raise
 
 
 def without_info(items: T) -> T:

@@ -112,7 +112,7 @@ def _least(part: Box | Discrete) -> Array:
     return jnp.asarray(0 if isinstance(part, Discrete) else part.low, jnp.int32)
 
 
-def is_allowed(part: Box | Discrete, mask: Array, value: Array) -> Bool[Array, ""]:
+def is_allowed(part: Box | Discrete, mask: ArrayLike, value: ArrayLike) -> Bool[Array, ""]:
     """Whether one part of an action is legal."""
     index = (jnp.asarray(value, jnp.int32) - _least(part)).reshape(math.prod(part.shape))
     return jnp.asarray(mask).reshape(len(index), -1)[jnp.arange(len(index)), index].all()

@@ -17,7 +17,7 @@ from jaxtyping import Array, Integer
 from ..core._arguments import as_int32_leaf, as_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._extras import import_extra
+from ..core._extras import import_extra, lenient
 from ..core._gradients import refuse_gradient
 from ..core._spaces import Box, Space, zeros
 from ..core._structure import conform, describe
@@ -29,7 +29,6 @@ from ._foreign import (
     check_one_env,
     freeze,
     key_for,
-    lenient,
     no_effect,
     numbers_in,
     suggest,

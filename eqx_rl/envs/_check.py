@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from ..core._data import Step, Transition
 from ..core._env import AbstractEnv, agent_axes, check_is_env
-from ..core._info import check_same_keys, checked_info
+from ..core._info import check_same_keys, checked_info, explaining_changed_keys
 from ..core._masks import check_mask
 from ..core._policy import random_action
 from ..core._random import split
@@ -66,7 +66,8 @@ def _explain_errors(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ValueError(f"{what}. {type(error).__name__}: {error}") from error
+        said = " ".join([str(error), *getattr(error, "__notes__", ())])
+        raise ValueError(f"{what}. {type(error).__name__}: {said}") from error
 
 
 def _random_rollout(env: AbstractEnv, steps: int, key: Key) -> Tree:
@@ -86,7 +87,8 @@ def _check_one_step(env: AbstractEnv, key: Key) -> None:
         check_mask(zeros(env.observation_space), env.action_space)
     action = random_action(env, obs, key=key)
     with _explain_errors("`step(state, action, key=key)` must return `(state, rl.Step(...))`"):
-        second = env.step(as_arrays(state), action, key=key)
+        with explaining_changed_keys():
+            second = env.step(as_arrays(state), action, key=key)
         new_state, step = as_arrays(second)
         if not isinstance(step, Step):
             raise TypeError(f"Its second result is {describe(step)}.")

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from ..core._arguments import to_jax_dtype
+from ..core._extras import lenient
 from ..core._info import Info, is_number, named_values
 from ..core._random import fused
 from ..core._spaces import Box
@@ -18,13 +19,6 @@ from ..core._tree import is_key
 from ..core._types import Key, Tree, default_float
 
 Options = tuple[tuple[str, object], ...]  # A constructor's keyword arguments, in hashable form.
-
-
-@contextlib.contextmanager
-def lenient() -> Iterator[None]:
-    """Allows implicit promotion, which other libraries rely on and the caller may have disabled."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def key_for(env: object, key: Key) -> Key:

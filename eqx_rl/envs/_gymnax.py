@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._extras import import_extra
+from ..core._extras import import_extra, lenient
 from ..core._gradients import refuse_gradient
 from ..core._processes import is_global, to_host, to_local
 from ..core._spaces import Box, Discrete, Space, zeros
@@ -29,7 +29,6 @@ from ._foreign import (
     check_one_env,
     freeze,
     key_for,
-    lenient,
     no_effect,
     numbers_in,
     suggest,

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from ..core._arguments import as_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State
-from ..core._extras import import_extra
+from ..core._extras import import_extra, lenient
 from ..core._spaces import Box, Discrete, Masked, Space, is_leaf_space, zeros
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays
@@ -27,7 +27,6 @@ from ._foreign import (
     as_features,
     as_options,
     constructing,
-    lenient,
     numbers_in,
     suggest,
     unbounded_box,
@@ -227,8 +226,9 @@ def _as_obs(env: Any, obs: Tree, state: State) -> Obs:
 def _is_time_up(env: Any, state: State, info: Tree) -> Flag:
     if "truncation" in info:  # The tasks on brax.
         return info["truncation"] != 0
-    if (limit := getattr(env, "max_steps", None)) is not None:
-        return state.step >= limit
+    steps = getattr(getattr(state, "state", state), "step", None)  # SMAX's enemies nest the state.
+    if (limit := getattr(env, "max_steps", None)) is not None and steps is not None:
+        return steps >= limit
     return jnp.array(getattr(env, "num_outer_steps", None) is not None)  # They end no other way.
 
 

@@ -18,7 +18,7 @@ from jaxtyping import Array
 from ..core._arguments import as_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._extras import import_extra
+from ..core._extras import import_extra, lenient
 from ..core._spaces import Box, Discrete, Masked, Space, remask, unmask, zeros
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays
@@ -28,7 +28,6 @@ from ._foreign import (
     as_features,
     as_options,
     constructing,
-    lenient,
     numbers_in,
     suggest,
     unbounded_box,
@@ -103,6 +102,9 @@ class JumanjiEnv(AbstractEnv):
         terminated = is_last & (made.discount == 0).all()
         flags = terminated, is_last & ~terminated
         obs = _as_obs(made.observation, space)
+        if isinstance(obs, Masked):  # FlatPack plays on when no block fits, and ignores the action.
+            legal = jax.tree.map(lambda mask: mask | ~(mask.any() | terminated), obs.legal)
+            obs = Masked(obs.obs, legal)
         return state, Step(obs, reward, *flags, info=numbers_in(made.extras))
 
     def draw(self, states: list[State], path: Path) -> None:

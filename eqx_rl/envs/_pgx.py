@@ -11,12 +11,12 @@ import jax.random as jr
 from ..core._arguments import as_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._extras import import_extra
+from ..core._extras import import_extra, lenient
 from ..core._spaces import Box, Discrete, Masked, Space, zeros
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays
 from ..core._types import Action, Key, Obs, default_float
-from ._foreign import constructing, lenient, suggest, unbounded_box, with_dtypes_of
+from ._foreign import constructing, suggest, unbounded_box, with_dtypes_of
 
 if TYPE_CHECKING:
     from pgx import Env

@@ -16,7 +16,7 @@ from jaxtyping import Array, Integer
 from ..core._arguments import as_int32_leaf, as_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State
-from ..core._extras import import_extra
+from ..core._extras import import_extra, lenient
 from ..core._spaces import Box, Space, zeros
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays
@@ -26,7 +26,6 @@ from ._foreign import (
     as_options,
     check_one_env,
     constructing,
-    lenient,
     numbers_in,
     suggest,
     unbounded_box,

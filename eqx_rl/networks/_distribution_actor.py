@@ -11,6 +11,7 @@ import jax.random as jr
 from jaxtyping import Array
 
 from ..core._calls import call, extra_key
+from ..core._extras import lenient
 from ..core._masks import mask_logits, masks_of
 from ..core._random import split
 from ..core._spaces import unmask
@@ -163,15 +164,18 @@ class _DistributionActor(eqx.Module):
             for i, part in enumerate(parts)
         ]
 
+    @lenient()
     def __call__(self, obs: Obs) -> Action:
         parts, structure = self._parts(obs)
         return structure.unflatten(part.greedy() for part in parts)
 
+    @lenient()
     def sample(self, obs: Obs, *, key: Key) -> tuple[Action, Scalar]:
         parts, structure = self._parts(obs, extra_key(key, 4))
         actions, log_probs = zip(*map(_Part.sample, parts, split(key, len(parts))))
         return structure.unflatten(actions), jnp.stack(log_probs).sum()
 
+    @lenient()
     def propose(self, obs: Obs, *, key: Key) -> tuple[Action, list[Array], Scalar]:
         parts, structure = self._parts(obs)
         depths, keys = self._depths(parts, obs), split(key, len(parts))
@@ -181,6 +185,7 @@ class _DistributionActor(eqx.Module):
         log_prob = jnp.stack(list(map(_Part.log_prob, learned, draws))).sum()
         return structure.unflatten(actions), draws, log_prob
 
+    @lenient()
     def assess(self, obs: Obs, draw: list[Array], *, key: Key) -> tuple[Scalar, Scalar]:
         parts, _ = self._parts(obs, key)
         learned = map(_Part.first, parts, self._depths(parts, obs))

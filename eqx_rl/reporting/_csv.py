@@ -88,8 +88,10 @@ class _CSVLog(AbstractLog):
         logged = next(csv.reader(io.StringIO(rows[0].text, newline=""))) if rows else []
         infos = [name for name in logged if name.startswith(INFO_GROUPS)]
         own = {name: x for name, x in columns.items() if not name.startswith(INFO_GROUPS)}
-        continues = span is None or span.start_steps.any()
-        if logged != [*map(_as_text, own), *infos] or not (continues or columns.keys() >= {*infos}):
+        first = _line(_cell(x.flat[0]) for x in own.values()).removesuffix(_NEWLINE) + ","
+        is_rerun = any(row.text.startswith(first) for row in rows[1:2])
+        is_same_run = is_rerun or span is None or span.start_steps.any()
+        if not is_same_run or logged != [*map(_as_text, own), *infos]:
             return columns
         return own | dict.fromkeys(infos, np.full(history.steps.shape, np.nan)) | columns
 
