@@ -20,6 +20,8 @@ nav:
       - guides/reporting.md
       - guides/machines.md
       - guides/environments.md
+      - guides/suites.md
+      - guides/wrappers.md
       - guides/networks.md
       - guides/own_loop.md
       - guides/gymnasium.md

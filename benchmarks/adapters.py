@@ -73,7 +73,7 @@ def jaxmarl(name):
 
 TASKS = {
     "CartpoleBalance": playground,
-    "ReacherEasy": playground,
+    "PointMass": playground,
     "2048": pgx,
     "minatar-breakout": pgx,
     "Knapsack-v1": jumanji,

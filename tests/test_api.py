@@ -35,7 +35,11 @@ def members(name, cls):
         if member.startswith("_") and member != "__call__":
             continue
         value = inspect.getattr_static(cls, member, None)
-        if member in fields or isinstance(value, property) or not callable(getattr(cls, member)):
+        if (
+            member in fields
+            or isinstance(value, property)
+            or not callable(getattr(cls, member, None))
+        ):
             yield f"{name} has {member}"
         else:
             yield from parameters(f"{name}.{member}", getattr(cls, member))

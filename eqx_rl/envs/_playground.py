@@ -1,5 +1,6 @@
 """The adapter for MuJoCo Playground, which is imported on first use."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Mapping
@@ -148,7 +149,11 @@ def _check_task(task: Any, options: dict[str, object]) -> None:
 
 @functools.cache
 def _make(name: str, options: Options, precision: np.dtype) -> MjxEnv:
-    with constructing(name, options):
+    from unittest import mock
+
+    # Reacher compares MuJoCo's version as text, and so takes 3.10 and later for older than 3.3.
+    version = mock.patch("mujoco.__version__", "3.9") if name.startswith("Reacher") else None
+    with constructing(name, options), version or contextlib.nullcontext():
         return _import().registry.load(name, config_overrides={"impl": "jax"} | dict(options))
 
 
