@@ -69,5 +69,6 @@ figure = Figure(figsize=(9, 4), layout="constrained")
 for axes, physics in zip(figure.subplots(1, 2, sharey=True), ["training", "unseen"]):
     rl.plot_curves(histories, value=f"{physics}.success", axes=axes)
     axes.set(title=f"On {physics} physics", ylabel="share of episodes in which the pole stays up")
+    axes.locator_params("x", nbins=5)
 figure.savefig(args.plot, dpi=120)
 print(f"Saved {args.plot}")

@@ -53,9 +53,11 @@ def best_play(obs, key):
 
 def make_run(env, steps, key):
     """No throw affects the next, so there is nothing to discount."""
-    rate = rl.LinearSchedule(3e-3, 0.0, max(int(steps) // 1024, 1))
-    settings = {"gamma": 0.0, "entropy_weight": 0.02, "min_std": 0.02}
-    return rl.presets.ppo(env, learning_rate=rate, **settings, key=key)
+    updates = max(int(steps) // 1024, 1)
+    rate, entropy = (rl.LinearSchedule(first, 0.0, updates) for first in (3e-3, 0.05))
+    return rl.presets.ppo(
+        env, learning_rate=rate, entropy_weight=entropy, gamma=0.0, min_std=0.02, key=key
+    )
 
 
 def main():

@@ -111,13 +111,14 @@ def swimmers(task, steps=60_000):
     return [row(steps, score(runs), f"random play gets {random.mean():.3g}")]
 
 
-def hybrid(task, steps=3_000_000):
+def hybrid(task, steps=2_000_000, shift=1):
     from hybrid_actions import EPISODE, Launcher, best_play, make_run
 
     env = rl.TimeLimit(Launcher(), EPISODE)
-    runs, _ = train(population(lambda key: make_run(env, steps, key), 4), steps)
-    best = play(best_play, env, EPISODES).mean()
-    return [row(steps, score(runs), f"the best possible play gets {best:.3g} in these episodes")]
+    runs, _ = train(population(lambda key: make_run(env, steps, key), 4, shift), steps)
+    best = rl.evaluate(best_play, env, episodes=EPISODES, key=jr.key(TEST_SEED + shift)).mean()
+    note = f"the best possible play gets {best:.3g} in these episodes"
+    return [row(steps, score(runs, shift=shift), note)]
 
 
 def masked(task, preset, steps, seeds):
