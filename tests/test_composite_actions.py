@@ -256,8 +256,9 @@ def test_an_actor_that_returns_a_distribution_learns(make_run, make):
     assert rl.evaluate(runs.agent, Aim(), episodes=64, key=KEY).mean(1).min() > -0.25
 
 
-def test_a_categorical_is_masked_without_the_actors_help():
-    agent = ppo_run(Own(distrax.Categorical, 3), Lock(), KEY).agent
+@pytest.mark.parametrize("kind", [distrax.Categorical, distrax.Softmax])
+def test_a_categorical_is_masked_without_the_actors_help(kind):
+    agent = ppo_run(Own(kind, 3), Lock(), KEY).agent
     steps = rl.rollout(agent, Lock(), steps=200, key=KEY)[0]
     assert steps.obs.legal[np.arange(200), steps.action].all()
     assert set(steps.action[steps.obs.obs["digit"] == 0].tolist()) == {1, 2}
@@ -265,7 +266,7 @@ def test_a_categorical_is_masked_without_the_actors_help():
 
 def test_a_dict_of_distributions_or_a_joint_one_gives_a_dict_of_actions():
     def parts(x):
-        switches = distrax.Independent(distrax.Bernoulli(x[3:5], dtype=jnp.int8), 1)
+        switches = distrax.Independent(distrax.Bernoulli(x[3:5]), 1)
         rest = switches, distrax.Normal(x[5], 1.0)
         return {"channel": distrax.Categorical(x[:3]), "rest": rest}
 
@@ -295,3 +296,19 @@ def test_sacs_default_entropy_is_converted_to_the_actions_units():
 def test_an_actor_that_returns_something_else_is_refused():
     with pytest.raises(TypeError, match=r"or return a distrax distribution.*float32\[2\]"):
         ppo_run(Own(jnp.tanh, 2), Aim(), KEY)
+
+
+def test_an_actor_with_the_wrong_number_of_actions_is_refused():
+    wider = Mixer().action_space | {"channel": rl.Discrete(5)}
+    for actor, env in [
+        (Own(distrax.Categorical, 5), Lock()),
+        (rl.CompositeActor(OBS, wider, key=KEY), Mixer()),
+    ]:
+        with pytest.raises(ValueError, match="chooses among 5 actions, but the environment has 3"):
+            ppo_run(actor, env, KEY)
+
+
+def test_a_distribution_without_a_mode_or_a_mean_acts_by_its_median():
+    actor = Own(lambda x: distrax.ClippedNormal(0 * x + 4.0, 1.0, 0.0, 5.0), 1)
+    action = ppo_run(actor, Aim(), KEY).agent.act(jnp.ones(1), key=KEY, explore=False)
+    assert action[0] == pytest.approx(4, abs=0.2)

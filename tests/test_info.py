@@ -156,7 +156,9 @@ def test_a_sweep_has_infos_and_named_evaluations():
     settings = {"key": KEY, "seeds": 2, "progress": False, "evaluate": EVALUATIONS}
     _, history = rl.sweep(make, {"reward": [2.0, 7.0]}, 8, **settings, block_size=2)
     assert history.info["late"][..., 0].tolist() == [[2, 2], [7, 7]]
-    assert list(rl.plot_sweep(history, "reward").axes[0].lines[0].get_ydata()) == [3, 3]
+    for value, expected in [(None, 3), ("evaluations.late", 1)]:
+        line = rl.plot_sweep(history, "reward", value=value).axes[0].lines[0]
+        assert list(line.get_ydata()) == [expected] * 2
 
 
 def test_a_resumed_run_has_the_same_infos_and_evaluations(tmp_path):
@@ -213,6 +215,8 @@ def test_the_metrics_of_gymnax_reach_the_history_but_a_rollout_only_on_request()
     assert jax.tree.structure(steps) == jax.tree.structure(rl.example_transition(env))
     length = rl.rollout(still, env, steps=2, key=KEY, info=True)[0].info["length"]
     assert train(on_policy(env), 8)[1].info.keys() == {"length"} and length.min() >= 1
+    own = Reporting(env, lambda step: {"paid": step.reward})
+    assert rl.rollout(still, own, steps=1, key=KEY)[0].info.keys() == {"paid"}
 
 
 class Walk(gymnasium.Env):

@@ -158,7 +158,7 @@ def test_jaxmarl_steps_as_its_own_task_does(name, length):
 
 
 def test_a_team_trains_in_a_jaxmarl_world():
-    env = rl.JaxMARLEnv("MPE_simple_spread_v3")
+    env = rl.JaxMARLEnv("MPE_simple_spread_v3", options={"num_agents": 2})
     spaces = env.observation_space, env.action_space
     make = eqx.filter_vmap(lambda key: rl.PQN(rl.QNetwork(*spaces, hidden=(4,), key=key)))
     run = rl.OnPolicyRun(rl.Team(make(keys(env.num_agents))), env, num_envs=2, horizon=26, key=KEY)
@@ -215,6 +215,7 @@ def test_adapters_stack_and_name_an_unknown_task_or_a_missing_extra(extra, monke
     [
         (lambda: rl.PgxEnv("tic_tac_toe"), "has 2 players"),
         (lambda: rl.JaxMARLEnv("MPE_simple_tag_v3"), r"adversary_0 sees \[\(16,\)\].*`pad=True`"),
+        (lambda: rl.JaxMARLEnv("MPE_simple_spread_v3", options={"agnets": 5}), "would ignore"),
         (lambda: rl.JumanjiEnv("Snake-v1", options={"rows": 3}), r"the options \['rows'\]"),
         (lambda: rl.JumanjiEnv("Snake-v1", options={"viewer": {}}), "is not hashable"),
         (

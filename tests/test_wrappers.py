@@ -182,10 +182,12 @@ def test_each_repeat_has_a_key_of_its_own():
     class Noisy(rl.AbstractWrapper):
         def step(self, state, action, *, key):
             state, step = self.env.step(state, action, key=key)
-            return state, dataclasses.replace(step, reward=jr.normal(key))
+            return state, dataclasses.replace(
+                step, reward=jr.normal(key) + jr.normal(jr.split(key)[0])
+            )
 
-    rewards = play(rl.ActionRepeat(Noisy(Count(4)), 4), 0, steps=2000).reward
-    assert rewards.var() == pytest.approx(4, rel=0.15)
+    env = rl.ActionRepeat(rl.ActionRepeat(Noisy(Count(4)), 2), 2)
+    assert play(env, 0, steps=2000).reward.var() == pytest.approx(8, rel=0.15)
 
 
 def test_maps_apply_their_functions():
@@ -233,6 +235,7 @@ def test_physics_are_drawn_for_each_episode_and_environment_and_hold_within_one(
     assert 1 <= speeds.min() < 1.1 and 1.9 < speeds.max() <= 2
     state, _ = env.reset(key=KEY)
     assert env.step(state, 1.0, key=jr.key(1))[1].reward == env.drawn(state).speed
+    rl.check_env(rl.ObserveState(env), steps=6)
     assert_slopes(lambda x: play(rl.Randomized(Slide(x), faster)).reward.sum(), 2.0, step=0.1)
 
 

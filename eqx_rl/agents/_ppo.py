@@ -13,10 +13,10 @@ from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch, map_steps
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Optimizer
-from ..core._masks import check_mask
+from ..core._masks import check_mask, choices, is_continuous
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
-from ..core._spaces import Space, num_actions, zeros
+from ..core._spaces import Space, flatten_space, num_actions, zeros
 from ..core._sums import Moments
 from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
@@ -199,14 +199,20 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         )
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
-        obs = zeros(observation_space)
-        if isinstance(self.actor, CategoricalActor | CompositeActor):
+        obs, actor = zeros(observation_space), with_method(self.actor, "propose")
+        if isinstance(actor, CategoricalActor):
+            num_actions(action_space, "A CategoricalActor")
+        if isinstance(actor, CategoricalActor | CompositeActor) or actor is not self.actor:
             check_mask(obs, action_space)
-        if isinstance(self.actor, CategoricalActor):
-            actions = num_actions(action_space, "A CategoricalActor")
-            if (own := jax.eval_shape(lambda: self.actor.log_probs(obs)).size) != actions:
-                raise ValueError(
-                    f"`actor` chooses among {own} actions, but the environment has {actions}: "
-                    "build it from `env.action_space`."
-                )
+            _check_choices(eqx.filter_eval_shape(actor._choices, obs), action_space)
         self._try_out(obs, action_space, self.value)
+
+
+def _check_choices(own: list[int | None], action_space: Space) -> None:
+    """`own` has the number of values that the actor gives each part, if that is categorical."""
+    for n, part in zip(own, flatten_space(action_space)[0]):
+        if n is not None and not is_continuous(part) and n != (actions := choices(part)[1]):
+            raise ValueError(
+                f"`actor` chooses among {n} actions, but the environment has {actions}: build it "
+                "from `env.action_space`."
+            )

@@ -73,9 +73,12 @@ class AbstractEnv(eqx.Module):
         return False
 
     @property
-    def _info_on_request(self) -> bool:
-        """Whether rollouts omit its info by default, to keep the tree that saved ones have."""
-        return False
+    def _info_on_request(self) -> bool | None:
+        """Whether rollouts omit its info by default, to keep the tree that saved ones have.
+
+        `None` leaves that to any environments inside it.
+        """
+        return None
 
     def draw(self, states: list[State], path: Path) -> None:
         """Writes a picture of an episode's states. Override it to make `render` work."""
@@ -100,12 +103,12 @@ def check_is_env(env: object) -> None:
 
 
 def gives_info_unasked(env: Tree) -> bool:
-    """Whether `env`, and any environment inside it, has its info in rollouts by default."""
+    """Whether rollouts in `env` have its info by default."""
 
-    def withholds(node: object) -> bool:
-        return isinstance(node, AbstractEnv) and node._info_on_request
+    def decides(node: object) -> bool:
+        return isinstance(node, AbstractEnv) and node._info_on_request is not None
 
-    return not any(map(withholds, jax.tree.leaves(env, is_leaf=withholds)))
+    return not any(x._info_on_request for x in jax.tree.leaves(env, decides) if decides(x))
 
 
 def may_be_population(env: AbstractEnv, shape: tuple[int, ...]) -> bool:

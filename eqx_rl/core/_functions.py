@@ -1,5 +1,6 @@
 """Functions that are held in a module: checking them, and making them comparable and picklable."""
 
+import contextlib
 import copyreg
 import functools
 import importlib
@@ -23,7 +24,9 @@ def closes_over_tracer(function: Tree) -> bool:
         return is_traced((function.args, function.keywords))
     if not inspect.isfunction(function):
         return False
-    return is_traced((inspect.getclosurevars(function).nonlocals, function.__defaults__))
+    with contextlib.suppress(ValueError):  # It uses a variable that has no value yet.
+        return is_traced((inspect.getclosurevars(function).nonlocals, function.__defaults__))
+    return False
 
 
 def as_function(f: object, call: str) -> Tree:

@@ -32,8 +32,9 @@ def choices(part: Box | Discrete) -> tuple[int, int]:
         return 0, 2
     if low.size != 1 or high.size != 1 or int(high[0]) - int(low[0]) >= _MOST_CHOICES:
         raise ValueError(
-            "The entries of a `Box` of integer actions need one `low` and one `high`, as plain "
-            f"numbers less than {_MOST_CHOICES:,} apart. Use a tuple of `Discrete` spaces instead."
+            "The entries of a `Box` of integer actions need one `low` and one `high`, which are "
+            f"not traced and less than {_MOST_CHOICES:,} apart. Use a tuple of `Discrete` spaces "
+            "instead, or in Gymnasium a `MultiDiscrete`."
         )
     return int(low[0]), int(high[0]) - int(low[0]) + 1
 

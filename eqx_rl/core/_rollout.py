@@ -95,7 +95,7 @@ def rollout(
         remat: Whether a gradient keeps only each step's carry and computes the rest again, which
             takes far less memory and somewhat more time.
         info: Whether the transitions have each step's `info`. By default they do, except for the
-            metrics of brax's and gymnax's own tasks.
+            metrics of brax's and gymnax's own tasks, bare or in a `TimeLimit` or `ObserveState`.
 
     Returns:
         Transitions with a leading axis `[steps]`, and the `Carry` to go on from.

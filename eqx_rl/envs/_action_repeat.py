@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..core._arguments import as_count, as_key
+from ..core._arguments import as_count
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, agent_axes, checked_step
 from ..core._info import checked_info
@@ -43,13 +43,13 @@ class ActionRepeat(AbstractWrapper):
         # Once it has stopped, each turn makes the last step again. Stepping on from a final state
         # could give a NaN, which would reach the gradient even though it is discarded.
         def turn(carry: Tree, _: None) -> Tree:
-            state, key = carry[:2]
-            new, step = self._one_step(state, action, key)
+            state, i, is_new = carry
+            new, step = self._one_step(state, action, keys[i])
             goes_on = ~(step.terminated | step.truncated) & self._is_still_legal(step.obs, action)
-            counted = replace(step, reward=jnp.where(carry[2], step.reward, 0))
-            return (*select(goes_on, (new, split(key)[0]), (state, key)), goes_on), (new, counted)
+            counted = replace(step, reward=jnp.where(is_new, step.reward, 0))
+            return (*select(goes_on, (new, i + 1), (state, i)), goes_on), (new, counted)
 
-        first = as_arrays(state), as_key(key), jnp.array(True)
+        keys, first = split(key, self.n), (as_arrays(state), jnp.int32(0), jnp.array(True))
         made = jax.lax.scan(turn, first, length=self.n)[1]
         state, step = jax.tree.map(lambda x: x[-1], made)
         return state, replace(step, reward=made[1].reward.sum(0))

@@ -1,6 +1,7 @@
 """Checking a user's environment against the interface."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import equinox as eqx
@@ -71,7 +72,8 @@ def _explain_errors(what: str) -> Iterator[None]:
 
 
 def _random_rollout(env: AbstractEnv, steps: int, key: Key) -> Tree:
-    return rollout(lambda obs, key: random_action(env, obs, key=key), env, steps=steps, key=key)[0]
+    policy = functools.partial(random_action, env)
+    return rollout(policy, env, steps=steps, key=key, info=True)[0]
 
 
 def _check_one_step(env: AbstractEnv, key: Key) -> None:

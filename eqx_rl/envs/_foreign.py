@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import jax
 import jax.core
 import jax.numpy as jnp
+import jax.random as jr
 import numpy as np
 from jaxtyping import ArrayLike
 
-from ..core._arguments import to_jax_dtype
+from ..core._arguments import as_key, to_jax_dtype
 from ..core._extras import lenient
 from ..core._info import Info, is_number, named_values
 from ..core._random import fused
@@ -24,6 +25,13 @@ Options = tuple[tuple[str, object], ...]  # A constructor's keyword arguments, i
 def key_for(env: object, key: Key) -> Key:
     """Returns the faster, fused key for built-in environments only: a user's may reject it."""
     return fused(key) if type(env).__module__.startswith(("gymnax.", "brax.")) else key
+
+
+def as_raw_key(key: Key) -> Key:
+    """The same key as integers, for a suite that keeps it in its state: no space holds a key."""
+    key = as_key(key)
+    is_default = jr.key_impl(key) == jax.config.jax_default_prng_impl  # pyright: ignore
+    return jr.key_data(key) if is_default else key
 
 
 def freeze(option: object) -> object:

@@ -106,7 +106,8 @@ class GymnasiumEnv:
         self._as_made = snapshot(self._settings()) if is_maker else None
         if is_maker and isinstance(self.env, gymnasium.vector.AsyncVectorEnv):
             vars(self.env)["set_attr"] = self._set_attr_in_workers
-        self._arguments = self.num_envs, vectorization, bool(action_mask), layout, repr(options)
+        written = repr(sorted(self._options.items()))  # Arrays among them would not compare.
+        self._arguments = self.num_envs, vectorization, bool(action_mask), layout, written
 
     def __repr__(self) -> str:
         name = getattr(self._maker, "__name__", None) or repr(self._maker or self.env.unwrapped)

@@ -140,7 +140,15 @@ def _check_task(task: object) -> None:
 def _make(name: str, options: Options) -> MultiAgentEnv:
     defaults = {"auto_reset": False} if name.startswith(_ON_BRAX) else {}
     with constructing(name, options):
-        return _import().make(name, **defaults | dict(options))
+        env = _import().make(name, **defaults | dict(options))
+    if name.startswith("MPE"):  # These take any keyword, and look up the ones that they know.
+        codes = [
+            vars(x)["__init__"].__code__ for x in type(env).mro()[:-1] if "__init__" in vars(x)
+        ]
+        known = {word for code in codes for word in (*code.co_varnames, *code.co_consts)}
+        if unknown := sorted(dict(options).keys() - known):
+            raise TypeError(f"{name} would ignore the options {unknown}: leave them out.")
+    return env
 
 
 def _convert(space: Any) -> Space:

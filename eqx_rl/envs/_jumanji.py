@@ -15,7 +15,6 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._arguments import as_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, check_suffix
 from ..core._extras import import_extra, lenient
@@ -27,6 +26,7 @@ from ._foreign import (
     Options,
     as_features,
     as_options,
+    as_raw_key,
     constructing,
     numbers_in,
     suggest,
@@ -60,7 +60,8 @@ class JumanjiEnv(AbstractEnv):
     Args:
         name: Its registered name, such as `"Knapsack-v1"`, or an instance of `jumanji.Environment`
             that does not reset by itself. Only adapters of the same instance stack.
-        options: Arguments of its constructor, such as `time_limit` or `generator`.
+        options: Arguments of its constructor, such as `time_limit` or `generator`. Adapters
+            stack only if they share such an object, and `load` compares only its class.
     """
 
     _task: str | Environment = eqx.field(static=True)
@@ -88,7 +89,7 @@ class JumanjiEnv(AbstractEnv):
         return True
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
-        state, first = _reset(self._env, as_key(key))
+        state, first = _reset(self._env, as_raw_key(key))
         return state, _as_obs(first.observation, self.action_space)
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
@@ -186,7 +187,9 @@ def _spaces(env: Environment, precision: np.dtype) -> tuple[Space, Space]:
     """Observations are unbounded, since many tasks leave the bounds that they declare."""
     with jax.core.eval_context(), lenient():
         spec = env.action_spec  # It is cached, so it must not be made in a trace.
-    observation = jax.eval_shape(functools.partial(_reset, env), jr.key(0))[1].observation
+    observation = jax.eval_shape(functools.partial(_reset, env), as_raw_key(jr.key(0)))[
+        1
+    ].observation
     action_space = _action_space(spec, getattr(observation, _MASK, None))
     obs = jax.eval_shape(lambda x: _as_obs(x, action_space), observation)
 

@@ -14,7 +14,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Integer
 
-from ..core._arguments import as_int32_leaf, as_key
+from ..core._arguments import as_int32_leaf
 from ..core._data import Step
 from ..core._env import AbstractEnv, State
 from ..core._extras import import_extra, lenient
@@ -25,6 +25,7 @@ from ..core._types import Action, Key, Number, Obs, Tree, default_float
 from ._foreign import (
     Options,
     as_options,
+    as_raw_key,
     check_one_env,
     constructing,
     numbers_in,
@@ -114,7 +115,7 @@ class PlaygroundEnv(AbstractEnv):
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         check_one_env(self.max_steps)
-        state = _reset(self._env, self.params, as_key(key))
+        state = _reset(self._env, self.params, as_raw_key(key))
         return (state, jnp.zeros((), jnp.int32)), state.obs
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
@@ -166,7 +167,7 @@ def _with_params(env: Any, params: Params) -> Any:
 
 @functools.cache
 def _obs_shapes(env: MjxEnv, precision: np.dtype) -> Obs:
-    return jax.eval_shape(functools.partial(_reset, env), {}, jr.key(0)).obs
+    return jax.eval_shape(functools.partial(_reset, env), {}, as_raw_key(jr.key(0))).obs
 
 
 @functools.cache

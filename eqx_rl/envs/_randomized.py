@@ -23,8 +23,8 @@ from ._wrapper import AbstractWrapper
 class Randomized(AbstractWrapper):
     """Plays each episode, of each of a run's environments, in a new draw `f(env, key)`.
 
-    The state is `(the draw's key, env's state)`. Steps draw again from that key, so the state stays
-    small, and gradients reach the arrays of `env` and of `f`.
+    The state is `(the draw's seed, env's state)`. Steps draw again from that seed, so the state
+    stays small, and gradients reach the arrays of `env` and of `f`.
 
     Args:
         env: An `AbstractEnv`.
@@ -53,7 +53,7 @@ class Randomized(AbstractWrapper):
 
     def drawn(self, state: State) -> AbstractEnv:
         """The environment of the episode that `state` is in."""
-        return self.f(self.env, state[0])
+        return self.f(self.env, jr.wrap_key_data(state[0], impl="threefry2x32"))
 
     def inner_state(self, state: State) -> State:
         return state[1]
@@ -63,8 +63,9 @@ class Randomized(AbstractWrapper):
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         draw_key, reset_key = split(key)
-        state, obs = checked_reset(self.f(self.env, draw_key), reset_key)
-        return (draw_key, state), obs
+        seed = jr.key_data(draw_key)[:2]  # Plain integers, which a space can hold.
+        state, obs = checked_reset(self.drawn((seed, None)), reset_key)
+        return (seed, state), obs
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         inner, step = checked_step(self.drawn(state), state[1], action, key)
@@ -72,7 +73,13 @@ class Randomized(AbstractWrapper):
 
 
 def _check_draw(f: Tree, env: AbstractEnv, key: Key) -> None:
-    drawn = f(env, key)
+    try:
+        drawn = f(env, key)
+    except KeyError as error:
+        error.add_note(
+            "brax's and Playground's `params` hold only what their constructor was given."
+        )
+        raise
     if not isinstance(drawn, AbstractEnv):
         raise TypeError(
             f"`f(env, key)` must return an environment, got {describe(drawn)}. Put what it draws "

@@ -31,7 +31,8 @@ class AbstractWrapper(AbstractEnv):
     it with `dataclasses.replace`.
 
     Attributes:
-        env: The environment inside. Its attributes, such as `params`, are the wrapper's too.
+        env: The environment inside. Its attributes, such as `params`, are the wrapper's too. A
+            method among them that takes a state needs `inner_state(state)`.
 
     Example:
         ```python
@@ -78,6 +79,10 @@ class AbstractWrapper(AbstractEnv):
     @property
     def costly_reset(self) -> bool:
         return self.env.costly_reset
+
+    @property
+    def _info_on_request(self) -> bool | None:
+        return False
 
     def inner_state(self, state: State) -> State:
         """The state of `env` within this wrapper's, for `draw`. By default they are the same."""

@@ -51,6 +51,9 @@ class CategoricalActor(AbstractNetwork):
         self._build(observation_space, actions, encoder, body, hidden, key, **layers)
         self.mlp = with_small_output(self.mlp)
 
+    def _choices(self, obs: Obs) -> list[int | None]:
+        return [self._outputs(obs, None).size]
+
     def log_probs(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " actions"]:
         """The log-probability of each action."""
         return log_softmax(mask_logits(self._outputs(obs, key), unmask(obs)[1]))

@@ -107,6 +107,9 @@ class CompositeActor(AbstractNetwork):
     def _discrete(self) -> list[_DiscretePart]:
         return [part for part in self._parts if part is not None]
 
+    def _choices(self, obs: Obs) -> list[int | None]:
+        return [None if part is None else part.n for part in self._parts]
+
     def _heads(
         self, obs: Obs, key: Key | None = None
     ) -> tuple[list[Float[Array, "_entries _values"]], tuple[Array, Array] | None]:

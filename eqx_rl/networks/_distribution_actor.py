@@ -1,7 +1,6 @@
 """Giving a user's module that returns a distrax distribution the methods of our actors."""
 
 import contextlib
-import sys
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
@@ -20,11 +19,13 @@ from ..core._tracing import unused_inputs
 from ..core._types import Action, Key, Obs, Scalar, Tree
 from ._network import AbstractNetwork
 
+_DRAWS = 255  # From which to take a median.
+
 
 def check_actor(actor: object, methods: tuple[str, ...], example: str) -> None:
     """Refuses an actor that has neither all the `methods` nor a chance of giving distributions."""
     lacking = [name for name in methods if not callable(getattr(actor, name, None))]
-    may_give_one = "distrax" in sys.modules and callable(actor) and len(lacking) == len(methods)
+    may_give_one = callable(actor) and len(lacking) == len(methods)
     if lacking and (isinstance(actor, AbstractNetwork) or not may_give_one):
         raise TypeError(
             f"`actor` must have a method `{lacking[0]}`, as `{example}` does, or return a distrax "
@@ -60,10 +61,17 @@ class _Part(NamedTuple):
         base, bijectors = _Part.of(distribution.distribution)
         return _Part(base, bijectors + layers(distribution.bijector))
 
+    @property
+    def is_categorical(self) -> bool:
+        import distrax
+
+        is_index = isinstance(self.base, distrax.Categorical) and self.base.event_shape == ()
+        return is_index and not self.bijectors
+
     def masked(self, legal: Array | None) -> "_Part":
         import distrax
 
-        if legal is None or type(self.base) is not distrax.Categorical:
+        if legal is None or not self.is_categorical:
             return self
         logits = mask_logits(jnp.asarray(self.base.logits), legal)
         return self._replace(base=distrax.Categorical(logits, dtype=self.base.dtype))
@@ -80,10 +88,8 @@ class _Part(NamedTuple):
         return x, log_det
 
     def sample(self, key: Key) -> tuple[Array, Scalar]:
-        import distrax
-
         x, log_prob = self.base.sample_and_log_prob(seed=key)
-        if isinstance(self.base, distrax.Categorical):
+        if self.is_categorical:
             x = jnp.maximum(x, 0)  # Logits of NaN give -1, on which a host environment would raise.
         x, log_det = self.forward(x)
         return x, log_prob.sum() - log_det
@@ -102,15 +108,23 @@ class _Part(NamedTuple):
         return -self.sample(key)[1]
 
     def greedy(self) -> Array:
-        """The mode of the base, or its mean where it has none, through the bijectors."""
-        try:
-            x = self.base.mode()
-        except NotImplementedError:
-            x = self.base.mean()
-        if eqx.is_inexact_array(x):
+        """The base's mode, or else its mean or its median, through the bijectors."""
+        x = None
+        for statistic in (self.base.mean, self.base.mode):
             with contextlib.suppress(NotImplementedError):
-                x = jnp.where(jnp.isnan(x), self.base.mean(), x)
+                better = statistic()
+                is_float = x is not None and eqx.is_inexact_array(better)
+                x = jnp.where(jnp.isnan(better), x, better) if is_float else better  # pyright: ignore
+        if x is None:
+            x = jnp.sort(self.base.sample(seed=jr.key(0), sample_shape=_DRAWS), 0)[_DRAWS // 2]
         return self.forward(x)[0]
+
+    def as_action(self, x: Array) -> Array:
+        """Coin tosses as booleans, which fit a `Box` of any dtype."""
+        import distrax
+
+        is_toss = isinstance(self.base, distrax.Bernoulli) and not self.bijectors
+        return x.astype(bool) if is_toss else x
 
 
 @final
@@ -121,6 +135,17 @@ class _DistributionActor(eqx.Module):
     needed: str = eqx.field(static=True)
 
     def _parts(self, obs: Obs, key: Key | None = None) -> tuple[list[_Part], Any]:
+        parts, structure = self._unmasked(obs, key)
+        masks = masks_of(unmask(obs)[1], structure.unflatten([0] * len(parts)))
+        return list(map(_Part.masked, parts, masks)), structure
+
+    @lenient()
+    def _choices(self, obs: Obs) -> list[int | None]:
+        """The number of values of each categorical part."""
+        parts = self._unmasked(obs, None)[0]
+        return [part.base.num_categories if part.is_categorical else None for part in parts]
+
+    def _unmasked(self, obs: Obs, key: Key | None) -> tuple[list[_Part], Any]:
         import distrax
 
         def is_one(node: object) -> bool:
@@ -138,8 +163,7 @@ class _DistributionActor(eqx.Module):
                 f"`actor` must have a method `{self.needed}` or return a distrax distribution, but "
                 f"this {type(self.actor).__name__} returned {describe(output)}."
             )
-        masks = masks_of(unmask(obs)[1], structure.unflatten([0] * len(leaves)))
-        return [_Part.of(x).masked(mask) for x, mask in zip(leaves, masks)], structure
+        return list(map(_Part.of, leaves)), structure
 
     def _depths(self, parts: list[_Part], obs: Obs) -> list[int]:
         """For each part, how many bijectors there are up to the last one that has weights.
@@ -167,7 +191,7 @@ class _DistributionActor(eqx.Module):
     @lenient()
     def __call__(self, obs: Obs) -> Action:
         parts, structure = self._parts(obs)
-        return structure.unflatten(part.greedy() for part in parts)
+        return structure.unflatten(part.as_action(part.greedy()) for part in parts)
 
     @lenient()
     def sample(self, obs: Obs, *, key: Key) -> tuple[Action, Scalar]:
@@ -183,7 +207,7 @@ class _DistributionActor(eqx.Module):
         draws = [part.sample(key)[0] for part, key in zip(learned, keys)]
         actions = [part.forward(x, depth)[0] for part, x, depth in zip(parts, draws, depths)]
         log_prob = jnp.stack(list(map(_Part.log_prob, learned, draws))).sum()
-        return structure.unflatten(actions), draws, log_prob
+        return structure.unflatten(map(_Part.as_action, parts, actions)), draws, log_prob
 
     @lenient()
     def assess(self, obs: Obs, draw: list[Array], *, key: Key) -> tuple[Scalar, Scalar]:

@@ -75,7 +75,7 @@ def plot_sweep(
     Args:
         history: From `sweep`.
         setting: The name of the setting along the horizontal axis.
-        value: As for `plot_curves`. Of several named evaluations, the default is the first.
+        value: As for `plot_curves`. Of several named evaluations, it draws the first.
         axes: Likewise.
 
     Returns:
@@ -87,10 +87,7 @@ def plot_sweep(
             f"`history` must come from a `sweep` over {setting!r}, but its settings are "
             f"{list(settings)}."
         )
-    value = (
-        f"evaluations.{next(iter(history.evaluations), '')}" if value == "evaluations" else value
-    )
-    x, scores = settings.pop(setting), _column(history, value)[..., -1]
+    x, scores = settings.pop(setting), next(iter(_columns(history, value).values()))[..., -1]
     labels = np.array([_label(settings, i) for i in range(len(x))])
     is_grid = len(set(labels)) < len(x) and len(set(labels)) <= _MAX_LINES
     axes, lines = _axes_or_new(axes, "`plot_sweep`"), {}
@@ -110,17 +107,16 @@ def _choose_value(histories: list[History], value: str | None) -> str:
         raise TypeError(f"Expected a `History`, or a dict of them by label, got {describe(given)}.")
     if not all(history.steps.size for history in histories):
         raise ValueError("A history without records cannot be plotted: train for some steps.")
-    if not value and all(history.evaluations for history in histories):
-        return "evaluations"
-    evaluated = all(history.evaluation is not None for history in histories)
-    return value or ("evaluation" if evaluated else "episode_return")
+    if value or not all(x.evaluations or x.evaluation is not None for x in histories):
+        return value or "episode_return"
+    return "evaluations" if any(history.evaluations for history in histories) else "evaluation"
 
 
 def _columns(history: History, value: str) -> dict[str, np.ndarray]:
     """The column of each named evaluation if `value` asks for those, and otherwise the one."""
     entry = value.removeprefix("evaluations.")
-    if history.evaluations and value == "evaluations":
-        return history.evaluations
+    if value == "evaluations":
+        return history.evaluations or {"": _column(history, "evaluation")}
     infos = {name: history.evaluation_info.get(f"{name}.{entry}") for name in history.evaluations}
     infos = {name: x for name, x in infos.items() if x is not None}
     is_entry = infos and entry != value and entry not in history.evaluations
