@@ -278,3 +278,13 @@ def test_logs_go_on_when_a_key_comes_late_or_is_absent_from_a_later_call(tmp_pat
     assert [row["info.is_success"] for row in rows] == ["", "", "1.0"] * 2
     assert [row["steps"] for row in rows] == [str(4 * i) for i in range(1, 7)]
     assert not list(tmp_path.rglob("*earlier*"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_log_with_no_ledger_and_no_info_gains_the_columns(tmp_path):
+    path = tmp_path / "log.csv"
+    run, _ = train(on_policy(Count()), 16, callbacks=rl.CSVLogger(path))
+    (tmp_path / ".log.csv.ledger").unlink()
+    train(eqx.tree_at(lambda run: run.env, run, counting()), 8, callbacks=rl.CSVLogger(path))
+    rows = csv.DictReader(path.read_text().splitlines())
+    assert [row["info.count"] for row in rows] == ["", "", "3.0"]

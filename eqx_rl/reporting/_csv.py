@@ -71,7 +71,7 @@ class _CSVLog(AbstractLog):
 
     def __init__(self, path: Path):
         AbstractLog.__init__(self, path.with_name(f".{path.name}.ledger"))
-        self._path, self._outdated = path, b""
+        self._path = path
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder: name a file, such as `log.csv`.")
         if not self._ledger.exists():
@@ -96,12 +96,9 @@ class _CSVLog(AbstractLog):
         return own | dict.fromkeys(infos, np.full(history.steps.shape, np.nan)) | columns
 
     def _adopt_header(self, header: str) -> bool:
-        old = self._rows[0].text.removesuffix(_NEWLINE) if self._rows else ""
-        added = next(csv.reader(io.StringIO(header.removeprefix(old), newline="")), [])[1:]
-        if not header.startswith(f"{old},") or not all(x.startswith(INFO_GROUPS) for x in added):
+        if not self._rows or not (added := _added_infos(self._rows[0].text, header)):
             return False
-        self._outdated = _bytes_of(self._rows)
-        ending = "," * len(added) + _NEWLINE
+        ending = "," * added + _NEWLINE
         self._rows = [Row(None, 0, header), *(_ending_in(ending, row) for row in self._rows[1:])]
         return True
 
@@ -123,7 +120,8 @@ class _CSVLog(AbstractLog):
         """Recovers a log that has exactly these members, each with a row at its starting step."""
         self._refuse_other_file()
         header, *lines = self._content().decode(errors="surrogateescape").splitlines() or [""]
-        if records.starts is None or header + _NEWLINE != records.header:
+        header += _NEWLINE
+        if records.starts is None or _added_infos(header, records.header) is None:
             return []
         # A member's rows all start alike, up to the column `steps`.
         starts, firsts = [x[0] for x in records.starts], records.steps[:, 0].tolist()
@@ -135,7 +133,7 @@ class _CSVLog(AbstractLog):
             return []
         earlier = "".join(line + _NEWLINE for line in lines[: places[-1] + 1])
         markers = [Row(i, start, "", ANY_FINGERPRINT) for i, start in enumerate(starts)]
-        return [Row(None, 0, records.header), Row(None, 0, earlier), *markers]
+        return [Row(None, 0, header), Row(None, 0, earlier), *markers]
 
     def _append(self, rows: list[Row]) -> None:
         with self._path.open("ab") as file:
@@ -145,11 +143,11 @@ class _CSVLog(AbstractLog):
         old, new = self._content(), _bytes_of(rows)
         if old == new:
             return
-        replaced = _bytes_of(row for row in dropped if row.partial)
-        if all(row.partial for row in dropped):
-            replaced += self._outdated
-        known, self._outdated = (new + replaced).splitlines(), b""
+        known = (new + _bytes_of(row for row in dropped if row.partial)).splitlines()
         lost = set(old.splitlines()) - {b"", *known}
+        header = old.partition(b"\r")[0]
+        if added := _added_infos(header.decode(errors="surrogateescape"), rows[0].text):
+            lost -= {header, *(line.removesuffix(b"," * added) for line in known)}
         # A process that was killed may have left part of a line.
         if len(lost) == 1 and old.endswith(part := next(iter(lost))):
             lost = set() if any(line.startswith(part) for line in known) else lost
@@ -157,6 +155,15 @@ class _CSVLog(AbstractLog):
             save = functools.partial(write_atomically, content=old)
             back_up(self._path, lambda tag: f"{self._path.stem}.{tag}{self._path.suffix}", save)
         write_atomically(self._path, new)
+
+
+def _added_infos(old: str, new: str) -> int | None:
+    """How many columns of info the header `new` adds to `old`; `None` if it differs otherwise."""
+    old, new = (x.removesuffix(_NEWLINE) + "," for x in (old, new))
+    if not new.startswith(old):
+        return None
+    added = next(csv.reader(io.StringIO(new.removeprefix(old), newline="")), [""])[:-1]
+    return len(added) if all(name.startswith(INFO_GROUPS) for name in added) else None
 
 
 def _ending_in(ending: str, row: Row) -> Row:
