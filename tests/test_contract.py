@@ -10,7 +10,9 @@ import pytest
 import eqx_rl as rl
 
 from .helpers import KEY, Aim, Duet, Lock, assert_close, assert_same, differ, keys, slow_for, train
+from .test_composite_actions import Mixer
 from .test_gymnasium_edges import Narrow
+from .test_wrappers import in_all
 
 REPLAY = {"capacity": 16, "num_envs": 2, "batch_size": 4, "warmup_steps": 4}
 ON_POLICY = {"num_envs": 2, "horizon": 4}
@@ -45,10 +47,11 @@ def team(learning_rate, key):
 def make(name, learning_rate, key):
     if name == "team":
         return team(learning_rate, key)
-    env, sizes = PRESETS[name]
-    return getattr(rl.presets, name)(
-        env(), hidden=(4,), **sizes, learning_rate=learning_rate, key=key
-    )
+    if name == "wrapped":  # With an info, a mask, and an action of several parts.
+        env, preset, sizes = in_all(Mixer()), rl.presets.ppo, ON_POLICY
+    else:
+        env, preset, sizes = PRESETS[name][0](), getattr(rl.presets, name), PRESETS[name][1]
+    return preset(env, hidden=(4,), **sizes, learning_rate=learning_rate, key=key)
 
 
 def test_no_agent_or_preset_is_left_out():
@@ -65,10 +68,10 @@ def test_no_agent_or_preset_is_left_out():
 
 # One of each kind of run: with replay, on policy, through the environment's gradients, and a team.
 KINDS = "dqn", "ppo", "shac", "team"
-HEAVY = "droq", "muzero", "pets", "rainbow", "redq"
+HEAVY = "droq", "muzero", "pets", "rainbow", "redq", "wrapped"
 
 
-@pytest.mark.parametrize("name", slow_for([*PRESETS, "team"], HEAVY.__contains__))
+@pytest.mark.parametrize("name", slow_for([*PRESETS, "team", "wrapped"], HEAVY.__contains__))
 def test_it_goes_under_jit_vmap_and_scan_stacks_donates_saves_and_traces_once(name, tmp_path):
     check_contract(name, tmp_path)
 

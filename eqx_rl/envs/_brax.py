@@ -9,33 +9,29 @@ from typing import TYPE_CHECKING, Any, final
 import equinox as eqx
 import equinox.internal as eqxi
 import jax
-import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-from jaxtyping import Array, Integer
+from jaxtyping import Array
 
 from ..core._arguments import as_int32_leaf, as_key
-from ..core._data import Step
-from ..core._env import AbstractEnv, State, check_suffix
+from ..core._env import State, check_suffix
 from ..core._extras import import_extra, lenient
 from ..core._gradients import refuse_gradient
-from ..core._spaces import Box, Space, zeros
-from ..core._structure import conform, describe
+from ..core._spaces import Space
+from ..core._structure import describe
 from ..core._tree import as_arrays
-from ..core._types import Action, Key, Number, Obs, Tree, default_float
+from ..core._types import Key, Number, Tree, default_float
 from ._brax_params import to_simulate, unread_options, with_params
 from ._foreign import (
     Options,
-    check_one_env,
     freeze,
     key_for,
     no_effect,
-    numbers_in,
     suggest,
     unbounded_box,
     with_dtypes_of,
 )
-from ._physics import Params, arrays_of, as_param, unread_params
+from ._physics import AbstractPhysicsEnv, Params, arrays_of, as_param, unread_params
 
 if TYPE_CHECKING:
     from brax.envs import Env
@@ -54,11 +50,11 @@ _ITERATIVE_SOLVER = (
 
 
 @final
-class BraxEnv(AbstractEnv):
+class BraxEnv(AbstractPhysicsEnv):
     """A [brax](https://github.com/google/brax) environment, with a time limit.
 
-    Actions lie in [-1, 1], and the info holds the task's `metrics`. The state
-    is `(brax's State, steps taken)`.
+    Actions lie in [-1, 1], and the info holds the task's `metrics`. The state is
+    `(brax's State, steps taken)`.
 
     Args:
         name: Its registered name, such as `"reacher"`, or an instance of `brax.envs.Env` without
@@ -74,8 +70,6 @@ class BraxEnv(AbstractEnv):
             read. Turn it off to open a file that was saved with one.
     """
 
-    params: dict[str, Array]
-    max_steps: Integer[Array, "*members"]
     _task: str | Env = eqx.field(static=True)
     _options: Options = eqx.field(static=True)
 
@@ -114,28 +108,14 @@ class BraxEnv(AbstractEnv):
         return jax.tree.map(unbounded_box, obs)
 
     @property
-    def action_space(self) -> Space:
-        return Box(-1, 1, self._env.action_size, default_float())
-
-    @property
-    def costly_reset(self) -> bool:
-        return True
-
-    @property
     def _info_on_request(self) -> bool:
         return True
 
-    def reset(self, *, key: Key) -> tuple[State, Obs]:
-        check_one_env(self.max_steps)
-        state = _reset(self._env, self.params, as_key(key))
-        return (state, jnp.zeros((), jnp.int32)), state.obs
+    def _reset_task(self, key: Key) -> State:
+        return _reset(self._env, self.params, as_key(key))
 
-    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
-        action = conform(action, zeros(self.action_space), "action")
-        inner, steps = _step(self._env, self.params, state[0], action), state[1] + 1
-        reward = inner.reward.astype(default_float())
-        flags = inner.done != 0, steps >= self.max_steps
-        return (inner, steps), Step(inner.obs, reward, *flags, info=numbers_in(inner.metrics))
+    def _step_task(self, state: State, action: Array) -> State:
+        return _step(self._env, self.params, state, action)
 
     def draw(self, states: list[State], path: Path) -> None:
         """Writes a page of brax's HTML viewer, which loads its script from the web."""

@@ -1,21 +1,24 @@
-"""The arrays of a physics engine's model, as parameters that a user names by dotted path."""
+"""What the adapters for brax and Playground share: a time limit, and a model's arrays by name."""
 
+import abc
 import functools
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Integer
 
-from ..core._env import State
+from ..core._data import Step
+from ..core._env import AbstractEnv, State
+from ..core._spaces import Box, Space, zeros
 from ..core._structure import conform
 from ..core._tracing import unused_inputs
 from ..core._tree import as_arrays
-from ..core._types import Key, Tree
-from ._foreign import as_array, suggest
+from ..core._types import Action, Key, Obs, Tree, default_float
+from ._foreign import as_array, check_one_env, numbers_in, suggest
 
 Params: TypeAlias = dict[str, Array]
 # MuJoCo's ranges, each with the name of the flags that enable it. It reads them even if disabled.
@@ -25,6 +28,44 @@ _RANGES = {
     "jnt_actfrcrange": "jnt_actfrclimited",
 }
 _dotted = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
+
+
+class AbstractPhysicsEnv(AbstractEnv):
+    """A task whose states have `obs`, `reward`, `done` and `metrics`, with a time limit added."""
+
+    params: dict[str, Array]
+    max_steps: Integer[Array, "*members"]
+
+    @property
+    @abc.abstractmethod
+    def _env(self) -> Any:
+        """The suite's own object."""
+
+    @abc.abstractmethod
+    def _reset_task(self, key: Key) -> State: ...
+
+    @abc.abstractmethod
+    def _step_task(self, state: State, action: Array) -> State: ...
+
+    @property
+    def action_space(self) -> Space:
+        return Box(-1, 1, self._env.action_size, default_float())
+
+    @property
+    def costly_reset(self) -> bool:
+        return True
+
+    def reset(self, *, key: Key) -> tuple[State, Obs]:
+        check_one_env(self.max_steps)
+        state = self._reset_task(key)
+        return (state, jnp.zeros((), jnp.int32)), state.obs
+
+    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
+        action = conform(action, zeros(self.action_space), "action")
+        inner, steps = self._step_task(state[0], action), state[1] + 1
+        reward = inner.reward.astype(default_float())
+        flags = inner.done != 0, steps >= self.max_steps
+        return (inner, steps), Step(inner.obs, reward, *flags, info=numbers_in(inner.metrics))
 
 
 def arrays_of(model: Tree) -> dict[str, Tree]:

@@ -9,31 +9,27 @@ from typing import TYPE_CHECKING, Any, final
 import equinox as eqx
 import equinox.internal as eqxi
 import jax
-import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-from jaxtyping import Array, Integer
+from jaxtyping import Array
 
 from ..core._arguments import as_int32_leaf
-from ..core._data import Step
-from ..core._env import AbstractEnv, State
+from ..core._env import State
 from ..core._extras import import_extra, lenient
-from ..core._spaces import Box, Space, zeros
-from ..core._structure import conform, describe
+from ..core._spaces import Space
+from ..core._structure import describe
 from ..core._tree import as_arrays
-from ..core._types import Action, Key, Number, Obs, Tree, default_float
+from ..core._types import Key, Number, Obs, Tree, default_float
 from ._foreign import (
     Options,
     as_options,
     as_raw_key,
-    check_one_env,
     constructing,
-    numbers_in,
     suggest,
     unbounded_box,
     with_dtypes_of,
 )
-from ._physics import Params, as_param, unread_params, with_arrays
+from ._physics import AbstractPhysicsEnv, Params, as_param, unread_params, with_arrays
 
 if TYPE_CHECKING:
     from mujoco_playground import MjxEnv
@@ -49,7 +45,7 @@ _NOT_OPTIONS = {"episode_length": "pass `max_steps`", "action_repeat": "use `rl.
 
 
 @final
-class PlaygroundEnv(AbstractEnv):
+class PlaygroundEnv(AbstractPhysicsEnv):
     """A [MuJoCo Playground](https://playground.mujoco.org) task, with a time limit.
 
     It needs the extra `playground`. Actions lie in [-1, 1], and the info holds the task's
@@ -67,8 +63,6 @@ class PlaygroundEnv(AbstractEnv):
             `episode_length`.
     """
 
-    params: dict[str, Array]
-    max_steps: Integer[Array, "*members"]
     _task: str | MjxEnv = eqx.field(static=True)
     _options: Options = eqx.field(static=True)
 
@@ -105,27 +99,11 @@ class PlaygroundEnv(AbstractEnv):
     def observation_space(self) -> Space:
         return jax.tree.map(unbounded_box, _obs_shapes(self._env, default_float()))
 
-    @property
-    def action_space(self) -> Space:
-        return Box(-1, 1, self._env.action_size, default_float())
+    def _reset_task(self, key: Key) -> State:
+        return _reset(self._env, self.params, as_raw_key(key))
 
-    @property
-    def costly_reset(self) -> bool:
-        return True
-
-    def reset(self, *, key: Key) -> tuple[State, Obs]:
-        check_one_env(self.max_steps)
-        state = _reset(self._env, self.params, as_raw_key(key))
-        return (state, jnp.zeros((), jnp.int32)), state.obs
-
-    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
-        action = conform(action, zeros(self.action_space), "action")
-        inner, steps = _step(self._env, self.params, state[0], action), state[1] + 1
-        reward, flags = (
-            inner.reward.astype(default_float()),
-            (inner.done != 0, steps >= self.max_steps),
-        )
-        return (inner, steps), Step(inner.obs, reward, *flags, info=numbers_in(inner.metrics))
+    def _step_task(self, state: State, action: Array) -> State:
+        return _step(self._env, self.params, state, action)
 
 
 def _import() -> Any:
