@@ -183,7 +183,7 @@ def test_other_misfits_are_refused_when_the_run_is_built(monkeypatch):
         rl.OnPolicyRun(run.agent, run.env, num_envs=2, horizon=3, key=KEY)
     with pytest.raises(TypeError, match="no pure `step`"):
         run.step()
-    with pytest.raises(ValueError, match='"sync", "async" or "envpool"'):
+    with pytest.raises(ValueError, match='"sync", "async", "envpool" or "ale"'):
         cartpoles(vectorization="threads")
     monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(ImportError, match=r"\[envpool\]"):

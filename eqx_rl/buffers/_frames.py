@@ -133,7 +133,8 @@ def with_frames(
     if not dimensions or not -min(dimensions) <= axis < min(dimensions):
         raise ValueError(
             f"`frame_axis={axis}` must be an axis of every image in the observation, which has the "
-            f"shapes {[x.shape for x in leaves]}. Stack frames with `rl.FrameStack`."
+            f"shapes {[x.shape for x in leaves]}. An image has three axes or more, and a stack of "
+            "vectors two. Stack frames with `rl.FrameStack`."
         )
     images = tuple(
         Frames(x, axis, capacity, width, spare) if x.ndim >= least else None for x in leaves

@@ -243,11 +243,18 @@ def continuous_parts(action_space: Space, user: str) -> list[Box]:
     """The parts of `action_space`, if all are bounded boxes of floats. Errors name `user`."""
     parts = flatten_space(action_space)[0]
     is_float = [jnp.issubdtype(part.dtype, jnp.floating) for part in parts]
+    sizes = [part.n for part in parts if isinstance(part, Discrete)]
+    if len(sizes) == len(parts) and not is_leaf_space(action_space):
+        raise TypeError(
+            f"{user} needs continuous actions, but this action space has discrete parts of sizes "
+            f"{sizes}, as a Gymnasium `MultiDiscrete` does. Use `rl.presets.ppo`, or `rl.DQN` with "
+            f"a wrapper in which one `Discrete({math.prod(sizes)})` action picks a combination."
+        )
     if not all(is_float) and not is_leaf_space(action_space):
         raise TypeError(
             f"{user} needs continuous actions, but {is_float.count(False)} of the {len(parts)} "
             "parts of this action space are discrete. Use `rl.presets.ppo`, which takes any dict "
-            "or tuple, and so a Gymnasium `MultiDiscrete`."
+            "or tuple."
         )
     return [continuous_actions(part, user) for part in parts]
 

@@ -25,8 +25,9 @@ _DRAWS = 255  # From which to take a median.
 def check_actor(actor: object, methods: tuple[str, ...], example: str) -> None:
     """Refuses an actor that has neither all the `methods` nor a chance of giving distributions."""
     lacking = [name for name in methods if not callable(getattr(actor, name, None))]
-    may_give_one = callable(actor) and len(lacking) == len(methods)
-    if lacking and (isinstance(actor, AbstractNetwork) or not may_give_one):
+    gives_arrays = isinstance(actor, AbstractNetwork | eqx.nn.Linear | eqx.nn.MLP)
+    may_give_one = callable(actor) and not gives_arrays and len(lacking) == len(methods)
+    if lacking and not may_give_one:
         raise TypeError(
             f"`actor` must have a method `{lacking[0]}`, as `{example}` does, or return a distrax "
             f"distribution. Got a {type(actor).__name__}."
