@@ -13,10 +13,10 @@ from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch, map_steps
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Optimizer
-from ..core._masks import check_mask, choices, is_continuous
+from ..core._masks import check_mask, choices
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
-from ..core._spaces import Space, flatten_space, num_actions, zeros
+from ..core._spaces import Space, flatten_space, is_continuous, num_actions, zeros
 from ..core._sums import Moments
 from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns

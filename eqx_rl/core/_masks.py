@@ -10,17 +10,22 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32
 
 from ._random import fused, split
-from ._spaces import Box, Discrete, Space, flatten_space, is_leaf_space, sample, unmask
+from ._spaces import (
+    Box,
+    Discrete,
+    Space,
+    flatten_space,
+    is_continuous,
+    is_leaf_space,
+    sample,
+    unmask,
+)
 from ._structure import describe, is_shaped
 from ._tracing import concrete_values
 from ._types import Action, Key, Leaf, Obs, Tree
 
 Mask = ArrayLike | None  # Which actions are legal; `None` if all are.
 _MOST_CHOICES = 2**12
-
-
-def is_continuous(part: Box | Discrete) -> bool:
-    return jnp.issubdtype(part.dtype, jnp.floating)
 
 
 def choices(part: Box | Discrete) -> tuple[int, int]:
@@ -37,6 +42,10 @@ def choices(part: Box | Discrete) -> tuple[int, int]:
             "instead, or in Gymnasium a `MultiDiscrete`."
         )
     return int(low[0]), int(high[0]) - int(low[0]) + 1
+
+
+def mask_shape(part: Box | Discrete) -> tuple[int, ...]:
+    return *part.shape, choices(part)[1]
 
 
 def masks_of(legal: Tree, action: Tree, name: str = "legal") -> list[Leaf]:
@@ -75,7 +84,7 @@ def check_mask(obs: Obs, action_space: Space) -> None:
         name = f"`legal{jax.tree_util.keystr(path)}`"
         if is_continuous(part):
             raise ValueError(f"{name} masks continuous actions: make it `None`.")
-        if (mask.shape, mask.dtype) != (shape := (*part.shape, choices(part)[1]), bool):
+        if (mask.shape, mask.dtype) != (shape := mask_shape(part), bool):
             raise ValueError(
                 f"The space of {name} must be `rl.Box(False, True, {shape}, bool)`, got one of "
                 f"shape {mask.shape} and dtype {mask.dtype}."

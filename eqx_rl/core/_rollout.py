@@ -107,9 +107,10 @@ def rollout(
     if carry is None:
         key, begin_key = split(key)
         carry = begin(policy, env, begin_key)
-    how = {"explore": explore, "remat": remat}
-    how["info"] = gives_info_unasked(env) if info is None else info
-    return collect_steps(policy, env, as_arrays(carry), steps, key, **how)
+    info = gives_info_unasked(env) if info is None else info
+    return collect_steps(
+        policy, env, as_arrays(carry), steps, key, explore=explore, remat=remat, info=info
+    )
 
 
 def collect_steps(
@@ -233,10 +234,11 @@ def example_transition(
     It has room for the extras of `agent`, if one is given. In a shared world it is one agent's.
     With `info=True` it has the `info` of an `AbstractEnv`'s steps, which the buffer then stores.
     """
-    if info and not isinstance(env, AbstractEnv):
-        raise TypeError("Only the info of an `rl.AbstractEnv` can be stored: leave `info` out.")
-    reported = example_info(env) if info and isinstance(env, AbstractEnv) else None
-    reported = jax.tree.map(lambda x: jnp.zeros((), x.dtype), reported)
+    reported = None
+    if info:
+        if not isinstance(env, AbstractEnv):
+            raise TypeError("Only the info of an `rl.AbstractEnv` can be stored: leave `info` out.")
+        reported = jax.tree.map(lambda x: jnp.zeros((), x.dtype), example_info(env))
     obs, action = zeros(env.observation_space), zeros(env.action_space)
     extras = None
     if agent is not None:

@@ -185,6 +185,10 @@ def is_leaf_space(space: object) -> bool:
     return isinstance(space, Box | Discrete)
 
 
+def is_continuous(part: Box | Discrete) -> bool:
+    return jnp.issubdtype(part.dtype, jnp.floating)
+
+
 def flatten_space(space: Space) -> tuple[list[Box | Discrete], Any]:
     leaves, structure = jax.tree.flatten(space, is_leaf=is_leaf_space)
     if not leaves or not all(map(is_leaf_space, leaves)):
@@ -212,7 +216,7 @@ def num_actions(action_space: Space, user: str) -> int:
     """Returns the size of a `Discrete` space. For any other, raises an error that names `user`."""
     if not isinstance(action_space, Discrete):
         refuse_composite(action_space, user)
-        is_float = jnp.issubdtype(action_space.dtype, jnp.floating)
+        is_float = is_continuous(action_space)
         kind = "a continuous `Box`" if is_float else "a `Box` of integers (or a `MultiBinary`)"
         raise TypeError(
             f"{user} needs a `Discrete` action space, got {kind}. Use `rl.presets.ppo`, or "
@@ -242,7 +246,7 @@ def refuse_composite(action_space: Space, user: str) -> None:
 def continuous_parts(action_space: Space, user: str) -> list[Box]:
     """The parts of `action_space`, if all are bounded boxes of floats. Errors name `user`."""
     parts = flatten_space(action_space)[0]
-    is_float = [jnp.issubdtype(part.dtype, jnp.floating) for part in parts]
+    is_float = list(map(is_continuous, parts))
     sizes = [part.n for part in parts if isinstance(part, Discrete)]
     if len(sizes) == len(parts) and not is_leaf_space(action_space):
         raise TypeError(
@@ -262,7 +266,7 @@ def continuous_parts(action_space: Space, user: str) -> list[Box]:
 def continuous_actions(action_space: Space, user: str) -> Box:
     """Returns `action_space` if it is a bounded `Box` of floats, or raises, naming `user`."""
     refuse_composite(action_space, user)
-    if not isinstance(action_space, Box) or not jnp.issubdtype(action_space.dtype, jnp.floating):
+    if not isinstance(action_space, Box) or not is_continuous(action_space):
         raise TypeError(
             f"{user} needs a continuous action space, a `Box` of floats, got {action_space!r}. For "
             "discrete actions use `rl.DQN`."

@@ -24,7 +24,7 @@ from ..core._types import Key, Number, Tree, default_float
 from ._brax_params import to_simulate, unread_options, with_params
 from ._foreign import (
     Options,
-    freeze,
+    as_options,
     key_for,
     no_effect,
     suggest,
@@ -85,7 +85,7 @@ class BraxEnv(AbstractPhysicsEnv):
     ):
         options = dict(options or {}) | ({} if backend is None else {"backend": backend})
         _check_task(name, options)
-        self._task, self._options = name, tuple((k, freeze(options[k])) for k in sorted(options))
+        self._task, self._options = name, as_options(options, name)
         env = self._env
         given = (params or {}).items()
         self.params = {path: as_param(env.sys, "brax's `System`", path, x) for path, x in given}
@@ -135,8 +135,6 @@ def _check_task(task: object, options: dict[str, Any]) -> None:
             raise ValueError(f"brax has no back end {backend!r}. {suggest(backend, _BACKENDS)}")
     elif not isinstance(task, envs.Env):
         raise TypeError(f"`name` must be a name or a `brax.envs.Env`, got {describe(task)}.")
-    elif options:
-        raise ValueError(f"{sorted(options)} go with a name: pass them to your own constructor.")
     env: Any = task
     while isinstance(env, envs.Wrapper):
         if type(env).__module__ == envs.training.__name__:

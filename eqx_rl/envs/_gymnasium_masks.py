@@ -8,8 +8,8 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from ..core._masks import choices, is_continuous
-from ..core._spaces import Box, Discrete, Masked, Space, is_leaf_space
+from ..core._masks import mask_shape
+from ..core._spaces import Box, Discrete, Masked, Space, is_continuous, is_leaf_space
 from ..core._tree import TreeDef
 from ..core._types import Obs
 from ._gymnasium_spaces import row_of
@@ -32,9 +32,7 @@ def is_in_observation(space: Space) -> bool:
 
 def _mask_space(action_space: Space) -> Space:
     def one(part: Box | Discrete) -> Box | None:
-        if is_continuous(part):
-            return None
-        return Box(False, True, (*part.shape, choices(part)[1]), bool)
+        return None if is_continuous(part) else Box(False, True, mask_shape(part), bool)
 
     return jax.tree.map(one, action_space, is_leaf=is_leaf_space)
 

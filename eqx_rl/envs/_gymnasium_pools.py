@@ -239,10 +239,8 @@ def make_envpool(name: str, count: int, options: Mapping[str, Any], **seed: Tree
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*precision lowered")
         env = envpool.make_gymnasium(name, num_envs=count, **options, **seed)
-        env.recipe, _ = (
-            (name, count, options),
-            (env.single_observation_space, env.single_action_space),
-        )
+        _ = env.single_observation_space, env.single_action_space
+    env.recipe = name, count, options
     return env
 
 

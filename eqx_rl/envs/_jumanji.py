@@ -187,9 +187,8 @@ def _spaces(env: Environment, precision: np.dtype) -> tuple[Space, Space]:
     """Observations are unbounded, since many tasks leave the bounds that they declare."""
     with jax.core.eval_context(), lenient():
         spec = env.action_spec  # It is cached, so it must not be made in a trace.
-    observation = jax.eval_shape(functools.partial(_reset, env), as_raw_key(jr.key(0)))[
-        1
-    ].observation
+    _, first = jax.eval_shape(functools.partial(_reset, env), as_raw_key(jr.key(0)))
+    observation = first.observation
     action_space = _action_space(spec, getattr(observation, _MASK, None))
     obs = jax.eval_shape(lambda x: _as_obs(x, action_space), observation)
 

@@ -52,10 +52,8 @@ class MapObs(AbstractWrapper):
     def __init__(self, env: AbstractEnv, f: Callable[[Obs], Obs], observation_space: Space):
         self._wrap(env)
         flatten_space(observation_space)
-        self.f, self._space = (
-            as_function(f, "f(obs)"),
-            jax.tree.map(lambda x: x.copy(), observation_space),
-        )
+        self.f = as_function(f, "f(obs)")
+        self._space = jax.tree.map(lambda x: x.copy(), observation_space)
         contract = (
             "`f(obs)` must fit `observation_space`. It is given one observation, without its mask "
             "unless `observation_space` is `rl.Masked`."

@@ -26,7 +26,7 @@ class Bounds(eqx.Module):
     """
 
     _bits: Integer[Array, "*members 2 size"]
-    shape: tuple[int, ...] = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)  # Files of version 1 are checked by it.
     dtype: np.dtype = eqx.field(static=True)
     _parts: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True, metadata=SINCE_VERSION_2)
     _structure: TreeDef | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
@@ -57,12 +57,8 @@ class Bounds(eqx.Module):
         low, high = self._low_high()
         action = (low + high) / 2 + (high - low) / 2 * unit
         action = jnp.where(action > high, high, jnp.where(action < low, low, action))
-        if self._structure is None:
-            return action.reshape(self.shape).astype(self.dtype)
-        pieces = jnp.split(
-            action, np.cumsum([math.prod(x.shape) for x in self._parts[:-1]], 0, int)
-        )
-        pairs = zip(pieces, self._parts)
+        ends = np.cumsum([math.prod(x.shape) for x in self._parts[:-1]], dtype=int)
+        pairs = zip(jnp.split(action, ends), self._parts)
         return self._as_action([x.reshape(like.shape).astype(like.dtype) for x, like in pairs])
 
     def to_unit(self, action: Action) -> Float[Array, " size"]:

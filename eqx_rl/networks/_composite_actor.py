@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_constant
 from ..core._kernels import argmax, log_softmax
-from ..core._masks import choices, is_continuous, mask_logits, masks_of
+from ..core._masks import choices, mask_logits, masks_of
 from ..core._random import split
-from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
+from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous, unmask
 from ..core._tree import TreeDef
 from ..core._types import Action, Activation, ComputeDtype, Counts, Key, Number, Obs, Scalar
 from . import _densities as densities

@@ -8,10 +8,9 @@ from ..agents._ppo import PPO
 from ..agents._pqn import PQN
 from ..agents._shac import SHAC
 from ..core._learner import Optimizer
-from ..core._masks import is_continuous
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import Discrete, flatten_space, refuse_composite
+from ..core._spaces import Discrete, flatten_space, is_continuous, refuse_composite
 from ..core._types import Activation, ComputeDtype, Count, Counts, Key, Number
 from ..networks._actors import CategoricalActor, GaussianActor
 from ..networks._composite_actor import CompositeActor

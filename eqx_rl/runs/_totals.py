@@ -69,10 +69,6 @@ class Totals:
         names = list(_terms(report))
         return Totals(names, np.zeros((*shape, 2, len(names)), default_float()))
 
-    def named(self, group: str) -> list[str]:
-        """The names of the `"metrics"`, or of the entries of `"info"`."""
-        return [x.removeprefix(f"{group}.") for x in self.names if x.startswith(f"{group}.")]
-
     def sums(self) -> dict[str, np.ndarray]:
         exact = self.array.sum(-2, np.float64)
         return {name: exact[..., i] for i, name in enumerate(self.names)}
@@ -80,7 +76,8 @@ class Totals:
     def info(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """For each entry of the environment's info, its sum and the number of its terms."""
         sums = self.sums()
-        compiled = {name: (sums[f"info.{name}"], sums["episodes"]) for name in self.named("info")}
+        names = [x for x in self.names if x.startswith("info.")]
+        compiled = {x.removeprefix("info."): (sums[x], sums["episodes"]) for x in names}
         return compiled | {name: (x[..., 0], x[..., 1]) for name, x in self.host_info.items()}
 
     def to_notes(self) -> dict[str, np.ndarray]:
