@@ -72,6 +72,7 @@ from .networks._actors import (
     GaussianActor as GaussianActor,
 )
 from .networks._batch_norm import BatchNorm as BatchNorm
+from .networks._cells import MinGRUCell as MinGRUCell
 from .networks._composite_actor import CompositeActor as CompositeActor
 from .networks._critics import CriticEnsemble as CriticEnsemble
 from .networks._encoder import Encoder as Encoder
@@ -81,6 +82,7 @@ from .networks._latent import (
     Representation as Representation,
 )
 from .networks._mlp import MLP as MLP
+from .networks._recurrent import RecurrentEncoder as RecurrentEncoder
 from .networks._values import QNetwork as QNetwork, ValueNetwork as ValueNetwork
 from .planners._cem import CEM as CEM
 from .planners._icem import iCEM as iCEM

@@ -23,7 +23,7 @@ from ..core._tree import repeat_if, replace, select
 from ..core._types import Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..losses._n_step import multi_n_step
 from ..losses._td import td_target
-from ..networks._network import with_parts
+from ..networks._parts import with_parts
 from ._base import AbstractReplayAgent
 from ._learning import AbstractLearningAgent, UpdateMetrics, saved_apart
 

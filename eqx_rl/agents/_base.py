@@ -34,7 +34,9 @@ class AbstractAgent(AbstractPolicy):
         if self.start(key=key) is not None:
             raise TypeError(
                 f"{type(self).__name__} keeps a memory through each episode, so `act` is not "
-                "enough. Call `start` and then `step`, or use `rl.rollout`."
+                "enough. Begin each episode with `memory = agent.start(key=key)`, and then call "
+                "`action, memory, _ = agent.step(obs, memory, key=key)` for each observation. "
+                "`rl.rollout` and `rl.evaluate` do that for you."
             )
         return self.step(obs, None, key=key, explore=explore)[0]
 

@@ -22,7 +22,8 @@ from ..core._tree import copy
 from ..core._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ..losses._n_step import NStep
 from ..losses._td import double_q_value, greedy, td_loss, td_target
-from ..networks._network import inputs
+from ..networks._parts import inputs
+from ..networks._recurrent import has_memory
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent, network_outputs, shares_noise
@@ -72,7 +73,12 @@ class BootstrappedDQN(AbstractQAgent):
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
     ):
-        self.num_heads = leading_size(q_network, "q_network")
+        if has_memory((q_network, priors)):
+            raise TypeError(
+                "BootstrappedDQN's heads cannot have a `RecurrentEncoder`. Use `rl.DQN`, or give "
+                "them a history with `rl.FrameStack`."
+            )
+        self.num_heads, self._sequences = leading_size(q_network, "q_network"), None
         if priors is not None and (count := leading_size(priors, "priors")) != self.num_heads:
             raise ValueError(
                 f"There are {self.num_heads} heads but {count} `priors`: give one each."

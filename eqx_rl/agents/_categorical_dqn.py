@@ -13,13 +13,14 @@ from ..core._data import Extras
 from ..core._learner import Optimizer
 from ..core._schedules import Schedule
 from ..core._tracing import concrete_values
-from ..core._types import Coefficient, Counts, Number, Scalar
+from ..core._types import Coefficient, Count, Counts, Number, Scalar
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep
 from ..losses._td import td_target
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent
+from ._sequence_replay import SequenceReplay
 
 
 @final
@@ -58,10 +59,17 @@ class CategoricalDQN(AbstractQAgent):
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
+        sequence_length: Count | None = None,
+        burn_in: Count | None = None,
+        stride: Count | None = None,
+        priority_mix: Number | None = None,
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_targets(gamma, n_steps, tau, target_period)
         self._set_choices(epsilon, double)
+        self._sequences = SequenceReplay.of(
+            q_network, sequence_length, burn_in, stride, priority_mix
+        )
         self.v_min = as_coefficient(v_min, "v_min", low=-math.inf)
         self.v_max = as_coefficient(v_max, "v_max", low=-math.inf)
         if not all(0 < width < math.inf for width in concrete_values(self.v_max - self.v_min)):

@@ -9,12 +9,13 @@ from ..core._arguments import as_coefficient
 from ..core._data import Extras
 from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._types import Coefficient, Counts, Number, Scalar
+from ..core._types import Coefficient, Count, Counts, Number, Scalar
 from ..losses._n_step import NStep
 from ..losses._td import td_loss, td_target
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent
+from ._sequence_replay import SequenceReplay
 
 
 @final
@@ -41,6 +42,14 @@ class DQN(AbstractQAgent):
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
         aux_loss: `aux_loss(q_network, transitions, key)` gives a scalar that is added to the loss.
+        sequence_length: With a `RecurrentEncoder`, a sample is a sequence of this many steps, which
+            is as far back as a gradient goes; by default 32. The next three also need a memory.
+        burn_in: The steps before a sequence that only bring its stored memory up to date; by
+            default 8.
+        stride: Sequences begin, and the buffer keeps the memory, only every so many steps; by
+            default half of `sequence_length`.
+        priority_mix: A sequence's priority is this share of its largest loss, and the rest of its
+            mean loss; by default 0.9.
 
     Example:
         ```python
@@ -66,10 +75,17 @@ class DQN(AbstractQAgent):
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
+        sequence_length: Count | None = None,
+        burn_in: Count | None = None,
+        stride: Count | None = None,
+        priority_mix: Number | None = None,
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_targets(gamma, n_steps, tau, target_period)
         self._set_choices(epsilon, double)
+        self._sequences = SequenceReplay.of(
+            q_network, sequence_length, burn_in, stride, priority_mix
+        )
         self.huber_delta = as_coefficient(huber_delta, "huber_delta")
 
     def _value(self, output: Array) -> Scalar:

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient, as_count
+from ..core._arguments import as_coefficient, as_count, as_optional_count
 from ..core._calls import extra_key
+from ..core._data import Transition, first_steps, flatten_steps
 from ..core._data_axis import replicate, spread
 from ..core._learner import Learner
 from ..core._random import shuffled, split
-from ..core._tree import scan_over
-from ..core._types import Coefficient, Count, Key, Number, Scalar, Tree
+from ..core._tree import replace, scan_over
+from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Scalar, Tree
+from ..losses._lambda_returns import check_rollout
+from ..networks._recurrent import has_memory, refuse_without_memory, replay
 from ._learning import AbstractRolloutAgent
 
 
@@ -21,23 +24,72 @@ class AbstractEpochAgent(AbstractRolloutAgent):
     lambda_: Coefficient
     num_epochs: int = eqx.field(static=True)
     num_minibatches: int = eqx.field(static=True)
+    sequence_length: int | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
 
-    def _set_epochs(self, gamma: Number, lambda_: Number, epochs: Count, parts: Count) -> None:
+    def _set_epochs(
+        self,
+        gamma: Number,
+        lambda_: Number,
+        epochs: Count,
+        parts: Count,
+        length: Count | None = None,
+    ) -> None:
         self._set_rollouts(gamma)
         self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
         self.num_epochs = as_count(epochs, "num_epochs")
         self.num_minibatches = as_count(parts, "num_minibatches")
+        self.sequence_length = as_optional_count(length, "sequence_length")
+        if not self._is_recurrent:
+            refuse_without_memory(sequence_length=length)
+
+    @property
+    def _is_recurrent(self) -> bool:
+        return has_memory(self._learner.model)
+
+    def _replayed(self, transitions: Transition) -> tuple[Tree, Transition]:
+        """The networks, and a rollout as they see it from the memory that it began with."""
+        check_rollout(transitions)
+        if not self._is_recurrent:
+            return self._learner.model, transitions
+        if not isinstance(transitions.extras, dict) or "memory" not in transitions.extras:
+            raise ValueError(
+                "An agent with a memory needs the `extras` of its own `step`: collect with "
+                "`rl.rollout(agent, ...)`, leaving `explore` on."
+            )
+        memory = jax.tree.map(lambda x: x[0], transitions.extras["memory"])
+        return replay(self._learner.model, transitions, memory)
+
+    def _train_on_rollout(self, samples: Tree, key: Key) -> tuple[Learner, Tree]:
+        """`samples` are the transitions, and then what `_loss` needs of each: `[steps, envs]`."""
+        steps, *targets = samples
+        rows = self._count_rows(*steps.reward.shape)
+        if not self._is_recurrent:
+            return self._train_epochs(self._learner, flatten_steps(samples), key)
+
+        def as_sequences(x: Array) -> Array:
+            return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[2:])
+
+        steps, targets = jax.tree.map(as_sequences, (steps, targets))
+        extras = dict(steps.extras)
+        memory = first_steps(extras.pop("memory"))
+        samples = memory, (replace(steps, extras=extras), *targets)
+        return self._train_epochs(self._learner, samples, key)
 
     @abc.abstractmethod
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Tree]: ...
 
     def _train_on(self, learner: Learner, minibatch: Tree, key: Key) -> tuple[Learner, Tree]:
-        return self._descend(learner, self._loss, minibatch, key)
+        loss = self._sequence_loss if self._is_recurrent else self._loss
+        return self._descend(learner, loss, minibatch, key)
+
+    def _sequence_loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Tree]:
+        steps, *targets = jax.tree.map(lambda x: x.swapaxes(0, 1), minibatch[1])
+        networks, steps = replay(networks, steps, minibatch[0], key)
+        return self._loss(networks, flatten_steps((steps, *targets)), key)
 
     def _train_epochs(self, learner: Learner, samples: Tree, key: Key) -> tuple[Learner, Tree]:
         """Shuffles `samples` for each epoch. Also returns the mean of what `_loss` reports."""
         count, steps = len(jax.tree.leaves(samples)[0]), self.num_epochs * self.num_minibatches
-        self._check_minibatches(count)
         samples = replicate(samples)  # Any device may draw any of them.
         orders = jax.vmap(lambda key: shuffled(key, count))(split(key, self.num_epochs))
 
@@ -50,9 +102,23 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         learner, infos = scan_over(once, learner, draws, joined=True)
         return learner, jax.tree.map(jnp.mean, infos)
 
-    def _check_minibatches(self, count: int) -> None:
-        if count % self.num_minibatches:
+    def _count_rows(self, horizon: int, num_envs: int) -> int:
+        """How many steps, or with a memory how many sequences, the minibatches share."""
+        length = (self.sequence_length or horizon) if self._is_recurrent else 1
+        if horizon % length:
             raise ValueError(
-                f"Cannot split {count} steps into {self.num_minibatches} equal minibatches: choose "
-                "a `num_minibatches` that divides `num_envs * horizon`."
+                f"Cannot cut {horizon} steps into sequences of {length}: choose a `sequence_length` "
+                "that divides `horizon`."
             )
+        if (rows := num_envs * horizon // length) % self.num_minibatches == 0:
+            return rows
+        if self._is_recurrent:
+            raise ValueError(
+                f"Cannot split {rows} sequences of {length} steps into {self.num_minibatches} equal "
+                f"minibatches: choose a `num_minibatches` that divides {rows}, or make more "
+                "sequences with `num_envs` or `sequence_length`."
+            )
+        raise ValueError(
+            f"Cannot split {rows} steps into {self.num_minibatches} equal minibatches: choose a "
+            "`num_minibatches` that divides `num_envs * horizon`."
+        )

@@ -12,7 +12,7 @@ from ..core._data import Step
 from ..core._random import split
 from ..core._types import Action, Key, Obs, Scalar, Tree
 from ..losses._two_hot import from_two_hot
-from ..networks._network import inputs
+from ..networks._parts import inputs
 
 
 @final

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ..core._arguments import as_coefficient
 from ..core._calls import extra_key
-from ..core._data import Transition
+from ..core._data import Transition, flatten_steps
 from ..core._env import Spaces
 from ..core._functions import closes_over_tracer
 from ..core._kernels import global_norm
@@ -25,6 +25,7 @@ from ..core._structure import conform, describe
 from ..core._tree import copy, replace, select
 from ..core._types import Coefficient, Flag, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..core._unlearned import split_weights
+from ..networks._recurrent import as_data, first_memory, replay
 from ._base import AbstractAgent
 
 AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
@@ -120,7 +121,7 @@ class AbstractLearningAgent(AbstractAgent):
     ) -> tuple[Scalar, Info]:
         if self.aux_loss is None:
             return loss, info
-        extra = self.aux_loss(networks, jax.lax.stop_gradient(transitions), extra_key(key, 2))
+        extra = self.aux_loss(networks, as_data(transitions), extra_key(key, 2))
         if not eqx.is_array_like(extra) or jnp.shape(extra) != ():
             raise ValueError(
                 f"`aux_loss` must give one number, got {describe(extra)}: take the mean over the "
@@ -135,18 +136,29 @@ class AbstractLearningAgent(AbstractAgent):
 
     def _try_out(self, obs: Obs, action_space: Space, value: Callable[[Obs], Tree]) -> None:
         """Traces acting and `value` on `obs`, and checks that the action fits its space."""
-        action, key = zeros(action_space), jr.key(0)
-        jax.eval_shape(lambda: (conform(self.act(obs, key=key), action, "action"), value(obs)))
+
+        def both(key: Key) -> Tree:
+            action = self.step(obs, self.start(key=key), key=key)[0]
+            return conform(action, zeros(action_space), "action"), value(obs)
+
+        jax.eval_shape(both, jr.key(0))
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         self._check_networks(observation_space, action_space)
         if self.aux_loss is None:
             return
         example = example_transition(Spaces(observation_space, action_space), self)
-        batch = jax.tree.map(lambda x: jnp.broadcast_to(x, (64, *x.shape)), example)
-        args = jnp.zeros(()), UpdateMetrics(), self._networks, batch, jr.key(0)
+
+        def on_a_batch(key: Key) -> Tree:
+            steps, memory = jax.vmap(lambda _: (example, first_memory(self._networks)))(
+                jnp.ones(64)
+            )
+            networks, steps = replay(self._networks, jax.tree.map(lambda x: x[None], steps), memory)
+            zero = jnp.zeros(())
+            return self._with_aux_loss(zero, UpdateMetrics(), networks, flatten_steps(steps), key)
+
         try:
-            eqx.filter_eval_shape(self._with_aux_loss, *args)
+            jax.eval_shape(on_a_batch, jr.key(0))
         except Exception as error:
             error.add_note(
                 "`aux_loss(networks, transitions, key)` is given the agent's networks, here "

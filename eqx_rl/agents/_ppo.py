@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch, map_steps
-from ..core._data import Transition, flatten_steps
+from ..core._data import Transition
 from ..core._learner import Optimizer
 from ..core._masks import check_mask, choices
 from ..core._policy import Decision, Memory, check_single
@@ -23,7 +23,8 @@ from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._distribution_actor import check_actor, with_method
-from ..networks._network import shared_parts, with_parts
+from ..networks._parts import shared_parts, with_parts
+from ..networks._recurrent import first_memory, recall, seen_by
 from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFunction
 from ..networks._values import raw_value, value_of
 from ._base import AbstractOnPolicyAgent
@@ -68,7 +69,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         value_weight: The weight of the critic's loss.
         entropy_weight: The weight of the entropy. It may be a schedule.
         num_epochs: Passes over the steps of one update.
-        num_minibatches: Gradient steps in each pass. It must divide the number of steps.
+        num_minibatches: Gradient steps in each pass. It must divide the number of steps, or with a
+            memory the number of sequences.
         normalize_advantages: Whether each update's advantages are brought to mean 0 and variance 1.
         normalize_values: Whether the critic learns returns standardised by the mean and variance of
             all returns so far, so that the scale of the rewards does not matter.
@@ -77,6 +79,9 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         aux_loss: `aux_loss((actor, critic), transitions, key)` is added to the loss.
         share_encoder: Whether the critic uses the actor's `encoder`, which both losses then train.
             By default they share any one module that both were given as `encoder=` or `body=`.
+        sequence_length: With a `RecurrentEncoder`, minibatches are made of sequences of this many
+            steps, which is as far back as a gradient goes. By default each environment's steps are
+            one sequence.
 
     Example:
         ```python
@@ -112,13 +117,14 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         max_grad_norm: Number | None = 0.5,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
+        sequence_length: Count | None = None,
     ):
         check_actor(actor, ("propose", "assess"), "rl.CategoricalActor")
         self._shared = shared_parts(actor, critic, share_encoder)
         networks = actor, with_parts(critic, self._shared, None)
         self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._scale = Moments(())
-        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches)
+        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches, sequence_length)
         self.clip = as_schedule(clip, "clip")
         self.value_weight = as_coefficient(value_weight, "value_weight")
         self.entropy_weight = as_schedule(entropy_weight, "entropy_weight")
@@ -142,17 +148,33 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         """The actor, and the critic with the parts that it shares with the actor."""
         return networks[0], with_parts(networks[1], self._shared, networks[0])
 
-    def value(self, obs: Obs) -> Scalar:
-        """The expected return from one observation, in the units of the rewards."""
+    def value(self, obs: Obs, memory: Memory = None) -> Scalar:
+        """The expected return from one observation, in the units of the rewards.
+
+        A recurrent agent needs the `memory` that `step` would be given with it.
+        """
         check_single(self, "value")
-        return value_of(self.critic, self._scale, obs)
+        return self._value(*recall(self._learner.model, obs, memory)[:2])
+
+    def _value(self, networks: Tree, obs: Obs) -> Scalar:
+        critic = self._joined(networks)[1]
+        return value_of(critic, self._scale, seen_by(critic, obs))
+
+    def start(self, *, key: Key) -> Memory:
+        return first_memory(self._learner.model)
+
+    def _recall_actor(self, obs: Obs, memory: Memory) -> tuple[Tree, Obs, Memory]:
+        (actor, _), obs, memory = recall(self._learner.model, obs, memory)
+        return actor, seen_by(actor, obs), memory
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
-        actor = with_method(self.actor, "propose")
+        actor, obs, next_memory = self._recall_actor(obs, memory)
+        actor = with_method(actor, "propose")
         if not explore:
-            return call(actor, obs), None, None
+            return call(actor, obs), next_memory, None
         action, draw, log_prob = actor.propose(obs, key=key)
-        return action, None, {"draw": draw, "log_prob": log_prob}
+        stored = {"memory": memory} if self._is_recurrent else {}
+        return action, next_memory, {"draw": draw, "log_prob": log_prob} | stored
 
     def update(self, transitions: Transition, *, key: Key) -> tuple["PPO", PPOInfo]:
         """Several epochs over steps `[steps, envs]` that this agent took while exploring."""
@@ -162,14 +184,15 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
                 "PPO needs the `extras` of its own `step`: collect with `rl.rollout(agent, ...)`, "
                 "leaving `explore` on."
             )
-        returns = batched_lambda_returns(transitions, self.value, self.gamma, self.lambda_).ravel()
-        steps = flatten_steps(transitions)
-        advantages = returns - map_steps(self.value, transitions.obs).ravel()
+        networks, seen = self._replayed(transitions)
+        value = functools.partial(self._value, networks)
+        returns = batched_lambda_returns(seen, value, self.gamma, self.lambda_).ravel()
+        advantages = returns - map_steps(value, seen.obs).ravel()
         if self.normalize_advantages:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         scale = self._scale.add(returns) if self.normalize_values else self._scale
-        samples = steps, advantages, scale.standardize(returns)
-        learner, info = self._train_epochs(self._learner, samples, key)
+        targets = (x.reshape(seen.reward.shape) for x in (advantages, scale.standardize(returns)))
+        learner, info = self._train_on_rollout((transitions, *targets), key)
         return self._updated(learner, _scale=scale), info
 
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
@@ -183,7 +206,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     def _terms(
         self, networks: Tree, step: Transition, advantage: Scalar, target: Scalar, key: Key
     ) -> PPOInfo:
-        (actor, critic), obs, extras = networks, step.obs, step.extras
+        (actor, critic), extras = networks, step.extras
+        obs, critic_obs = seen_by(actor, step.obs), seen_by(critic, step.obs)
         actor = with_method(actor, "propose")
         # With one key for both, a shared encoder makes one forward pass.
         log_prob, entropy = call(actor, obs, extras["draw"], key=key, method="assess")
@@ -192,20 +216,25 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         clipped = jnp.clip(ratio, 1 - clip, 1 + clip)
         return PPOInfo(
             policy_loss=-jnp.minimum(ratio * advantage, clipped * advantage),
-            value_loss=(raw_value(critic, obs, key) - target) ** 2 / 2,
+            value_loss=(raw_value(critic, critic_obs, key) - target) ** 2 / 2,
             entropy=entropy,
             kl=ratio - 1 - log_ratio,
             clipped=(ratio != clipped).astype(ratio.dtype),
         )
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
-        obs, actor = zeros(observation_space), with_method(self.actor, "propose")
+        obs, memory = zeros(observation_space), first_memory(self._learner.model)
+        actor = with_method(self.actor, "propose")
         if isinstance(actor, CategoricalActor):
             num_actions(action_space, "A CategoricalActor")
         if isinstance(actor, CategoricalActor | CompositeActor) or actor is not self.actor:
             check_mask(obs, action_space)
-            _check_choices(eqx.filter_eval_shape(actor._choices, obs), action_space)
-        self._try_out(obs, action_space, self.value)
+            _check_choices(eqx.filter_eval_shape(self._choices, obs, memory), action_space)
+        self._try_out(obs, action_space, lambda obs: self.value(obs, memory))
+
+    def _choices(self, obs: Obs, memory: Memory) -> list[int | None]:
+        actor, obs, _ = self._recall_actor(obs, memory)
+        return with_method(actor, "propose")._choices(obs)
 
 
 def _check_choices(own: list[int | None], action_space: Space) -> None:

@@ -1,5 +1,6 @@
 """Q-learning without replay or a target network."""
 
+import functools
 from typing import final
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import optax
 from jaxtyping import Array, Float
 
 from ..core._calls import extra_key, map_batch
-from ..core._data import Transition, flatten_steps
+from ..core._data import Transition
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
@@ -15,7 +16,8 @@ from ..core._spaces import Space, unmask
 from ..core._types import Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
-from ..networks._network import inputs
+from ..networks._parts import inputs
+from ..networks._recurrent import first_memory, recall
 from ..networks._roles import ValueFunction
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
@@ -64,9 +66,10 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 10.0,
         aux_loss: AuxLoss | None = None,
+        sequence_length: Count | None = None,
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches)
+        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches, sequence_length)
         epsilon = LinearSchedule(1.0, 0.05, 100) if epsilon is None else epsilon
         self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
 
@@ -75,30 +78,34 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         """The network that learns."""
         return self._learner.model
 
-    def q_values(self, obs: Obs) -> Float[Array, " actions"]:
-        """The expected return of each action, legal or not, in one observation."""
+    def q_values(self, obs: Obs, memory: Memory = None) -> Float[Array, " actions"]:
+        """The expected return of each action, legal or not, in one observation.
+
+        A recurrent agent needs the `memory` that `step` would be given with it.
+        """
         check_single(self, "q_values")
-        return _q_values(self.q_network, obs, None)
+        return _q_values(*recall(self.q_network, obs, memory)[:2], None)
+
+    def start(self, *, key: Key) -> Memory:
+        return first_memory(self.q_network)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         check_single(self, "step")
-        values = _q_values(self.q_network, obs, extra_key(key) if explore else None)
-        legal = unmask(obs)[1]
+        noise_key = extra_key(key) if explore else None
+        network, obs, next_memory = recall(self.q_network, obs, memory, noise_key)
+        values, legal = _q_values(network, obs, noise_key), unmask(obs)[1]
         if not explore:
-            return greedy(values, legal), None, None
-        epsilon = value_at(self.epsilon, self.updates)
-        return epsilon_greedy(values, epsilon, legal, key=key), None, None
-
-    def _value(self, obs: Obs) -> Scalar:
-        values = self.q_values(obs)
-        return double_q_value(values, values, unmask(obs)[1])
+            return greedy(values, legal), next_memory, None
+        action = epsilon_greedy(values, value_at(self.epsilon, self.updates), legal, key=key)
+        return action, next_memory, {"memory": memory} if self._is_recurrent else None
 
     def update(self, transitions: Transition, *, key: Key) -> tuple["PQN", PQNInfo]:
         """Several epochs over steps `[steps, envs]`."""
         check_single(self, "update")
-        returns = batched_lambda_returns(transitions, self._value, self.gamma, self.lambda_)
-        samples = flatten_steps((transitions, returns))
-        learner, info = self._train_epochs(self._learner, samples, key)
+        network, seen = self._replayed(transitions)
+        value = functools.partial(_best_value, network)
+        returns = batched_lambda_returns(seen, value, self.gamma, self.lambda_)
+        learner, info = self._train_on_rollout((transitions, returns), key)
         return self._updated(learner), info
 
     def _loss(self, network: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:
@@ -112,6 +119,11 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_q_values(self, observation_space, action_space)
+
+
+def _best_value(network: Tree, obs: Obs) -> Scalar:
+    values = _q_values(network, obs, None)
+    return double_q_value(values, values, unmask(obs)[1])
 
 
 def _q_values(network: Tree, obs: Obs, key: Key | None) -> Float[Array, " actions"]:

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import ClassVar, final
 
 import equinox as eqx
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
-from ..core._data import Batch, Extras, Transition, first_steps, windows_of
+from ..core._data import Batch, Extras, Transition, first_steps, flatten_steps, windows_of
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
@@ -20,14 +21,28 @@ from ..core._spaces import Space, num_actions, unmask, zeros
 from ..core._structure import holds
 from ..core._target import Target
 from ..core._tree import replace
-from ..core._types import Action, Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
+from ..core._types import (
+    SINCE_VERSION_2,
+    Action,
+    Coefficient,
+    Counts,
+    Key,
+    Leaf,
+    Number,
+    Obs,
+    Scalar,
+    Self,
+    Tree,
+)
 from ..losses._n_step import NStep, multi_n_step
 from ..losses._td import greedy, take_action
 from ..networks._layers import Dropout, NoisyLinear
-from ..networks._network import inputs
+from ..networks._parts import inputs
+from ..networks._recurrent import first_memory, recall, with_readers
 from ._base import AbstractReplayAgent
 from ._exploration import epsilon_greedy
 from ._learning import AbstractLearningAgent, UpdateMetrics
+from ._sequence_replay import SequenceReplay
 
 
 @final
@@ -35,8 +50,9 @@ class QInfo(UpdateMetrics):
     """The report on one update.
 
     Attributes:
-        priorities: The loss of each sample, before weighting.
-        loss: Their weighted mean.
+        priorities: The loss of each sample, before weighting. For a sequence it is a mix of the
+            largest and the mean loss of its steps.
+        loss: The weighted mean loss.
         q_value: The mean value of the actions taken.
     """
 
@@ -57,6 +73,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     epsilon: Schedule
     n_steps: tuple[int, ...] = eqx.field(static=True)
     double: bool = eqx.field(static=True)
+    _sequences: SequenceReplay | None = eqx.field(metadata=SINCE_VERSION_2)
     _axes: ClassVar[tuple[str, ...]] = ("actions",)
     _is_branchless = True
 
@@ -105,20 +122,38 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         return self._target.period
 
     @property
-    def window(self) -> int:
-        return max(self.n_steps)
+    def priority_mix(self) -> Leaf:
+        return self._sequences and self._sequences.priority_mix
 
-    def q_values(self, obs: Obs) -> Float[Array, " actions"]:
-        """The expected return of each action, legal or not, in one observation."""
+    @property
+    def window(self) -> int:
+        sequences = self._sequences
+        return max(self.n_steps) + (sequences.burn_in + sequences.length - 1 if sequences else 0)
+
+    def q_values(self, obs: Obs, memory: Memory = None) -> Float[Array, " actions"]:
+        """The expected return of each action, legal or not, in one observation.
+
+        A recurrent agent needs the `memory` that `step` would be given with it.
+        """
         check_single(self, "q_values")
-        return jax.vmap(self._value)(self._outputs(self.q_network, inputs(obs), None))
+        return self._q_values(obs, memory, None)[0]
+
+    def _q_values(self, obs: Obs, memory: Memory, key: Key | None) -> tuple[Array, Memory]:
+        network, obs, memory = recall(self.q_network, obs, memory, key)
+        return jax.vmap(self._value)(self._outputs(network, inputs(obs), key)), memory
+
+    def start(self, *, key: Key) -> Memory:
+        return first_memory(self.q_network)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         if not explore:
-            return greedy(self.q_values(obs), unmask(obs)[1]), None, None
+            check_single(self, "step")
+            values, next_memory = self._q_values(obs, memory, None)
+            return greedy(values, unmask(obs)[1]), next_memory, None
         noise_key, key = split(key)
-        values = jax.vmap(self._value)(self._outputs(self.q_network, inputs(obs), noise_key))
-        return self._explore(values, obs, key), None, None
+        values, next_memory = self._q_values(obs, memory, noise_key)
+        extras = self._sequences and self._sequences.store(memory)
+        return self._explore(values, obs, key), next_memory, extras
 
     def _explore(self, values: Array, obs: Obs, key: Key) -> Action:
         return epsilon_greedy(values, value_at(self.epsilon, self.updates), unmask(obs)[1], key=key)
@@ -127,32 +162,84 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         """One gradient step on the weighted mean loss of `batch`, and one tick of the target."""
         check_single(self, "update")
         windows, mask = windows_of(batch, self.window)
-
-        def loss(network: Tree) -> tuple[Scalar, QInfo]:
-            sample_loss = functools.partial(self._sample_loss, network)
-            shared = shares_noise(network)
-            losses, values = map_batch(sample_loss, windows, mask, key=key, shared_key=shared)
-            total = jnp.mean(batch.weights * losses)
-            info = QInfo(losses, total, values.mean())
-            return self._with_aux_loss(total, info, network, first_steps(windows), key)
-
-        learner, info = self._descend(self._learner, loss)
+        loss = self._batch_loss
+        if self._sequences is not None:
+            loss = functools.partial(self._sequences_loss, self._sequences)
+        learner, info = self._descend(self._learner, loss, windows, mask, batch.weights, key)
         return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
 
-    def _sample_loss(
-        self, network: Tree, window: Transition, mask: Array, key: Key
+    def _batch_loss(
+        self, network: Tree, windows: Transition, mask: Array, weights: Tree, key: Key
+    ) -> tuple[Scalar, QInfo]:
+        def sample_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
+            key, *keys = split(key, 3)
+            onward = lambda obs: self._bootstrap(
+                (self.q_network, obs), (self.target_network, obs), keys
+            )  # noqa: E731
+            return self._step_loss(network, window, mask, onward, key)
+
+        shared = shares_noise(network)
+        losses, values = map_batch(sample_loss, windows, mask, key=key, shared_key=shared)
+        total = jnp.mean(weights * losses)
+        info = QInfo(losses, total, values.mean())
+        return self._with_aux_loss(total, info, network, first_steps(windows), key)
+
+    def _sequences_loss(
+        self,
+        sequences: SequenceReplay,
+        network: Tree,
+        windows: Transition,
+        mask: Array,
+        weights: Tree,
+        key: Key,
+    ) -> tuple[Scalar, QInfo]:
+        """The loss of every step of each sequence. The target network has a memory of its own."""
+        online_key, target_key, next_key, step_key = split(key, 4)
+        network, steps = sequences.replay(network, windows, online_key)
+        target, target_steps = sequences.replay(self.target_network, windows, target_key)
+        chooser, shared = with_readers(self.q_network), shares_noise(network)
+
+        def onward(obs: Obs, target_obs: Obs, key: Key) -> Array:
+            return self._bootstrap((chooser, obs), (target, target_obs), split(key))
+
+        def step_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
+            return self._step_loss(network, window, mask, lambda output: output, key)
+
+        ahead = jax.lax.stop_gradient(flatten_steps((steps.next_obs, target_steps.next_obs)))
+        outputs = map_batch(onward, *ahead, key=next_key, shared_key=shared)
+        outputs = outputs.reshape(steps.reward.shape + outputs.shape[1:])
+        real = sequences.after_burn_in(mask)
+        # With its bootstrap in the place of `next_obs`, an n-step window needs no memory.
+        each = sequences.windows_from_each_step((replace(steps, next_obs=outputs), real))
+        results = map_batch(step_loss, *each, key=step_key, shared_key=shared)
+        steps, real = jax.tree.map(lambda x: x[: sequences.length], (steps, real))
+        losses, values = (jnp.where(real, x.reshape(real.shape), 0) for x in results)
+        total = jnp.mean(weights * losses.mean(0))
+        value = values.sum() / jnp.maximum(real.sum(dtype=values.dtype), 1)
+        info = QInfo(sequences.priorities(losses, mask[:, -1]), total, value)
+        return self._with_aux_loss(total, info, network, flatten_steps(steps), key)
+
+    def _bootstrap(self, online: tuple[Tree, Obs], target: tuple[Tree, Obs], keys: Tree) -> Array:
+        """The output to bootstrap from, given each network with the successor as it sees that."""
+        obs, legal = unmask(online[1])
+        outputs = self._outputs(target[0], unmask(target[1])[0], keys[1])
+        chooser = self._outputs(online[0], obs, keys[0]) if self.double else outputs
+        return self._next_output(chooser, outputs, legal)
+
+    def _step_loss(
+        self,
+        network: Tree,
+        window: Transition,
+        mask: Array,
+        onward: Callable[[Obs], Array],
+        key: Key,
     ) -> tuple[Scalar, Scalar]:
-        """The summed n-step losses of one window, and the value of its first action."""
-        key, chooser_key, target_key = split(key, 3)
+        """The summed n-step losses of a window's first step, and the value of its action."""
         first = jax.tree.map(lambda x: x[0], window)
         output = take_action(self._outputs(network, inputs(first.obs), key), first.action)
         loss = jnp.zeros((), output.dtype)
         for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
-            obs, legal = unmask(ahead.next_obs)
-            target = self._outputs(self.target_network, obs, target_key)
-            chooser = self._outputs(self.q_network, obs, chooser_key) if self.double else target
-            next_output = self._next_output(chooser, target, legal)
-            loss += self._loss(output, ahead, next_output, first.extras)
+            loss += self._loss(output, ahead, onward(ahead.next_obs), first.extras)
         return loss, self._value(output)
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
@@ -161,7 +248,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
 
 def check_q_values(agent: Tree, observation_space: Space, action_space: Space) -> None:
     actions, obs = num_actions(action_space, type(agent).__name__), zeros(observation_space)
-    values = jax.eval_shape(lambda: agent.q_values(obs))
+    values = jax.eval_shape(lambda: agent.q_values(obs, first_memory(agent.q_network)))
     if len(values) != actions:
         raise ValueError(
             f"`q_network` values {len(values)} actions, but the environment has {actions}: build "

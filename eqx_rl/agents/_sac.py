@@ -21,7 +21,7 @@ from ..core._types import Coefficient, Count, Counts, Key, Number, Obs, Scalar, 
 from ..networks._actors import GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..networks._distribution_actor import check_actor, with_method
-from ..networks._network import shared_parts
+from ..networks._parts import shared_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
 from ._actor_critic import AbstractActorCritic, ActorInfo
 from ._learning import AuxLoss

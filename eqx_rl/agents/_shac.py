@@ -17,7 +17,7 @@ from ..core._target import Target
 from ..core._tree import replace, select
 from ..core._types import Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
-from ..networks._network import shared_parts, with_parts
+from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
 from ..networks._values import raw_value, value_of
 from ._base import Collect, check_method
@@ -121,6 +121,7 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
             transitions, self._terminal_value, self.gamma, self.lambda_
         )
         scale = select(jnp.isfinite(returns).all(), self._scale.add(returns.ravel()), self._scale)
+        self._count_rows(*returns.shape)
         samples = flatten_steps((transitions, scale.standardize(returns)))
         critic, loss = self._train_epochs(self._critic, samples, key)
         return critic, scale, loss

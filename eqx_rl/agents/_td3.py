@@ -30,7 +30,7 @@ from ..core._types import (
     Scalar,
     Tree,
 )
-from ..networks._network import shared_parts, with_parts
+from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
 from ._actor_critic import AbstractActorCritic, ActorInfo
 from ._base import check_method

@@ -96,8 +96,9 @@ class AbstractBuffer(eqx.Module):
     def sample(self, batch_size: Count, *, key: Key, window: Count | None = None) -> Batch:
         """Draws items, or windows of consecutive steps of one environment.
 
-        Any stored item can start a window, and windows run on across the ends of episodes. An
-        empty buffer raises; under `jit`, where it cannot, it gives weights of 0.
+        Any stored item can start a window, or for a recurrent agent every `stride`-th step. Windows
+        run on across the ends of episodes. An empty buffer raises; under `jit`, where it cannot, it
+        gives weights of 0.
         """
         self._ring.check_single()
         batch_size = as_count(batch_size, "batch_size")
@@ -112,7 +113,7 @@ class AbstractBuffer(eqx.Module):
 
     def _without_lost(self, slots: Array, weights: Array) -> SlotsAndWeights:
         """Replaces the draws whose frames were overwritten by the others, or by the newest item."""
-        is_whole, newest = self._ring.is_whole(slots), (self._ring.cursor - 1) % self.capacity
+        is_whole, newest = self._ring.is_whole(slots), self._ring.newest_start
         kept = jnp.flatnonzero(is_whole, size=len(slots))
         stand_ins = kept[(jnp.cumsum(~is_whole) - 1) % jnp.maximum(is_whole.sum(), 1)]
         rows = jnp.where(is_whole, jnp.arange(len(slots)), stand_ins)

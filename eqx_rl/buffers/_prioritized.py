@@ -76,8 +76,10 @@ class PrioritizedReplayBuffer(AbstractBuffer):
 
     def _write(self, items: Tree) -> "PrioritizedReplayBuffer":
         ring, slots = self._ring.write(items)
-        tree = self._tree.set(slots, jnp.full(slots.shape, self._max_mass))
-        return replace(self, _ring=ring, _tree=tree)
+        priorities = jnp.full(slots.shape, self._max_mass)
+        if ring.stride > 1:
+            priorities = jnp.where(ring.is_start(slots), priorities, 0)
+        return replace(self, _ring=ring, _tree=self._tree.set(slots, priorities))
 
     def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:
         slots = self._tree.draw(batch_size, key)

@@ -1,5 +1,6 @@
 """The circular storage that every buffer uses."""
 
+from collections.abc import Callable
 from typing import final
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Integer, UInt32
 
 from ..core._arguments import as_constant, as_count, as_optional_count
-from ..core._data import Transition
+from ..core._data import StoredMemory, Transition
 from ..core._info import without_info
 from ..core._memory import check_fits, tree_bytes
 from ..core._storage import AbstractStorage
@@ -38,7 +39,8 @@ class Ring(AbstractStorage):
     No count here grows without bound except `laps`, which is only ever compared for equality.
 
     With `frames`, which has an entry for each leaf of the observation, `items` holds the numbers
-    of an image's frames in its place.
+    of an image's frames in its place. If an item has a `StoredMemory`, only the slots of every
+    `stride`-th step are starts: windows begin there, and the memory's arrays have a row for each.
     """
 
     items: Tree
@@ -75,8 +77,9 @@ class Ring(AbstractStorage):
             stored, frames = example, None
             if frame_axis is not None:
                 stored, frames = with_frames(example, frame_axis, self.capacity, self.width, spare)
-            slots = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), stored)
-            return slots, frames
+            rows = lambda count: lambda x: jnp.zeros((count, *x.shape), x.dtype)  # noqa: E731
+            starts = _count_starts(self.capacity, self.width, _stride_of(stored))
+            return _map_items(rows(self.capacity), rows(starts), stored), frames
 
         members = known_members()
         check_fits(
@@ -92,6 +95,31 @@ class Ring(AbstractStorage):
     @property
     def width(self) -> int:
         return self.num_envs or 1
+
+    @property
+    def stride(self) -> int:
+        return _stride_of(self.items)
+
+    @property
+    def num_starts(self) -> Array:
+        return _count_starts(self.size, self.width, self.stride)
+
+    def start_slots(self, starts: Array) -> Array:
+        """The slots of the starts with these numbers."""
+        if self.stride == 1:
+            return starts
+        return starts // self.width * (self.width * self.stride) + starts % self.width
+
+    def is_start(self, slots: Array) -> Array:
+        return slots // self.width % self.stride == 0
+
+    def _start_numbers(self, slots: Array) -> Array:
+        """For each slot, the number of its environment's latest start up to there."""
+        return slots // (self.width * self.stride) * self.width + slots % self.width
+
+    @property
+    def newest_start(self) -> Array:
+        return self.start_slots(self._start_numbers((self.cursor - 1) % self.capacity))
 
     @property
     def example(self) -> Tree:
@@ -133,10 +161,14 @@ class Ring(AbstractStorage):
             places = stored.at[slots]
             return places.set(new[skipped:], unique_indices=True, mode="promise_in_bounds")
 
+        def store_starts(stored: Array, new: Array) -> Array:
+            rows = jnp.where(self.is_start(slots), self._start_numbers(slots), len(stored))
+            return stored.at[rows].set(new[skipped:], mode="drop")
+
         end = self.cursor + count % self.capacity
         ring = replace(
             self,
-            items=jax.tree.map(store, self.items, items),
+            items=_map_items(store, store_starts, self.items, items),
             frames=frames,
             cursor=self._wrap(end),
             size=self.size + jnp.minimum(count - skipped, self.capacity - self.size),
@@ -149,14 +181,21 @@ class Ring(AbstractStorage):
 
         Past the newest step a window repeats that step, so masked entries are real data too.
         """
-        mask = jnp.ones(slots.shape, bool)
+        mask, starts = jnp.ones(slots.shape, bool), self._start_numbers(slots)
         if window is not None:
             later_steps = self._wrap(self.cursor + (self.capacity - 1 - slots)) // self.width
             steps = jnp.arange(window, dtype=jnp.int32)[None, :]
             mask = steps <= later_steps[:, None]
             steps = jnp.minimum(steps, later_steps[:, None])
             slots = self._wrap(slots[:, None] + steps * self.width)
-        items = jax.tree.map(lambda x: x.at[slots].get(mode="promise_in_bounds"), self.items)
+
+        def read_starts(x: Array) -> Array:
+            first = x.at[starts].get(mode="promise_in_bounds")
+            return first if window is None else jnp.repeat(first[:, None], window, 1)
+
+        items = _map_items(
+            lambda x: x.at[slots].get(mode="promise_in_bounds"), read_starts, self.items
+        )
         return map_images(Frames.read, self.frames, items), mask & (self.size > 0)
 
     def is_whole(self, slots: Int32[Array, " batch"]) -> Bool[Array, " batch"]:
@@ -182,6 +221,29 @@ class Ring(AbstractStorage):
     def _wrap(self, slots: Array) -> Array:
         """`slots % capacity` for values below twice the capacity, without a division."""
         return jnp.where(slots >= self.capacity, slots - self.capacity, slots)
+
+
+def _is_memory(node: object) -> bool:
+    return isinstance(node, StoredMemory)
+
+
+def _stride_of(items: Tree) -> int:
+    return next((x.stride for x in jax.tree.leaves(items, _is_memory) if _is_memory(x)), 1)
+
+
+def _count_starts(slots: Tree, width: int, stride: int) -> Tree:
+    """How many of the first `slots` slots are starts."""
+    if stride == 1:
+        return slots
+    strides, rest = divmod(slots, width * stride)
+    return strides * width + rest - (rest > width) * (rest - width)
+
+
+def _map_items(f: Callable[..., Tree], for_memory: Callable[..., Tree], *items: Tree) -> Tree:
+    def visit(*nodes: Tree) -> Tree:
+        return jax.tree.map(for_memory, *nodes) if _is_memory(nodes[0]) else f(*nodes)
+
+    return jax.tree.map(visit, *items, is_leaf=_is_memory)
 
 
 def _as_example(example: Tree) -> Tree:

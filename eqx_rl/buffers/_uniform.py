@@ -50,4 +50,5 @@ class ReplayBuffer(AbstractBuffer):
         return replace(self, _ring=self._ring.write(items)[0])
 
     def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:
-        return random_index(key, self.size, (batch_size,)), jnp.ones(batch_size, default_float())
+        starts = random_index(key, self._ring.num_starts, (batch_size,))
+        return self._ring.start_slots(starts), jnp.ones(batch_size, default_float())

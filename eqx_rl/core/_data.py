@@ -68,6 +68,17 @@ class Batch(eqx.Module):
     ids: Tree
 
 
+@final
+class StoredMemory(eqx.Module):
+    """Extras that a buffer keeps only for every `stride`-th step, where it begins all its windows.
+
+    Each step of a sampled window shows the `memory` of the window's first.
+    """
+
+    memory: Tree
+    stride: int = eqx.field(static=True)
+
+
 def flatten_steps(steps: Tree) -> Tree:
     """Arrays `[steps, envs, ...]` as `[steps * envs, ...]`."""
     return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), steps)

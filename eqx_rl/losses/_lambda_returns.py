@@ -47,14 +47,18 @@ def lambda_returns(
     return jax.lax.scan(backup, values[-1], steps, reverse=True, unroll=unroll())[1]
 
 
-def batched_lambda_returns(
-    transitions: Transition, value: Callable[[Obs], Array], gamma: Number, lambda_: Number
-) -> Float[Array, "steps envs"]:
-    """Computes `lambda_returns` for transitions `[steps, envs]`, bootstrapping on `value(obs)`."""
+def check_rollout(transitions: Transition) -> None:
     if jnp.ndim(transitions.reward) != 2:
         raise ValueError(
             "`update` takes transitions with leading axes [steps, envs], but the rewards are "
             f"{jnp.shape(transitions.reward)}. Map `rollout` over keys with `out_axes=(1, 0)`."
         )
+
+
+def batched_lambda_returns(
+    transitions: Transition, value: Callable[[Obs], Array], gamma: Number, lambda_: Number
+) -> Float[Array, "steps envs"]:
+    """Computes `lambda_returns` for transitions `[steps, envs]`, bootstrapping on `value(obs)`."""
+    check_rollout(transitions)
     next_values = map_steps(value, transitions.next_obs)
     return jax.vmap(lambda_returns, (1, 1, None, None), 1)(transitions, next_values, gamma, lambda_)

@@ -28,14 +28,8 @@ from ..core._types import (
 from ._bounds import Bounds
 from ._encoder import Encoder
 from ._mlp import MLP
-from ._network import (
-    DefaultWidths,
-    after_body,
-    body_size,
-    check_compute_dtype,
-    encode,
-    encoder_size,
-)
+from ._network import DefaultWidths, after_body, body_size, check_compute_dtype, encoder_size
+from ._parts import encode
 from ._roles import BodyFunction, EncoderFunction
 
 

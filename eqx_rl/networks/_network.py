@@ -1,7 +1,6 @@
 """The form that our networks share: an encoder, an optional body, and an MLP as the head."""
 
 import functools
-import weakref
 from typing import final
 
 import equinox as eqx
@@ -12,15 +11,12 @@ from jaxtyping import Array
 from ..core._calls import call, extra_key
 from ..core._random import split
 from ..core._spaces import Space, unmask, zeros
-from ..core._structure import describe, holds
-from ..core._tree import replace
-from ..core._types import Counts, Key, Obs, T, Tree, default_float
+from ..core._types import Counts, Key, Obs, Tree, default_float
 from ._encoder import Encoder
 from ._mlp import MLP
+from ._parts import encode, output_size
+from ._recurrent import first_memory, recall
 from ._roles import BodyFunction, EncoderFunction
-
-# By `id`, the modules that were passed as `encoder=` or `body=`. Only those are shared unasked.
-_GIVEN: "weakref.WeakValueDictionary[int, eqx.Module]" = weakref.WeakValueDictionary()
 
 
 @final
@@ -61,17 +57,6 @@ class AbstractNetwork(eqx.Module):
         return self.mlp(features, key=key)
 
 
-def inputs(obs: Obs) -> Obs:
-    """An observation as arrays, without its mask of legal actions."""
-    return jax.tree.map(jnp.asarray, unmask(obs)[0])
-
-
-def encode(encoder: Tree, obs: Obs, key: Key | None) -> Array:
-    if isinstance(encoder, Encoder):
-        return encoder(obs)
-    return call(encoder, inputs(obs), key=extra_key(key))
-
-
 def after_body(hidden: Counts, layers: dict[str, Tree]) -> Counts:
     """The hidden layers between a body and the output: none, unless the caller asked for them."""
     if not isinstance(hidden, DefaultWidths):
@@ -95,51 +80,12 @@ def check_compute_dtype(mlp: MLP, own: Encoder | None) -> None:
 
 
 def encoder_size(encoder: EncoderFunction, space: Space) -> int:
-    return _output_size(encoder, "encoder", zeros(unmask(space)[0]), "one observation")
+    def first_features(encoder: Tree, obs: Obs) -> Array:
+        return call(*recall(encoder, obs, first_memory(encoder))[:2])
+
+    obs = zeros(unmask(space)[0])
+    return output_size(encoder, "encoder", obs, "one observation", first_features)
 
 
 def body_size(body: BodyFunction, in_size: int) -> int:
-    return _output_size(body, "body", jnp.zeros(in_size, default_float()), "the features")
-
-
-def _output_size(part: Tree, name: str, example: Tree, what: str) -> int:
-    """Tries out a part of the user's, so that one that does not fit is refused at once."""
-    try:
-        output = eqx.filter_eval_shape(call, part, example)
-    except Exception as error:
-        remedy = "Build it for that input, without a batch axis."
-        if holds(part, eqx.nn.StateIndex):
-            remedy = "Agents pass no `eqx.nn.State`: use `rl.BatchNorm` for batch statistics."
-        elif "requires a key" in str(error):
-            remedy = "Give its `__call__` a parameter `key=None`, and pass that to its dropout."
-        message = f"`{name}` fails on {what}, {describe(example)}. {remedy} It raised {error!r}."
-        raise ValueError(message) from error
-    shape, size = getattr(output, "shape", ()), getattr(part, "size", None)
-    if len(shape) != 1 or size not in (None, shape[0]):
-        raise ValueError(
-            f"`{name}` must give one vector, of length `{name}.size` if it has one. Its `size` is "
-            f"{size}, and it gave {describe(output)}: flatten the output, or correct `size`."
-        )
-    if isinstance(part, eqx.Module):
-        _GIVEN[id(part)] = part
-    return shape[0]
-
-
-def shared_parts(owner: Tree, other: Tree, share_encoder: bool | None) -> tuple[str, ...]:
-    """Which of "encoder" and "body" two networks share: by default, what both were given."""
-    # Only their own fields count: a `Frozen` network forwards attributes, but keeps to its copy.
-    ours, theirs = (getattr(x, "__dict__", {}) for x in (owner, other))
-    if share_encoder is None:
-        given = [name for name in ("encoder", "body") if id(ours.get(name)) in _GIVEN]
-        return tuple(name for name in given if ours[name] is theirs.get(name))
-    if share_encoder and (ours.get("encoder") is None or theirs.get("encoder") is None):
-        raise TypeError(
-            "`share_encoder=True` needs an attribute `encoder` on both networks: build each with "
-            "`encoder=`."
-        )
-    return ("encoder",) * share_encoder
-
-
-def with_parts(network: T, names: tuple[str, ...], owner: Tree) -> T:
-    """`network` with the shared parts of `owner`, or without any if that is `None`."""
-    return replace(network, **{x: getattr(owner, x, None) for x in names}) if names else network
+    return output_size(body, "body", jnp.zeros(in_size, default_float()), "the features")

@@ -3,8 +3,8 @@
 Each call is for one sample. It may also have a parameter `key`, which is then given one.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from jaxtyping import Array
 
@@ -23,6 +23,10 @@ class EncoderFunction(Protocol):
     def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Array:
         """The features of an observation, as a vector."""
         ...
+
+
+Cell: TypeAlias = Callable[..., Tree]
+"""A module `cell(x, state) -> state`, or what makes one from `(input_size, hidden_size, key=)`."""
 
 
 @runtime_checkable

@@ -4,14 +4,18 @@ import inspect
 from collections.abc import Mapping
 from typing import TypeAlias, final
 
+import equinox as eqx
+
 from ..agents._base import AbstractAgent
 from ..agents._normalized import Normalized
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
 from ..core._arguments import as_count
+from ..core._calls import extra_key
 from ..core._rollout import example_transition
 from ..core._types import Key, T, Tree
 from ..envs._gymnasium import GymnasiumEnv
+from ..networks._recurrent import RecurrentEncoder
 from ..runs._off_policy import GymnasiumRun, OffPolicyRun
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import as_env, check_num_envs
@@ -44,6 +48,13 @@ class Preset:
         parameters = inspect.signature(kind.__init__).parameters.values()
         names = {x.name for x in parameters if x.kind is x.KEYWORD_ONLY} & self._keywords.keys()
         return kind(*args, **{name: self._keywords[name] for name in names}, **fixed)
+
+    def memory(self, key: Key) -> RecurrentEncoder | None:
+        """The encoder that `recurrent` asks for."""
+        if (cell := self._keywords["recurrent"]) is False:
+            return None
+        cell = eqx.nn.GRUCell if cell is True else cell
+        return RecurrentEncoder(self.spaces[0], cell, key=extra_key(key))
 
     def replay_run(self, agent: AbstractAgent, key: Key) -> Run:
         agent, env = self._normalized(agent), self._env

@@ -14,6 +14,7 @@ from ..core._spaces import Discrete, flatten_space, is_continuous, refuse_compos
 from ..core._types import Activation, ComputeDtype, Count, Counts, Key, Number
 from ..networks._actors import CategoricalActor, GaussianActor
 from ..networks._composite_actor import CompositeActor
+from ..networks._roles import Cell
 from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import Env
@@ -40,14 +41,17 @@ def ppo(
     normalize: bool | str = True,
     num_envs: Count = Default(32),
     horizon: Count = Default(32),
+    recurrent: bool | Cell = False,
+    sequence_length: Count | None = None,
     key: Key,
 ) -> OnPolicyRun:
     """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones."""
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
     kind = CategoricalActor if isinstance(preset.spaces[1], Discrete) else CompositeActor
     kind = GaussianActor if all(map(is_continuous, flatten_space(preset.spaces[1])[0])) else kind
-    actor = preset.build(kind, *preset.spaces, key=actor_key)
-    critic = preset.build(ValueNetwork, preset.spaces[0], key=critic_key)
+    memory = preset.memory(key)
+    actor = preset.build(kind, *preset.spaces, encoder=memory, key=actor_key)
+    critic = preset.build(ValueNetwork, preset.spaces[0], encoder=memory, key=critic_key)
     return preset.on_policy_run(preset.build(PPO, actor, critic), run_key)
 
 
@@ -67,12 +71,15 @@ def pqn(
     normalize: bool | str = True,
     num_envs: Count = Default(32),
     horizon: Count = Default(32),
+    recurrent: bool | Cell = False,
+    sequence_length: Count | None = None,
     key: Key,
 ) -> OnPolicyRun:
     """PQN, on a network with layer norm."""
     preset, (net_key, run_key) = Preset(locals()), split(key)
     refuse_composite(preset.spaces[1], "PQN")
-    network = preset.build(QNetwork, *preset.spaces, layer_norm=True, key=net_key)
+    memory = preset.memory(key)
+    network = preset.build(QNetwork, *preset.spaces, encoder=memory, layer_norm=True, key=net_key)
     return preset.on_policy_run(preset.build(PQN, network), run_key)
 
 

@@ -14,6 +14,7 @@ from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import refuse_composite
 from ..core._types import ComputeDtype, Count, Counts, Key, Number
+from ..networks._roles import Cell
 from ..networks._values import QNetwork
 from ..runs._sources import Env
 from ._assemble import Default, Preset, Run
@@ -42,12 +43,16 @@ def dqn(
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,
     update_period: Count = 1,
+    recurrent: bool | Cell = False,
+    sequence_length: Count | None = None,
+    burn_in: Count | None = None,
+    stride: Count | None = None,
     key: Key,
 ) -> Run:
     """Double DQN with prioritized replay and a 1-step plus 3-step loss."""
     preset, (net_key, run_key) = Preset(locals()), split(key)
     refuse_composite(preset.spaces[1], "DQN")
-    network = preset.build(QNetwork, *preset.spaces, key=net_key)
+    network = preset.build(QNetwork, *preset.spaces, encoder=preset.memory(key), key=net_key)
     return preset.replay_run(preset.build(DQN, network), run_key)
 
 

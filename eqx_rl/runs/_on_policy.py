@@ -52,7 +52,7 @@ class OnPolicyRun(AbstractRun):
     ):
         env = as_env(env)
         self.num_envs, self.horizon = as_count(num_envs, "num_envs"), as_count(horizon, "horizon")
-        _check_parts(agent, env, self.steps_per_iteration)
+        _check_parts(agent, env, self.horizon, self.num_envs)
         check_num_envs(env, self.num_envs)
         self.agent, self.env = copy((agent, env))
         self._source, self._key = start_source(agent, env, self.num_envs, key)
@@ -69,7 +69,8 @@ class OnPolicyRun(AbstractRun):
     def _split_sizes(self) -> dict[str, int]:
         sizes, learner = {"`num_envs`": self.num_envs}, self.agent._innermost
         if isinstance(learner, AbstractEpochAgent):
-            sizes["The size of a minibatch"] = self.steps_per_iteration // learner.num_minibatches
+            rows = learner._count_rows(self.horizon, self.num_envs)
+            sizes["The size of a minibatch"] = rows // learner.num_minibatches
         return sizes
 
     def _learn(
@@ -86,7 +87,9 @@ class OnPolicyRun(AbstractRun):
         return replace(self, agent=agent), rest, jnp.int32(1), scalar_fields(info, agent)
 
 
-def _check_parts(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv, steps: int) -> None:
+def _check_parts(
+    agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv, horizon: int, num_envs: int
+) -> None:
     learner = innermost(agent, "OnPolicyRun")
     if not isinstance(learner, AbstractOnPolicyAgent | AbstractPathwiseAgent):
         raise TypeError(
@@ -103,4 +106,4 @@ def _check_parts(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv, steps: i
         raise TypeError("A team cannot differentiate through its world: make it of PPO or PQN.")
     check_agent(agent, env)
     if isinstance(learner, AbstractEpochAgent):
-        learner._check_minibatches(steps)
+        learner._count_rows(horizon, num_envs)

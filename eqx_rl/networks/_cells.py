@@ -1,0 +1,118 @@
+"""Recurrent cells: Equinox's convention for them, and a linear one of our own."""
+
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_count
+from ..core._calls import call
+from ..core._structure import conform, describe
+from ..core._tree import as_arrays, replace
+from ..core._types import Count, Key, Tree, default_float
+from ._layers import Linear
+
+_LONGEST_SPAN = 100  # Steps. At first a new cell's units remember for anything from 1 up to this.
+
+
+def _keeping_logits(size: int) -> Float[Array, " size"]:
+    """Biases for the gate that keeps the state, after Tallec and Ollivier (2018).
+
+    With biases of 0, an input and its gradient would halve at each step.
+    """
+    return jnp.linspace(0, jnp.log(_LONGEST_SPAN), size)
+
+
+@final
+class MinGRUCell(eqx.Module):
+    """A GRU whose gate and candidate depend on the input alone (minGRU; Feng et al., 2024).
+
+    The new state is `k * state + (1 - k) * (W x + b)`, with `k = sigmoid(V x + c)`. That is linear
+    in the state, so a sequence of `n` steps trains in `log n` rounds of an associative scan.
+
+    Example:
+        ```python
+        run = rl.presets.ppo(env, recurrent=rl.MinGRUCell, key=key)
+        ```
+    """
+
+    linear: Linear
+    input_size: int = eqx.field(static=True)
+    hidden_size: int = eqx.field(static=True)
+
+    def __init__(self, input_size: Count, hidden_size: Count, *, key: Key):
+        self.input_size = as_count(input_size, "input_size")
+        self.hidden_size = size = as_count(hidden_size, "hidden_size")
+        linear = Linear(self.input_size, 2 * size, key=key)
+        self.linear = replace(linear, bias=linear.bias.at[:size].set(_keeping_logits(size)))
+
+    def coefficients(
+        self, x: Float[Array, " input_size"]
+    ) -> tuple[Float[Array, " hidden_size"], Float[Array, " hidden_size"]]:
+        """`(a, b)`, such that the new state is `a * state + b`."""
+        logits, candidate = jnp.split(self.linear(x), 2)
+        kept = jax.nn.sigmoid(logits)
+        return kept, (1 - kept) * candidate
+
+    def __call__(
+        self, x: Float[Array, " input_size"], state: Float[Array, " hidden_size"]
+    ) -> Float[Array, " hidden_size"]:
+        a, b = self.coefficients(x)
+        return a * state + b
+
+
+def is_cell_maker(cell: object) -> bool:
+    is_module = isinstance(cell, eqx.Module) and not isinstance(cell, eqx.Partial)
+    return callable(cell) and not is_module
+
+
+def make_cell(maker: Tree, size: int, key: Key) -> Tree:
+    """`maker(size, size, key=key)`, with gates that start slow to forget if it is Equinox's."""
+    cell = maker(size, size, key=key)
+    if type(cell) not in (eqx.nn.GRUCell, eqx.nn.LSTMCell) or cell.bias is None:
+        return cell
+    logits = _keeping_logits(size := cell.hidden_size).astype(cell.bias.dtype)
+    bias = cell.bias.at[size : 2 * size].set(logits)
+    if isinstance(cell, eqx.nn.LSTMCell):  # Its input gate is apart from its forget gate.
+        bias = bias.at[:size].set(-logits)
+    return replace(cell, bias=bias)
+
+
+def first_state(cell: Tree) -> Tree:
+    if callable(own := getattr(cell, "initial_state", None)):
+        return as_arrays(own())
+    zeros = jnp.zeros(cell.hidden_size, default_float())
+    return (zeros, zeros) if isinstance(cell, eqx.nn.LSTMCell) else zeros
+
+
+def next_state(cell: Tree, x: Array, state: Tree) -> Tree:
+    return conform(call(cell, x, state), state, "state")
+
+
+def output_of(state: Tree) -> Array:
+    return jax.tree.leaves(state)[0]
+
+
+def check_cell(cell: Tree) -> None:
+    sizes = [getattr(cell, name, None) for name in ("input_size", "hidden_size")]
+    if not isinstance(cell, eqx.Module) or not all(isinstance(x, int) for x in sizes):
+        raise TypeError(
+            "A cell must be a module with integers `input_size` and `hidden_size`, such as "
+            f"`eqx.nn.LSTMCell(64, 64, key=key)`, or the class of one. Got {describe(cell)}."
+        )
+    x, state = jnp.zeros(cell.input_size, default_float()), first_state(cell)
+    try:
+        eqx.filter_eval_shape(next_state, cell, x, state)
+    except Exception as error:
+        raise ValueError(
+            f"`cell(x, state)` must give the next state, like {describe(state)}, for an input "
+            f"{describe(x)}. For a state of another form, give the cell a method "
+            f"`initial_state()`. It raised {error!r}."
+        ) from error
+    if output_of(state).shape != (cell.hidden_size,):
+        raise ValueError(
+            f"The first array of a cell's state is its output, and must be a vector of "
+            f"`hidden_size`, {cell.hidden_size}. Got {describe(output_of(state))}."
+        )
