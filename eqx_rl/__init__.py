@@ -49,6 +49,7 @@ from .envs._gymnax import GymnaxEnv as GymnaxEnv
 from .envs._jaxmarl import JaxMARLEnv as JaxMARLEnv
 from .envs._jumanji import JumanjiEnv as JumanjiEnv
 from .envs._maps import MapAction as MapAction, MapObs as MapObs, MapReward as MapReward
+from .envs._observe_previous import ObservePrevious as ObservePrevious
 from .envs._observe_state import ObserveState as ObserveState
 from .envs._pgx import PgxEnv as PgxEnv
 from .envs._playground import PlaygroundEnv as PlaygroundEnv

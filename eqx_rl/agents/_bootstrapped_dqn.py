@@ -22,11 +22,12 @@ from ..core._tree import copy
 from ..core._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ..losses._n_step import NStep
 from ..losses._td import double_q_value, greedy, td_loss, td_target
+from ..networks._layers import shares_noise
 from ..networks._parts import inputs
 from ..networks._recurrent import has_memory
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
-from ._q_learning import AbstractQAgent, network_outputs, shares_noise
+from ._q_learning import AbstractQAgent, network_outputs
 
 
 @final

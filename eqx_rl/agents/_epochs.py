@@ -107,15 +107,15 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         length = (self.sequence_length or horizon) if self._is_recurrent else 1
         if horizon % length:
             raise ValueError(
-                f"Cannot cut {horizon} steps into sequences of {length}: choose a `sequence_length` "
-                "that divides `horizon`."
+                f"Cannot cut {horizon} steps into sequences of {length}: choose a "
+                "`sequence_length` that divides `horizon`."
             )
         if (rows := num_envs * horizon // length) % self.num_minibatches == 0:
             return rows
         if self._is_recurrent:
             raise ValueError(
-                f"Cannot split {rows} sequences of {length} steps into {self.num_minibatches} equal "
-                f"minibatches: choose a `num_minibatches` that divides {rows}, or make more "
+                f"Cannot split {rows} sequences of {length} steps into {self.num_minibatches} "
+                f"equal minibatches: choose a `num_minibatches` that divides {rows}, or make more "
                 "sequences with `num_envs` or `sequence_length`."
             )
         raise ValueError(

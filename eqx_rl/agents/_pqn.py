@@ -16,6 +16,7 @@ from ..core._spaces import Space, unmask
 from ..core._types import Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
+from ..networks._layers import shares_noise
 from ..networks._parts import inputs
 from ..networks._recurrent import first_memory, recall
 from ..networks._roles import ValueFunction
@@ -23,7 +24,7 @@ from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
 from ._exploration import epsilon_greedy
 from ._learning import AuxLoss, UpdateMetrics
-from ._q_learning import check_q_values, network_outputs, shares_noise
+from ._q_learning import check_q_values, network_outputs
 
 
 @final

@@ -1,7 +1,6 @@
 """The base of the agents that learn action values from replay."""
 
 import abc
-import functools
 from collections.abc import Callable
 from typing import ClassVar, final
 
@@ -12,13 +11,12 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
-from ..core._data import Batch, Extras, Transition, first_steps, flatten_steps, windows_of
+from ..core._data import Batch, Extras, Transition, first_steps, windows_of
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._spaces import Space, num_actions, unmask, zeros
-from ..core._structure import holds
 from ..core._target import Target
 from ..core._tree import replace
 from ..core._types import (
@@ -36,13 +34,13 @@ from ..core._types import (
 )
 from ..losses._n_step import NStep, multi_n_step
 from ..losses._td import greedy, take_action
-from ..networks._layers import Dropout, NoisyLinear
+from ..networks._layers import shares_noise
 from ..networks._parts import inputs
-from ..networks._recurrent import first_memory, recall, with_readers
+from ..networks._recurrent import first_memory, recall
 from ._base import AbstractReplayAgent
 from ._exploration import epsilon_greedy
 from ._learning import AbstractLearningAgent, UpdateMetrics
-from ._sequence_replay import SequenceReplay
+from ._sequence_replay import Losses, SequenceReplay
 
 
 @final
@@ -162,62 +160,32 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         """One gradient step on the weighted mean loss of `batch`, and one tick of the target."""
         check_single(self, "update")
         windows, mask = windows_of(batch, self.window)
-        loss = self._batch_loss
-        if self._sequences is not None:
-            loss = functools.partial(self._sequences_loss, self._sequences)
-        learner, info = self._descend(self._learner, loss, windows, mask, batch.weights, key)
+
+        def loss(network: Tree) -> tuple[Scalar, QInfo]:
+            if self._sequences is None:
+                found = self._window_losses(network, windows, mask, key)
+            else:
+                found = self._sequences.losses(self, network, windows, mask, key)
+            total = jnp.mean(batch.weights * found.losses)
+            info = QInfo(found.priorities, total, found.q_value)
+            return self._with_aux_loss(total, info, found.network, found.steps, key)
+
+        learner, info = self._descend(self._learner, loss)
         return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
 
-    def _batch_loss(
-        self, network: Tree, windows: Transition, mask: Array, weights: Tree, key: Key
-    ) -> tuple[Scalar, QInfo]:
-        def sample_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
+    def _window_losses(self, network: Tree, windows: Transition, mask: Array, key: Key) -> Losses:
+        """Without a memory, only the first step of each window is learned from."""
+
+        def one(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
             key, *keys = split(key, 3)
-            onward = lambda obs: self._bootstrap(
-                (self.q_network, obs), (self.target_network, obs), keys
-            )  # noqa: E731
-            return self._step_loss(network, window, mask, onward, key)
 
-        shared = shares_noise(network)
-        losses, values = map_batch(sample_loss, windows, mask, key=key, shared_key=shared)
-        total = jnp.mean(weights * losses)
-        info = QInfo(losses, total, values.mean())
-        return self._with_aux_loss(total, info, network, first_steps(windows), key)
+            def bootstrap(obs: Obs) -> Array:
+                return self._bootstrap((self.q_network, obs), (self.target_network, obs), keys)
 
-    def _sequences_loss(
-        self,
-        sequences: SequenceReplay,
-        network: Tree,
-        windows: Transition,
-        mask: Array,
-        weights: Tree,
-        key: Key,
-    ) -> tuple[Scalar, QInfo]:
-        """The loss of every step of each sequence. The target network has a memory of its own."""
-        online_key, target_key, next_key, step_key = split(key, 4)
-        network, steps = sequences.replay(network, windows, online_key)
-        target, target_steps = sequences.replay(self.target_network, windows, target_key)
-        chooser, shared = with_readers(self.q_network), shares_noise(network)
+            return self._step_loss(network, window, mask, bootstrap, key)
 
-        def onward(obs: Obs, target_obs: Obs, key: Key) -> Array:
-            return self._bootstrap((chooser, obs), (target, target_obs), split(key))
-
-        def step_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
-            return self._step_loss(network, window, mask, lambda output: output, key)
-
-        ahead = jax.lax.stop_gradient(flatten_steps((steps.next_obs, target_steps.next_obs)))
-        outputs = map_batch(onward, *ahead, key=next_key, shared_key=shared)
-        outputs = outputs.reshape(steps.reward.shape + outputs.shape[1:])
-        real = sequences.after_burn_in(mask)
-        # With its bootstrap in the place of `next_obs`, an n-step window needs no memory.
-        each = sequences.windows_from_each_step((replace(steps, next_obs=outputs), real))
-        results = map_batch(step_loss, *each, key=step_key, shared_key=shared)
-        steps, real = jax.tree.map(lambda x: x[: sequences.length], (steps, real))
-        losses, values = (jnp.where(real, x.reshape(real.shape), 0) for x in results)
-        total = jnp.mean(weights * losses.mean(0))
-        value = values.sum() / jnp.maximum(real.sum(dtype=values.dtype), 1)
-        info = QInfo(sequences.priorities(losses, mask[:, -1]), total, value)
-        return self._with_aux_loss(total, info, network, flatten_steps(steps), key)
+        losses, values = map_batch(one, windows, mask, key=key, shared_key=shares_noise(network))
+        return Losses(losses, losses, values.mean(), network, first_steps(windows))
 
     def _bootstrap(self, online: tuple[Tree, Obs], target: tuple[Tree, Obs], keys: Tree) -> Array:
         """The output to bootstrap from, given each network with the successor as it sees that."""
@@ -231,7 +199,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         network: Tree,
         window: Transition,
         mask: Array,
-        onward: Callable[[Obs], Array],
+        bootstrap: Callable[[Obs], Array],
         key: Key,
     ) -> tuple[Scalar, Scalar]:
         """The summed n-step losses of a window's first step, and the value of its action."""
@@ -239,7 +207,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         output = take_action(self._outputs(network, inputs(first.obs), key), first.action)
         loss = jnp.zeros((), output.dtype)
         for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
-            loss += self._loss(output, ahead, onward(ahead.next_obs), first.extras)
+            loss += self._loss(output, ahead, bootstrap(ahead.next_obs), first.extras)
         return loss, self._value(output)
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
@@ -255,11 +223,6 @@ def check_q_values(agent: Tree, observation_space: Space, action_space: Space) -
             "it from `env.action_space`."
         )
     check_mask(obs, action_space)
-
-
-def shares_noise(network: Tree) -> bool:
-    """Whether a batch shares one key: noisy layers alone share one draw, as in their paper."""
-    return holds(network, NoisyLinear) and not holds(network, Dropout | eqx.nn.Dropout)
 
 
 def network_outputs(network: Tree, obs: Obs, key: Key | None, axes: tuple[str, ...]) -> Array:

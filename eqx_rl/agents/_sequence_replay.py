@@ -1,6 +1,6 @@
 """How a Q-agent with a memory reads windows of a buffer, after R2D2 (Kapturowski et al., 2019)."""
 
-from typing import final
+from typing import NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -8,13 +8,32 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ..core._arguments import as_coefficient, as_count
+from ..core._calls import map_batch
 from ..core._data import StoredMemory, Transition, first_steps, flatten_steps
 from ..core._policy import Memory
-from ..core._tree import map_arrays
-from ..core._types import Coefficient, Count, Key, Number, Tree
-from ..networks._recurrent import has_memory, memory_after, refuse_without_memory, replay
+from ..core._random import split
+from ..core._tree import map_arrays, replace
+from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..networks._layers import shares_noise
+from ..networks._recurrent import (
+    has_memory,
+    memory_after,
+    refuse_without_memory,
+    replay,
+    with_readers,
+)
 
 _LENGTH, _BURN_IN, _PRIORITY_MIX = 32, 8, 0.9
+
+
+class Losses(NamedTuple):
+    """The losses of a batch, and the `network` and the `steps` that an `aux_loss` is given."""
+
+    losses: Float[Array, " batch"]
+    priorities: Float[Array, " batch"]
+    q_value: Scalar
+    network: Tree
+    steps: Transition
 
 
 @final
@@ -55,11 +74,36 @@ class SequenceReplay(eqx.Module):
     def store(self, memory: Memory) -> StoredMemory:
         return StoredMemory(memory, self.stride)
 
-    def replay(self, network: Tree, windows: Transition, key: Key) -> tuple[Tree, Transition]:
-        """`replay` of the steps after the burn-in, which makes the stored memory this network's.
+    def losses(
+        self, agent: Tree, network: Tree, windows: Transition, mask: Array, key: Key
+    ) -> Losses:
+        """The agent's own loss for each step. Its target network has a memory of its own."""
+        online_key, target_key, next_key, step_key = split(key, 4)
+        network, steps = self._replay(network, windows, online_key)
+        target, target_steps = self._replay(agent.target_network, windows, target_key)
+        chooser, shared = with_readers(agent.q_network), shares_noise(network)
 
-        It takes `[batch, window]`, and gives `[steps, batch]`.
-        """
+        def bootstrap(obs: Obs, target_obs: Obs, key: Key) -> Array:
+            return agent._bootstrap((chooser, obs), (target, target_obs), split(key))
+
+        def step_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
+            return agent._step_loss(network, window, mask, lambda output: output, key)
+
+        successors = jax.lax.stop_gradient(flatten_steps((steps.next_obs, target_steps.next_obs)))
+        outputs = map_batch(bootstrap, *successors, key=next_key, shared_key=shared)
+        outputs = outputs.reshape(steps.reward.shape + outputs.shape[1:])
+        is_real = self._after_burn_in(mask)
+        # With what it bootstraps from in the place of `next_obs`, an n-step window needs no memory.
+        each = self._window_from_each_step((replace(steps, next_obs=outputs), is_real))
+        results = map_batch(step_loss, *each, key=step_key, shared_key=shared)
+        steps, is_real = jax.tree.map(lambda x: x[: self.length], (steps, is_real))
+        losses, values = (jnp.where(is_real, x.reshape(is_real.shape), 0) for x in results)
+        value = values.sum() / jnp.maximum(is_real.sum(dtype=values.dtype), 1)
+        priorities = self._priorities(losses, mask[:, -1])
+        return Losses(losses.mean(0), priorities, value, network, flatten_steps(steps))
+
+    def _replay(self, network: Tree, windows: Transition, key: Key) -> tuple[Tree, Transition]:
+        """`replay` of the steps after the burn-in, which makes the stored memory this network's."""
         if not isinstance(windows.extras, StoredMemory):
             raise ValueError(
                 "An agent with a memory needs the `extras` of its own `step`: build the buffer "
@@ -69,12 +113,13 @@ class SequenceReplay(eqx.Module):
         if self.burn_in:
             early = jax.tree.map(lambda x: x[:, : self.burn_in].swapaxes(0, 1), windows)
             memory = memory_after(map_arrays(jax.lax.stop_gradient, network), early, memory)
-        return replay(network, self.after_burn_in(windows), memory, key)
+        return replay(network, self._after_burn_in(windows), memory, key)
 
-    def after_burn_in(self, windows: Tree) -> Tree:
+    def _after_burn_in(self, windows: Tree) -> Tree:
+        """From arrays `[batch, window]`, their later steps as `[steps, batch]`."""
         return jax.tree.map(lambda x: x[:, self.burn_in :].swapaxes(0, 1), windows)
 
-    def windows_from_each_step(self, steps: Tree) -> Tree:
+    def _window_from_each_step(self, steps: Tree) -> Tree:
         """Arrays `[length + n - 1, batch]` as the n-step windows `[length * batch, n]`."""
 
         def shifted(x: Array) -> Array:
@@ -82,7 +127,7 @@ class SequenceReplay(eqx.Module):
 
         return flatten_steps(jax.tree.map(shifted, steps))
 
-    def priorities(
+    def _priorities(
         self, losses: Float[Array, "steps batch"], is_whole: Bool[Array, " batch"]
     ) -> Float[Array, " batch"]:
         """A mix of each sequence's largest and mean loss: a mean alone would dilute a surprise.

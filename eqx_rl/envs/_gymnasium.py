@@ -12,10 +12,11 @@ from ..core._env import HasSpaces
 from ..core._extras import import_extra
 from ..core._spaces import zeros
 from ..core._structure import conform
-from ..core._types import Action, Count, Obs, Tree
+from ..core._types import Action, Count, Number, Obs, Tree
 from . import _gymnasium_masks as masks, _gymnasium_pools as pools
 from ._gymnasium_settings import settings_of, snapshot
 from ._gymnasium_spaces import convert, decode, warn_if_shifted, with_layout
+from ._observe_previous import first_action, space_with_previous
 
 _NATIVE = "envpool", "ale"
 
@@ -43,6 +44,8 @@ class GymnasiumEnv:
             with a warning if the environment has one.
         layout: The `layout` of the `Box` of an image observation, such as `"CHW"`. For a dict
             observation, a dict of them by key.
+        observe_previous: Whether observations also show the previous action and reward, as those
+            of `ObservePrevious` do.
 
     Attributes:
         observation_space: One environment's, converted.
@@ -66,6 +69,7 @@ class GymnasiumEnv:
         options: Mapping[str, Any] | None = None,
         action_mask: bool | None = None,
         layout: str | Mapping[str, Any] | None = None,
+        observe_previous: bool = False,
     ):
         gymnasium = import_extra("gymnasium", "gymnasium", "A Gymnasium environment")
         kinds = gymnasium.Env, gymnasium.vector.VectorEnv
@@ -102,12 +106,17 @@ class GymnasiumEnv:
         elif action_mask is None and masks.is_in_observation(self.observation_space):
             codec.warns_of_masks = False
             masks.hint("observation")
+        if observe_previous:
+            self.observation_space = space_with_previous(self.observation_space, self.action_space)
+            with jax.ensure_compile_time_eval():
+                codec.first_action = jax.device_get(first_action(self.action_space))
         self._pools: dict[str, pools.AbstractPool] = {}
         self._as_made = snapshot(self._settings()) if is_maker else None
         if is_maker and isinstance(self.env, gymnasium.vector.AsyncVectorEnv):
             vars(self.env)["set_attr"] = self._set_attr_in_workers
         written = repr(sorted(self._options.items()))  # Arrays among them would not compare.
-        self._arguments = self.num_envs, vectorization, bool(action_mask), layout, written
+        shown = bool(action_mask), layout, bool(observe_previous)
+        self._arguments = self.num_envs, vectorization, *shown, written
 
     def __repr__(self) -> str:
         name = getattr(self._maker, "__name__", None) or repr(self._maker or self.env.unwrapped)
@@ -117,14 +126,27 @@ class GymnasiumEnv:
         """A copy starts new episodes, and makes its own environments for a population."""
         return vars(self) | {"_pools": {}}
 
-    def encode(self, obs: Tree, info: Mapping[str, Any] | None = None) -> Obs:
+    def encode(
+        self,
+        obs: Tree,
+        info: Mapping[str, Any] | None = None,
+        *,
+        previous: tuple[Action, Number] | None = None,
+    ) -> Obs:
         """One observation of the Gymnasium object, as an agent takes it.
 
         Args:
             obs: The observation. `Discrete` values in it are shifted to start at 0.
             info: The info that came with it, if the mask of legal actions is there.
+            previous: With `observe_previous`, the agent's action and the reward that led to it, or
+                `None` at an episode's start.
         """
-        return self._codec.encode(obs, info or {}, np.array(True))
+        codec = self._codec
+        if previous is not None and codec.first_action is None:
+            raise TypeError("`previous` is for `observe_previous=True`: leave it out.")
+        obs = codec.encode(obs, info or {}, np.array(True))
+        action, reward = (codec.first_action, 0) if previous is None else previous
+        return codec.with_previous(obs, action, reward, np.array(False))
 
     def decode(self, action: Action) -> Tree:
         """One action of an agent, as the Gymnasium object takes it."""
@@ -141,7 +163,8 @@ class GymnasiumEnv:
         """What identifies it in an experiment."""
         mode, options = self._vectorization, {"options": self._options} if self._options else {}
         settings = {mode: self._maker, **options} if mode in _NATIVE else settings_of(self.env)
-        return settings | {"action_mask": self._codec.masks is not None}
+        masks, first = self._codec.masks, self._codec.first_action
+        return settings | {"action_mask": masks is not None, "observe_previous": first is not None}
 
     @property
     def _recipe(self) -> object:

@@ -14,10 +14,11 @@ import numpy as np
 
 from ..core._extras import import_extra
 from ..core._structure import describe
-from ..core._types import Action, Obs, Tree
+from ..core._types import Action, Obs, Tree, default_float
 from . import _gymnasium_masks as masks
 from ._gymnasium_masks import Masks
 from ._gymnasium_spaces import decode, encode, encode_each, row_of
+from ._observe_previous import with_previous
 
 _MOST_STEPS_TO_SETTLE = 8
 _NUMBER = int | float | np.generic | np.ndarray | jax.Array
@@ -26,12 +27,17 @@ _NUMBER = int | float | np.generic | np.ndarray | jax.Array
 @final
 @dataclasses.dataclass
 class Codec:
-    """One environment's Gymnasium spaces, and how its legal actions are read."""
+    """One environment's Gymnasium spaces, and how its legal actions are read.
+
+    Attributes:
+        first_action: If observations show the previous action and reward, the action at a start.
+    """
 
     observation_space: Any
     action_space: Any
     masks: Masks | None
     warns_of_masks: bool
+    first_action: Action | None = None
 
     def with_mask(self, obs: Obs, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
         if self.warns_of_masks and masks.KEY in info:
@@ -42,6 +48,18 @@ class Codec:
     def encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
         """Observations with the leading axes of `needed`, which says where a mask must be."""
         return self.with_mask(encode(self.observation_space, obs, needed.shape), info, needed)
+
+    def with_previous(self, obs: Obs, action: Action, reward: Tree, is_first: np.ndarray) -> Obs:
+        """`obs` as `ObservePrevious` shows it. All have the leading axes of `is_first`."""
+
+        def shown(x: Tree, first: np.ndarray) -> np.ndarray:
+            where = is_first.reshape(is_first.shape + (1,) * first.ndim)
+            return np.where(where, first, x).astype(first.dtype)
+
+        if self.first_action is None:
+            return obs
+        firsts = self.first_action, np.zeros((), default_float())
+        return with_previous(obs, *jax.tree.map(shown, (action, reward), firsts))
 
 
 @final
@@ -86,18 +104,28 @@ class AbstractPool(abc.ABC):
         """Each seed is for one member's environments, which get it and the numbers after it."""
         self._own_reset = self._usage.latest_reset = object()
         self.paused, each = None, self.size // len(seeds)
-        return self._reset([seed + i for seed in seeds for i in range(each)], len(seeds) == 1)
+        obs = self._reset([seed + i for seed in seeds for i in range(each)], len(seeds) == 1)
+        return self._codec.with_previous(obs, self._codec.first_action, 0, np.ones(self.size, bool))
 
     @abc.abstractmethod
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs: ...
 
-    @abc.abstractmethod
     def step(self, actions: Action) -> tuple[Tree, ...]:
         """Returns `(next_obs, reward, terminated, truncated, real, obs)`.
 
         `obs` is what to act on next. `real` says which environments stepped rather than reset, and
         is `None` if all did.
         """
+        if self._codec.first_action is None:
+            return self._step(actions)
+        final, reward, terminated, truncated, real, obs = self._step(actions)
+        is_first = terminated | truncated | (False if real is None else ~real)
+        final = self._codec.with_previous(final, actions, reward, np.zeros(self.size, bool))
+        obs = self._codec.with_previous(obs, actions, reward, is_first)
+        return final, reward, terminated, truncated, real, obs
+
+    @abc.abstractmethod
+    def _step(self, actions: Action) -> tuple[Tree, ...]: ...
 
     def numbers(self, i: int) -> dict[str, float]:
         """The scalars in the info of environment `i`'s last step."""
@@ -129,7 +157,7 @@ class SequentialPool(AbstractPool):
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
         return self._encode_resets([env.reset(seed=x) for env, x in zip(self._envs, seeds)])
 
-    def step(self, actions: Action) -> tuple[Tree, ...]:
+    def _step(self, actions: Action) -> tuple[Tree, ...]:
         envs, space = self._envs, self._codec.action_space
         results = [env.step(x) for env, x in zip(envs, _unbatch(decode(space, actions)))]
         obs, (reward, terminated, truncated), infos = _columns(results)
@@ -169,7 +197,7 @@ class VectorPool(AbstractPool):
             if not self._usage.resetting.any():
                 break
 
-    def step(self, actions: Action) -> tuple[Tree, ...]:
+    def _step(self, actions: Action) -> tuple[Tree, ...]:
         codec, mode = self._codec, self._mode
         result = self.env.step(decode(codec.action_space, actions))
         obs, reward, terminated, truncated, info = _step_result(result, self.size)
@@ -206,7 +234,7 @@ class EnvPool(AbstractPool):
         self._seeded = make_envpool(*self.env.recipe, seed=seeds)
         return self._codec.encode(self._seeded.reset()[0], {}, np.ones(self.size, bool))
 
-    def step(self, actions: Action) -> tuple[Tree, ...]:
+    def _step(self, actions: Action) -> tuple[Tree, ...]:
         codec, env = self._codec, self._seeded
         obs, reward, terminated, truncated, info = env.step(decode(codec.action_space, actions))
         obs = final = codec.encode(obs, info, ~terminated)

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Int32
 from ..core._arguments import as_coefficient
 from ..core._calls import AbstractRandomLayer
 from ..core._random import fused, split
-from ..core._types import Key, Leaf, default_float
+from ..core._structure import holds
+from ..core._types import Key, Leaf, Tree, default_float
 from ._products import product
 
 
@@ -100,3 +101,8 @@ class Dropout(AbstractRandomLayer):
         draws = jnp.concatenate([words >> 16, words & 0xFFFF])[: len(x)].astype(jnp.int32)
         kept = 1 - self._dropped.astype(x.dtype) / _LEVELS
         return jnp.where(draws >= self._dropped, x / kept, 0)
+
+
+def shares_noise(network: Tree) -> bool:
+    """Whether a batch shares one key: noisy layers alone share one draw, as in their paper."""
+    return holds(network, NoisyLinear) and not holds(network, Dropout | eqx.nn.Dropout)

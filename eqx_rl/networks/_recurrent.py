@@ -185,8 +185,8 @@ def has_memory(networks: Tree) -> bool:
 def refuse_without_memory(**settings: object) -> None:
     if given := [name for name, x in settings.items() if x is not None]:
         raise TypeError(
-            f"`{given[0]}` is for a network with a memory, and there is none. Leave it out, or give "
-            "the network a `RecurrentEncoder`, as a preset's `recurrent=True` does."
+            f"`{given[0]}` is for a network with a memory, and there is none. Leave it out, or "
+            "give the network a `RecurrentEncoder`, as a preset's `recurrent=True` does."
         )
 
 

@@ -192,6 +192,7 @@ class HostEngine(AbstractEngine):
             seeds = self._layout.to_host(jnp.vectorize(seed_of)(self._run._key))
             pool, is_interrupted = env._pool(members), True
             episodes = pool.paused = Episodes(pool, seeds, self._programs.acting)
+        episodes.forget(is_interrupted)
         episodes.owners = []
         return episodes, is_interrupted
 

@@ -66,6 +66,11 @@ class Episodes:
         """What the next actions are computed from: `Acting.inputs`."""
         return self._obs, self._memory, self._is_starting, self._count
 
+    def forget(self, members: np.ndarray | bool) -> None:
+        """Starts these members' memories afresh, as their stored steps will after the break."""
+        each = self._is_starting.reshape(self._members, -1) | np.reshape(members, (-1, 1))
+        self._is_starting = each.ravel()
+
     def step(self, outputs: Tree) -> tuple[Row, np.ndarray | None]:
         """Takes the actions in `outputs`.
 
