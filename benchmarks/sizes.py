@@ -18,6 +18,8 @@ SAC = SimpleNamespace(env="Pendulum-v1", hidden=(256, 256), critics=2, capacity=
 PPO = SimpleNamespace(
     env="CartPole-v1", hidden=(64, 64), envs=32, horizon=32, epochs=4, minibatches=8
 )
+# PPO whose actor and critic share a layer and a cell of `size`, and have `hidden` layers after it.
+RECURRENT = SimpleNamespace(**vars(PPO) | {"size": 64, "hidden": (64,)})
 PQN = SimpleNamespace(
     env="Breakout-MinAtar",
     hidden=(128,),

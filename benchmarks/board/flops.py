@@ -2,7 +2,7 @@
 
 import itertools
 
-from sizes import DQN, PPO, PQN, SAC
+from sizes import DQN, PPO, PQN, RECURRENT, SAC
 
 
 def forward(widths):
@@ -32,6 +32,14 @@ def sac():
 def ppo():
     networks = (4, *PPO.hidden, 2), (4, *PPO.hidden, 1)
     return PPO.envs * PPO.horizon * sum(forward(n) + PPO.epochs * learn(n) for n in networks)
+
+
+def recurrent_ppo(gates):
+    size, hidden = RECURRENT.size, RECURRENT.hidden
+    later = [(size, gates * size)] * 2 + [(size, *hidden, 2), (size, *hidden, 1)]
+    first, later = forward((4, size)), sum(map(forward, later))
+    epoch = 2 * first + 3 * later
+    return RECURRENT.envs * RECURRENT.horizon * (first + later + RECURRENT.epochs * epoch)
 
 
 def pqn():

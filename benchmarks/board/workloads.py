@@ -10,6 +10,7 @@ from sizes import SOLVE
 from . import flops
 
 FLOPS = {"dqn": flops.dqn(), "sac": flops.sac(), "ppo": flops.ppo(), "pqn": flops.pqn()}
+FLOPS |= {"gru": flops.recurrent_ppo(3), "lstm": flops.recurrent_ppo(4)}
 UNITS = {"dqn": "µs", "sac": "ms", "ppo": "ms", "pqn": "ms"}
 MEMBERS = {"dqn": 16, "sac": 8, "ppo": 16, "pqn": 2}
 MORE_MEMBERS_ON_GPU = {"dqn": (1, 256, 4_096), "sac": (64, 256), "ppo": (256, 1_024), "pqn": (16,)}
@@ -62,6 +63,21 @@ def population(algorithm, members):
     contenders["limit"] = [matmul(algorithm)]
     title = f"{algorithm.upper()}, {members:,} member{'s' * (members > 1)}"
     return Workload(title, UNITS[algorithm], "member-update", contenders, FLOPS[algorithm])
+
+
+def recurrent(cell, members):
+    """sb3-contrib has only an LSTM, and trains one agent at a time, on Gymnasium."""
+    work = {"algorithm": cell, "members": members}
+    contenders = {
+        "ours": [Contender("eqx_rl", "ours.py", work)],
+        "peer": [Contender("hand-written JAX", "plain_jax.py", work)],
+        "limit": [matmul(cell)],
+    }
+    if cell == "lstm":
+        contrib = {"algorithm": cell, "library": "sb3_contrib", "device": "cpu"}
+        contenders["peer"].append(Contender("sb3-contrib", "peers_baselines.py", contrib, TORCH))
+    title = f"PPO with {'a GRU' if cell == 'gru' else 'an LSTM'}, {members:,} members"
+    return Workload(title, "ms", "member-update", contenders, FLOPS[cell])
 
 
 def on_gymnasium(algorithm, members=1):
@@ -129,6 +145,7 @@ def workloads(*, quick, slow):
         for members in sorted([usual, *MORE_MEMBERS_ON_GPU[algorithm] * on_gpu()]):
             name = algorithm if members == usual else f"{algorithm}-{members}"
             found[name] = population(algorithm, members)
+    found |= {f"ppo-{cell}": recurrent(cell, MEMBERS["ppo"]) for cell in ("gru", "lstm")}
     found |= {"replay": replay(), "cem": cem()}
     found |= {f"{name}-gymnasium": on_gymnasium(name) for name in ("dqn", "sac", "ppo")}
     found["dqn-gymnasium-16"] = on_gymnasium("dqn", MEMBERS["dqn"])

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 from serving import serve
-from sizes import DQN, PPO, PQN, SAC
+from sizes import DQN, PPO, PQN, RECURRENT, SAC
 
 import eqx_rl as rl
 from eqx_rl.runs import _compile
@@ -44,18 +44,23 @@ def sac(env, key, **settings):
     )
 
 
-def ppo(env, key, **settings):
+def ppo(env, key, sizes=PPO, **settings):
     return rl.presets.ppo(
         env,
-        hidden=PPO.hidden,
-        num_epochs=PPO.epochs,
-        num_minibatches=PPO.minibatches,
+        hidden=sizes.hidden,
+        num_epochs=sizes.epochs,
+        num_minibatches=sizes.minibatches,
         normalize=False,
-        num_envs=PPO.envs,
-        horizon=PPO.horizon,
+        num_envs=sizes.envs,
+        horizon=sizes.horizon,
         key=key,
         **settings,
     )
+
+
+def recurrent_ppo(cell):
+    make = functools.partial(ppo, sizes=RECURRENT, recurrent=cell)
+    return make, RECURRENT.env, RECURRENT.envs * RECURRENT.horizon
 
 
 def pqn(env, key, **settings):
@@ -99,6 +104,9 @@ ALGORITHMS = {
     "prioritized": (functools.partial(dqn, n_steps=(1, 3), prioritized=True), DQN.env, DQN.envs),
     "sac": (sac, SAC.env, 1),
     "ppo": (ppo, PPO.env, PPO.envs * PPO.horizon),
+    "gru": recurrent_ppo(eqx.nn.GRUCell),
+    "lstm": recurrent_ppo(eqx.nn.LSTMCell),
+    "mingru": recurrent_ppo(rl.MinGRUCell),
     "pqn": (pqn, PQN.env, PQN.envs * PQN.horizon),
     "pixels": (pixels, None, 128 * 32),
 }

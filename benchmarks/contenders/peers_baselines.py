@@ -1,13 +1,13 @@
 """The DQN, SAC and PPO workloads for one agent, in Stable-Baselines3 or SBX.
 
-Neither has double targets for DQN.
+Neither has double targets for DQN. The PPO with an LSTM is sb3-contrib's.
 """
 
 import importlib
 
 import torch
 from serving import serve
-from sizes import DQN, PPO, SAC
+from sizes import DQN, PPO, RECURRENT, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
@@ -50,17 +50,30 @@ def ppo(library, options, **shared):
     )
 
 
+def lstm(library, options, **shared):
+    """It has no layer before the LSTM, and its critic's loss does not train that: less work."""
+    memory = {"lstm_hidden_size": RECURRENT.size, "shared_lstm": True, "enable_critic_lstm": False}
+    return library.RecurrentPPO(
+        env=make_vec_env(RECURRENT.env, RECURRENT.envs),
+        n_steps=RECURRENT.horizon,
+        n_epochs=RECURRENT.epochs,
+        batch_size=RECURRENT.envs * RECURRENT.horizon // RECURRENT.minibatches,
+        policy_kwargs=options | memory | {"net_arch": list(RECURRENT.hidden)},
+        **shared | {"policy": "MlpLstmPolicy"},
+    )
+
+
 def setup(library, algorithm, threads=1, device="auto"):
     torch.set_num_threads(threads)
     options = {} if library == "sbx" else {"optimizer_kwargs": {"fused": True}}
     make, library = (
-        {"dqn": dqn, "sac": sac, "ppo": ppo}[algorithm],
+        {"dqn": dqn, "sac": sac, "ppo": ppo, "lstm": lstm}[algorithm],
         importlib.import_module(library),
     )
     model = make(library, options, policy="MlpPolicy", seed=0, device=device)
     model.set_logger(Logger(None, []))
 
-    steps = model.n_envs * (PPO.horizon if algorithm == "ppo" else 1)
+    steps = model.n_envs * (model.n_steps if algorithm in ("ppo", "lstm") else 1)
 
     def work(updates):
         model.learn(updates * steps, reset_num_timesteps=False, log_interval=None)

@@ -6,12 +6,14 @@ from loops import training
 from serving import serve
 
 # Iterations in one compiled call.
-LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3, "pqn": 1}
+LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3, "pqn": 1, "gru": 1, "lstm": 1}
 
 
 def setup(algorithm, members):
-    loop = importlib.import_module(f"by_hand.{algorithm}")
-    return training(loop.begin, loop.step, members, length=LENGTHS[algorithm])
+    is_recurrent = algorithm in ("gru", "lstm")
+    loop = importlib.import_module(f"by_hand.{'recurrent_ppo' if is_recurrent else algorithm}")
+    begin = loop.BEGIN[algorithm] if is_recurrent else loop.begin
+    return training(begin, loop.step, members, length=LENGTHS[algorithm])
 
 
 serve(setup)

@@ -12,6 +12,7 @@ from ..core._calls import call
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays, replace
 from ..core._types import Count, Key, Tree, default_float
+from . import _gated_cells as gated
 from ._layers import Linear
 
 _LONGEST_SPAN = 100  # Steps. At first a new cell's units remember for anything from 1 up to this.
@@ -71,7 +72,7 @@ def is_cell_maker(cell: object) -> bool:
 def make_cell(maker: Tree, size: int, key: Key) -> Tree:
     """`maker(size, size, key=key)`, with gates that start slow to forget if it is Equinox's."""
     cell = maker(size, size, key=key)
-    if type(cell) not in (eqx.nn.GRUCell, eqx.nn.LSTMCell) or cell.bias is None:
+    if not gated.fits(cell) or cell.bias is None:
         return cell
     logits = _keeping_logits(size := cell.hidden_size).astype(cell.bias.dtype)
     bias = cell.bias.at[size : 2 * size].set(logits)
@@ -88,6 +89,8 @@ def first_state(cell: Tree) -> Tree:
 
 
 def next_state(cell: Tree, x: Array, state: Tree) -> Tree:
+    if gated.fits(cell):
+        return gated.step(cell, x, state)
     return conform(call(cell, x, state), state, "state")
 
 
