@@ -138,12 +138,17 @@ CASES = {
     "ppo": ("CartPole-v1", EPOCHS),
     "pqn": ("Breakout-MinAtar", EPOCHS),
     "shac": ("Pendulum-v1", EPOCHS),
+    "recurrent ppo": ("CartPole-v1", EPOCHS | {"recurrent": eqx.nn.LSTMCell(4, 4, key=KEY)}),
+    "recurrent dqn": (
+        "CartPole-v1",
+        REPLAY | {"recurrent": True, "sequence_length": 4, "burn_in": 2},
+    ),
 }
 
 
 @pytest.mark.parametrize("name", slow_for(CASES, lambda name: name != "dqn"))
 def test_training_ends_alike(name):
-    (task, settings), preset = CASES[name], getattr(rl.presets, name)
+    (task, settings), preset = CASES[name], getattr(rl.presets, name.split()[-1])
 
     def make(key, warmup):
         late = {"warmup_steps": warmup} if "capacity" in settings else {}

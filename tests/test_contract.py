@@ -33,6 +33,12 @@ PRESETS = {
     "apg": (Aim, ON_POLICY),
     "shac": (Aim, ON_POLICY),
 }
+SEQUENCES = {"sequence_length": 2, "burn_in": 1, "n_steps": 1, "update_period": 1}
+RECURRENT = {
+    "recurrent ppo": ON_POLICY | {"recurrent": True},
+    "recurrent pqn": ON_POLICY | {"recurrent": rl.MinGRUCell},
+    "recurrent dqn": REPLAY | SEQUENCES | {"recurrent": eqx.nn.LSTMCell},
+}
 
 
 def team(learning_rate, key):
@@ -49,6 +55,8 @@ def make(name, learning_rate, key):
         return team(learning_rate, key)
     if name == "wrapped":  # With an info, a mask, and an action of several parts.
         env, preset, sizes = in_all(Mixer()), rl.presets.ppo, ON_POLICY
+    elif name in RECURRENT:
+        env, preset, sizes = Lock(), getattr(rl.presets, name.split()[1]), RECURRENT[name]
     else:
         env, preset, sizes = PRESETS[name][0](), getattr(rl.presets, name), PRESETS[name][1]
     return preset(env, hidden=(4,), **sizes, learning_rate=learning_rate, key=key)
@@ -68,10 +76,12 @@ def test_no_agent_or_preset_is_left_out():
 
 # One of each kind of run: with replay, on policy, through the environment's gradients, and a team.
 KINDS = "dqn", "ppo", "shac", "team"
-HEAVY = "droq", "muzero", "pets", "rainbow", "redq", "wrapped"
+HEAVY = "droq", "muzero", "pets", "rainbow", "redq", "wrapped", *RECURRENT
 
 
-@pytest.mark.parametrize("name", slow_for([*PRESETS, "team", "wrapped"], HEAVY.__contains__))
+@pytest.mark.parametrize(
+    "name", slow_for([*PRESETS, "team", "wrapped", *RECURRENT], HEAVY.__contains__)
+)
 def test_it_goes_under_jit_vmap_and_scan_stacks_donates_saves_and_traces_once(name, tmp_path):
     check_contract(name, tmp_path)
 

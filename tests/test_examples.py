@@ -159,6 +159,13 @@ def test_ppo(example):
     assert len(scores) == 2 and min(scores) > 50 and is_drawn("curves.png")
 
 
+def test_memory(example):
+    output = example("memory", "--task chain --members 2 --steps 3e4")
+    without, with_memory = map(float, re.findall(r": return (\S+);", output))
+    assert without < 0.5 and with_memory == 1
+    assert "by hand: 1" in output and is_drawn("memory.png")
+
+
 def test_hybrid_actions(example):
     best, *scores = returns(example("hybrid_actions", "--members 2 --steps 4e4"))
     assert len(scores) == 2 and 0.8 * best < min(scores) <= max(scores) < best

@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 
 import gymnasium as gym
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -185,3 +186,21 @@ def test_multi_discrete_actions_are_named(name):
     env.action_space = spaces.MultiDiscrete([2, 3])
     with pytest.raises(TypeError, match=r"sizes \[2, 3\].*`MultiDiscrete`.*`Discrete\(6\)`"):
         getattr(rl.presets, name)(env, key=KEY)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_the_previous_action_and_reward_are_shown_in_every_autoreset_mode(mode):
+    modes = {"autoreset_mode": mode}
+    envs = gym.make_vec("CartPole-v1", 2, "sync", vector_kwargs=modes)
+    env = rl.GymnasiumEnv(gym.vector.VectorWrapper(envs), observe_previous=True)
+    run = rl.presets.dqn(env, hidden=(), capacity=200, warmup_steps=200, key=KEY)
+    steps = jax.tree.map(lambda x: x.reshape(100, 2, -1), train(run, 200)[0].buffer._ring.items)
+    assert steps.terminated.sum() > 2
+    for name in "action", "reward":
+        np.testing.assert_array_equal(steps.next_obs[name], getattr(steps, name))
+        shown = np.where(steps.terminated, 0, getattr(steps, name))[:-1]
+        np.testing.assert_array_equal(steps.obs[name][1:], shown)
+    obs = np.zeros(4, np.float32)
+    assert env.encode(obs)["reward"] == 0 and env.encode(obs, previous=(1, 2.0))["reward"] == 2
+    with pytest.raises(TypeError, match="observe_previous=True"):
+        rl.GymnasiumEnv("CartPole-v1").encode(obs, previous=(1, 2.0))

@@ -107,7 +107,7 @@ def test_gradients_pass_through_and_members_stack(name, tmp_path):
 
 @pytest.mark.parametrize("env", [Lock(), Duet(), Slide()], ids=["masked", "shared", "continuous"])
 def test_all_wrappers_together_pass_the_check(env):
-    wrapped = in_all(env)
+    wrapped = rl.ObservePrevious(in_all(env))
     rl.check_env(wrapped, steps=6)
     assert type(wrapped.unwrapped) is type(env)
     assert_same(pickle.loads(pickle.dumps(wrapped)), wrapped)
@@ -246,3 +246,13 @@ def test_drawing_a_parameter_that_is_never_read_is_refused():
     rl.Randomized(rl.GymnaxEnv("Acrobot-v1"), vary("link_mass_2"))
     with pytest.raises(ValueError, match="never reads its parameter `link_length_2`"):
         rl.Randomized(rl.GymnaxEnv("Acrobot-v1"), vary("link_length_2"))
+
+
+def test_the_previous_action_and_reward_are_shown_and_start_afresh():
+    actions = rl.OpenLoop(jnp.array([0.5, 1.0]))
+    steps, _ = rl.rollout(actions, rl.ObservePrevious(Slide()), steps=7, key=KEY)
+    assert_same((steps.next_obs["action"], steps.next_obs["reward"]), (steps.action, steps.reward))
+    assert steps.obs["action"].tolist() == [0, 0.5, 1, 1, 1, 0, 0.5]
+    assert steps.obs["reward"].tolist() == [0, 0.5, 1.5, 2.5, 3.5, 0, 0.5]
+    env = rl.ObservePrevious(rl.MapAction(Slide(), jnp.reciprocal, rl.Box(2, 3, ())))
+    assert env.reset(key=KEY)[1]["action"] == 2

@@ -15,15 +15,14 @@ from ..core._types import Count, Key, Tree, default_float
 from . import _gated_cells as gated
 from ._layers import Linear
 
-_LONGEST_SPAN = 100  # Steps. At first a new cell's units remember for anything from 1 up to this.
-
 
 def _keeping_logits(size: int) -> Float[Array, " size"]:
     """Biases for the gate that keeps the state, after Tallec and Ollivier (2018).
 
-    With biases of 0, an input and its gradient would halve at each step.
+    At first the units remember for anything from one step, which shows how fast an input changes,
+    to about 150. With biases of 0, an input and its gradient would halve at each step.
     """
-    return jnp.linspace(0, jnp.log(_LONGEST_SPAN), size)
+    return jnp.linspace(-3.0, 5.0, size)
 
 
 @final
@@ -70,9 +69,13 @@ def is_cell_maker(cell: object) -> bool:
 
 
 def make_cell(maker: Tree, size: int, key: Key) -> Tree:
-    """`maker(size, size, key=key)`, with gates that start slow to forget if it is Equinox's."""
+    """`maker(size, size, key=key)`, with first weights that suit RL if it is Equinox's."""
     cell = maker(size, size, key=key)
-    if not gated.fits(cell) or cell.bias is None:
+    if not gated.fits(cell):
+        return cell
+    # Equinox draws variances of `1 / (3 * size)`, with which a signal shrinks at every layer.
+    cell = replace(cell, weight_ih=cell.weight_ih * 6**0.5, weight_hh=cell.weight_hh * 3**0.5)
+    if not cell.use_bias:
         return cell
     logits = _keeping_logits(size := cell.hidden_size).astype(cell.bias.dtype)
     bias = cell.bias.at[size : 2 * size].set(logits)

@@ -1,6 +1,7 @@
 """Building a run from a preset's keywords."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import TypeAlias, final
 
@@ -12,9 +13,12 @@ from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
 from ..core._arguments import as_count
 from ..core._calls import extra_key
+from ..core._random import split
 from ..core._rollout import example_transition
 from ..core._types import Key, T, Tree
 from ..envs._gymnasium import GymnasiumEnv
+from ..networks._encoder import Encoder
+from ..networks._network import DefaultWidths
 from ..networks._recurrent import RecurrentEncoder
 from ..runs._off_policy import GymnasiumRun, OffPolicyRun
 from ..runs._on_policy import OnPolicyRun
@@ -26,15 +30,32 @@ _USUAL_ENVS = 32  # What a default `horizon` goes with.
 
 @final
 class Default(int):
-    """A number that the caller did not choose, and that a Gymnasium environment may overrule."""
+    """A number that the caller did not choose, and that Gymnasium or a memory may overrule."""
+
+
+@final
+class DefaultFloat(float):
+    """Likewise."""
+
+
+def _is_default(value: object) -> bool:
+    return value is None or isinstance(value, Default | DefaultFloat | DefaultWidths)
 
 
 @final
 class Preset:
-    """A preset's keywords. Each goes to every constructor that has a keyword of its name."""
+    """A preset's keywords. Each goes to every constructor that has a keyword of its name.
 
-    def __init__(self, arguments: Mapping[str, Tree]):
+    If the keyword `recurrent` is set, `with_memory` replaces those that were left at their default.
+    """
+
+    def __init__(
+        self, arguments: Mapping[str, Tree], with_memory: Mapping[str, Tree] | None = None
+    ):
         self._keywords = {name: x for name, x in arguments.items() if name != "key"}
+        self._is_recurrent = arguments.get("recurrent", False) is not False
+        if with_memory and self._is_recurrent:
+            self._keywords |= {k: x for k, x in with_memory.items() if _is_default(arguments[k])}
         self._env = env = as_env(arguments["env"])
         self.spaces = env.observation_space, env.action_space
         if isinstance(env, GymnasiumEnv):
@@ -43,6 +64,19 @@ class Preset:
             self._keywords["num_envs"] = env.num_envs
             if isinstance(arguments.get("horizon"), Default):  # Keep the size of the batch.
                 self._keywords["horizon"] *= -(-_USUAL_ENVS // env.num_envs)
+        if self._is_recurrent and "horizon" in arguments:
+            self._fit_sequences(arguments)
+
+    def _fit_sequences(self, arguments: Mapping[str, Tree]) -> None:
+        """Keeps their usual length on Gymnasium, and has no more minibatches than they can fill."""
+        keywords = self._keywords
+        if keywords["sequence_length"] is None:
+            keywords["sequence_length"] = arguments["horizon"]
+        if _is_default(arguments["num_minibatches"]):
+            names = "num_envs", "horizon", "sequence_length"
+            num_envs, horizon, length = (as_count(keywords[name], name) for name in names)
+            sequences = num_envs * horizon // length
+            keywords["num_minibatches"] = math.gcd(keywords["num_minibatches"], sequences)
 
     def build(self, kind: type[T], *args: Tree, **fixed: Tree) -> T:
         parameters = inspect.signature(kind.__init__).parameters.values()
@@ -51,10 +85,14 @@ class Preset:
 
     def memory(self, key: Key) -> RecurrentEncoder | None:
         """The encoder that `recurrent` asks for."""
-        if (cell := self._keywords["recurrent"]) is False:
+        if not self._is_recurrent:
             return None
-        cell = eqx.nn.GRUCell if cell is True else cell
-        return RecurrentEncoder(self.spaces[0], cell, key=extra_key(key))
+        cell = (
+            eqx.nn.GRUCell if self._keywords["recurrent"] is True else self._keywords["recurrent"]
+        )
+        encoder_key, key = split(extra_key(key))
+        encoder = self.build(Encoder, self.spaces[0], key=encoder_key)
+        return RecurrentEncoder(self.spaces[0], cell, encoder=encoder, key=key)
 
     def replay_run(self, agent: AbstractAgent, key: Key) -> Run:
         agent, env = self._normalized(agent), self._env

@@ -14,30 +14,41 @@ from ..core._spaces import Discrete, flatten_space, is_continuous, refuse_compos
 from ..core._types import Activation, ComputeDtype, Count, Counts, Key, Number
 from ..networks._actors import CategoricalActor, GaussianActor
 from ..networks._composite_actor import CompositeActor
+from ..networks._network import DefaultWidths
 from ..networks._roles import Cell
 from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import Env
-from ._assemble import Default, Preset
+from ._assemble import Default, DefaultFloat, Preset
+
+_RECURRENT_PPO = {
+    "hidden": (64,),
+    "learning_rate": 2e-4,
+    "gamma": 0.98,
+    "clip": 0.1,
+    "value_weight": 4.0,
+}
+_RECURRENT_PQN = {"hidden": (64,)}
 
 
 def ppo(
     env: Env,
     *,
-    hidden: Counts = (64, 64),
+    hidden: Counts = DefaultWidths((64, 64)),
     compute_dtype: ComputeDtype = None,
     activation: Activation = jax.nn.relu,
     std: Number | None = None,
     min_std: Number = 0.05,
-    learning_rate: Schedule = 3e-4,
+    learning_rate: Schedule = DefaultFloat(3e-4),
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = 0.5,
-    gamma: Number = 0.99,
+    gamma: Number = DefaultFloat(0.99),
     lambda_: Number = 0.95,
-    clip: Schedule = 0.2,
+    clip: Schedule = DefaultFloat(0.2),
+    value_weight: Number = DefaultFloat(0.5),
     entropy_weight: Schedule = 0.01,
     num_epochs: Count = 4,
-    num_minibatches: Count = 8,
+    num_minibatches: Count = Default(8),
     normalize: bool | str = True,
     num_envs: Count = Default(32),
     horizon: Count = Default(32),
@@ -46,7 +57,7 @@ def ppo(
     key: Key,
 ) -> OnPolicyRun:
     """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones."""
-    preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    preset, (actor_key, critic_key, run_key) = Preset(locals(), _RECURRENT_PPO), split(key, 3)
     kind = CategoricalActor if isinstance(preset.spaces[1], Discrete) else CompositeActor
     kind = GaussianActor if all(map(is_continuous, flatten_space(preset.spaces[1])[0])) else kind
     memory = preset.memory(key)
@@ -58,7 +69,7 @@ def ppo(
 def pqn(
     env: Env,
     *,
-    hidden: Counts = (64, 64),
+    hidden: Counts = DefaultWidths((64, 64)),
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
@@ -67,7 +78,7 @@ def pqn(
     lambda_: Number = 0.95,
     epsilon: Schedule | None = None,
     num_epochs: Count = 4,
-    num_minibatches: Count = 8,
+    num_minibatches: Count = Default(8),
     normalize: bool | str = True,
     num_envs: Count = Default(32),
     horizon: Count = Default(32),
@@ -76,7 +87,7 @@ def pqn(
     key: Key,
 ) -> OnPolicyRun:
     """PQN, on a network with layer norm."""
-    preset, (net_key, run_key) = Preset(locals()), split(key)
+    preset, (net_key, run_key) = Preset(locals(), _RECURRENT_PQN), split(key)
     refuse_composite(preset.spaces[1], "PQN")
     memory = preset.memory(key)
     network = preset.build(QNetwork, *preset.spaces, encoder=memory, layer_norm=True, key=net_key)

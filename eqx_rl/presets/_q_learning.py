@@ -14,16 +14,19 @@ from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import refuse_composite
 from ..core._types import ComputeDtype, Count, Counts, Key, Number
+from ..networks._network import DefaultWidths
 from ..networks._roles import Cell
 from ..networks._values import QNetwork
 from ..runs._sources import Env
 from ._assemble import Default, Preset, Run
 
+_RECURRENT_DQN = {"hidden": (64,), "batch_size": 16, "update_period": 4}
+
 
 def dqn(
     env: Env,
     *,
-    hidden: Counts = (64, 64),
+    hidden: Counts = DefaultWidths((64, 64)),
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
@@ -39,10 +42,10 @@ def dqn(
     frame_axis: Count | None = None,
     spare_frames: Number = SPARE_FRAMES,
     num_envs: Count = Default(8),
-    batch_size: Count = 64,
+    batch_size: Count = Default(64),
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,
-    update_period: Count = 1,
+    update_period: Count = Default(1),
     recurrent: bool | Cell = False,
     sequence_length: Count | None = None,
     burn_in: Count | None = None,
@@ -50,7 +53,7 @@ def dqn(
     key: Key,
 ) -> Run:
     """Double DQN with prioritized replay and a 1-step plus 3-step loss."""
-    preset, (net_key, run_key) = Preset(locals()), split(key)
+    preset, (net_key, run_key) = Preset(locals(), _RECURRENT_DQN), split(key)
     refuse_composite(preset.spaces[1], "DQN")
     network = preset.build(QNetwork, *preset.spaces, encoder=preset.memory(key), key=net_key)
     return preset.replay_run(preset.build(DQN, network), run_key)
