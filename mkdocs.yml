@@ -23,6 +23,7 @@ nav:
       - guides/suites.md
       - guides/wrappers.md
       - guides/networks.md
+      - guides/memory.md
       - guides/own_loop.md
       - guides/gymnasium.md
       - guides/physics.md

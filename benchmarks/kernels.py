@@ -5,7 +5,6 @@ It needs Python 3.12 or later and the `cuda` extra. Nothing runs, so a count is 
 
 import argparse
 import functools
-import importlib
 import re
 
 import equinox as eqx
@@ -15,9 +14,10 @@ import jax.random as jr
 from contenders import ours
 from gpu.offline import compiled, h100, launches
 from harness import HERE
-from loops import shared_counters
+from loops import hand_written, shared_counters
 from markdown_table import markdown_table
 
+import eqx_rl as rl
 from eqx_rl.core._backend import tracing_for
 from eqx_rl.core._layout import Layout
 from eqx_rl.runs import _jax_engine
@@ -30,6 +30,8 @@ ROWS = {
     "prioritized": ("DQN with priorities and `n_steps=(1, 3)`", "prioritized", 16, {}),
     "sac": ("SAC", "sac", 16, {}),
     "ppo": ("PPO", "ppo", 16, {}),
+    "gru": ("PPO with a GRU", "gru", 16, {}),
+    "mingru": ("PPO with a minGRU", "gru", 16, {"recurrent": rl.MinGRUCell}),
     "pixels": ("PPO on 84×84×4 pixels", "pixels", 1, {}),  # noqa: RUF001
     "bfloat16": ("the same in bfloat16", "pixels", 1, {"compute_dtype": jnp.bfloat16}),
 }
@@ -78,8 +80,7 @@ def through_step(shapes, static):
 
 
 def by_hand(algorithm, members):
-    loop = importlib.import_module(f"by_hand.{algorithm}")
-    begin, step, _ = shared_counters(loop.begin, loop.step)
+    begin, step, _ = shared_counters(*hand_written(algorithm))
     return looped(step, jax.eval_shape(begin, jr.split(jr.PRNGKey(0), members)))
 
 
@@ -97,7 +98,9 @@ def row(name, verbose):
     runs = eqx.filter_eval_shape(lambda: ours.population(algorithm, members, **settings))
     parts = eqx.partition(runs, lambda x: isinstance(x, jax.ShapeDtypeStruct))
     cells = [cell(through_train(*parts), verbose, depth=2), cell(through_step(*parts), verbose)]
-    cells.append("" if algorithm == "pixels" else cell(by_hand(algorithm, members), verbose))
+    cells.append(
+        "" if algorithm == "pixels" or settings else cell(by_hand(algorithm, members), verbose)
+    )
     print(title, *cells, sep=" | ", flush=True)
     return [title, str(members), *cells]
 

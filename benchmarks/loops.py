@@ -1,9 +1,18 @@
 """Compiled loops for the contenders that are JAX without eqx_rl."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+
+def hand_written(algorithm):
+    """The `begin` and `step` of a loop in `by_hand/`."""
+    is_recurrent = algorithm in ("gru", "lstm")
+    loop = importlib.import_module(f"by_hand.{'recurrent_ppo' if is_recurrent else algorithm}")
+    return loop.BEGIN[algorithm] if is_recurrent else loop.begin, loop.step
 
 
 def repeating(advance, state, units):

@@ -63,7 +63,7 @@ CELLS = {
     "own linear": lambda *sizes, key: Leaky(jr.uniform(key, (3,))),
 }
 # Ends at the first and the last step, twice in a row, and never.
-ENDS = np.array([[1, 0, 0, 0, 0, 0, 1], [0, 0, 1, 1, 0, 0, 0], [0] * 7], bool).T
+ENDS = jnp.array([[1, 0, 0, 0, 0, 0, 1], [0, 0, 1, 1, 0, 0, 0], [0] * 7], bool).T
 
 
 def case(name):
@@ -75,13 +75,13 @@ def case(name):
 def by_loop(cell, inputs, first, ends):
     def one(inputs, state, ends):
         states = []
-        for x, end in zip(inputs, ends):
+        for x, end in zip(inputs, ends.tolist()):
             states.append(cell(x, state))
             state = first_state(cell) if end else states[-1]
         return rl.stack(states)
 
     firsts = [jax.tree.map(lambda x, i=i: x[i], first) for i in range(ends.shape[1])]
-    each = map(one, inputs.swapaxes(0, 1), firsts, ends.T)
+    each = map(one, inputs.swapaxes(0, 1), firsts, np.asarray(ends).T)
     return jax.tree.map(lambda *xs: jnp.stack(xs, 1), *each)
 
 

@@ -95,11 +95,11 @@ def update(agent, experience):
 
 
 PPOS = {
-    "shared": lambda **settings: ppo(one := memory(), one, **settings),
+    "shared": lambda **settings: ppo(memory(), memory(), share_encoder=True, **settings),
     "apart": lambda **settings: ppo(memory(eqx.nn.LSTMCell), memory(rl.MinGRUCell), **settings),
     "actor alone": lambda **settings: ppo(memory(Elman), None, **settings),
     "critic alone": lambda **settings: ppo(None, memory(), **settings),
-    "cut": lambda **settings: ppo(one := memory(), one, sequence_length=4, **settings),
+    "cut": lambda **settings: PPOS["shared"](sequence_length=4, **settings),
 }
 
 
@@ -363,9 +363,10 @@ class Cue(gymnasium.Env):
 def test_on_gymnasium_ppo_replays_its_own_probabilities(mode):
     env = rl.GymnasiumEnv("CartPole-v1", num_envs=2, vectorization=mode, observe_previous=True)
     run = rl.presets.ppo(env, **SMALL, learning_rate=0.0, clip=1e-4, horizon=32, key=KEY)
-    weight = lambda run: run.agent.actor.mlp.layers[-1].weight  # noqa: E731
+    weight = lambda run: run.agent.agent.actor.mlp.layers[-1].weight  # noqa: E731
     _, history = train(eqx.tree_at(weight, run, replace_fn=lambda x: 1000 * x), 256)
     env.close()
+    assert len(run.agent.start(key=KEY)) == 1  # The preset's actor and critic share a memory.
     assert history.episodes.sum() > 4 and not history.metrics["clipped"].any()
 
 

@@ -106,7 +106,6 @@ ALGORITHMS = {
     "ppo": (ppo, PPO.env, PPO.envs * PPO.horizon),
     "gru": recurrent_ppo(eqx.nn.GRUCell),
     "lstm": recurrent_ppo(eqx.nn.LSTMCell),
-    "mingru": recurrent_ppo(rl.MinGRUCell),
     "pqn": (pqn, PQN.env, PQN.envs * PQN.horizon),
     "pixels": (pixels, None, 128 * 32),
 }

@@ -1,8 +1,6 @@
 """A loop of `by_hand/`, under a bare `scan` and `vmap`, with one device for each core."""
 
-import importlib
-
-from loops import training
+from loops import hand_written, training
 from serving import serve
 
 # Iterations in one compiled call.
@@ -10,10 +8,7 @@ LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3, "pqn": 1, "gru":
 
 
 def setup(algorithm, members):
-    is_recurrent = algorithm in ("gru", "lstm")
-    loop = importlib.import_module(f"by_hand.{'recurrent_ppo' if is_recurrent else algorithm}")
-    begin = loop.BEGIN[algorithm] if is_recurrent else loop.begin
-    return training(begin, loop.step, members, length=LENGTHS[algorithm])
+    return training(*hand_written(algorithm), members, length=LENGTHS[algorithm])
 
 
 serve(setup)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import equinox as eqx
 import jax.numpy as jnp
 
 import eqx_rl as rl
@@ -51,11 +52,29 @@ def standing_still(task):
     return experiment("Doing nothing", protocols.standing_still, task=task)
 
 
+def remembering(name, task, steps):
+    preset = getattr(presets, name.lower())
+    protocol = protocols.with_and_without_memory
+    return experiment(f"Recurrent {name}", protocol, preset, steps, task=task)
+
+
+def longest_chain(name, steps, lengths):
+    preset, protocol = getattr(presets, name.lower()), protocols.longest_chain
+    return experiment(f"Recurrent {name}", protocol, preset, steps, lengths, task="MemoryChain")
+
+
+def with_cell(name, cell):
+    agent = f"PPO with {name}"
+    return final(agent, presets.ppo, POSITIONS, [100_000, 200_000], 8, recurrent=cell)
+
+
 def falling(rate, updates):
     """A learning rate that reaches 0 after so many updates."""
     return lambda count: rate * jnp.maximum(1 - count / updates, 0)
 
 
+POSITIONS, CHAIN = "CartPole-v1 without velocities", "MemoryChain of length 10"
+LENGTHS = 30, 50, 100, 200, 400
 MOUNTAIN_CAR = {
     "hidden": (64, 64),
     "num_heads": 4,
@@ -167,6 +186,20 @@ EXPERIMENTS = {
     "ppo-hybrid": experiment(
         "PPO, own settings", protocols.hybrid, task="The launcher of `hybrid_actions.py`"
     ),
+    "recurrent-ppo-cartpole": remembering("PPO", POSITIONS, [100_000, 200_000]),
+    "recurrent-ppo-pendulum": remembering(
+        "PPO", "Pendulum-v1 without velocities", [200_000, 500_000]
+    ),
+    "lstm-cartpole": with_cell("an LSTM", eqx.nn.LSTMCell),
+    "mingru-cartpole": with_cell("a minGRU", rl.MinGRUCell),
+    "recurrent-pqn-cartpole": remembering("PQN", POSITIONS, 200_000),
+    "recurrent-dqn-cartpole": remembering("DQN", POSITIONS, 200_000),
+    "recurrent-ppo-chain": remembering("PPO", CHAIN, 30_000),
+    "recurrent-pqn-chain": remembering("PQN", CHAIN, 50_000),
+    "recurrent-dqn-chain": remembering("DQN", CHAIN, 20_000),
+    "recurrent-ppo-longest": longest_chain("PPO", 300_000, LENGTHS),
+    "recurrent-pqn-longest": longest_chain("PQN", 300_000, LENGTHS),
+    "recurrent-dqn-longest": longest_chain("DQN", 100_000, LENGTHS),
     "shac-pendulum": final("SHAC", presets.shac, "Pendulum-v1", 300_000, 8),
     "ppo-pole": final("PPO", presets.ppo, "inverted_pendulum", 400_000, 8, episodes=16, shift=3),
     "ppo-reacher": final("PPO", presets.ppo, "reacher", [100_000, 500_000], 4),

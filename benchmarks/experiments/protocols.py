@@ -58,6 +58,24 @@ def final(task, preset, steps, seeds, episodes=EPISODES, also=None, shift=0, **s
     return rows
 
 
+def with_and_without_memory(task, preset, steps):
+    """The same preset and keys, with `recurrent` and, at the last of `steps`, without."""
+    rows = final(task, preset, steps, 8, recurrent=True)
+    without = final(task, preset, np.max(steps).item(), 8)
+    return [*(x | {"note": "without memory"} for x in without), *rows]
+
+
+def longest_chain(task, preset, steps, lengths):
+    """Tries ever longer chains, until the interquartile mean of 8 seeds is below 0.9."""
+    rows = []
+    for length in lengths:
+        (found,) = final(f"{task} of length {length}", preset, steps, 8, recurrent=True)
+        rows.append(found | {"note": f"length {length}"})
+        if rl.interquartile_mean(found["scores"]) < 0.9:
+            break
+    return rows
+
+
 @eqx.filter_jit
 @eqx.filter_vmap(in_axes=(0, None, None))
 def prior_returns(normalized, env, episodes):

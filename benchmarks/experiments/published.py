@@ -17,5 +17,7 @@ PUBLISHED = {
     "pets-pendulum": "another task: 200 of 200 on a continuous cart-pole from the fifth trial, "
     "one run (mbrl-lib)",
     "ppo-cartpole": zoo("PPO", 500, 100_000),
+    "recurrent-ppo-cartpole": zoo("PPO with an LSTM", 500, 100_000),
+    "recurrent-ppo-pendulum": zoo("PPO with an LSTM", -218, 100_000),
     "ppo-breakout": "28 (gymnax) and about 40 (PureJaxRL), each with its own settings and steps",
 }

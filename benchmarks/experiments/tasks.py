@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 
 import eqx_rl as rl
 
@@ -15,6 +16,9 @@ SUITES = {
     "CartpoleBalance": (rl.PlaygroundEnv, "Playground"),
     "Game2048-v1": (rl.JumanjiEnv, "Jumanji"),
 }
+
+# The entries of an observation that are no velocities.
+POSITIONS = {"CartPole-v1": [0, 2], "Pendulum-v1": [0, 1]}
 
 
 class CountingIllegal(rl.AbstractWrapper):
@@ -35,6 +39,12 @@ def make_env(task):
     if task.startswith("flat "):  # So that networks have no convolution.
         env = make_env(task.removeprefix("flat "))
         return rl.MapObs(env, jnp.ravel, rl.Box(0, 1, env.observation_space.low.size))
+    if task.endswith(" without velocities"):
+        env, kept = make_env(name := task.split()[0]), np.array(POSITIONS[name])
+        space = env.observation_space
+        return rl.MapObs(env, lambda obs: obs[kept], rl.Box(space.low[kept], space.high[kept]))
+    if task.startswith("MemoryChain of length "):
+        return rl.GymnaxEnv("MemoryChain-bsuite", params={"memory_length": int(task.split()[-1])})
     if task in SUITES:
         return SUITES[task][0](task)
     return rl.BraxEnv(task, **BRAX[task]) if task in BRAX else rl.GymnaxEnv(task)

@@ -106,8 +106,8 @@ def _backward(gates: Gates, saved: Tree, d_states: Tree) -> Tree:
         d_state = jax.tree.map(jnp.add, d_own, _zero_where(ends, d_later))
         *d_projections, d_before = jax.vjp(gates, *arguments)[1](d_state)
         d_input, d_output = (jnp.concatenate(x, -1) for x in d_projections)
-        d_before = eqx.tree_at(_output, d_before, _output(d_before) + d_output @ weight)
-        return d_before, (d_input, d_output)
+        (d_shown, *d_rest), structure = jax.tree.flatten(d_before)
+        return structure.unflatten([d_shown + d_output @ weight, *d_rest]), (d_input, d_output)
 
     def shift(first: Array, later: Array) -> Array:
         return jnp.concatenate([first[None], later[:-1]])

@@ -28,7 +28,7 @@ _RECURRENT_PPO = {
     "clip": 0.1,
     "value_weight": 4.0,
 }
-_RECURRENT_PQN = {"hidden": (64,)}
+_RECURRENT_PQN = {"hidden": (64,), "learning_rate": 5e-4, "lambda_": 0.8}
 
 
 def ppo(
@@ -56,7 +56,12 @@ def ppo(
     sequence_length: Count | None = None,
     key: Key,
 ) -> OnPolicyRun:
-    """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones."""
+    """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones.
+
+    With `recurrent`, actor and critic share a `RecurrentEncoder`: `True` is a GRU, or give a cell
+    or its class. The defaults then become `hidden=(64,)`, `learning_rate=2e-4`, `gamma=0.98`,
+    `clip=0.1` and `value_weight=4`.
+    """
     preset, (actor_key, critic_key, run_key) = Preset(locals(), _RECURRENT_PPO), split(key, 3)
     kind = CategoricalActor if isinstance(preset.spaces[1], Discrete) else CompositeActor
     kind = GaussianActor if all(map(is_continuous, flatten_space(preset.spaces[1])[0])) else kind
@@ -71,11 +76,11 @@ def pqn(
     *,
     hidden: Counts = DefaultWidths((64, 64)),
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 1e-3,
+    learning_rate: Schedule = DefaultFloat(1e-3),
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = 10.0,
     gamma: Number = 0.99,
-    lambda_: Number = 0.95,
+    lambda_: Number = DefaultFloat(0.95),
     epsilon: Schedule | None = None,
     num_epochs: Count = 4,
     num_minibatches: Count = Default(8),
@@ -86,7 +91,11 @@ def pqn(
     sequence_length: Count | None = None,
     key: Key,
 ) -> OnPolicyRun:
-    """PQN, on a network with layer norm."""
+    """PQN, on a network with layer norm.
+
+    `recurrent` is as for `ppo`. The defaults then become `hidden=(64,)`, `learning_rate=5e-4` and
+    `lambda_=0.8`.
+    """
     preset, (net_key, run_key) = Preset(locals(), _RECURRENT_PQN), split(key)
     refuse_composite(preset.spaces[1], "PQN")
     memory = preset.memory(key)
