@@ -33,7 +33,7 @@ PRESETS = {
     "apg": (Aim, ON_POLICY),
     "shac": (Aim, ON_POLICY),
 }
-SEQUENCES = {"sequence_length": 2, "burn_in": 1, "n_steps": 1, "update_period": 1}
+SEQUENCES = {"sequence_length": 2, "burn_in": 1, "n_steps": 1}
 RECURRENT = {
     "recurrent ppo": ON_POLICY | {"recurrent": True},
     "recurrent pqn": ON_POLICY | {"recurrent": rl.MinGRUCell},

@@ -20,7 +20,7 @@ from ..networks._values import QNetwork
 from ..runs._sources import Env
 from ._assemble import Default, Preset, Run
 
-_RECURRENT_DQN = {"hidden": (64,), "batch_size": 16, "update_period": 4}
+_RECURRENT_DQN = {"hidden": (64,), "batch_size": 8}
 
 
 def dqn(
@@ -45,14 +45,18 @@ def dqn(
     batch_size: Count = Default(64),
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,
-    update_period: Count = Default(1),
+    update_period: Count = 1,
     recurrent: bool | Cell = False,
     sequence_length: Count | None = None,
     burn_in: Count | None = None,
     stride: Count | None = None,
     key: Key,
 ) -> Run:
-    """Double DQN with prioritized replay and a 1-step plus 3-step loss."""
+    """Double DQN with prioritized replay and a 1-step plus 3-step loss.
+
+    `recurrent` is as for `ppo`. The defaults then become `hidden=(64,)` and `batch_size=8`, which
+    counts sequences.
+    """
     preset, (net_key, run_key) = Preset(locals(), _RECURRENT_DQN), split(key)
     refuse_composite(preset.spaces[1], "DQN")
     network = preset.build(QNetwork, *preset.spaces, encoder=preset.memory(key), key=net_key)
