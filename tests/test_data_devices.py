@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(jax.device_count() % 2, reason="needs pairs of d
 SMALL = {"hidden": (8,), "num_envs": 4}
 REPLAY = SMALL | {"capacity": 100, "batch_size": 12, "warmup_steps": 8}
 EPOCHS = SMALL | {"horizon": 6, "num_epochs": 2, "num_minibatches": 2}
+SEQUENCES = {"batch_size": 4, "sequence_length": 3, "burn_in": 1}
 
 
 def with_batch_norm(key):
@@ -30,6 +31,12 @@ MAKERS = {
     "dqn": lambda key: rl.presets.dqn(rl.GymnaxEnv("CartPole-v1"), **REPLAY, key=key),
     "sac": lambda key: rl.presets.sac(rl.GymnaxEnv("Pendulum-v1"), **REPLAY, key=key),
     "apg": lambda key: rl.presets.apg(rl.GymnaxEnv("Pendulum-v1"), **SMALL, horizon=6, key=key),
+    "recurrent ppo": lambda key: rl.presets.ppo(
+        rl.GymnaxEnv("CartPole-v1"), **EPOCHS, recurrent=True, key=key
+    ),
+    "recurrent dqn": lambda key: rl.presets.dqn(
+        rl.GymnaxEnv("CartPole-v1"), **REPLAY | SEQUENCES, recurrent=True, key=key
+    ),
     "batch norm": with_batch_norm,
 }
 

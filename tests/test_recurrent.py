@@ -371,6 +371,17 @@ def test_on_gymnasium_ppo_replays_its_own_probabilities(mode):
 
 
 @pytest.mark.slow
+def test_on_gymnasium_the_memory_is_blank_just_after_an_end_also_one_that_pbt_makes():
+    env, sizes = rl.GymnasiumEnv("CartPole-v1", num_envs=2), SIZES["dqn"] | {"stride": 1}
+    runs = rl.stack([rl.presets.dqn(env, **sizes, key=key) for key in keys(2)])
+    pbt = rl.PBT({}, every_steps=24, score=lambda runs, key: jnp.arange(2.0), key=KEY)
+    steps = train(runs, 64, pbt=pbt)[0].buffer._ring.items
+    assert steps.truncated.sum(1).tolist() == [2, 0]
+    is_blank = ~steps.extras.memory[0].any(-1)
+    np.testing.assert_array_equal(is_blank[:, 2:], (steps.terminated | steps.truncated)[:, :-2])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name, steps", [("ppo", 20_000), ("pqn", 30_000), ("dqn", 6_000)])
 def test_a_population_on_gymnasium_learns_to_remember(name, steps, optimized):
     env = rl.GymnasiumEnv(Cue, num_envs=8)

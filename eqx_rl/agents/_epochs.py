@@ -85,7 +85,7 @@ class AbstractEpochAgent(AbstractRolloutAgent):
     def _sequence_loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Tree]:
         steps, *targets = jax.tree.map(lambda x: x.swapaxes(0, 1), minibatch[1])
         networks, steps = replay(networks, steps, minibatch[0], key)
-        return self._loss(networks, flatten_steps((steps, *targets)), key)
+        return self._loss(networks, spread(flatten_steps((steps, *targets))), key)
 
     def _train_epochs(self, learner: Learner, samples: Tree, key: Key) -> tuple[Learner, Tree]:
         """Shuffles `samples` for each epoch. Also returns the mean of what `_loss` reports."""

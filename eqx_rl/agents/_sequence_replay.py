@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from ..core._arguments import as_coefficient, as_count
 from ..core._calls import map_batch
 from ..core._data import StoredMemory, Transition, first_steps, flatten_steps
+from ..core._data_axis import spread
 from ..core._policy import Memory
 from ..core._random import split
 from ..core._tree import map_arrays, replace
@@ -90,12 +91,12 @@ class SequenceReplay(eqx.Module):
             return agent._step_loss(network, window, mask, lambda output: output, key)
 
         successors = jax.lax.stop_gradient(flatten_steps((steps.next_obs, target_steps.next_obs)))
-        outputs = map_batch(bootstrap, *successors, key=next_key, shared_key=shared)
+        outputs = map_batch(bootstrap, *spread(successors), key=next_key, shared_key=shared)
         outputs = outputs.reshape(steps.reward.shape + outputs.shape[1:])
         is_real = self._after_burn_in(mask)
         # With what it bootstraps from in the place of `next_obs`, an n-step window needs no memory.
         each = self._window_from_each_step((replace(steps, next_obs=outputs), is_real))
-        results = map_batch(step_loss, *each, key=step_key, shared_key=shared)
+        results = map_batch(step_loss, *spread(each), key=step_key, shared_key=shared)
         steps, is_real = jax.tree.map(lambda x: x[: self.length], (steps, is_real))
         losses, values = (jnp.where(is_real, x.reshape(is_real.shape), 0) for x in results)
         value = values.sum() / jnp.maximum(is_real.sum(dtype=values.dtype), 1)

@@ -103,12 +103,13 @@ def output_of(state: Tree) -> Array:
 
 def check_cell(cell: Tree) -> None:
     sizes = [getattr(cell, name, None) for name in ("input_size", "hidden_size")]
-    if not isinstance(cell, eqx.Module) or not all(isinstance(x, int) for x in sizes):
+    is_module = isinstance(cell, eqx.Module)
+    if not (is_module and all(isinstance(x, int) for x in sizes)):
         raise TypeError(
             "A cell must be a module with integers `input_size` and `hidden_size`, such as "
             f"`eqx.nn.LSTMCell(64, 64, key=key)`, or the class of one. Got {describe(cell)}."
         )
-    x, state = jnp.zeros(cell.input_size, default_float()), first_state(cell)
+    x, state = jnp.zeros(sizes[0], default_float()), first_state(cell)
     try:
         eqx.filter_eval_shape(next_state, cell, x, state)
     except Exception as error:
@@ -117,8 +118,8 @@ def check_cell(cell: Tree) -> None:
             f"{describe(x)}. For a state of another form, give the cell a method "
             f"`initial_state()`. It raised {error!r}."
         ) from error
-    if output_of(state).shape != (cell.hidden_size,):
+    if output_of(state).shape != (sizes[1],):
         raise ValueError(
             f"The first array of a cell's state is its output, and must be a vector of "
-            f"`hidden_size`, {cell.hidden_size}. Got {describe(output_of(state))}."
+            f"`hidden_size`, {sizes[1]}. Got {describe(output_of(state))}."
         )

@@ -48,7 +48,7 @@ def _output(state: Tree) -> Array:
 def _biases(cell: Tree) -> tuple[Array, Array]:
     """For the projections of the input and of the output."""
     zeros = jnp.zeros(len(cell.weight_hh), cell.weight_hh.dtype)
-    if cell.use_bias and isinstance(cell, eqx.nn.GRUCell):
+    if cell.use_bias and _GATES[type(cell)] is _gru:
         return cell.bias, zeros.at[-cell.hidden_size :].set(cell.bias_n)
     return cell.bias if cell.use_bias else zeros, zeros
 

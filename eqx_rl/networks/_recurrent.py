@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_count
 from ..core._calls import extra_key, map_batch
 from ..core._data import Transition, flatten_steps
+from ..core._data_axis import spread
 from ..core._policy import Memory
 from ..core._random import split
 from ..core._spaces import Space, remask, unmask, zeros
@@ -109,9 +110,10 @@ class RecurrentEncoder(eqx.Module):
         return jax.nn.relu(self.linear(encode(self.encoder, obs, key)))
 
     def _cell_inputs(self, obs: Obs, key: Key | None) -> Float[Array, "_steps input_size"]:
+        obs = spread(flatten_steps(obs))
         if key is None:
-            return jax.vmap(self._cell_input, (0, None))(flatten_steps(obs), None)
-        return map_batch(self._cell_input, flatten_steps(obs), key=key)
+            return jax.vmap(self._cell_input, (0, None))(obs, None)
+        return map_batch(self._cell_input, obs, key=key)
 
     def _states(self, steps: Transition, first: Tree, key: Key | None) -> Tree:
         """The state after each `obs`, for `steps` with axes `[steps, sequences]`."""

@@ -68,8 +68,8 @@ class Episodes:
 
     def forget(self, members: np.ndarray | bool) -> None:
         """Starts these members' memories afresh, as their stored steps will after the break."""
-        each = self._is_starting.reshape(self._members, -1) | np.reshape(members, (-1, 1))
-        self._is_starting = each.ravel()
+        each = np.reshape(self._is_starting, (self._members, -1))
+        self._is_starting = np.logical_or(each, np.reshape(members, (-1, 1))).ravel()
 
     def step(self, outputs: Tree) -> tuple[Row, np.ndarray | None]:
         """Takes the actions in `outputs`.
