@@ -69,16 +69,21 @@ ENDS = jnp.array([[1, 0, 0, 0, 0, 0, 1], [0, 0, 1, 1, 0, 0, 0], [0] * 7], bool).
 def case(name):
     cell = CELLS[name](3, 4, key=KEY)
     inputs = jr.normal(KEY, (*ENDS.shape, 3))
-    return cell, inputs, jax.vmap(cell, (0, None))(inputs[0] + 1, first_state(cell))
+    first = jax.vmap(next_state, (None, 0, None))(cell, inputs[0] + 1, first_state(cell))
+    # The last sequence begins with an episode.
+    return cell, inputs, jax.tree.map(lambda x: x.at[2].set(jnp.zeros_like(x[2])), first)
 
 
 def by_loop(cell, inputs, first, ends):
     def one(inputs, state, ends):
-        states = []
+        states, is_own = [], hasattr(cell, "initial_state")
+        fresh = jax.tree.map(jnp.asarray, cell.initial_state()) if is_own else first_state(cell)
+        if is_own:
+            state = jax.tree.map(functools.partial(jnp.where, state[1]), state[0], fresh)
         for x, end in zip(inputs, ends.tolist()):
             states.append(cell(x, state))
-            state = first_state(cell) if end else states[-1]
-        return rl.stack(states)
+            state = fresh if end else states[-1]
+        return (rl.stack(states), jnp.ones(len(ends), bool)) if is_own else rl.stack(states)
 
     firsts = [jax.tree.map(lambda x, i=i: x[i], first) for i in range(ends.shape[1])]
     each = map(one, inputs.swapaxes(0, 1), firsts, np.asarray(ends).T)
@@ -97,8 +102,8 @@ def test_states_and_gradients_are_those_of_a_loop(name):
 
     assert_close(outcome(scan_cell), outcome(by_loop))
     cell, inputs, first = case(name)
-    state = jax.tree.map(lambda x: x[0], first)
-    assert_close(next_state(cell, inputs[1, 0], state), cell(inputs[1, 0], state), 1e-6)
+    expected = jax.tree.map(lambda x: x[0], by_loop(cell, inputs[:1], first, ENDS[:1]))
+    assert_close(jax.vmap(next_state, (None, 0, 0))(cell, inputs[0], first), expected, 1e-6)
 
 
 @pytest.mark.parametrize("name", ["gru", "lstm", "mingru", "own"])
@@ -144,6 +149,10 @@ def test_a_built_cell_is_kept_as_it_is_and_members_stack():
     assert_same(encoder.cell, cell)
     assert encoder.step(2, encoder.start())[0].shape == (encoder.size,) == (3,)
     assert rl.RecurrentEncoder(space, Elman, size=6, key=KEY).size == 6
+    narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), Elman(5, 3, key=KEY))
+    for other in rl.Frozen(cell), narrow:
+        encoder = rl.RecurrentEncoder(space, other, key=KEY)
+        assert encoder.step(2, encoder.start())[0].dtype == jnp.float32
 
 
 class Pair(eqx.Module):
@@ -153,9 +162,16 @@ class Pair(eqx.Module):
         return x, x
 
 
-class Matrix(Pair):
+class Scalar(Pair):
+    def coefficients(self, x):
+        return 0.5, x
+
+
+class Keeping(Pair):
+    first: object
+
     def initial_state(self):
-        return jnp.zeros((2, 2))
+        return self.first
 
     def __call__(self, x, state):
         return state
@@ -168,8 +184,11 @@ def test_what_is_no_cell_is_refused(without_type_checks):
             make(wrong)
     with pytest.raises(ValueError, match=r"must give the next state.*initial_state"):
         make(Pair())
-    with pytest.raises(ValueError, match="must be a vector of `hidden_size`"):
-        make(Matrix())
+    for state in jnp.zeros((2, 2)), {"h": jnp.zeros(2), "c": jnp.zeros(2)}:
+        with pytest.raises(ValueError, match="must be its output, a vector of `hidden_size`"):
+            make(Keeping(state))
+    with pytest.raises(ValueError, match=r"`coefficients\(x\)\[0\]` has shape \(\)"):
+        make(Scalar())
     with pytest.raises(TypeError, match="leave `size` out"):
         make(eqx.nn.GRUCell(2, 2, key=KEY), size=3)
     with pytest.raises(ValueError, match="stack cells instead"):

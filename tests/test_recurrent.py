@@ -213,6 +213,40 @@ def test_the_stored_memory_adds_a_fraction_to_the_smallest_buffer():
     assert size(recurrent=True, stride=1) > 5 * size()
 
 
+def test_recorded_steps_need_no_memory_and_another_stride_is_refused():
+    agent = rl.DQN(q_network(), sequence_length=4, burn_in=0)
+    buffer = rl.ReplayBuffer(rl.example_transition(ENV, agent), 100)
+    steps, _ = rl.rollout(lambda obs, key: 0, ENV, steps=20, key=KEY)
+    assert update(agent, buffer.fill(steps).sample(4, window=4, key=KEY))[1].loss > 0
+    with pytest.raises(ValueError, match="`stride` is 16, and its own 2"):
+        rl.OffPolicyRun(rl.DQN(q_network()), ENV, buffer, batch_size=2, warmup_steps=0, key=KEY)
+
+
+@pytest.mark.parametrize(
+    "sizes, expected",
+    [
+        ({}, (32, 8)),
+        ({"horizon": 128}, (128, 8)),
+        ({"num_envs": 1, "horizon": 2048}, (256, 8)),
+        ({"num_envs": 7}, (32, 7)),
+        ({"num_envs": 2, "sequence_length": 16}, (16, 4)),
+    ],
+)
+def test_a_preset_fits_its_sequences_to_its_minibatches(sizes, expected):
+    agent = eqx.filter_eval_shape(rl.presets.ppo, ENV, recurrent=True, **sizes, key=KEY).agent
+    assert (agent.sequence_length, agent.num_minibatches) == expected
+
+
+def test_a_memory_changes_only_the_defaults_that_were_left_alone():
+    def rates(**settings):
+        agent = rl.presets.ppo(ENV, hidden=(), **settings, key=KEY).agent
+        return pytest.approx((float(agent.learning_rate), float(agent.clip)))
+
+    assert rates() == (3e-4, 0.2)
+    assert rates(recurrent=True) == (2e-4, 0.1)
+    assert rates(recurrent=True, learning_rate=3e-4) == (3e-4, 0.1)
+
+
 class Whole(eqx.Module):
     """A user's network with a memory, dropout and batch norm, which returns a distribution."""
 
@@ -246,6 +280,7 @@ def test_a_second_loss_trains_the_memory_unless_it_is_frozen():
         return differ(update(agent, collect(agent)[0])[0].critic.encoder, of_critic)
 
     assert change(memory(), aux_loss=quiet)
+    assert change(memory(), aux_loss=lambda networks, *_: networks[1].encoder.cell.bias.sum())
     assert not change(memory())
     assert not change(rl.Frozen(memory()), aux_loss=quiet)
 

@@ -25,7 +25,7 @@ from ..core._structure import conform, describe
 from ..core._tree import copy, replace, select
 from ..core._types import Coefficient, Flag, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..core._unlearned import split_weights
-from ..networks._recurrent import as_data, first_memory, replay
+from ..networks._recurrent import as_data, first_memory, has_memory, replay
 from ._base import AbstractAgent
 
 AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
@@ -164,6 +164,8 @@ class AbstractLearningAgent(AbstractAgent):
                 "`aux_loss(networks, transitions, key)` is given the agent's networks, here "
                 f"{describe(self._networks)}, and transitions with a leading batch axis. A network "
                 "takes one sample, so map it with `jax.vmap`."
+                + " A network without memory takes `obs.obs`."
+                * has_memory(self._networks)
             )
             raise
 

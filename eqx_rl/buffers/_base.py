@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32
 
 from ..core._arguments import as_count, as_optional_count
-from ..core._data import Batch, Transition
+from ..core._data import Batch, StoredMemory, Transition
 from ..core._tracing import concrete_values, is_traced
 from ..core._tree import replace
 from ..core._types import Count, Key, Leaf, Self, Tree
@@ -66,6 +66,10 @@ class AbstractBuffer(eqx.Module):
             raise TypeError(f"`fill` takes an `rl.Transition`, got a {type(transitions).__name__}.")
         ring, steps = self._ring, np.shape(transitions.reward)[:1] or (1,)
         ring.check_single()
+        kept = getattr(ring.example, "extras", None)
+        if transitions.extras is None and isinstance(kept, StoredMemory):
+            blank = jax.tree.map(lambda x: jnp.zeros(steps + x.shape, x.dtype), kept)
+            transitions = replace(transitions, extras=blank)
         transitions = ring.checked(transitions, "transitions", steps)
         rows = -(-steps[0] // ring.width)
         if not 0 < rows * ring.width <= ring.capacity:

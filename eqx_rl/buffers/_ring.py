@@ -78,7 +78,7 @@ class Ring(AbstractStorage):
             if frame_axis is not None:
                 stored, frames = with_frames(example, frame_axis, self.capacity, self.width, spare)
             rows = lambda count: lambda x: jnp.zeros((count, *x.shape), x.dtype)  # noqa: E731
-            starts = _count_starts(self.capacity, self.width, _stride_of(stored))
+            starts = _count_starts(self.capacity, self.width, stride_of(stored))
             return _map_items(rows(self.capacity), rows(starts), stored), frames
 
         members = known_members()
@@ -98,7 +98,7 @@ class Ring(AbstractStorage):
 
     @property
     def stride(self) -> int:
-        return _stride_of(self.items)
+        return stride_of(self.items)
 
     @property
     def num_starts(self) -> Array:
@@ -227,7 +227,7 @@ def _is_memory(node: object) -> bool:
     return isinstance(node, StoredMemory)
 
 
-def _stride_of(items: Tree) -> int:
+def stride_of(items: Tree) -> int:
     return next((x.stride for x in jax.tree.leaves(items, _is_memory) if _is_memory(x)), 1)
 
 

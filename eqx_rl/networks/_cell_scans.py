@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from ..core._tree import select
 from ..core._types import Tree
 from . import _gated_cells as gated
-from ._cells import first_state, next_state
+from ._cells import first_state, has_own_start, is_linear, next_state, own_start
 
 Inputs = Float[Array, "steps sequences input_size"]
 Ends = Bool[Array, "steps sequences"]
@@ -19,14 +19,18 @@ Ends = Bool[Array, "steps sequences"]
 
 def scan_cell(cell: Tree, inputs: Inputs, state: Tree, ends: Ends) -> Tree:
     """The state after each step. The step after one that `ends` an episode begins afresh."""
-    if callable(getattr(cell, "coefficients", None)):
-        return _associative(cell, inputs, state, ends)
+    if is_linear(cell) and has_own_start(cell):
+        fresh = own_start(cell)
+        first = jax.vmap(select, (0, 0, None))(state[1], state[0], fresh)
+        return _associative(cell, inputs, first, fresh, ends), jnp.ones_like(ends)
+    if is_linear(cell):
+        return _associative(cell, inputs, state, first_state(cell), ends)
     if gated.fits(cell):
         return gated.scan(cell, inputs, state, ends)
-    return step_by_step(cell, inputs, state, ends)
+    return _step_by_step(cell, inputs, state, ends)
 
 
-def step_by_step(cell: Tree, inputs: Inputs, state: Tree, ends: Ends) -> Tree:
+def _step_by_step(cell: Tree, inputs: Inputs, state: Tree, ends: Ends) -> Tree:
     @jax.vmap
     def step(state: Tree, given: tuple[Array, Array]) -> tuple[Tree, Tree]:
         state = next_state(cell, given[0], state)
@@ -35,7 +39,7 @@ def step_by_step(cell: Tree, inputs: Inputs, state: Tree, ends: Ends) -> Tree:
     return lax.scan(step, state, (inputs, ends))[1]
 
 
-def _associative(cell: Tree, inputs: Inputs, state: Array, ends: Ends) -> Array:
+def _associative(cell: Tree, inputs: Inputs, state: Array, fresh: Array, ends: Ends) -> Array:
     """For a cell that is `a * state + b`. Two such steps in a row are again one such step."""
 
     def compose(earlier: Tree, later: Tree) -> Tree:
@@ -46,5 +50,5 @@ def _associative(cell: Tree, inputs: Inputs, state: Array, ends: Ends) -> Array:
 
     a, b = jax.vmap(jax.vmap(cell.coefficients))(inputs)
     starts = jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])[..., None]
-    before = jnp.where(starts, first_state(cell)[None, None], 0).at[0].set(state)
+    before = jnp.where(starts, fresh[None, None], 0).at[0].set(state)
     return lax.associative_scan(compose, (a, a * before + b, starts))[1]

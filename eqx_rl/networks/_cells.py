@@ -9,9 +9,11 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
 from ..core._calls import call
+from ..core._precision import cast
 from ..core._structure import conform, describe
-from ..core._tree import as_arrays, replace
+from ..core._tree import as_arrays, replace, select
 from ..core._types import Count, Key, Tree, default_float
+from ..core._unlearned import Frozen
 from . import _gated_cells as gated
 from ._layers import Linear
 
@@ -84,16 +86,42 @@ def make_cell(maker: Tree, size: int, key: Key) -> Tree:
     return replace(cell, bias=bias)
 
 
+def is_linear(cell: Tree) -> bool:
+    return callable(getattr(cell, "coefficients", None))
+
+
+def has_own_start(cell: Tree) -> bool:
+    return callable(getattr(cell, "initial_state", None))
+
+
+def own_start(cell: Tree) -> Tree:
+    return cast(as_arrays(cell.initial_state()), default_float())
+
+
 def first_state(cell: Tree) -> Tree:
-    if callable(own := getattr(cell, "initial_state", None)):
-        return as_arrays(own())
+    """Always zeros. A cell with an `initial_state` gets a flag that says whether it has begun.
+
+    That state is then read in the first step, so it has a gradient wherever a sequence begins.
+    """
+    if has_own_start(cell):
+        return jax.tree.map(jnp.zeros_like, own_start(cell)), jnp.array(False)
     zeros = jnp.zeros(cell.hidden_size, default_float())
-    return (zeros, zeros) if isinstance(cell, eqx.nn.LSTMCell) else zeros
+    is_lstm = isinstance(cell.module if isinstance(cell, Frozen) else cell, eqx.nn.LSTMCell)
+    return (zeros, zeros) if is_lstm else zeros
 
 
 def next_state(cell: Tree, x: Array, state: Tree) -> Tree:
     if gated.fits(cell):
         return gated.step(cell, x, state)
+    if has_own_start(cell):
+        return _advance(cell, x, select(state[1], state[0], own_start(cell))), jnp.array(True)
+    return _advance(cell, x, state)
+
+
+def _advance(cell: Tree, x: Array, state: Tree) -> Tree:
+    if is_linear(cell):  # So that acting cannot disagree with learning.
+        a, b = conform(tuple(cell.coefficients(x)), (state, state), "coefficients(x)")
+        return a * state + b
     return conform(call(cell, x, state), state, "state")
 
 
@@ -102,24 +130,26 @@ def output_of(state: Tree) -> Array:
 
 
 def check_cell(cell: Tree) -> None:
-    sizes = [getattr(cell, name, None) for name in ("input_size", "hidden_size")]
+    sizes: list[Tree] = [getattr(cell, name, None) for name in ("input_size", "hidden_size")]
     is_module = isinstance(cell, eqx.Module)
     if not (is_module and all(isinstance(x, int) for x in sizes)):
         raise TypeError(
             "A cell must be a module with integers `input_size` and `hidden_size`, such as "
-            f"`eqx.nn.LSTMCell(64, 64, key=key)`, or the class of one. Got {describe(cell)}."
+            "`eqx.nn.LSTMCell(64, 64, key=key)`, or the class of one; a preset's `recurrent` may "
+            f"also be True or False. Got {describe(cell)}."
         )
     x, state = jnp.zeros(sizes[0], default_float()), first_state(cell)
+    shown = state[0] if has_own_start(cell) else state
+    if isinstance(shown, dict) or output_of(state).shape != (sizes[1],):
+        raise ValueError(
+            f"A cell's state must be its output, a vector of `hidden_size`, {sizes[1]}, or a tuple "
+            f"that begins with that. Got {describe(shown)}."
+        )
     try:
         eqx.filter_eval_shape(next_state, cell, x, state)
     except Exception as error:
         raise ValueError(
-            f"`cell(x, state)` must give the next state, like {describe(state)}, for an input "
+            f"`cell(x, state)` must give the next state, like {describe(shown)}, for an input "
             f"{describe(x)}. For a state of another form, give the cell a method "
             f"`initial_state()`. It raised {error!r}."
         ) from error
-    if output_of(state).shape != (sizes[1],):
-        raise ValueError(
-            f"The first array of a cell's state is its output, and must be a vector of "
-            f"`hidden_size`, {sizes[1]}. Got {describe(output_of(state))}."
-        )

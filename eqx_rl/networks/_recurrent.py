@@ -147,7 +147,15 @@ class Recalled(eqx.Module):
 
 @final
 class _Reader(eqx.Module):
+    """Stands in for a `RecurrentEncoder` that has been run, with its weights and attributes."""
+
+    source: RecurrentEncoder
     index: int = eqx.field(static=True)
+
+    def __getattr__(self, name: str) -> Tree:
+        if name.startswith("_") or name == "source":
+            raise AttributeError(name)
+        return getattr(self.source, name)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Array:
         if not isinstance(recalled := unmask(obs)[0], Recalled):
@@ -168,7 +176,7 @@ def _encoders(networks: Tree) -> list[RecurrentEncoder]:
 
 def with_readers(networks: T) -> T:
     index = itertools.count()
-    swap = lambda node: _Reader(next(index)) if _is_recurrent(node) else node  # noqa: E731
+    swap = lambda node: _Reader(node, next(index)) if _is_recurrent(node) else node  # noqa: E731
     return jax.tree.map(swap, networks, is_leaf=_is_recurrent)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TypeAlias, final
 
 import equinox as eqx
+import numpy as np
 
 from ..agents._base import AbstractAgent
 from ..agents._normalized import Normalized
@@ -15,7 +16,7 @@ from ..core._arguments import as_count
 from ..core._calls import extra_key
 from ..core._random import split
 from ..core._rollout import example_transition
-from ..core._types import Key, T, Tree
+from ..core._types import Count, Key, T, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..networks._encoder import Encoder
 from ..networks._network import DefaultWidths
@@ -26,6 +27,7 @@ from ..runs._sources import as_env, check_num_envs
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
 _USUAL_ENVS = 32  # What a default `horizon` goes with.
+_SHORTEST_CUT = 32
 
 
 @final
@@ -39,7 +41,7 @@ class DefaultFloat(float):
 
 
 def _is_default(value: object) -> bool:
-    return value is None or isinstance(value, Default | DefaultFloat | DefaultWidths)
+    return isinstance(value, Default | DefaultFloat | DefaultWidths)
 
 
 @final
@@ -53,8 +55,10 @@ class Preset:
         self, arguments: Mapping[str, Tree], with_memory: Mapping[str, Tree] | None = None
     ):
         self._keywords = {name: x for name, x in arguments.items() if name != "key"}
-        self._is_recurrent = arguments.get("recurrent", False) is not False
-        if with_memory and self._is_recurrent:
+        self._cell: Tree = arguments.get("recurrent")
+        if isinstance(self._cell, bool | np.bool_):
+            self._cell = eqx.nn.GRUCell if self._cell else None
+        if with_memory and self._cell is not None:
             self._keywords |= {k: x for k, x in with_memory.items() if _is_default(arguments[k])}
         self._env = env = as_env(arguments["env"])
         self.spaces = env.observation_space, env.action_space
@@ -64,19 +68,24 @@ class Preset:
             self._keywords["num_envs"] = env.num_envs
             if isinstance(arguments.get("horizon"), Default):  # Keep the size of the batch.
                 self._keywords["horizon"] *= -(-_USUAL_ENVS // env.num_envs)
-        if self._is_recurrent and "horizon" in arguments:
-            self._fit_sequences(arguments)
+        if self._cell is not None and "horizon" in arguments:
+            self._fit_sequences(arguments["horizon"])
 
-    def _fit_sequences(self, arguments: Mapping[str, Tree]) -> None:
-        """Keeps their usual length on Gymnasium, and has no more minibatches than they can fill."""
-        keywords = self._keywords
+    def _fit_sequences(self, horizon: Count) -> None:
+        """Sequences are as long as the `horizon` that was asked for, if they fill the minibatches.
+
+        If not, long ones are cut, and then the default number of minibatches gives way.
+        """
+        keywords, names = self._keywords, ("num_envs", "horizon", "num_minibatches")
+        num_envs, total, parts = (as_count(keywords[name], name) for name in names)
         if keywords["sequence_length"] is None:
-            keywords["sequence_length"] = arguments["horizon"]
-        if _is_default(arguments["num_minibatches"]):
-            names = "num_envs", "horizon", "sequence_length"
-            num_envs, horizon, length = (as_count(keywords[name], name) for name in names)
-            sequences = num_envs * horizon // length
-            keywords["num_minibatches"] = math.gcd(keywords["num_minibatches"], sequences)
+            length = as_count(horizon, "horizon")
+            pieces = parts // math.gcd(parts, num_envs * total // length)
+            can_cut = length % pieces == 0 and length >= pieces * _SHORTEST_CUT
+            keywords["sequence_length"] = length // pieces if can_cut else length
+        if _is_default(keywords["num_minibatches"]):
+            count = num_envs * total // as_count(keywords["sequence_length"], "sequence_length")
+            keywords["num_minibatches"] = max(n for n in range(1, parts + 1) if count % n == 0)
 
     def build(self, kind: type[T], *args: Tree, **fixed: Tree) -> T:
         parameters = inspect.signature(kind.__init__).parameters.values()
@@ -85,14 +94,11 @@ class Preset:
 
     def memory(self, key: Key) -> RecurrentEncoder | None:
         """The encoder that `recurrent` asks for."""
-        if not self._is_recurrent:
+        if self._cell is None:
             return None
-        cell = (
-            eqx.nn.GRUCell if self._keywords["recurrent"] is True else self._keywords["recurrent"]
-        )
         encoder_key, key = split(extra_key(key))
         encoder = self.build(Encoder, self.spaces[0], key=encoder_key)
-        return RecurrentEncoder(self.spaces[0], cell, encoder=encoder, key=key)
+        return RecurrentEncoder(self.spaces[0], self._cell, encoder=encoder, key=key)
 
     def replay_run(self, agent: AbstractAgent, key: Key) -> Run:
         agent, env = self._normalized(agent), self._env

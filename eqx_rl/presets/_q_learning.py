@@ -50,6 +50,7 @@ def dqn(
     sequence_length: Count | None = None,
     burn_in: Count | None = None,
     stride: Count | None = None,
+    priority_mix: Number | None = None,
     key: Key,
 ) -> Run:
     """Double DQN with prioritized replay and a 1-step plus 3-step loss.

@@ -53,7 +53,8 @@ class Episodes:
         self._pool, self._members, self.acting = pool, seeds.size, acting
         self._obs = pool.reset(seeds.ravel().tolist())
         self._memory = acting.inputs.zeros_on_host(seeds.size)[1]
-        self._is_starting, self._count = np.ones(pool.size, bool), np.zeros(seeds.size, np.uint32)
+        self._is_starting: np.ndarray = np.ones(pool.size, bool)
+        self._count = np.zeros(seeds.size, np.uint32)
         self._waiting = [collections.deque() for _ in range(pool.size)]
         self._returns = np.zeros(pool.size)
         self._ended = self._none_ended = np.zeros((2, self._members))
@@ -78,7 +79,7 @@ class Episodes:
         """
         (actions, self._memory, extras), obs = outputs, self._obs
         next_obs, reward, terminated, truncated, real, self._obs = self._pool.step(actions)
-        self._is_starting, self._count = terminated | truncated, self._count + 1
+        self._is_starting, self._count = np.logical_or(terminated, truncated), self._count + 1
         if real is not None:
             self._is_starting |= ~real
         return Row(obs, actions, reward, next_obs, terminated, truncated, extras), real

@@ -11,6 +11,7 @@ from jaxtyping import Array, Integer
 from ..agents._base import AbstractAgent, AbstractReplayAgent, Collect
 from ..agents._team import by_agent
 from ..buffers._base import AbstractBuffer
+from ..buffers._ring import stride_of
 from ..core._arguments import as_count, as_int32_leaf
 from ..core._backend import on_cpu
 from ..core._data import Batch, flatten_steps
@@ -234,6 +235,10 @@ def _check_parts(run: str, agent: Tree, env: AbstractEnv | GymnasiumEnv, buffer:
         )
     try:
         example = example_transition(env, agent, info=buffer._ring.stores_info)
+        if (stride := stride_of(example)) != buffer._ring.stride > 1:
+            raise ValueError(
+                f"The agent's `stride` is {stride}, and its own {buffer._ring.stride}."
+            )
         conform(example, buffer._ring.example, "transition")
     except (TypeError, ValueError) as error:
         raise ValueError(

@@ -70,7 +70,8 @@ class OnPolicyRun(AbstractRun):
         sizes, learner = {"`num_envs`": self.num_envs}, self.agent._innermost
         if isinstance(learner, AbstractEpochAgent):
             rows = learner._count_rows(self.horizon, self.num_envs)
-            sizes["The size of a minibatch"] = rows // learner.num_minibatches
+            unit = " in sequences" * learner._is_recurrent
+            sizes[f"The size of a minibatch{unit}"] = rows // learner.num_minibatches
         return sizes
 
     def _learn(
