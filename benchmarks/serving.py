@@ -19,6 +19,7 @@ _PACKAGES = {
     "pytorch_mppi": "pytorch-mppi",
     "rejax": "rejax",
     "sbx": "sbx-rl",
+    "sb3_contrib": "sb3-contrib",
     "stable_baselines3": "stable-baselines3",
     "torch": "torch",
 }

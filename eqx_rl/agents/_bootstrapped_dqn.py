@@ -24,7 +24,7 @@ from ..losses._n_step import NStep
 from ..losses._td import double_q_value, greedy, td_loss, td_target
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
-from ..networks._recurrent import has_memory
+from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent, network_outputs

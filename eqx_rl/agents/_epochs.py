@@ -16,7 +16,7 @@ from ..core._random import shuffled, split
 from ..core._tree import replace, scan_over
 from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Scalar, Tree
 from ..losses._lambda_returns import check_rollout
-from ..networks._recurrent import has_memory, refuse_without_memory, replay
+from ..networks._recall import has_memory, refuse_without_memory, replay
 from ._learning import AbstractRolloutAgent
 
 

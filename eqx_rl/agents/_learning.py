@@ -25,7 +25,7 @@ from ..core._structure import conform, describe
 from ..core._tree import copy, replace, select
 from ..core._types import Coefficient, Flag, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..core._unlearned import split_weights
-from ..networks._recurrent import as_data, first_memory, has_memory, replay
+from ..networks._recall import as_data, first_memory, has_memory, replay
 from ._base import AbstractAgent
 
 AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]

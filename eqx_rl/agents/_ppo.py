@@ -24,7 +24,7 @@ from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts, with_parts
-from ..networks._recurrent import first_memory, recall, seen_by
+from ..networks._recall import first_memory, recall, seen_by
 from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFunction
 from ..networks._values import raw_value, value_of
 from ._base import AbstractOnPolicyAgent

@@ -18,7 +18,7 @@ from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
-from ..networks._recurrent import first_memory, recall
+from ..networks._recall import first_memory, recall
 from ..networks._roles import ValueFunction
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent

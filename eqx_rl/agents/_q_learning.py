@@ -36,7 +36,7 @@ from ..losses._n_step import NStep, multi_n_step
 from ..losses._td import greedy, take_action
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
-from ..networks._recurrent import first_memory, recall
+from ..networks._recall import first_memory, recall
 from ._base import AbstractReplayAgent
 from ._exploration import epsilon_greedy
 from ._learning import AbstractLearningAgent, UpdateMetrics

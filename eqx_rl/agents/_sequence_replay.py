@@ -16,7 +16,7 @@ from ..core._random import split
 from ..core._tree import map_arrays, replace
 from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..networks._layers import shares_noise
-from ..networks._recurrent import (
+from ..networks._recall import (
     has_memory,
     memory_after,
     refuse_without_memory,

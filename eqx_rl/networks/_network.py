@@ -15,7 +15,7 @@ from ..core._types import Counts, Key, Obs, Tree, default_float
 from ._encoder import Encoder
 from ._mlp import MLP
 from ._parts import encode, output_size
-from ._recurrent import first_memory, recall
+from ._recall import first_memory, recall
 from ._roles import BodyFunction, EncoderFunction
 
 
