@@ -55,7 +55,7 @@ def test_each_epoch_sees_every_sample_once_in_a_new_order(monkeypatch, without_t
     assert sorted(first) == sorted(second) == list(range(100)) and mean == 4950 / 4
     assert abs(np.corrcoef([first, second, range(100)]) - np.eye(3)).max() < 0.3
     with pytest.raises(ValueError, match="99 steps into 4 equal minibatches"):
-        agent._train_epochs(samples, samples[1:], KEY)
+        agent.update(one_env(window([0] * 99)), key=KEY)
 
 
 def test_a_ppo_update_follows_the_equations():

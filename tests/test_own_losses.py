@@ -97,7 +97,8 @@ def test_one_that_does_not_fit_is_refused_when_the_run_is_built(aux_loss, messag
 def test_every_keyword_of_a_preset_reaches_a_part(name, monkeypatch):
     from eqx_rl.presets._assemble import Preset
 
-    build, taken = Preset.build, {"env", "normalize", "prioritized", "capacity", "num_heads"}
+    build = Preset.build
+    taken = {"env", "normalize", "prioritized", "recurrent", "capacity", "num_heads"}
 
     def watched(self, kind, *args, **fixed):
         taken.update(inspect.signature(kind.__init__).parameters)

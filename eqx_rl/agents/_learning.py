@@ -150,9 +150,8 @@ class AbstractLearningAgent(AbstractAgent):
         example = example_transition(Spaces(observation_space, action_space), self)
 
         def on_a_batch(key: Key) -> Tree:
-            steps, memory = jax.vmap(lambda _: (example, first_memory(self._networks)))(
-                jnp.ones(64)
-            )
+            one = example, first_memory(self._networks)
+            steps, memory = jax.tree.map(lambda x: jnp.broadcast_to(x, (64, *x.shape)), one)
             networks, steps = replay(self._networks, jax.tree.map(lambda x: x[None], steps), memory)
             zero = jnp.zeros(())
             return self._with_aux_loss(zero, UpdateMetrics(), networks, flatten_steps(steps), key)
@@ -160,12 +159,11 @@ class AbstractLearningAgent(AbstractAgent):
         try:
             jax.eval_shape(on_a_batch, jr.key(0))
         except Exception as error:
+            hint = " One without a memory takes `obs.obs`." if has_memory(self._networks) else ""
             error.add_note(
                 "`aux_loss(networks, transitions, key)` is given the agent's networks, here "
                 f"{describe(self._networks)}, and transitions with a leading batch axis. A network "
-                "takes one sample, so map it with `jax.vmap`."
-                + " A network without memory takes `obs.obs`."
-                * has_memory(self._networks)
+                f"takes one sample, so map it with `jax.vmap`.{hint}"
             )
             raise
 

@@ -73,11 +73,13 @@ class Ring(AbstractStorage):
         if frame_axis is None and spare != SPARE_FRAMES:
             raise ValueError("`spare_frames` is for stacked frames: give `frame_axis` too.")
 
+        def rows(count: int) -> Callable[[Array], Array]:
+            return lambda x: jnp.zeros((count, *x.shape), x.dtype)
+
         def allocate() -> Tree:
             stored, frames = example, None
             if frame_axis is not None:
                 stored, frames = with_frames(example, frame_axis, self.capacity, self.width, spare)
-            rows = lambda count: lambda x: jnp.zeros((count, *x.shape), x.dtype)  # noqa: E731
             starts = _count_starts(self.capacity, self.width, stride_of(stored))
             return _map_items(rows(self.capacity), rows(starts), stored), frames
 
@@ -189,13 +191,14 @@ class Ring(AbstractStorage):
             steps = jnp.minimum(steps, later_steps[:, None])
             slots = self._wrap(slots[:, None] + steps * self.width)
 
+        def read(x: Array) -> Array:
+            return x.at[slots].get(mode="promise_in_bounds")
+
         def read_starts(x: Array) -> Array:
             first = x.at[starts].get(mode="promise_in_bounds")
             return first if window is None else jnp.repeat(first[:, None], window, 1)
 
-        items = _map_items(
-            lambda x: x.at[slots].get(mode="promise_in_bounds"), read_starts, self.items
-        )
+        items = _map_items(read, read_starts, self.items)
         return map_images(Frames.read, self.frames, items), mask & (self.size > 0)
 
     def is_whole(self, slots: Int32[Array, " batch"]) -> Bool[Array, " batch"]:
@@ -236,7 +239,8 @@ def _count_starts(slots: Tree, width: int, stride: int) -> Tree:
     if stride == 1:
         return slots
     strides, rest = divmod(slots, width * stride)
-    return strides * width + rest - (rest > width) * (rest - width)
+    beyond = (rest > width) * (rest - width)  # Plain arithmetic, for numbers and arrays alike.
+    return strides * width + rest - beyond
 
 
 def _map_items(f: Callable[..., Tree], for_memory: Callable[..., Tree], *items: Tree) -> Tree:
