@@ -19,10 +19,12 @@ from .agents._ppo import PPO as PPO
 from .agents._pqn import PQN as PQN
 from .agents._quantile_dqn import QuantileDQN as QuantileDQN
 from .agents._sac import SAC as SAC
+from .agents._scaled_rewards import ScaledRewards as ScaledRewards
 from .agents._shac import SHAC as SHAC
 from .agents._td3 import TD3 as TD3
 from .agents._team import Team as Team
 from .agents._wrapper import AbstractAgentWrapper as AbstractAgentWrapper
+from .agents._xqc import XQC as XQC
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
 from .core._data import Batch as Batch, Step as Step, Transition as Transition

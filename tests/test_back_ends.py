@@ -54,6 +54,13 @@ def test_the_norm_of_joined_gradients():
     assert_close(in_both_forms(_kernels.global_norm, grads), (jnp.float32(4),) * 2)
 
 
+def test_a_scattered_projection_is_the_dense_one():
+    logits, points = jr.normal(KEY, (2, 50, 9)) * 3
+    points = points.at[0].set(jnp.arange(-4, 5)).at[1].set(0.3)
+    loss = jax.value_and_grad(lambda x, z: rl.categorical_loss(x, jnp.arange(-4, 5), x**2, z))
+    assert_close(*in_both_forms(jax.vmap(loss), logits, points))
+
+
 def test_joined_outputs_of_any_kind_come_back_as_they_were():
     def step(carry, key):
         pixels, number = jr.bits(key, (3, 2), jnp.uint8), jr.randint(key, (2,), 0, 2**31 - 1)
@@ -135,6 +142,7 @@ CASES = {
     "dqn": ("CartPole-v1", REPLAY),
     "sac": ("Pendulum-v1", REPLAY | {"actor_period": 2}),
     "redq": ("Pendulum-v1", REPLAY | {"updates_per_step": 2, "actor_period": 3, "num_critics": 3}),
+    "xqc": ("Pendulum-v1", REPLAY | {"num_atoms": 11, "optimizer": optax.sgd}),
     "ppo": ("CartPole-v1", EPOCHS),
     "pqn": ("Breakout-MinAtar", EPOCHS),
     "shac": ("Pendulum-v1", EPOCHS),
@@ -165,6 +173,7 @@ IMAGES = rl.Box(0, 255, (8, 8, 2), np.uint8)
 NETWORKS = {
     "q": lambda **x: rl.QNetwork(IMAGES, rl.Discrete(3), noisy=True, layer_norm=True, **x),
     "value": lambda **x: rl.ValueNetwork(IMAGES, **x),
+    "normed": lambda **x: rl.ValueNetwork(IMAGES, conv_norm=True, **x),
     "actor": lambda **x: rl.GaussianActor(IMAGES, rl.Box(-1, 1, (2,)), **x),
     "critics": lambda **x: rl.CriticEnsemble(IMAGES, rl.Box(-1, 1, (2,)), dropout=0.1, **x),
 }

@@ -16,6 +16,7 @@ from .test_wrappers import in_all
 
 REPLAY = {"capacity": 16, "num_envs": 2, "batch_size": 4, "warmup_steps": 4}
 ON_POLICY = {"num_envs": 2, "horizon": 4}
+RECIPE = ON_POLICY | {"num_minibatches": 2, "num_epochs": 2}
 ITERATIONS = 3
 PRESETS = {
     "dqn": (Lock, REPLAY),
@@ -26,10 +27,15 @@ PRESETS = {
     "redq": (Aim, REPLAY | {"num_critics": 3, "updates_per_step": 1, "actor_period": 2}),
     "droq": (Aim, REPLAY | {"updates_per_step": 1, "actor_period": 2}),
     "td3": (Aim, REPLAY),
+    "xqc": (Aim, REPLAY | {"num_atoms": 5, "updates_per_step": 1, "actor_period": 2}),
+    "crossq": (Aim, REPLAY | {"actor_period": 2}),
     "pets": (Aim, REPLAY | {"horizon": 2, "num_samples": 10, "updates_per_step": 1}),
     "muzero": (Aim, REPLAY | {"num_simulations": 2, "unroll_steps": 1, "n_steps": 1}),
     "ppo": (Aim, ON_POLICY),
     "pqn": (Lock, ON_POLICY),
+    "ppo_mujoco": (Aim, RECIPE),
+    "ppo_minatar": (Lock, RECIPE),
+    "pqn_minatar": (Lock, RECIPE),
     "apg": (Aim, ON_POLICY),
     "shac": (Aim, ON_POLICY),
 }
@@ -69,7 +75,7 @@ def test_no_agent_or_preset_is_left_out():
         )
 
     agents = [eqx.filter_eval_shape(make, name, 0.1, KEY).agent for name in [*PRESETS, "team"]]
-    inside = [agent.agent for agent in agents if isinstance(agent, rl.Normalized)]
+    inside = [agent.agent for agent in agents if isinstance(agent, rl.AbstractAgentWrapper)]
     assert set(map(type, agents + inside)) == set(filter(is_agent, vars(rl).values()))
     assert PRESETS.keys() == dict(inspect.getmembers(rl.presets, inspect.isfunction)).keys()
 
@@ -77,6 +83,7 @@ def test_no_agent_or_preset_is_left_out():
 # One of each kind of run: with replay, on policy, through the environment's gradients, and a team.
 KINDS = "dqn", "ppo", "shac", "team"
 HEAVY = "droq", "muzero", "pets", "rainbow", "redq", "wrapped", *RECURRENT
+HEAVY += "crossq", "ppo_minatar", "ppo_mujoco", "pqn_minatar"
 
 
 @pytest.mark.parametrize(

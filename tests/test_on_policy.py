@@ -76,6 +76,43 @@ def test_a_ppo_update_follows_the_equations():
     np.testing.assert_allclose(agent.critic.values, [1 + 0.5 * (1 - 2 + 5) / 3, 0, 0, 10])
 
 
+PLAIN = {"normalize_advantages": False, "normalize_values": False, "max_grad_norm": None}
+
+
+def table_ppo(**settings):
+    actor = rl.CategoricalActor(rl.Discrete(4), rl.Discrete(2), hidden=(), key=KEY)
+    settings = PLAIN | {"num_minibatches": 1, "optimizer": optax.sgd, "gamma": 0.0} | settings
+    return rl.PPO(jax.tree.map(jnp.zeros_like, actor), Table([1, 0, 0, 0]), **settings)
+
+
+def paid(reward):
+    extras = {"draw": jnp.zeros(1, int), "log_prob": jnp.log(jnp.array([0.5]))}
+    return one_env(window([reward], extras=extras))
+
+
+@pytest.mark.parametrize(("value_clip", "value"), [(None, 8), (5.0, 7), (1.0, 5)])
+def test_a_value_stops_once_it_is_further_than_value_clip_from_the_old_one(value_clip, value):
+    # Each epoch halves the distance to 9: from 1 to 5, 7 and 8.
+    agent = table_ppo(learning_rate=1.0, num_epochs=3, value_clip=value_clip)
+    assert agent.update(paid(9), key=KEY)[0].critic.values[0] == value
+
+
+def test_each_member_stops_before_its_first_minibatch_beyond_max_kl():
+    def update(num_epochs, max_kl=None):
+        agent = table_ppo(learning_rate=0.05, clip=10.0, num_epochs=num_epochs, max_kl=max_kl)
+        agent, info = agent.update(paid(3), key=KEY)
+        return (agent.actor, agent.critic), info
+
+    ends = [update(n) for n in range(1, 5)]
+    kls = np.diff([n * info.kl for n, (_, info) in enumerate(ends, 1)], prepend=0)
+    assert (np.diff(kls) > 0).all()
+    limits = jnp.array([kls[1] / 2, (kls[2] + kls[3]) / 2, 1e9])
+    networks, infos = eqx.filter_vmap(lambda limit: update(4, limit))(limits)
+    for member, (steps, reports) in enumerate([(1, 2), (3, 4), (4, 4)]):
+        assert_close(rl.member(networks, member), ends[steps - 1][0], 1e-6)
+        assert_close(rl.member(infos, member), ends[reports - 1][1], 1e-6)
+
+
 def test_pqn_targets_take_the_best_legal_action():
     legal = jnp.array([[False, True, True]] * 2)
     steps = window([1, 2], obs=rl.Masked(0, legal[0]), action=2, truncated=[1])

@@ -40,13 +40,17 @@ def test_an_auxiliary_loss_adds_its_gradient_and_is_reported():
     assert info.aux_loss == 27
 
 
+# Presets that only give another preset's agent other settings.
+SETTINGS = {"crossq", "droq", "ppo_minatar", "ppo_mujoco", "pqn_minatar", "redq"}
+
+
 def preset(name, **settings):
     env, sizes = PRESETS[name]
     return getattr(rl.presets, name)(env(), hidden=(4,), **sizes | settings, key=KEY)
 
 
 def inner(run):
-    return run.agent.agent if isinstance(run.agent, rl.Normalized) else run.agent
+    return run.agent._innermost
 
 
 def total(networks):
@@ -62,11 +66,14 @@ def pull_down(weight, networks, transitions, key):
 
 @pytest.mark.parametrize(
     "name",
-    slow_for(sorted(PRESETS.keys() - {"redq", "droq"}), lambda name: name not in ("ppo", "td3")),
+    slow_for(sorted(PRESETS.keys() - SETTINGS), lambda name: name not in ("ppo", "td3")),
 )
 def test_it_reaches_every_network_of_every_agent_with_a_weight_for_each_member(name):
+    # Those norms have arrays that no gradient moves, or that move back after it.
+    plain = {"batch_norm": False, "weight_norm": False, "num_atoms": None} if name == "xqc" else {}
+
     def make(weight):
-        run, loss = preset(name), eqx.Partial(pull_down, weight)
+        run, loss = preset(name, **plain), eqx.Partial(pull_down, weight)
         return eqx.tree_at(lambda run: inner(run).aux_loss, run, loss, is_leaf=lambda x: x is None)
 
     runs = eqx.filter_jit(eqx.filter_vmap(make))(jnp.array([0.0, 1e6]))
@@ -99,6 +106,7 @@ def test_every_keyword_of_a_preset_reaches_a_part(name, monkeypatch):
 
     build = Preset.build
     taken = {"env", "normalize", "prioritized", "recurrent", "capacity", "num_heads"}
+    taken |= {"actor_hidden", "scale_rewards", "steps"}
 
     def watched(self, kind, *args, **fixed):
         taken.update(inspect.signature(kind.__init__).parameters)

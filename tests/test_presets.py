@@ -18,6 +18,8 @@ CONTINUOUS = {
     "sac": {"prioritized": True, "n_steps": 2},
     "redq": {"num_critics": 3, "updates_per_step": 2, "actor_period": 2},
     "droq": {"updates_per_step": 2, "actor_period": 2},
+    "xqc": {"prioritized": True, "n_steps": (1, 2), "updates_per_step": 1, "actor_period": 1},
+    "crossq": {"actor_period": 1},
     "td3": {"exploration_noise": 0.3},
 }
 

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import final
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -20,12 +20,17 @@ from ..core._random import split
 from ..core._spaces import Space, continuous_parts, zeros
 from ..core._target import Target
 from ..core._tree import repeat_if, replace, select
-from ..core._types import Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
+from ..core._types import Action, Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..losses._n_step import multi_n_step
 from ..losses._td import td_target
 from ..networks._parts import with_parts
 from ._base import AbstractReplayAgent
 from ._learning import AbstractLearningAgent, UpdateMetrics, saved_apart
+
+NextValue: TypeAlias = Callable[[Obs, Key], Scalar]
+_PerTarget: TypeAlias = Float[Array, "batch lengths critics"]
+CriticTerms: TypeAlias = tuple[_PerTarget, _PerTarget, Float[Array, "batch critics"]]
+"""The losses and the TD errors for each of `n_steps`, and the values of the actions taken."""
 
 
 @final
@@ -34,7 +39,7 @@ class CriticInfo(UpdateMetrics):
 
     Attributes:
         priorities: Each sample's absolute TD error, averaged over the critics.
-        loss: The weighted mean of half the squared TD errors.
+        loss: The weighted mean of half the squared TD errors or, with atoms, of KL divergences.
         q_value: The mean value of the actions taken.
     """
 
@@ -54,13 +59,13 @@ class ActorInfo(UpdateMetrics):
 class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     """Critics that learn n-step targets at every update, and an actor that learns less often.
 
-    A subclass says how a target values an observation, and how its actor learns.
+    A subclass says what the critics learn, and how its actor does.
     """
 
     __saved_names__ = saved_apart("critics")
 
     _actor: Learner
-    _target: Target
+    _target: Target | None
     _since_actor: Integer[Array, "*members"]
     gamma: Coefficient
     actor_period: Integer[Array, "*members"]
@@ -73,13 +78,15 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         self.actor_period = as_int32_leaf(period, "actor_period")
         self._since_actor = jnp.zeros((), jnp.int32)
 
-    def _set_targets(self, gamma: Number, n_steps: Counts, tau: Number) -> None:
-        self._target, self.n_steps = Target(self.critics, tau=tau), as_n_steps(n_steps)
+    def _set_targets(self, gamma: Number, n_steps: Counts, target: Target | None) -> None:
+        self._target, self.n_steps = target, as_n_steps(n_steps)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
 
     @abc.abstractmethod
-    def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
-        """The value of `obs` in a target. `batch_key` is the same for a whole batch."""
+    def _critic_terms(
+        self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
+    ) -> CriticTerms:
+        """`key` is to be split among the samples, and `batch_key` is for all of them."""
 
     @abc.abstractmethod
     def _delayed_update(self, batch: Batch, key: Key) -> Self:
@@ -98,11 +105,11 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     @property
     def target_critics(self) -> Tree:
         """The copy of `critics` that targets come from."""
-        return self._target.model
+        return self.critics if self._target is None else self._target.model
 
     @property
     def tau(self) -> Leaf:
-        return self._target.tau
+        return None if self._target is None else self._target.tau
 
     @property
     def _networks(self) -> Tree:
@@ -131,29 +138,32 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         key, batch_key = split(key)
 
         def loss(critics: Tree) -> tuple[Scalar, CriticInfo]:
-            errors_of = functools.partial(self._errors, critics, batch_key)
-            errors, values = map_batch(errors_of, windows, mask, key=key)
-            total = jnp.mean(batch.weights * (errors**2 / 2).mean(2).sum(1))
+            losses, errors, values = self._critic_terms(critics, windows, mask, key, batch_key)
+            total = jnp.mean(batch.weights * losses.mean(2).sum(1))
             info = CriticInfo(jnp.abs(errors).mean((1, 2)), total, values.mean())
             networks = with_parts(self._actor.model, self._shared, critics), critics
             return self._with_aux_loss(total, info, networks, first_steps(windows), key)
 
         critics, info = self._descend(self._learner, loss)
-        return replace(self, _learner=critics, _target=self._target.track(critics.model)), info
+        target = None if self._target is None else self._target.track(critics.model)
+        return replace(self, _learner=critics, _target=target), info
+
+    def _squared_errors(
+        self, critics: Tree, next_value: NextValue, windows: Transition, mask: Array, key: Key
+    ) -> CriticTerms:
+        errors_of = functools.partial(self._errors, critics, next_value)
+        errors, values = map_batch(errors_of, windows, mask, key=key)
+        return errors**2 / 2, errors, values
 
     def _errors(
-        self, critics: Tree, batch_key: Key, window: Transition, mask: Array, key: Key
+        self, critics: Tree, next_value: NextValue, window: Transition, mask: Array, key: Key
     ) -> tuple[Float[Array, "lengths critics"], Float[Array, " critics"]]:
         """The TD errors of one window for each of `n_steps`, and the values of its first action."""
         key, *next_keys = split(key, 1 + len(self.n_steps))
         first = jax.tree.map(lambda x: x[0], window)
-        values = call(critics, first.obs, first.action, key=key)
-        if jnp.ndim(values) != 1:
-            raise ValueError(
-                f"`critics(obs, action)` must give an array [critics], got shape {values.shape}."
-            )
+        values = values_from(critics, first.obs, first.action, key)
         targets = [
-            td_target(ahead.reward, ahead.discount, self._next_value(ahead.next_obs, k, batch_key))
+            td_target(ahead.reward, ahead.discount, next_value(ahead.next_obs, k))
             for ahead, k in zip(multi_n_step(window, self.gamma, mask, self.n_steps), next_keys)
         ]
         return jnp.stack([values - target for target in targets]), values
@@ -178,3 +188,12 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         continuous_parts(action_space, type(self).__name__)
         obs, action, key = zeros(observation_space), zeros(action_space), jr.key(0)
         self._try_out(obs, action_space, lambda obs: call(self.critics, obs, action, key=key))
+
+
+def values_from(critics: Tree, obs: Obs, action: Action, key: Key) -> Float[Array, " critics"]:
+    values = call(critics, obs, action, key=key)
+    if jnp.ndim(values) != 1:
+        raise ValueError(
+            f"`critics(obs, action)` must give an array [critics], got shape {values.shape}."
+        )
+    return values

@@ -1,6 +1,8 @@
 """The base of the agents that make several epochs over the lambda-returns of a rollout."""
 
 import abc
+from collections.abc import Callable
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -13,11 +15,14 @@ from ..core._data import Transition, first_steps, flatten_steps
 from ..core._data_axis import replicate, spread
 from ..core._learner import Learner
 from ..core._random import shuffled, split
-from ..core._tree import replace, scan_over
-from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Scalar, Tree
+from ..core._tree import repeat_if, replace, scan_over, select
+from ..core._types import SINCE_VERSION_2, Coefficient, Count, Flag, Key, Number, Scalar, Tree
 from ..losses._lambda_returns import check_rollout
 from ..networks._recall import has_memory, refuse_without_memory, replay
 from ._learning import AbstractRolloutAgent
+
+Stop: TypeAlias = Callable[[Tree], Flag] | None
+"""Whether the report on a minibatch ends the epochs, without that minibatch's step."""
 
 
 class AbstractEpochAgent(AbstractRolloutAgent):
@@ -59,12 +64,12 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         memory = jax.tree.map(lambda x: x[0], transitions.extras["memory"])
         return replay(self._learner.model, transitions, memory)
 
-    def _train_on_rollout(self, samples: Tree, key: Key) -> tuple[Learner, Tree]:
+    def _train_on_rollout(self, samples: Tree, key: Key, stop: Stop = None) -> tuple[Learner, Tree]:
         """`samples` are the transitions, and then what `_loss` needs of each: `[steps, envs]`."""
         steps, *targets = samples
         rows = self._count_rows(*steps.reward.shape)
         if not self._is_recurrent:
-            return self._train_epochs(self._learner, flatten_steps(samples), key)
+            return self._train_epochs(self._learner, flatten_steps(samples), key, stop)
 
         def as_sequences(x: Array) -> Array:
             return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[2:])
@@ -73,7 +78,7 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         extras = dict(steps.extras)
         memory = first_steps(extras.pop("memory"))
         samples = memory, (replace(steps, extras=extras), *targets)
-        return self._train_epochs(self._learner, samples, key)
+        return self._train_epochs(self._learner, samples, key, stop)
 
     @abc.abstractmethod
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Tree]: ...
@@ -87,7 +92,9 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         networks, steps = replay(networks, steps, minibatch[0], key)
         return self._loss(networks, spread(flatten_steps((steps, *targets))), key)
 
-    def _train_epochs(self, learner: Learner, samples: Tree, key: Key) -> tuple[Learner, Tree]:
+    def _train_epochs(
+        self, learner: Learner, samples: Tree, key: Key, stop: Stop = None
+    ) -> tuple[Learner, Tree]:
         """Shuffles `samples` for each epoch. Also returns the mean of what `_loss` reports."""
         count, steps = len(jax.tree.leaves(samples)[0]), self.num_epochs * self.num_minibatches
         samples = replicate(samples)  # Any device may draw any of them.
@@ -99,6 +106,8 @@ class AbstractEpochAgent(AbstractRolloutAgent):
             return self._train_on(learner, spread(minibatch), key)
 
         draws = orders.reshape(steps, -1), split(extra_key(key), steps)
+        if stop is not None:
+            return _train_until(stop, once, learner, draws)
         learner, infos = scan_over(once, learner, draws, joined=True)
         return learner, jax.tree.map(jnp.mean, infos)
 
@@ -122,3 +131,25 @@ class AbstractEpochAgent(AbstractRolloutAgent):
             f"Cannot split {rows} steps into {self.num_minibatches} equal minibatches: choose a "
             "`num_minibatches` that divides `num_envs * horizon`."
         )
+
+
+def _train_until(
+    stop: Callable[[Tree], Flag], once: Callable[..., Tree], learner: Learner, draws: Tree
+) -> tuple[Learner, Tree]:
+    """Scans `once` until `stop`, and averages its reports. What no member needs is skipped."""
+    once = eqx.filter_jit(once)  # So that finding the shapes of a report costs no second trace.
+
+    def step(carry: Tree, draw: Tree) -> tuple[Tree, None]:
+        def attempt(carry: Tree) -> Tree:
+            learner, sums, count, is_going = carry
+            new, info = once(learner, draw)
+            totals = jax.tree.map(jnp.add, (sums, count), (info, 1))
+            goes_on = is_going & ~stop(info)
+            return select(goes_on, new, learner), *select(is_going, totals, (sums, count)), goes_on
+
+        return repeat_if(carry[-1], 1, attempt, carry), None
+
+    shapes = eqx.filter_eval_shape(once, learner, jax.tree.map(lambda x: x[0], draws))[1]
+    first = learner, jax.tree.map(jnp.zeros_like, shapes), jnp.zeros(()), jnp.array(True)
+    (learner, sums, count, _), _ = scan_over(step, first, draws)
+    return learner, jax.tree.map(lambda x: x / count, sums)

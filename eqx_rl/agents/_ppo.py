@@ -18,7 +18,7 @@ from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, flatten_space, is_continuous, num_actions, zeros
 from ..core._sums import Moments
-from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
@@ -82,6 +82,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         sequence_length: With a `RecurrentEncoder`, minibatches are made of sequences of this many
             steps, which is as far back as a gradient goes. By default each environment's steps are
             one sequence.
+        value_clip: If given, the critic gains nothing by moving a value further than this in one
+            update, in the units that it learns: its loss is the larger of the plain error and that
+            of the clipped value.
+        max_kl: If given, an update ends before the first minibatch whose `kl` exceeds it.
 
     Example:
         ```python
@@ -97,6 +101,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     normalize_advantages: bool = eqx.field(static=True)
     normalize_values: bool = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
+    value_clip: Schedule | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
+    max_kl: Coefficient | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -118,6 +124,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
         sequence_length: Count | None = None,
+        value_clip: Schedule | None = None,
+        max_kl: Number | None = None,
     ):
         check_actor(actor, ("propose", "assess"), "rl.CategoricalActor")
         self._shared = shared_parts(actor, critic, share_encoder)
@@ -129,6 +137,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         self.value_weight = as_coefficient(value_weight, "value_weight")
         self.entropy_weight = as_schedule(entropy_weight, "entropy_weight")
         self.normalize_advantages, self.normalize_values = normalize_advantages, normalize_values
+        self.value_clip = None if value_clip is None else as_schedule(value_clip, "value_clip")
+        self.max_kl = None if max_kl is None else as_coefficient(max_kl, "max_kl")
 
     @property
     def actor(self) -> Tree:
@@ -187,12 +197,16 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         networks, seen = self._replayed(transitions)
         value = functools.partial(self._value, networks)
         returns = batched_lambda_returns(seen, value, self.gamma, self.lambda_).ravel()
-        advantages = returns - map_steps(value, seen.obs).ravel()
+        values = map_steps(value, seen.obs).ravel()
+        advantages = returns - values
         if self.normalize_advantages:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         scale = self._scale.add(returns) if self.normalize_values else self._scale
-        targets = (x.reshape(seen.reward.shape) for x in (advantages, scale.standardize(returns)))
-        learner, info = self._train_on_rollout((transitions, *targets), key)
+        outputs = None if self.value_clip is None else self._scale.standardize(values)
+        targets = advantages, scale.standardize(returns), outputs
+        targets = jax.tree.map(lambda x: x.reshape(seen.reward.shape), targets)
+        stop = None if self.max_kl is None else lambda info: info.kl > self.max_kl
+        learner, info = self._train_on_rollout((transitions, *targets), key, stop)
         return self._updated(learner, _scale=scale), info
 
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
@@ -204,7 +218,13 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         return self._with_aux_loss(loss, info, networks, minibatch[0], key)
 
     def _terms(
-        self, networks: Tree, step: Transition, advantage: Scalar, target: Scalar, key: Key
+        self,
+        networks: Tree,
+        step: Transition,
+        advantage: Scalar,
+        target: Scalar,
+        old_value: Scalar | None,
+        key: Key,
     ) -> PPOInfo:
         (actor, critic), extras = networks, step.extras
         obs, critic_obs = seen_by(actor, step.obs), seen_by(critic, step.obs)
@@ -216,11 +236,18 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         clipped = jnp.clip(ratio, 1 - clip, 1 + clip)
         return PPOInfo(
             policy_loss=-jnp.minimum(ratio * advantage, clipped * advantage),
-            value_loss=(raw_value(critic, critic_obs, key) - target) ** 2 / 2,
+            value_loss=self._value_loss(raw_value(critic, critic_obs, key), old_value, target),
             entropy=entropy,
             kl=ratio - 1 - log_ratio,
             clipped=(ratio != clipped).astype(ratio.dtype),
         )
+
+    def _value_loss(self, value: Scalar, old: Scalar | None, target: Scalar) -> Scalar:
+        if self.value_clip is None or old is None:
+            return (value - target) ** 2 / 2
+        limit = value_at(self.value_clip, self.updates)
+        clipped = jnp.clip(value, old - limit, old + limit)
+        return jnp.maximum((value - target) ** 2, (clipped - target) ** 2) / 2
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs, memory = zeros(observation_space), first_memory(self._learner.model)

@@ -1,6 +1,6 @@
 """Soft actor-critic."""
 
-import math
+import functools
 from typing import final
 
 import equinox as eqx
@@ -9,26 +9,24 @@ import jax.random as jr
 import optax
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient, as_count
+from ..core._arguments import as_count
 from ..core._calls import call
-from ..core._data import Batch
-from ..core._learner import Learner, Optimizer
-from ..core._policy import Decision, Memory
+from ..core._data import Transition
+from ..core._learner import Optimizer
 from ..core._random import fused, split
 from ..core._schedules import Schedule
-from ..core._tree import replace
-from ..core._types import Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
-from ..networks._actors import GaussianActor
-from ..networks._critics import CriticEnsemble
+from ..core._target import Target
+from ..core._types import Count, Counts, Key, Number, Obs, Scalar, Tree
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
-from ._actor_critic import AbstractActorCritic, ActorInfo
+from ._actor_critic import CriticTerms
 from ._learning import AuxLoss
+from ._soft_actor_critic import AbstractSoftActorCritic
 
 
 @final
-class SAC(AbstractActorCritic):
+class SAC(AbstractSoftActorCritic):
     """Soft actor-critic (Haarnoja et al., 2018), of which REDQ and DroQ are settings.
 
     With `a'` drawn from the actor, the critics learn the target
@@ -65,11 +63,7 @@ class SAC(AbstractActorCritic):
         ```
     """
 
-    _temperature: Learner | None
-    temperature: Coefficient
-    target_entropy: Coefficient
     num_target_critics: int | None = eqx.field(static=True)
-    pessimistic_actor: bool = eqx.field(static=True)
     _is_branchless = True
 
     def __init__(
@@ -95,18 +89,16 @@ class SAC(AbstractActorCritic):
         check_actor(actor, ("sample",), "rl.GaussianActor")
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
-        self._set_targets(gamma, n_steps, tau)
-        # Adam whatever `optimizer` is: a weight decay would pull the temperature towards 1.
-        temperature_learner = self._learner._follower(jnp.zeros(()), optax.adam)
-        self._temperature = temperature_learner if learn_temperature else None
-        self.temperature = as_coefficient(temperature, "temperature", 1e-30 * learn_temperature)
-        self.target_entropy = _as_target_entropy(target_entropy, actor, critics, learn_temperature)
+        self._set_targets(gamma, n_steps, Target(self.critics, tau=tau))
+        self._set_temperature(temperature, learn_temperature, target_entropy)
         self.num_target_critics = _as_subset_size(num_target_critics, critics)
         self.pessimistic_actor = pessimistic_actor
 
-    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
-        actor = with_method(self.actor, "sample")
-        return actor.sample(obs, key=key)[0] if explore else call(actor, obs), None, None
+    def _critic_terms(
+        self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
+    ) -> CriticTerms:
+        next_value = functools.partial(self._next_value, batch_key=batch_key)
+        return self._squared_errors(critics, next_value, windows, mask, key)
 
     def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
         action_key, dropout_key = split(key)
@@ -117,52 +109,6 @@ class SAC(AbstractActorCritic):
             subset["only"] = order[: self.num_target_critics]
         values = call(self.target_critics, obs, action, key=dropout_key, **subset)
         return values.min() - self.temperature * log_prob
-
-    def update_actor(self, batch: Batch, *, key: Key) -> tuple["SAC", ActorInfo]:
-        """One gradient step of the actor. The report has its `loss` and `entropy`."""
-
-        def sample_loss(actor: Tree, obs: Obs, key: Key) -> ActorInfo:
-            action_key, dropout_key = split(key)
-            action, log_prob = with_method(actor, "sample").sample(obs, key=action_key)
-            values = call(self.critics, obs, action, key=dropout_key)
-            value = values.min() if self.pessimistic_actor else values.mean()
-            return ActorInfo(self.temperature * log_prob - value, -log_prob)
-
-        return self._step_actor(sample_loss, batch, key)
-
-    def update_temperature(self, entropy: Number) -> "SAC":
-        """One step of `log(temperature)` on `temperature * (entropy - target_entropy)`.
-
-        It does nothing if the temperature is fixed.
-        """
-        if self._temperature is None:
-            return self
-
-        def loss(change: Array) -> tuple[Scalar, None]:
-            return self.temperature * jnp.exp(change) * (entropy - self.target_entropy), None
-
-        learner, _ = self._descend(self._temperature, loss)
-        change, learner = learner.model, replace(learner, model=jnp.zeros_like(learner.model))
-        return replace(self, temperature=self.temperature * jnp.exp(change), _temperature=learner)
-
-    def _delayed_update(self, batch: Batch, key: Key) -> "SAC":
-        agent, info = self.update_actor(batch, key=key)
-        assert info.entropy is not None
-        return agent.update_temperature(info.entropy)
-
-
-def _as_target_entropy(value: Number | None, actor: Tree, critics: Tree, needed: bool) -> Scalar:
-    if value is None and isinstance(actor, GaussianActor):
-        value = -actor._bounds.size
-    gives_distribution = with_method(actor, "sample") is not actor
-    if value is None and gives_distribution and isinstance(critics, CriticEnsemble):
-        value = critics._bounds.log_scale() - critics._bounds.size
-    if value is None and needed:
-        raise ValueError(
-            "With an actor of your own, give `target_entropy`: usually minus the number of action "
-            "dimensions."
-        )
-    return as_coefficient(0 if value is None else value, "target_entropy", low=-math.inf)
 
 
 def _as_subset_size(value: Count | None, critics: Tree) -> int | None:

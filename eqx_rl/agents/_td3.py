@@ -11,13 +11,13 @@ from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
 from ..core._calls import call, extra_key
-from ..core._data import Batch
+from ..core._data import Batch, Transition
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory
 from ..core._precision import Remainders, zero_remainders
 from ..core._random import fused, split
 from ..core._schedules import Schedule, as_schedule, value_at
-from ..core._target import polyak
+from ..core._target import Target, polyak
 from ..core._tree import copy, replace
 from ..core._types import (
     SINCE_VERSION_2,
@@ -32,7 +32,7 @@ from ..core._types import (
 )
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
-from ._actor_critic import AbstractActorCritic, ActorInfo
+from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms
 from ._base import check_method
 from ._learning import AuxLoss
 
@@ -82,7 +82,7 @@ class TD3(AbstractActorCritic):
         check_method(actor, "perturb", "actor", "rl.DeterministicActor")
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
-        self._set_targets(gamma, n_steps, tau)
+        self._set_targets(gamma, n_steps, Target(self.critics, tau=tau))
         self._target_actor = copy(self._actor.model)
         self._target_remainders = zero_remainders(self._target_actor)
         self.exploration_noise = as_schedule(exploration_noise, "exploration_noise")
@@ -101,7 +101,12 @@ class TD3(AbstractActorCritic):
             action = self.actor.perturb(action, scale * _noise(action, key))
         return action, None, None
 
-    def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
+    def _critic_terms(
+        self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
+    ) -> CriticTerms:
+        return self._squared_errors(critics, self._next_value, windows, mask, key)
+
+    def _next_value(self, obs: Obs, key: Key) -> Scalar:
         noise_key, dropout_key = split(key)
         action = call(self.target_actor, obs)
         noise = self.target_noise * _noise(action, noise_key)

@@ -2,7 +2,7 @@
 
 import warnings
 
-from ._spaces import Box
+from ._spaces import Box, Space, flatten_space, unmask
 
 SMALLEST_ATARI_SIDE = 36
 SMALLEST_SIDE, _SMALLEST_LIKELY_SIDE = 3, 5
@@ -33,6 +33,11 @@ def layout_of(space: Box) -> str:
             stacklevel=2,
         )
     return layout
+
+
+def has_image(space: Space) -> bool:
+    parts = flatten_space(unmask(space)[0])[0]
+    return any(isinstance(part, Box) and layout_of(part) != "flat" for part in parts)
 
 
 def _likelier_layout(shape: tuple[int, ...]) -> str | None:

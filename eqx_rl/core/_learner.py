@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, Integer
 
 from ._arguments import as_coefficient
+from ._constraints import project
 from ._functions import by_value
 from ._kernels import global_norm, row_major
 from ._precision import (
@@ -24,7 +25,7 @@ from ._schedules import Schedule, as_schedule, value_at
 from ._tracing import unused_inputs
 from ._tree import copy, replace
 from ._types import SINCE_VERSION_2, Coefficient, Number, Scalar, Tree
-from ._unlearned import RunningStatistics, map_statistics, split_weights
+from ._unlearned import RunningStatistics, in_training, map_statistics, split_weights
 
 _CHANGED_STRUCTURE = (
     "If you have frozen, added or removed a part of a network, its optimiser's state no longer "
@@ -125,10 +126,7 @@ class Learner(eqx.Module, Generic[Model]):
         return self.apply(grads), aux
 
     def _gradients(self, loss: Callable[..., Tree], *args: Tree) -> tuple[Tree, Tree]:
-        def in_training(model: Model) -> Tree:
-            return loss(map_statistics(lambda x: replace(x, training=True), model), *args)
-
-        return eqx.filter_grad(in_training, has_aux=True)(self.model)
+        return eqx.filter_grad(lambda x: loss(in_training(x), *args), has_aux=True)(self.model)
 
     def _follower(self, model: Tree, optimizer: Optimizer | None = None) -> "Learner":
         """A learner for a second model, which keeps no rate and is stepped at this one's."""
@@ -160,7 +158,7 @@ class Learner(eqx.Module, Generic[Model]):
             except ValueError as error:
                 error.add_note(_CHANGED_STRUCTURE)
                 raise
-            params = optax.apply_updates(params, changes)
+            params = project(optax.apply_updates(params, changes))
         state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, old_state)
         old = stored, self._state
         (params, state), remainders = narrow((params, state), old, self._remainders)

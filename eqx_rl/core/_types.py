@@ -25,6 +25,9 @@ Counts: TypeAlias = Count | Iterable[Count]
 
 Activation: TypeAlias = Callable[[Array], Array]
 
+Initializer: TypeAlias = Callable[..., Array]
+"""`(key, (inputs, outputs), dtype) -> weights`, as from `jax.nn.initializers`."""
+
 ComputeDtype: TypeAlias = type | np.dtype | str | None
 """`jnp.bfloat16` in any spelling, or `None` to compute in the weights' own dtype."""
 

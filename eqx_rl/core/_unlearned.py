@@ -105,3 +105,8 @@ def map_statistics(f: Callable[..., RunningStatistics], model: T, *rest: Tree) -
         return f(node, *more) if isinstance(node, RunningStatistics) else node
 
     return jax.tree.map(visit, model, *rest, is_leaf=_is_unlearned)
+
+
+def in_training(model: T) -> T:
+    """`model` with batch norms that normalise by the batch, and not by what they have stored."""
+    return map_statistics(lambda x: replace(x, training=True), model)

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Real
 
+from ..core._backend import on_cpu
 from ..core._types import Number, Scalar, default_float
 from ._td import huber
-from ._two_hot import two_hot
+from ._two_hot import position_among, two_hot
 
 
 def categorical_loss(
@@ -28,10 +29,20 @@ def categorical_loss(
     """
     logits, atoms = _vectors("categorical_loss", logits, atoms)
     target_probs, target_atoms = _vectors("categorical_loss", target_probs, target_atoms)
-    # A dense sum depends neither on a scatter's order nor on a matrix product's precision.
-    shares = jax.vmap(two_hot, (0, None))(target_atoms, atoms)
-    target = jax.lax.stop_gradient((target_probs[:, None] * shares).sum(0))
+    target = _project(*jax.lax.stop_gradient((target_probs, target_atoms, atoms)))
     return jnp.sum(jax.scipy.special.xlogy(target, target) - target * jax.nn.log_softmax(logits))
+
+
+def _project(probs: Array, points: Array, atoms: Array) -> Array:
+    if on_cpu() and len(atoms) > 1:
+        position = position_among(points, atoms)
+        below = jnp.minimum(position.astype(jnp.int32), len(atoms) - 2)
+        above = probs * (position - below.astype(position.dtype))
+        sums = jnp.zeros((len(atoms), 2), probs.dtype)
+        sums = sums.at[below].add(jnp.stack([probs - above, above], 1), mode="clip")
+        return sums[:, 0] + jnp.roll(sums[:, 1], 1)
+    # A dense sum depends neither on the order of a parallel scatter nor on a product's precision.
+    return (probs[:, None] * jax.vmap(two_hot, (0, None))(points, atoms)).sum(0)
 
 
 def quantile_loss(

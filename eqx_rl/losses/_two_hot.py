@@ -31,9 +31,14 @@ def two_hot(value: Number, atoms: ArrayLike) -> Float[Array, " atoms"]:
             f"`two_hot` takes a scalar and at least 2 atoms, got shapes {jnp.shape(value)} and "
             f"{atoms.shape}. Map it over a batch with `jax.vmap`."
         )
-    last = len(atoms) - 1
-    position = jnp.clip((value - atoms[0]) * last / (atoms[-1] - atoms[0]), 0, last)
+    position = position_among(value, atoms)
     return jnp.maximum(1 - jnp.abs(position - jnp.arange(len(atoms), dtype=atoms.dtype)), 0)
+
+
+def position_among(values: ArrayLike, atoms: Float[Array, " atoms"]) -> Array:
+    """The fractional index of each value, clipped to the atoms' range."""
+    last = len(atoms) - 1
+    return jnp.clip((values - atoms[0]) * last / (atoms[-1] - atoms[0]), 0, last)
 
 
 def _atoms(logits: Array, limit: Scalar) -> Array:

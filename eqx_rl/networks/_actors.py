@@ -13,11 +13,21 @@ from ..core._kernels import argmax, log_softmax
 from ..core._masks import mask_logits
 from ..core._random import fused
 from ..core._spaces import Space, num_actions, unmask
-from ..core._types import Action, Activation, ComputeDtype, Counts, Key, Number, Obs, Scalar
+from ..core._types import (
+    Action,
+    Activation,
+    ComputeDtype,
+    Counts,
+    Initializer,
+    Key,
+    Number,
+    Obs,
+    Scalar,
+)
 from . import _densities as densities
 from ._bounds import Bounds
 from ._mlp import with_small_output
-from ._network import AbstractNetwork, DefaultWidths
+from ._network import AbstractNetwork, DefaultWidths, layer_options
 from ._roles import BodyFunction, EncoderFunction
 
 
@@ -30,7 +40,7 @@ class CategoricalActor(AbstractNetwork):
         action_space: A `Discrete` space.
         encoder: As for `QNetwork`, and so are `body` and `hidden`.
         activation: Applied after each hidden layer.
-        compute_dtype: As for `QNetwork`.
+        conv_norm: As for `QNetwork`, and so are `weight_init` and `compute_dtype`.
         key: For the initial weights.
     """
 
@@ -43,12 +53,14 @@ class CategoricalActor(AbstractNetwork):
         body: BodyFunction | None = None,
         hidden: Counts = DefaultWidths((64, 64)),
         activation: Activation = jax.nn.relu,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         actions = num_actions(action_space, "CategoricalActor")
-        layers = {"activation": activation, "compute_dtype": compute_dtype}
-        self._build(observation_space, actions, encoder, body, hidden, key, **layers)
+        layers = layer_options(locals())
+        self._build(observation_space, actions, encoder, body, hidden, key, conv_norm, **layers)
         self.mlp = with_small_output(self.mlp)
 
     def _choices(self, obs: Obs) -> list[int | None]:
@@ -90,7 +102,8 @@ class GaussianActor(AbstractNetwork):
             Otherwise its mean is that of a random network, and its deviation is near 1.
         min_std: The least deviation, the same for all members. Give PPO about 0.05: where the
             deviation nears 0, its ratios of densities explode and a good policy can be lost.
-        compute_dtype: As for `QNetwork`.
+        batch_norm: As for `MLP`, and so is `weight_norm`.
+        conv_norm: As for `QNetwork`, and so are `weight_init` and `compute_dtype`.
         key: For the initial weights.
     """
 
@@ -108,14 +121,22 @@ class GaussianActor(AbstractNetwork):
         activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 2e-9,
+        batch_norm: bool = False,
+        weight_norm: bool = False,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         self._bounds = Bounds(action_space, "GaussianActor")
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
         size = 2 * self._bounds.size
-        layers = {"activation": activation, "compute_dtype": compute_dtype}
-        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        layers = layer_options(locals())
+        self._build(observation_space, size, encoder, body, hidden, key, conv_norm, **layers)
+        if std is not None and weight_norm:
+            raise ValueError(
+                "`std` needs a small last layer, which `weight_norm` undoes: drop one."
+            )
         if std is not None:
             bias = densities.gaussian_outputs(std, self.min_std, self._bounds.size)
             self.mlp = with_small_output(self.mlp, bias)
@@ -159,7 +180,7 @@ class GaussianActor(AbstractNetwork):
 class DeterministicActor(AbstractNetwork):
     """A network whose output is squashed by tanh and scaled to the bounds of the actions.
 
-    Its arguments are those of `GaussianActor`, without `std`.
+    Its arguments are those of `GaussianActor`, without `std`, `min_std` and the two norms.
     """
 
     _bounds: Bounds
@@ -173,13 +194,15 @@ class DeterministicActor(AbstractNetwork):
         body: BodyFunction | None = None,
         hidden: Counts = DefaultWidths((256, 256)),
         activation: Activation = jax.nn.relu,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         self._bounds = Bounds(action_space, "DeterministicActor")
         size = self._bounds.size
-        layers = {"activation": activation, "compute_dtype": compute_dtype}
-        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        layers = layer_options(locals())
+        self._build(observation_space, size, encoder, body, hidden, key, conv_norm, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Action:
         """The action. A key turns on the dropout of an encoder or a body."""

@@ -15,11 +15,21 @@ from ..core._masks import choices, mask_logits, masks_of
 from ..core._random import split
 from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous, unmask
 from ..core._tree import TreeDef
-from ..core._types import Action, Activation, ComputeDtype, Counts, Key, Number, Obs, Scalar
+from ..core._types import (
+    Action,
+    Activation,
+    ComputeDtype,
+    Counts,
+    Initializer,
+    Key,
+    Number,
+    Obs,
+    Scalar,
+)
 from . import _densities as densities
 from ._bounds import Bounds
 from ._mlp import with_small_output
-from ._network import AbstractNetwork, DefaultWidths
+from ._network import AbstractNetwork, DefaultWidths, layer_options
 from ._roles import BodyFunction, EncoderFunction
 
 Draw: TypeAlias = tuple[list[Array], Array | None]
@@ -84,6 +94,8 @@ class CompositeActor(AbstractNetwork):
         activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 0.05,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
@@ -99,8 +111,8 @@ class CompositeActor(AbstractNetwork):
         if bounds is not None:
             first = densities.gaussian_outputs(1 if std is None else std, self.min_std, bounds.size)
             bias = jnp.concatenate([bias, first])
-        layers = {"activation": activation, "compute_dtype": compute_dtype}
-        self._build(observation_space, len(bias), encoder, body, hidden, key, **layers)
+        layers = layer_options(locals())
+        self._build(observation_space, len(bias), encoder, body, hidden, key, conv_norm, **layers)
         self.mlp = with_small_output(self.mlp, bias)
 
     @property

@@ -13,7 +13,8 @@ from ..core._backend import for_any_backend, on_cpu
 from ..core._images import SMALLEST_ATARI_SIDE, SMALLEST_SIDE
 from ..core._precision import cast
 from ..core._random import split
-from ..core._types import SINCE_VERSION_2, Key
+from ..core._tree import replace
+from ..core._types import SINCE_VERSION_2, Initializer, Key
 from ._layers import Linear
 
 # (channels, kernel, stride) of each layer.
@@ -29,8 +30,18 @@ class Conv(eqx.Module):
     kernel: int = eqx.field(static=True)
     stride: int = eqx.field(static=True)
 
-    def __init__(self, in_channels: int, out_channels: int, kernel: int, stride: int, *, key: Key):
-        self.linear = Linear(kernel * kernel * in_channels, out_channels, key=key)
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: int,
+        stride: int,
+        *,
+        weight_init: Initializer | None = None,
+        key: Key,
+    ):
+        patch = kernel * kernel * in_channels
+        self.linear = Linear(patch, out_channels, weight_init=weight_init, key=key)
         self.kernel, self.stride = kernel, stride
 
     def __call__(self, image: Float[Array, "height width channels"]) -> Float[Array, "h w c"]:
@@ -45,6 +56,15 @@ class Conv(eqx.Module):
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
         )
         return outputs[0] + self.linear.bias[None, None]
+
+    def centered(self) -> "Conv":
+        """The same, with the mean over the channels taken from each output.
+
+        That is the first half of a layer norm, and far cheaper on the weights than on the outputs.
+        """
+        weight, bias = self.linear.weight, self.linear.bias
+        weight = weight - weight.mean(0 if self.linear.narrows else 1, keepdims=True)
+        return replace(self, linear=replace(self.linear, weight=weight, bias=bias - bias.mean()))
 
     def by_patches(self, image: Float[Array, "height width channels"]) -> Float[Array, "h w c"]:
         """The same as one product of patches and weights, which takes several times the memory."""
@@ -65,13 +85,21 @@ class ConvEncoder(eqx.Module):
     """An image as a flat vector: Atari's three layers if it is large enough, else MinAtar's one."""
 
     layers: tuple[Conv, ...]
+    norms: tuple[eqx.nn.LayerNorm, ...] | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
     size: int = eqx.field(static=True)
     channels_first: bool = eqx.field(static=True)  # Files of version 1 are checked against it.
     layout: str = eqx.field(static=True, metadata=SINCE_VERSION_2)
     compute_dtype: np.dtype | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
 
     def __init__(
-        self, shape: tuple[int, ...], layout: str, compute_dtype: np.dtype | None, *, key: Key
+        self,
+        shape: tuple[int, ...],
+        layout: str,
+        compute_dtype: np.dtype | None,
+        *,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
+        key: Key,
     ):
         self.compute_dtype = compute_dtype
         self.layout, self.channels_first = layout, layout == "CHW"
@@ -85,25 +113,37 @@ class ConvEncoder(eqx.Module):
         plan = _ATARI if min(sides) >= SMALLEST_ATARI_SIDE else _MINATAR
         layers = []
         for (out_channels, kernel, stride), layer_key in zip(plan, split(key, len(plan))):
-            layers.append(Conv(channels, out_channels, kernel, stride, key=layer_key))
+            sizes = channels, out_channels, kernel, stride
+            layers.append(Conv(*sizes, weight_init=weight_init, key=layer_key))
             sides, channels = [(side - kernel) // stride + 1 for side in sides], out_channels
         self.layers = tuple(layers)
+        self.norms = tuple(eqx.nn.LayerNorm(x[0]) for x in plan) if conv_norm else None
         self.size = math.prod(sides) * channels
 
     def __call__(self, image: Float[Array, "..."]) -> Float[Array, " size"]:
         image = image.transpose([self.layout.index(x) for x in "HWTC" if x in self.layout])
         image = image.reshape(*image.shape[:2], -1)
-        layers = cast(self.layers, self.compute_dtype)
-        features = for_any_backend(_convolve, layers, cast(image, self.compute_dtype))
+        layers = self.layers if self.norms is None else tuple(x.centered() for x in self.layers)
+        layers = cast(layers, self.compute_dtype)
+        features = for_any_backend(_convolve, layers, self.norms, cast(image, self.compute_dtype))
         return features.astype(jnp.result_type(image, self.layers[0].linear.weight))
 
 
-def _convolve(layers: tuple[Conv, ...], image: Array) -> Array:
+def _convolve(
+    layers: tuple[Conv, ...], norms: tuple[eqx.nn.LayerNorm, ...] | None, image: Array
+) -> Array:
     """A CPU multiplies patches faster than it convolves, and for a population twice as fast."""
     # JAX cannot tell the explicit sharding of a convolution's gradient.
     by_patches = on_cpu() or any(
         jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves((layers, image))
     )
-    for layer in layers:
-        image = jax.nn.relu(layer.by_patches(image) if by_patches else layer(image))
+    for i, layer in enumerate(layers):
+        image = layer.by_patches(image) if by_patches else layer(image)
+        image = jax.nn.relu(image if norms is None else _normalize(norms[i], image))
     return image.ravel()
+
+
+def _normalize(norm: eqx.nn.LayerNorm, centered: Float[Array, "h w c"]) -> Float[Array, "h w c"]:
+    x = centered.astype(jnp.result_type(centered, norm.weight))
+    x = x * jax.lax.rsqrt(jnp.mean(x * x, 2, keepdims=True) + norm.eps)
+    return (x * norm.weight[None, None] + norm.bias[None, None]).astype(centered.dtype)

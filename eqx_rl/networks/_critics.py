@@ -8,27 +8,37 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_count
+from ..core._arguments import as_coefficient, as_count
 from ..core._calls import call, extra_key
 from ..core._random import split
 from ..core._spaces import Space
 from ..core._tree import map_arrays
 from ..core._types import (
+    SINCE_VERSION_2,
     Action,
     Activation,
     ComputeDtype,
     Count,
     Counts,
+    Initializer,
     Key,
+    Leaf,
     Number,
     Obs,
-    Scalar,
     Tree,
 )
+from ..core._unlearned import Frozen
 from ._bounds import Bounds
 from ._encoder import Encoder
 from ._mlp import MLP
-from ._network import DefaultWidths, after_body, body_size, check_compute_dtype, encoder_size
+from ._network import (
+    DefaultWidths,
+    after_body,
+    body_size,
+    check_compute_dtype,
+    layer_options,
+    own_encoder,
+)
 from ._parts import encode
 from ._roles import BodyFunction, EncoderFunction
 
@@ -40,14 +50,14 @@ class _Critic(eqx.Module):
     mlp: MLP
     body_takes_action: bool = eqx.field(static=True)
 
-    def __call__(self, obs: Obs, action: Array, key: Key | None) -> Scalar:
+    def __call__(self, obs: Obs, action: Array, key: Key | None) -> Float[Array, " outputs"]:
         """Without an encoder of its own, it is given the shared encoder's features as `obs`."""
         x = obs if self.encoder is None else self.encoder(obs)
         if self.body_takes_action:
             x = call(self.body, jnp.concatenate([x, action]), key=extra_key(key, 1))
-            return self.mlp(x, key=key)[0]
+            return self.mlp(x, key=key)
         x = x if self.body is None else call(self.body, x, key=extra_key(key, 1))
-        return self.mlp(jnp.concatenate([x, action]), key=key)[0]
+        return self.mlp(jnp.concatenate([x, action]), key=key)
 
 
 @final
@@ -67,8 +77,13 @@ class CriticEnsemble(eqx.Module):
         hidden: The widths of the hidden layers.
         dropout: The rate of dropout in the hidden layers, which applies when a call has a key.
         layer_norm: Whether the hidden layers are normalised.
+        batch_norm: As for `MLP`, and so is `weight_norm`. An action from the actor and one from
+            replay must then share a batch, as they do in `XQC`.
+        num_atoms: If given, each critic predicts a distribution over this many evenly spaced
+            returns, and its value is the mean.
+        max_value: The atoms reach from minus this to this; by default 5, for `ScaledRewards`.
         activation: Applied after each hidden layer.
-        compute_dtype: As for `QNetwork`.
+        conv_norm: As for `QNetwork`, and so are `weight_init` and `compute_dtype`.
         key: For the initial weights.
     """
 
@@ -76,6 +91,8 @@ class CriticEnsemble(eqx.Module):
     _critics: _Critic
     _bounds: Bounds
     num_critics: int = eqx.field(static=True)
+    num_atoms: int | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
+    _max_value: Frozen | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -88,29 +105,28 @@ class CriticEnsemble(eqx.Module):
         hidden: Counts = DefaultWidths((256, 256)),
         dropout: Number = 0.0,
         layer_norm: bool = False,
+        batch_norm: bool = False,
+        weight_norm: bool = False,
+        num_atoms: Count | None = None,
+        max_value: Number | None = None,
         activation: Activation = jax.nn.relu,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         self._bounds = bounds = Bounds(action_space, "CriticEnsemble")
         self.num_critics = as_count(num_critics, "num_critics")
         self.encoder = encoder
-        layers: dict[str, Tree] = {
-            "activation": activation,
-            "dropout": dropout,
-            "layer_norm": layer_norm,
-            "compute_dtype": compute_dtype,
-        }
+        self.num_atoms, self._max_value = _as_support(num_atoms, max_value)
+        layers = layer_options(locals())
 
         def make(key: Key) -> _Critic:
             encoder_key, mlp_key = split(key)
-            own = None
-            if encoder is None:
-                own = Encoder(observation_space, compute_dtype=compute_dtype, key=encoder_key)
-            size = encoder_size(self.encoder, observation_space) if own is None else own.size
+            own, size = own_encoder(observation_space, encoder, conv_norm, layers, encoder_key)
             size, takes_action = _head_inputs(body, size, bounds.size)
             widths = after_body(hidden, layers) if takes_action else hidden
-            mlp = MLP(size, 1, hidden=widths, **layers, key=mlp_key)
+            mlp = MLP(size, self.num_atoms or 1, hidden=widths, **layers, key=mlp_key)
             check_compute_dtype(mlp, own)
             return _Critic(own, body, mlp, takes_action)
 
@@ -120,6 +136,24 @@ class CriticEnsemble(eqx.Module):
         self, obs: Obs, action: Action, *, key: Key | None = None, only: Array | None = None
     ) -> Float[Array, " critics"]:
         """Each critic's value of `action`, or those of the critics whose indices are in `only`."""
+        return values_of(self.outputs(obs, action, key=key, only=only), self.atoms)
+
+    @property
+    def max_value(self) -> Leaf:
+        return None if self._max_value is None else self._max_value.module
+
+    @property
+    def atoms(self) -> Float[Array, "*members atoms"] | None:
+        """The returns that the logits are for, if the critics predict distributions."""
+        if self.num_atoms is None:
+            return None
+        limit = jax.lax.stop_gradient(self.max_value)
+        return jnp.linspace(-limit, limit, self.num_atoms, axis=-1)
+
+    def outputs(
+        self, obs: Obs, action: Action, *, key: Key | None = None, only: Array | None = None
+    ) -> Float[Array, "critics outputs"]:
+        """Each critic's logits or, without atoms, its one value."""
         critics = self._critics if only is None else map_arrays(lambda x: x[only], self._critics)
         count = self.num_critics if only is None else len(only)
         keys = None if key is None else split(key, count)
@@ -129,6 +163,19 @@ class CriticEnsemble(eqx.Module):
         seen = obs if self.encoder is None else encode(self.encoder, obs, key)
         each = eqx.filter_vmap(lambda critic, unit, key: critic(seen, unit, key))
         return each(critics, units, keys)
+
+
+def values_of(outputs: Float[Array, "critics n"], atoms: Array | None) -> Float[Array, " critics"]:
+    return outputs[:, 0] if atoms is None else jnp.sum(jax.nn.softmax(outputs) * atoms[None], 1)
+
+
+def _as_support(num_atoms: Count | None, limit: Number | None) -> tuple[int | None, Frozen | None]:
+    if num_atoms is not None:
+        limit = as_coefficient(5.0 if limit is None else limit, "max_value", low=1e-30)
+        return as_count(num_atoms, "num_atoms", minimum=2), Frozen(limit)
+    if limit is not None:
+        raise ValueError("`max_value` is the end of the atoms: give `num_atoms`, or leave it out.")
+    return None, None
 
 
 def _head_inputs(body: BodyFunction | None, features: int, actions: int) -> tuple[int, bool]:

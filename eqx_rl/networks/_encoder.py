@@ -16,7 +16,7 @@ from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
 from ..core._structure import conform
 from ..core._tracing import is_traced
 from ..core._tree import TreeDef
-from ..core._types import ComputeDtype, Key, Obs, default_float
+from ..core._types import ComputeDtype, Initializer, Key, Obs, Tree, default_float
 from ._conv import ConvEncoder
 
 
@@ -28,11 +28,12 @@ class _LeafEncoder(eqx.Module):
     one_hot: bool = eqx.field(static=True)
     scale: float = eqx.field(static=True)
 
-    def __init__(self, space: Box | Discrete, dtype: np.dtype | None, *, key: Key):
+    def __init__(self, space: Box | Discrete, dtype: np.dtype | None, *, key: Key, **layers: Tree):
         self.shape = space.shape
         self.one_hot = isinstance(space, Discrete)
         layout = "flat" if isinstance(space, Discrete) else layout_of(space)
-        self.conv = None if layout == "flat" else ConvEncoder(space.shape, layout, dtype, key=key)
+        is_flat = layout == "flat"
+        self.conv = None if is_flat else ConvEncoder(space.shape, layout, dtype, **layers, key=key)
         if isinstance(space, Discrete):
             self.size, self.scale = space.n, 1.0
         else:
@@ -77,18 +78,33 @@ class Encoder(eqx.Module):
     | any other `Box` | flattened |
 
     uint8 values are first divided by their upper bound. Dicts are read in the order of their
-    sorted keys. The legal actions of a `Masked` observation are left out. With
-    `compute_dtype=jnp.bfloat16`, the convolutions compute in that.
+    sorted keys. The legal actions of a `Masked` observation are left out. `conv_norm`,
+    `weight_init` and `compute_dtype` are as for `QNetwork`, and apply to the convolutions.
     """
 
     _parts: tuple[_LeafEncoder, ...]
     _structure: TreeDef = eqx.field(static=True)
 
-    def __init__(self, observation_space: Space, *, compute_dtype: ComputeDtype = None, key: Key):
+    def __init__(
+        self,
+        observation_space: Space,
+        *,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
+        compute_dtype: ComputeDtype = None,
+        key: Key,
+    ):
         spaces, structure = flatten_space(unmask(observation_space)[0])
         self._structure = TreeDef(structure)
         keys, dtype = split(key, len(spaces)), as_compute_dtype(compute_dtype)
-        self._parts = tuple(_LeafEncoder(space, dtype, key=k) for space, k in zip(spaces, keys))
+        layers = {"conv_norm": conv_norm, "weight_init": weight_init}
+        self._parts = tuple(_LeafEncoder(x, dtype, **layers, key=k) for x, k in zip(spaces, keys))
+        if conv_norm and not self._convolves:
+            raise ValueError("`conv_norm` is for images, and the space has none: leave it out.")
+
+    @property
+    def _convolves(self) -> bool:
+        return any(part.conv is not None for part in self._parts)
 
     @property
     def size(self) -> int:

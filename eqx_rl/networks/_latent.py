@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
 from ..core._spaces import Discrete, Space
-from ..core._types import Action, Count, Counts, Key, Obs
+from ..core._types import Action, Count, Counts, Initializer, Key, Obs
 from ._bounds import Bounds
 from ._mlp import MLP, with_small_output
-from ._network import AbstractNetwork, DefaultWidths
+from ._network import AbstractNetwork, DefaultWidths, layer_options
 from ._roles import BodyFunction, EncoderFunction
 
 
@@ -25,6 +25,7 @@ class Representation(AbstractNetwork):
         observation_space: Any space.
         latent_size: The length of the vector.
         encoder: As for `QNetwork`, and so are `body` and `hidden`.
+        conv_norm: Likewise, and so is `weight_init`.
         key: For the initial weights.
     """
 
@@ -36,10 +37,12 @@ class Representation(AbstractNetwork):
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
         hidden: Counts = DefaultWidths((64,)),
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
         key: Key,
     ):
-        size = as_count(latent_size, "latent_size")
-        self._build(observation_space, size, encoder, body, hidden, key)
+        size, layers = as_count(latent_size, "latent_size"), layer_options(locals())
+        self._build(observation_space, size, encoder, body, hidden, key, conv_norm, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " latent"]:
         return self._outputs(obs, key)

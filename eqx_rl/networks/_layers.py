@@ -11,9 +11,11 @@ from jaxtyping import Array, Float, Int32
 
 from ..core._arguments import as_coefficient
 from ..core._calls import AbstractRandomLayer
+from ..core._constraints import AbstractConstrained
 from ..core._random import fused, split
-from ..core._structure import holds
-from ..core._types import Key, Leaf, Tree, default_float
+from ..core._structure import describe, holds
+from ..core._tree import replace
+from ..core._types import SINCE_VERSION_2, Initializer, Key, Leaf, Tree, default_float
 from ._products import product
 
 
@@ -21,9 +23,21 @@ def _uniform(key: Key, shape: tuple[int, ...], bound: float) -> Array:
     return jr.uniform(fused(key), shape, default_float(), -bound, bound)
 
 
+def _draw(weight_init: Initializer, key: Key, shape: tuple[int, int]) -> Array:
+    try:
+        return jnp.asarray(weight_init(key, shape, default_float()), default_float()).reshape(shape)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            "`weight_init` must be a function of `(key, shape, dtype)`, such as the result of "
+            f"`jax.nn.initializers.he_normal()`, got {describe(weight_init)}."
+        ) from error
+
+
 @final
-class Linear(eqx.Module):
-    """An affine map, initialised like `eqx.nn.Linear`.
+class Linear(AbstractConstrained):
+    """An affine map, initialised like `eqx.nn.Linear`, or by `weight_init` and with biases of 0.
+
+    With `weight_norm`, the weights into each output have length 1, at first and after each step.
 
     The weight is kept with its shorter side first: `[in, out]`, or `[out, in]` if the layer
     narrows. Mapped over a batch and a population, that is the layout in which XLA computes its
@@ -31,20 +45,45 @@ class Linear(eqx.Module):
     """
 
     weight: Float[Array, "*members shorter longer"]
-    bias: Float[Array, "*members out_size"]
+    bias: Float[Array, "*members out_size"] | None
     narrows: bool = eqx.field(static=True)
+    weight_norm: bool = eqx.field(default=False, static=True, metadata=SINCE_VERSION_2)
 
-    def __init__(self, in_size: int, out_size: int, *, key: Key):
+    def __init__(
+        self,
+        in_size: int,
+        out_size: int,
+        *,
+        weight_init: Initializer | None = None,
+        weight_norm: bool = False,
+        use_bias: bool = True,
+        key: Key,
+    ):
         weight_key, bias_key = split(key)
         bound = 1 / math.sqrt(in_size)
-        self.weight = _uniform(weight_key, tuple(sorted((in_size, out_size))), bound)
-        self.bias = _uniform(bias_key, (out_size,), bound)
-        self.narrows = out_size < in_size
+        self.narrows, self.weight_norm = out_size < in_size, weight_norm
+        if weight_init is None:
+            weight = _uniform(weight_key, tuple(sorted((in_size, out_size))), bound)
+            bias = _uniform(bias_key, (out_size,), bound)
+        else:
+            weight, bias = _draw(weight_init, weight_key, (in_size, out_size)), jnp.zeros(out_size)
+            weight = weight.T if self.narrows else weight
+        self.weight, self.bias = self._allowed(weight), bias if use_bias else None
+
+    def _allowed(self, weight: Array) -> Array:
+        if not self.weight_norm:
+            return weight
+        squares = jnp.sum(weight**2, -1 if self.narrows else -2, keepdims=True)
+        return weight * jax.lax.rsqrt(jnp.maximum(squares, jnp.finfo(weight.dtype).tiny))
+
+    def projected(self) -> "Linear":
+        return replace(self, weight=self._allowed(self.weight))
 
     def __call__(
         self, x: Float[Array, " in_size"], *, key: Key | None = None
     ) -> Float[Array, " out_size"]:
-        return product(x, self.weight, self.narrows) + self.bias
+        y = product(x, self.weight, self.narrows)
+        return y if self.bias is None else y + self.bias
 
 
 @final
@@ -57,8 +96,10 @@ class NoisyLinear(AbstractRandomLayer):
     mean: Linear
     scale: Linear
 
-    def __init__(self, in_size: int, out_size: int, *, key: Key):
-        self.mean = Linear(in_size, out_size, key=key)
+    def __init__(
+        self, in_size: int, out_size: int, *, weight_init: Initializer | None = None, key: Key
+    ):
+        self.mean = Linear(in_size, out_size, weight_init=weight_init, key=key)
         self.scale = jax.tree.map(lambda x: jnp.full_like(x, 0.5 / math.sqrt(in_size)), self.mean)
 
     def without_noise(self) -> Linear:

@@ -1,5 +1,6 @@
 """The multi-layer perceptron."""
 
+import functools
 import itertools
 from typing import final
 
@@ -18,10 +19,12 @@ from ..core._types import (
     ComputeDtype,
     Count,
     Counts,
+    Initializer,
     Key,
     Number,
     default_float,
 )
+from ._batch_norm import BatchNorm
 from ._layers import Dropout, Linear, NoisyLinear
 
 
@@ -37,9 +40,15 @@ class MLP(eqx.Module):
         dropout: The rate of dropout in the hidden layers, which applies when a call has a key.
             The plain number 0 builds none, so such a network stacks only with its like.
         layer_norm: Whether each hidden layer is normalised, after dropout and before `activation`.
+        batch_norm: Whether a `BatchNorm` takes that place, and another normalises the input. The
+            hidden layers then have no bias of their own.
+        weight_norm: Whether the weights into each unit, outputs included, are scaled to length 1
+            after each gradient step. Before a norm, that keeps the effective rate from falling.
+        weight_init: One of `jax.nn.initializers`, for all weights; biases then start at 0. By
+            default both are drawn as in `eqx.nn.Linear`.
         noisy: Whether the weights have learned noise, which is drawn when a call is given a key.
         compute_dtype: With `jnp.bfloat16`, the hidden layers compute in that. The weights, the
-            layer norms and the output layer stay in float32.
+            norms and the output layer stay in float32.
         key: For the initial weights.
 
     Example:
@@ -50,7 +59,8 @@ class MLP(eqx.Module):
 
     layers: tuple[Linear | NoisyLinear, ...]
     _dropout: Dropout | None
-    _norms: tuple[eqx.nn.LayerNorm, ...] | None
+    _norms: tuple[eqx.nn.LayerNorm | BatchNorm, ...] | None
+    _input_norm: BatchNorm | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
     activation: Activation = eqx.field(static=True)
     compute_dtype: np.dtype | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
 
@@ -63,24 +73,37 @@ class MLP(eqx.Module):
         activation: Activation = jax.nn.relu,
         dropout: Number = 0.0,
         layer_norm: bool = False,
+        batch_norm: bool = False,
+        weight_norm: bool = False,
+        weight_init: Initializer | None = None,
         noisy: bool = False,
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
         ends = as_count(in_size, "in_size"), as_count(out_size, "out_size")
         sizes = ends[0], *as_counts(hidden, "hidden"), ends[1]
-        keys = split(key, len(sizes) - 1)
-        layer = NoisyLinear if noisy else Linear
-        shapes = itertools.pairwise(sizes)
-        self.layers = tuple(layer(*shape, key=k) for shape, k in zip(shapes, keys))
+        if layer_norm and batch_norm:
+            raise ValueError("`layer_norm` and `batch_norm` take the same place: choose one.")
+        if noisy and (batch_norm or weight_norm):
+            raise ValueError("`noisy` layers take no `batch_norm` or `weight_norm`: choose one.")
+        last = NoisyLinear if noisy else functools.partial(Linear, weight_norm=weight_norm)
+        inner = functools.partial(last, use_bias=False) if batch_norm else last  # pyright: ignore
+        kinds, keys = [inner] * (len(sizes) - 2) + [last], split(key, len(sizes) - 1)
+        self.layers = tuple(
+            kind(*shape, weight_init=weight_init, key=k)
+            for kind, shape, k in zip(kinds, itertools.pairwise(sizes), keys)
+        )
         self._dropout = None if np.isscalar(dropout) and dropout == 0 else Dropout(dropout)
-        self._norms = tuple(map(eqx.nn.LayerNorm, sizes[1:-1])) if layer_norm else None
+        norm = BatchNorm if batch_norm else eqx.nn.LayerNorm
+        self._norms = tuple(map(norm, sizes[1:-1])) if layer_norm or batch_norm else None
+        self._input_norm = BatchNorm(sizes[0]) if batch_norm else None
         self.activation, self.compute_dtype = activation, as_compute_dtype(compute_dtype)
 
     def __call__(
         self, x: Real[ArrayLike, " in_size"], *, key: Key | None = None
     ) -> Float[Array, " out_size"]:
         x = jnp.asarray(x, default_float())
+        x = x if self._input_norm is None else self._input_norm(x)
         is_random = self._dropout is not None or isinstance(self.layers[0], NoisyLinear)
         keys = iter(() if key is None or not is_random else split(key, 2 * len(self.layers)))
         narrow, wide = self.compute_dtype, None if self.compute_dtype is None else x.dtype

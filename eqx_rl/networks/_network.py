@@ -1,6 +1,6 @@
 """The form that our networks share: an encoder, an optional body, and an MLP as the head."""
 
-import functools
+import inspect
 from typing import final
 
 import equinox as eqx
@@ -39,16 +39,16 @@ class AbstractNetwork(eqx.Module):
         body: BodyFunction | None,
         hidden: Counts,
         key: Key,
+        conv_norm: bool = False,
         **layers: Tree,
     ) -> None:
         encoder_key, mlp_key = split(key)
-        own = functools.partial(Encoder, space, compute_dtype=layers.get("compute_dtype"))
-        self.encoder = own(key=encoder_key) if encoder is None else encoder
-        size = self.encoder.size if encoder is None else encoder_size(encoder, space)
+        own, size = own_encoder(space, encoder, conv_norm, layers, encoder_key)
+        self.encoder = encoder if own is None else own
         if body is not None:
             size, hidden = body_size(body, size), after_body(hidden, layers)
         self.body, self.mlp = body, MLP(size, out_size, hidden=hidden, **layers, key=mlp_key)
-        check_compute_dtype(self.mlp, self.encoder if encoder is None else None)
+        check_compute_dtype(self.mlp, own)
 
     def _outputs(self, obs: Obs, key: Key | None) -> Array:
         features = encode(self.encoder, obs, key)
@@ -57,11 +57,34 @@ class AbstractNetwork(eqx.Module):
         return self.mlp(features, key=key)
 
 
+def layer_options(arguments: dict[str, Tree]) -> dict[str, Tree]:
+    """Those of a network's `arguments` that are keywords of its `MLP`, and mean the same."""
+    names = inspect.signature(MLP.__init__).parameters.keys() & arguments.keys()
+    return {name: arguments[name] for name in names - {"self", "hidden", "key"}}
+
+
+def own_encoder(
+    space: Space, given: EncoderFunction | None, conv_norm: bool, layers: dict[str, Tree], key: Key
+) -> tuple[Encoder | None, int]:
+    """An `Encoder`, unless the user has given one, and the number of features either way."""
+    if given is None:
+        shared = {name: layers.get(name) for name in ("compute_dtype", "weight_init")}
+        own = Encoder(space, conv_norm=conv_norm, **shared, key=key)
+        return own, own.size
+    if conv_norm:
+        raise ValueError(
+            "`conv_norm` cannot reach into the `encoder` that you gave. Build it in there, as in "
+            "`rl.Encoder(observation_space, conv_norm=True, key=key)`."
+        )
+    return None, encoder_size(given, space)
+
+
 def after_body(hidden: Counts, layers: dict[str, Tree]) -> Counts:
     """The hidden layers between a body and the output: none, unless the caller asked for them."""
     if not isinstance(hidden, DefaultWidths):
         return hidden
-    for name, default in [("layer_norm", False), ("dropout", 0.0), ("activation", jax.nn.relu)]:
+    defaults = {"layer_norm": False, "batch_norm": False, "dropout": 0.0, "activation": jax.nn.relu}
+    for name, default in defaults.items():
         if (given := layers.get(name, default)) is not default and (eqx.is_array(given) or given):
             raise ValueError(
                 f"`{name}` applies to the hidden layers, which `body` has replaced. Build it into "
@@ -71,7 +94,7 @@ def after_body(hidden: Counts, layers: dict[str, Tree]) -> Counts:
 
 
 def check_compute_dtype(mlp: MLP, own: Encoder | None) -> None:
-    convolves = own is not None and any(part.conv is not None for part in own._parts)
+    convolves = own is not None and own._convolves
     if mlp.compute_dtype is not None and len(mlp.layers) == 1 and not convolves:
         raise ValueError(
             "`compute_dtype` applies to the library's convolutions and hidden layers, and this "

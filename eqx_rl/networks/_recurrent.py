@@ -13,7 +13,7 @@ from ..core._data import Transition, flatten_steps
 from ..core._data_axis import spread
 from ..core._random import split
 from ..core._spaces import Space, unmask, zeros
-from ..core._types import Count, Key, Obs, Tree
+from ..core._types import Count, Initializer, Key, Obs, Tree
 from ._cell_scans import scan_cell
 from ._cells import check_cell, first_state, is_cell_maker, make_cell, next_state, output_of
 from ._encoder import Encoder
@@ -38,6 +38,7 @@ class RecurrentEncoder(eqx.Module):
             you have built, of any sizes.
         encoder: Your own module from an observation to a vector. By default, an `Encoder`.
         size: With a class, the cell's `input_size` and `hidden_size`; by default 64.
+        weight_init: As for `QNetwork`, for the layers before the cell.
         key: For the initial weights.
 
     Example:
@@ -59,6 +60,7 @@ class RecurrentEncoder(eqx.Module):
         *,
         encoder: EncoderFunction | None = None,
         size: Count | None = None,
+        weight_init: Initializer | None = None,
         key: Key,
     ):
         encoder_key, linear_key, cell_key = split(key, 3)
@@ -71,7 +73,7 @@ class RecurrentEncoder(eqx.Module):
         check_cell(cell)
         self.cell = cell
         if encoder is None:
-            self.encoder = Encoder(observation_space, key=encoder_key)
+            self.encoder = Encoder(observation_space, weight_init=weight_init, key=encoder_key)
             features = self.encoder.size
         else:
             obs = zeros(unmask(observation_space)[0])
@@ -79,7 +81,9 @@ class RecurrentEncoder(eqx.Module):
                 encoder,
                 output_size(encoder, "encoder", obs, "one observation"),
             )
-        self.linear = Linear(features, self.cell.input_size, key=linear_key)
+        self.linear = Linear(
+            features, self.cell.input_size, weight_init=weight_init, key=linear_key
+        )
 
     @property
     def size(self) -> int:

@@ -11,8 +11,18 @@ from ..core._arguments import as_count
 from ..core._calls import call
 from ..core._spaces import Space, num_actions
 from ..core._sums import Moments
-from ..core._types import Activation, ComputeDtype, Count, Counts, Key, Obs, Scalar, Tree
-from ._network import AbstractNetwork, DefaultWidths
+from ..core._types import (
+    Activation,
+    ComputeDtype,
+    Count,
+    Counts,
+    Initializer,
+    Key,
+    Obs,
+    Scalar,
+    Tree,
+)
+from ._network import AbstractNetwork, DefaultWidths, layer_options
 from ._roles import BodyFunction, EncoderFunction
 
 
@@ -33,6 +43,10 @@ class QNetwork(AbstractNetwork):
         num_atoms: If given, each action has this many outputs, which `CategoricalDQN` reads as
             logits and `QuantileDQN` as quantiles.
         activation: Applied after each hidden layer.
+        conv_norm: Whether each convolution's channels get a layer norm.
+        weight_init: One of `jax.nn.initializers`, for the convolutions and all dense layers; their
+            biases then start at 0. By default both are drawn as in `eqx.nn.Linear`, which
+            is too faint for sparse images: give those `he_normal()`.
         compute_dtype: With `jnp.bfloat16`, the convolutions and hidden layers compute in that.
             Weights, gradients and outputs stay in float32, and your own parts are not cast.
         key: For the initial weights.
@@ -61,6 +75,8 @@ class QNetwork(AbstractNetwork):
         layer_norm: bool = False,
         num_atoms: Count | None = None,
         activation: Activation = jax.nn.relu,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
@@ -68,13 +84,8 @@ class QNetwork(AbstractNetwork):
         self.dueling = dueling
         self.num_atoms = None if num_atoms is None else as_count(num_atoms, "num_atoms")
         size = (actions + dueling) * (self.num_atoms or 1)
-        layers = {
-            "activation": activation,
-            "noisy": noisy,
-            "layer_norm": layer_norm,
-            "compute_dtype": compute_dtype,
-        }
-        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        layers = layer_options(locals())
+        self._build(observation_space, size, encoder, body, hidden, key, conv_norm, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "actions ..."]:
         outputs = self._outputs(obs, key)
@@ -95,7 +106,7 @@ class ValueNetwork(AbstractNetwork):
         encoder: As for `QNetwork`, and so are `body` and `hidden`.
         layer_norm: Whether the hidden layers are normalised.
         activation: Applied after each hidden layer.
-        compute_dtype: As for `QNetwork`.
+        conv_norm: As for `QNetwork`, and so are `weight_init` and `compute_dtype`.
         key: For the initial weights.
     """
 
@@ -108,15 +119,13 @@ class ValueNetwork(AbstractNetwork):
         hidden: Counts = DefaultWidths((64, 64)),
         layer_norm: bool = False,
         activation: Activation = jax.nn.relu,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
-        layers = {
-            "layer_norm": layer_norm,
-            "activation": activation,
-            "compute_dtype": compute_dtype,
-        }
-        self._build(observation_space, 1, encoder, body, hidden, key, **layers)
+        layers = layer_options(locals())
+        self._build(observation_space, 1, encoder, body, hidden, key, conv_norm, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Scalar:
         return self._outputs(obs, key)[0]

@@ -4,7 +4,14 @@ Each keyword means what it does in the constructor that it is passed on to. Map 
 `eqx.filter_vmap` for a population. A Gymnasium environment brings its own `num_envs`.
 """
 
-from ._actor_critic import droq as droq, redq as redq, sac as sac, td3 as td3
+from ._actor_critic import (
+    crossq as crossq,
+    droq as droq,
+    redq as redq,
+    sac as sac,
+    td3 as td3,
+    xqc as xqc,
+)
 from ._model_based import muzero as muzero, pets as pets
 from ._on_policy import apg as apg, ppo as ppo, pqn as pqn, shac as shac
 from ._q_learning import (
@@ -12,4 +19,9 @@ from ._q_learning import (
     dqn as dqn,
     quantile_dqn as quantile_dqn,
     rainbow as rainbow,
+)
+from ._recipes import (
+    ppo_minatar as ppo_minatar,
+    ppo_mujoco as ppo_mujoco,
+    pqn_minatar as pqn_minatar,
 )

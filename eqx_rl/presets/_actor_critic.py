@@ -1,15 +1,19 @@
 """The presets that learn continuous actions from replay."""
 
+import functools
+
 import optax
 
 from ..agents._sac import SAC
 from ..agents._td3 import TD3
+from ..agents._xqc import XQC
 from ..buffers._frames import SPARE_FRAMES
+from ..core._arguments import as_counts
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import continuous_parts
-from ..core._types import ComputeDtype, Count, Counts, Key, Number, Tree
+from ..core._types import ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..runs._sources import Env
@@ -20,6 +24,8 @@ def sac(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 2e-3,
     optimizer: Optimizer = optax.adam,
@@ -79,10 +85,82 @@ def droq(env: Env, *, key: Key, **settings: Tree) -> Run:
     return sac(env, **defaults | settings, key=key)
 
 
+def xqc(
+    env: Env,
+    *,
+    hidden: Counts = (128, 128, 128),
+    actor_hidden: Counts | None = None,
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
+    compute_dtype: ComputeDtype = None,
+    learning_rate: Schedule = 1e-3,
+    optimizer: Optimizer = optax.adam,
+    max_grad_norm: Number | None = None,
+    gamma: Number = 0.99,
+    n_steps: Counts = 1,
+    tau: Number | None = 0.005,
+    actor_period: Number = 3,
+    temperature: Number = 0.01,
+    target_entropy: Number | None = None,
+    num_critics: Count = 2,
+    num_atoms: Count | None = 101,
+    batch_norm: bool = True,
+    weight_norm: bool = True,
+    scale_rewards: bool = True,
+    normalize: bool | str = False,
+    prioritized: bool = False,
+    capacity: Count = 100_000,
+    frame_axis: Count | None = None,
+    spare_frames: Number = SPARE_FRAMES,
+    num_envs: Count = Default(1),
+    batch_size: Count = 256,
+    warmup_steps: Number = 5_000,
+    updates_per_step: Count = 2,
+    update_period: Count = 1,
+    key: Key,
+) -> Run:
+    """XQC, with the smallest networks that were found to come near its published scores.
+
+    The actor's layers are by default the critics', but at most 256 wide. So `hidden=(512,) * 4`
+    gives the paper's networks, which go with `learning_rate=3e-4`.
+    """
+    preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
+    continuous_parts(preset.spaces[1], "XQC")
+    if actor_hidden is None:
+        actor_hidden = [min(width, 256) for width in as_counts(hidden, "hidden")]
+    if num_atoms is not None and not scale_rewards:
+        raise ValueError("The atoms need `scale_rewards`: leave it on, or pass `num_atoms=None`.")
+    actor = preset.build(GaussianActor, *preset.spaces, hidden=actor_hidden, key=actor_key)
+    critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
+    return preset.replay_run(preset.build(XQC, actor, critics), run_key, max_return=5.0)
+
+
+_CROSSQ: dict[str, Tree] = {
+    "hidden": (256, 256),
+    "optimizer": functools.partial(optax.adam, b1=0.5),
+    "tau": None,
+    "temperature": 1.0,
+    "num_atoms": None,
+    "weight_norm": False,
+    "scale_rewards": False,
+    "updates_per_step": 1,
+}
+
+
+def crossq(env: Env, *, key: Key, **settings: Tree) -> Run:
+    """CrossQ (Bhatt et al., 2024): batch-normalised scalar critics, with no target networks.
+
+    It takes the keywords of `xqc`. The paper has `hidden=(2048, 2048)`.
+    """
+    return xqc(env, **_CROSSQ | settings, key=key)
+
+
 def td3(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 2e-3,
     optimizer: Optimizer = optax.adam,

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..agents._base import AbstractAgent
 from ..agents._normalized import Normalized
+from ..agents._scaled_rewards import ScaledRewards
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
 from ..core._arguments import as_count
@@ -60,7 +61,7 @@ class Preset:
             self._cell = eqx.nn.GRUCell if self._cell else None
         if with_memory and self._cell is not None:
             self._keywords |= {k: x for k, x in with_memory.items() if _is_default(arguments[k])}
-        self._env = env = as_env(arguments["env"])
+        self.env = env = as_env(arguments["env"])
         self.spaces = env.observation_space, env.action_space
         if isinstance(env, GymnasiumEnv):
             if not isinstance(arguments["num_envs"], Default):
@@ -90,7 +91,9 @@ class Preset:
     def build(self, kind: type[T], *args: Tree, **fixed: Tree) -> T:
         parameters = inspect.signature(kind.__init__).parameters.values()
         names = {x.name for x in parameters if x.kind is x.KEYWORD_ONLY} & self._keywords.keys()
-        return kind(*args, **{name: self._keywords[name] for name in names}, **fixed)
+        if isinstance(fixed.get("encoder"), RecurrentEncoder):
+            names -= {"conv_norm"}  # The memory's own encoder has it.
+        return kind(*args, **{name: self._keywords[name] for name in names} | fixed)
 
     def memory(self, key: Key) -> RecurrentEncoder | None:
         """The encoder that `recurrent` asks for."""
@@ -98,19 +101,21 @@ class Preset:
             return None
         encoder_key, key = split(extra_key(key))
         encoder = self.build(Encoder, self.spaces[0], key=encoder_key)
-        return RecurrentEncoder(self.spaces[0], self._cell, encoder=encoder, key=key)
+        return self.build(RecurrentEncoder, self.spaces[0], self._cell, encoder=encoder, key=key)
 
-    def replay_run(self, agent: AbstractAgent, key: Key) -> Run:
-        agent, env = self._normalized(agent), self._env
+    def replay_run(self, agent: AbstractAgent, key: Key, **scaling: Tree) -> Run:
+        agent, env = self._wrapped(agent, **scaling), self.env
         kind = PrioritizedReplayBuffer if self._keywords["prioritized"] else ReplayBuffer
         buffer = self.build(kind, example_transition(env, agent), self._keywords["capacity"])
         run = GymnasiumRun if isinstance(env, GymnasiumEnv) else OffPolicyRun
         return self.build(run, agent, env, buffer, key=key)
 
     def on_policy_run(self, agent: AbstractAgent, key: Key) -> OnPolicyRun:
-        return self.build(OnPolicyRun, self._normalized(agent), self._env, key=key)
+        return self.build(OnPolicyRun, self._wrapped(agent), self.env, key=key)
 
-    def _normalized(self, agent: AbstractAgent) -> AbstractAgent:
+    def _wrapped(self, agent: AbstractAgent, **scaling: Tree) -> AbstractAgent:
+        if self._keywords.get("scale_rewards"):
+            agent = self.build(ScaledRewards, agent, **scaling)
         normalize = self._keywords.get("normalize")
         parts = normalize if isinstance(normalize, str) else None
         return Normalized(agent, self.spaces[0], parts=parts) if normalize else agent

@@ -11,7 +11,7 @@ from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete, refuse_composite
-from ..core._types import Count, Counts, Key, Number
+from ..core._types import Count, Counts, Initializer, Key, Number
 from ..networks._latent import LatentDynamics, Prediction, Representation
 from ..planners._cem import CEM
 from ..planners._icem import iCEM
@@ -60,6 +60,8 @@ def muzero(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     latent_size: Count = 32,
     num_bins: Count = 7,
     num_simulations: Count = 8,
@@ -89,7 +91,10 @@ def muzero(
     update_period: Count = 1,
     key: Key,
 ) -> Run:
-    """MuZero with Gumbel search, for discrete or continuous actions."""
+    """MuZero with Gumbel search, for discrete or continuous actions.
+
+    `conv_norm` and `weight_init` are for its `Representation`.
+    """
     preset, (*keys, run_key) = Preset(locals()), split(key, 4)
     refuse_composite(preset.spaces[1], "MuZero")
     observations, actions = preset.spaces

@@ -11,7 +11,7 @@ from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete, flatten_space, is_continuous, refuse_composite
-from ..core._types import Activation, ComputeDtype, Count, Counts, Key, Number
+from ..core._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
 from ..networks._actors import CategoricalActor, GaussianActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._network import DefaultWidths
@@ -35,6 +35,8 @@ def ppo(
     env: Env,
     *,
     hidden: Counts = DefaultWidths((64, 64)),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     activation: Activation = jax.nn.relu,
     std: Number | None = None,
@@ -47,6 +49,12 @@ def ppo(
     clip: Schedule = DefaultFloat(0.2),
     value_weight: Number = DefaultFloat(0.5),
     entropy_weight: Schedule = 0.01,
+    value_clip: Schedule | None = None,
+    max_kl: Number | None = None,
+    normalize_advantages: bool = True,
+    normalize_values: bool = True,
+    scale_rewards: bool = False,
+    share_encoder: bool | None = None,
     num_epochs: Count = 4,
     num_minibatches: Count = Default(8),
     normalize: bool | str = True,
@@ -57,6 +65,8 @@ def ppo(
     key: Key,
 ) -> OnPolicyRun:
     """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones.
+
+    `scale_rewards` puts the agent in `ScaledRewards`.
 
     With `recurrent`, actor and critic share a `RecurrentEncoder`: `True` is a GRU, or give a cell
     or its class. The defaults then become `hidden=(64,)`, `learning_rate=2e-4`, `gamma=0.98`,
@@ -75,6 +85,8 @@ def pqn(
     env: Env,
     *,
     hidden: Counts = DefaultWidths((64, 64)),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = DefaultFloat(1e-3),
     optimizer: Optimizer = optax.adam,
@@ -107,6 +119,8 @@ def apg(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     std: Number = 0.1,
     learning_rate: Schedule = 1e-3,
@@ -129,6 +143,8 @@ def shac(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     std: Number = 1.0,
     learning_rate: Schedule = 3e-3,

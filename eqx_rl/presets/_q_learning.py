@@ -13,7 +13,7 @@ from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import refuse_composite
-from ..core._types import ComputeDtype, Count, Counts, Key, Number
+from ..core._types import ComputeDtype, Count, Counts, Initializer, Key, Number
 from ..networks._network import DefaultWidths
 from ..networks._roles import Cell
 from ..networks._values import QNetwork
@@ -27,6 +27,8 @@ def dqn(
     env: Env,
     *,
     hidden: Counts = DefaultWidths((64, 64)),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
@@ -68,6 +70,8 @@ def rainbow(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 5e-3,
     optimizer: Optimizer = optax.adam,
@@ -105,6 +109,8 @@ def quantile_dqn(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 6e-3,
     optimizer: Optimizer = optax.adam,
@@ -137,6 +143,8 @@ def bootstrapped_dqn(
     env: Env,
     *,
     hidden: Counts = (50, 50),
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,

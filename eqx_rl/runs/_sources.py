@@ -6,6 +6,7 @@ import equinox as eqx
 import jax.random as jr
 
 from ..agents._base import AbstractAgent
+from ..agents._scaled_rewards import check_scaled_envs
 from ..core._arguments import as_key
 from ..core._env import AbstractEnv, HasSpaces, agent_axes, check_is_env, checked_reset
 from ..core._policy import check_single
@@ -56,6 +57,7 @@ def start_source(
     agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv, num_envs: int, key: Key
 ) -> tuple[AbstractSource, Key]:
     """The source of a new run, and that run's key."""
+    check_scaled_envs(agent, num_envs)
     if isinstance(env, GymnasiumEnv):
         env._check_members(known_members())
         return HostSource(num_envs), copy(as_key(key))

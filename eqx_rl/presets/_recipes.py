@@ -1,0 +1,116 @@
+"""On-policy settings that reach the published scores of a benchmark."""
+
+import math
+
+import jax
+import optax
+from jax.nn import initializers
+
+from ..core._arguments import as_coefficient, as_count
+from ..core._images import has_image
+from ..core._schedules import LinearSchedule
+from ..core._spaces import continuous_parts
+from ..core._types import Count, Key, Tree
+from ..envs._gymnasium import GymnasiumEnv
+from ..runs._on_policy import OnPolicyRun
+from ..runs._sources import Env, as_env
+from ._assemble import Default
+from ._on_policy import ppo, pqn
+
+_PQN_MINATAR = {
+    "hidden": (128,),
+    "weight_init": initializers.he_normal(),
+    "learning_rate": 5e-4,
+    "optimizer": optax.radam,
+    "lambda_": 0.65,
+    "epsilon": (1.0, 0.05),
+    "num_epochs": 2,
+    "num_minibatches": 32,
+    "normalize": False,
+    "num_envs": 128,
+    "horizon": 32,
+}
+_PPO_MINATAR = {
+    "hidden": (64,),
+    "share_encoder": True,
+    "weight_init": initializers.he_normal(),
+    "learning_rate": 1e-3,
+    "lambda_": 0.9,
+    "num_epochs": 2,
+    "num_minibatches": 16,
+    "normalize": False,
+    "num_envs": 128,
+    "horizon": 32,
+}
+_PPO_MUJOCO = {
+    "activation": jax.nn.tanh,
+    "weight_init": initializers.orthogonal(math.sqrt(2)),
+    "std": 0.6,
+    "learning_rate": 3e-4,
+    "entropy_weight": 0.0,
+    "value_clip": 0.2,
+    "max_kl": 0.1,
+    "normalize_values": False,
+    "scale_rewards": True,
+    "num_epochs": 10,
+    "num_minibatches": 32,
+    "num_envs": 16,
+    "horizon": 128,
+}
+
+
+def pqn_minatar(
+    env: Env, *, steps: Count = Default(10_000_000), key: Key, **settings: Tree
+) -> OnPolicyRun:
+    """PQN with its authors' settings for MinAtar. It takes the keywords of `pqn`.
+
+    Over `steps` steps, a `learning_rate` that is a number falls linearly to 0, after which nothing
+    is learned. Epsilon falls from 1 to 0.05 in the first tenth. With fewer environments than the
+    recipe's 128, the default `horizon` grows so that an update has as many steps.
+    """
+    keywords = _fit(env, _PQN_MINATAR, steps, settings)
+    keywords.setdefault("conv_norm", has_image(keywords["env"].observation_space))
+    return pqn(**keywords, key=key)
+
+
+def ppo_minatar(
+    env: Env, *, steps: Count = Default(10_000_000), key: Key, **settings: Tree
+) -> OnPolicyRun:
+    """PPO for MinAtar. It takes the keywords of `ppo`, and `steps` as `pqn_minatar` does."""
+    keywords = _fit(env, _PPO_MINATAR, steps, settings)
+    return ppo(**keywords, key=key)
+
+
+def ppo_mujoco(
+    env: Env, *, steps: Count = Default(1_000_000), key: Key, **settings: Tree
+) -> OnPolicyRun:
+    """PPO for locomotion. It takes the keywords of `ppo`, and `steps` as `pqn_minatar` does.
+
+    It has scaled rewards, orthogonal weights, a clipped value loss and a limit on the divergence.
+    An update has at least 2,048 steps, of however many environments.
+    """
+    keywords = _fit(env, _PPO_MUJOCO, steps, settings)
+    continuous_parts(keywords["env"].action_space, "`ppo_mujoco`")
+    return ppo(**keywords, key=key)
+
+
+def _fit(env: Env, recipe: Tree, steps: Count, settings: Tree) -> dict[str, Tree]:
+    """A preset's keywords, with the recipe's `horizon` and schedules fitted to the run."""
+    env = as_env(env)
+    usual = env.num_envs if isinstance(env, GymnasiumEnv) else recipe["num_envs"]
+    num_envs = as_count(settings.get("num_envs", usual), "num_envs")
+    horizon = recipe["horizon"] * math.ceil(recipe["num_envs"] / num_envs)
+    keywords = recipe | {"env": env, "num_envs": num_envs, "horizon": horizon} | settings
+    per_update = num_envs * as_count(keywords["horizon"], "horizon")
+    updates = math.ceil(as_count(steps, "steps") / per_update)
+    if not callable(rate := keywords["learning_rate"]):
+        keywords["learning_rate"] = LinearSchedule(
+            as_coefficient(rate, "learning_rate"), 0, updates
+        )
+    if "epsilon" in recipe and "epsilon" not in settings:
+        keywords["epsilon"] = LinearSchedule(*recipe["epsilon"], updates // 10)
+    elif callable(rate) and not isinstance(steps, Default):
+        raise ValueError(
+            "`steps` would have no effect, since you gave the schedules: leave it out."
+        )
+    return keywords
