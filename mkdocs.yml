@@ -36,6 +36,7 @@ nav:
       - algorithms/quantile_dqn.md
       - algorithms/bootstrapped_dqn.md
       - algorithms/sac.md
+      - algorithms/xqc.md
       - algorithms/td3.md
       - algorithms/ppo.md
       - algorithms/pqn.md
@@ -48,6 +49,7 @@ nav:
       - benchmarks.md
       - results/scoreboard-cpu.md
       - results/kernels.md
+      - results/published.md
       - results/learning-results.md
       - results/identity-tasks.md
   - API reference:

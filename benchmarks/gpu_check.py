@@ -24,16 +24,16 @@ from eqx_rl.runs._compile import _OPTIONS
 OURS = functools.reduce(dict.__or__, _OPTIONS["gpu"])
 # It lets independent kernels overlap. `train` should set it once this script has passed it.
 OVERLAPPING = OURS | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-CHECKED = "dqn", "prioritized", "sac", "ppo", "pqn"
+CHECKED = "dqn", "prioritized", "sac", "ppo", "pqn", "gru"
 TIMED = {"dqn": (16, 1, 256, 4_096), "ppo": (16, 1, 256, 4_096), "sac": (16, 1, 256)}
 PATH = harness.HERE / "results" / "gpu-check.md"
 TOLERANCE = 0.01
 ROUNDS, TURN_SECONDS = 3, 1.0
 
 
-def outcomes(names, options, forms, platform, deadline):
+def outcome(name, options, forms, platform, deadline):
     """What `gpu/outcomes.py` saves, or a line that says why it failed."""
-    settings = json.dumps({"names": names, "options": options, "forms": forms})
+    settings = json.dumps({"name": name, "options": options, "forms": forms})
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "gpu.outcomes", Path(folder) / "saved.npz", settings]
         environment = harness.environment() | ({"JAX_PLATFORMS": platform} if platform else {})
@@ -50,37 +50,43 @@ def outcomes(names, options, forms, platform, deadline):
             return dict(saved)
 
 
-def error(found, expected, name):
-    """That of the weights' change, relative to its size. Keys and counts must be exact."""
-    if not np.array_equal(found[f"{name}.counts"], expected[f"{name}.counts"]):
-        return np.inf
-    found, expected = found[f"{name}.change"], expected[f"{name}.change"]
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+def verdict(found, expected):
+    """The error in the weights' change, relative to its size, and what is wrong, if anything."""
+    if failure := next((x for x in (expected, found) if isinstance(x, str)), None):
+        return "-", failure
+    error = np.linalg.norm(found["change"] - expected["change"]) / np.linalg.norm(
+        expected["change"]
+    )
+    faults = {
+        "too large an error": not error < TOLERANCE,
+        "other keys or counts": not np.array_equal(found["counts"], expected["counts"]),
+        "two longer runs from one start differ": not found["repeats"],
+    }
+    return f"{error:.0e}", ", ".join(fault for fault, holds in faults.items() if holds)
 
 
 def check(names, variants, jobs, deadline):
     """A table of each variant's errors, and a line for each that has not passed."""
-    work = [({}, None, "cpu"), *variants.values()]
     with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-        expected, *results = pool.map(lambda x: outcomes(names, *x, deadline), work)
-    if isinstance(expected, str):
-        sys.exit(f"The CPU gave no results: {expected}")
-    rows = []
+        expected, *results = [
+            pool.map(lambda name, variant=variant: outcome(name, *variant, deadline), names)
+            for variant in [({}, None, "cpu"), *variants.values()]
+        ]
+        expected, rows = list(expected), []
     for title, found in zip(variants, results):
-        if isinstance(found, str):
-            rows.append([title, *["-"] * len(names), f"failed: {found}"])
-            continue
-        errors = np.array([error(found, expected, name) for name in names])
-        verdict = "passed" if (errors < TOLERANCE).all() else "failed"
-        rows.append([title, *(f"{x:.0e}" for x in errors), verdict])
-    table = markdown_table(["Options", *names, f"Below {TOLERANCE}"], rows)
+        errors, faults = zip(*map(verdict, found, expected))
+        faults = "; ".join(f"{name}: {fault}" for name, fault in zip(names, faults) if fault)
+        rows.append([title, *errors, f"failed, {faults}" if faults else "passed"])
+    table = markdown_table(["Options", *names, f"Below {TOLERANCE}, and repeatable"], rows)
     return table, [f"{row[0]} {row[-1]}" for row in rows if row[-1] != "passed"]
 
 
 def contenders(algorithm, members, overlapping):
+    """The hand-written loop gets the options of the first of ours."""
     work = {"algorithm": algorithm, "members": members}
+    same = {"options": OURS} if machine()["platform"] == "gpu" else {}
     return [
-        Contender("hand-written", "plain_jax.py", work),
+        Contender("hand-written", "plain_jax.py", work | same),
         Contender("eqx_rl", "ours.py", work),
         *[Contender("overlapping", "ours.py", work | {"options": OVERLAPPING})] * overlapping,
     ]
@@ -122,8 +128,8 @@ def main():
     if min(args.minutes, args.jobs) <= 0:
         parser.error("--minutes and --jobs must be positive")
     deadline, timed = time.monotonic() + 60 * args.minutes, TIMED
-    options = {"XLA's defaults": {}, **{f"`{k}` alone": {k: x} for k, x in OURS.items()}}
-    options |= {"those of `train`": OURS, "those, with overlapping kernels": OVERLAPPING}
+    options = {"XLA's defaults": {}, "those of `train`": OURS}
+    options["those, with overlapping kernels"] = OVERLAPPING
     variants = {title: (x, None, None) for title, x in options.items()}
     if args.rehearse:
         variants, timed = {"a GPU's forms, on the CPU": ({}, "gpu", "cpu")}, {"dqn": (2,)}

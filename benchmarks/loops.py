@@ -52,10 +52,10 @@ def shared_counters(begin, advance):
     return mapped(begin, 0), mapped(lambda state: advance(structure.unflatten(state)), axes), axes
 
 
-def population(begin, advance, members, *, sharded=True, seed=0):
+def population(begin, advance, members, *, sharded=True, seed=0, options=None):
     """`advance` compiled for all members, with donation, and the leaves of their first states.
 
-    `sharded` spreads the members over as many devices as divide them.
+    `sharded` spreads the members over as many devices as divide them. `options` are XLA's.
     """
     begin, step, axes = shared_counters(begin, advance)
     specs = [PartitionSpec() if axis is None else PartitionSpec("members") for axis in axes]
@@ -66,10 +66,11 @@ def population(begin, advance, members, *, sharded=True, seed=0):
         mesh = jax.make_mesh((devices,), ("members",), axis_types=(AxisType.Auto,))
         step = jax.shard_map(step, mesh=mesh, in_specs=(specs,), out_specs=specs, check_vma=False)
         first = jax.device_put(first, [NamedSharding(mesh, spec) for spec in specs])
-    return jax.jit(step, donate_argnums=0), jax.block_until_ready(first)
+    return jax.jit(step, donate_argnums=0, compiler_options=options), jax.block_until_ready(first)
 
 
-def training(begin, step, members, *, length, sharded=True):
+def training(begin, step, members, *, length, sharded=True, options=None):
     """The `work` of a population, in member-steps. One compiled call takes `length` steps."""
     advance = lambda state: iterate(step, state, length)  # noqa: E731
-    return repeating(*population(begin, advance, members, sharded=sharded), members * length)
+    compiled = population(begin, advance, members, sharded=sharded, options=options)
+    return repeating(*compiled, members * length)

@@ -7,8 +7,8 @@ from serving import serve
 LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3, "pqn": 1, "gru": 1, "lstm": 1}
 
 
-def setup(algorithm, members):
-    return training(*hand_written(algorithm), members, length=LENGTHS[algorithm])
+def setup(algorithm, members, options=None):
+    return training(*hand_written(algorithm), members, length=LENGTHS[algorithm], options=options)
 
 
 serve(setup)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 
 import eqx_rl as rl
@@ -68,12 +69,17 @@ def with_cell(name, cell):
     return final(agent, presets.ppo, POSITIONS, [100_000, 200_000], 8, recurrent=cell)
 
 
+def stall(agent, task, **settings):
+    return final(agent, presets.ppo, task, 500_000, 4, **settings)
+
+
 def falling(rate, updates):
     """A learning rate that reaches 0 after so many updates."""
     return lambda count: rate * jnp.maximum(1 - count / updates, 0)
 
 
 POSITIONS, CHAIN = "CartPole-v1 without velocities", "MemoryChain of length 10"
+HE = jax.nn.initializers.he_normal()
 LENGTHS = 30, 50, 100, 200, 400
 MOUNTAIN_CAR = {
     "hidden": (64, 64),
@@ -179,6 +185,9 @@ EXPERIMENTS = {
         4,
         **PPO_BREAKOUT,
     ),
+    "ppo-conv": stall("PPO", "Breakout-MinAtar"),
+    "ppo-conv-he": stall("PPO with He's weights", "Breakout-MinAtar", weight_init=HE),
+    "ppo-conv-flat": stall("PPO", "flat Breakout-MinAtar"),
     "ppo-playground": final("PPO", presets.ppo, "CartpoleBalance", 800_000, 4, episodes=32),
     "ppo-jumanji": experiment(
         "PPO", protocols.masked, presets.ppo, 1_000_000, 4, task="Game2048-v1"

@@ -1,4 +1,4 @@
-"""Trains each workload briefly, and saves the agents. `gpu_check.py` runs it once for each setting.
+"""Trains one workload, and saves how its agents changed. `gpu_check.py` runs it for each setting.
 
 Its arguments are a file to write, and the settings as JSON.
 """
@@ -19,7 +19,8 @@ from eqx_rl.core._backend import tracing_for
 from eqx_rl.core._divergence import learners
 
 # So few iterations that rounding has not yet parted the runs.
-ITERATIONS = {"dqn": 20, "prioritized": 20, "sac": 5, "ppo": 1, "pqn": 1}
+ITERATIONS = {"dqn": 20, "prioritized": 20, "sac": 5, "ppo": 1, "pqn": 1, "gru": 1}
+LONGER = 50
 
 
 def steady_adam(rate):
@@ -32,21 +33,25 @@ def weights(agent):
     return np.concatenate([np.ravel(x) for x in jax.tree.leaves(models) if eqx.is_inexact_array(x)])
 
 
-def outcome(name):
+def outcome(name, repeat):
     runs = ours.population(name, 2, optimizer=steady_adam)
-    trained, _ = rl.train(runs, ITERATIONS[name] * runs.steps_per_iteration, progress=False)
+    steps = ITERATIONS[name] * runs.steps_per_iteration
+    trained, _ = rl.train(runs, steps, progress=False)
     counts = [jr.key_data(trained._key), trained.steps, trained.agent.updates]
+    # Kernels that race for an array would part two long runs from one start.
+    ends = [rl.train(runs, LONGER * steps, progress=False)[0].agent for _ in range(2 * repeat)]
     return {
-        f"{name}.change": weights(trained.agent) - weights(runs.agent),
-        f"{name}.counts": np.concatenate([np.ravel(x).astype(np.int64) for x in counts]),
+        "change": weights(trained.agent) - weights(runs.agent),
+        "counts": np.concatenate([np.ravel(x).astype(np.int64) for x in counts]),
+        "repeats": not ends or np.array_equal(*map(weights, ends)),
     }
 
 
-def main(path, names, options, forms):
+def main(path, name, options, forms):
     jax.config.update("jax_default_matmul_precision", "highest")
     ours.use_options(options)
     with tracing_for(forms) if forms else contextlib.nullcontext():
-        np.savez(path, **{k: x for name in names for k, x in outcome(name).items()})
+        np.savez(path, **outcome(name, repeat=jax.default_backend() != "cpu"))
 
 
 if __name__ == "__main__":

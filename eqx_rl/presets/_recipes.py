@@ -20,7 +20,7 @@ from ._on_policy import ppo, pqn
 _PQN_MINATAR = {
     "hidden": (128,),
     "weight_init": initializers.he_normal(),
-    "learning_rate": 5e-4,
+    "learning_rate": 1.5e-3,
     "optimizer": optax.radam,
     "lambda_": 0.65,
     "epsilon": (1.0, 0.05),
@@ -34,8 +34,12 @@ _PPO_MINATAR = {
     "hidden": (64,),
     "share_encoder": True,
     "weight_init": initializers.he_normal(),
-    "learning_rate": 1e-3,
+    "learning_rate": 2e-3,
     "lambda_": 0.9,
+    # Where a policy is stuck, its advantages are noise, which normalised would drown the entropy.
+    "normalize_advantages": False,
+    "normalize_values": False,
+    "scale_rewards": True,
     "num_epochs": 2,
     "num_minibatches": 16,
     "normalize": False,
@@ -62,7 +66,7 @@ _PPO_MUJOCO = {
 def pqn_minatar(
     env: Env, *, steps: Count = Default(10_000_000), key: Key, **settings: Tree
 ) -> OnPolicyRun:
-    """PQN with its authors' settings for MinAtar. It takes the keywords of `pqn`.
+    """PQN with its authors' settings for MinAtar, but 3 times their rate. It takes `pqn`'s keywords.
 
     Over `steps` steps, a `learning_rate` that is a number falls linearly to 0, after which nothing
     is learned. Epsilon falls from 1 to 0.05 in the first tenth. With fewer environments than the

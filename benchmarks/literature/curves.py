@@ -1,0 +1,57 @@
+"""Trains some seeds of one agent on one task, and prints their curves.
+
+Its argument is the settings as JSON. The keys here were not used in tuning the presets.
+"""
+
+import time
+
+import equinox as eqx
+import jax
+import jax.random as jr
+import numpy as np
+from machine import describe
+from serving import answer, settings
+
+import eqx_rl as rl
+
+from .suites import SUITES
+
+TRAIN_SEED, TEST_SEED = 2028, 2029
+
+
+def environments(suite, task):
+    """One to train in and one to evaluate in, so that an evaluation cuts no episode short."""
+    if suite.num_envs is None:
+        return [rl.GymnaxEnv(task)] * 2
+    return [rl.GymnasiumEnv(task, num_envs=n) for n in (suite.num_envs, suite.episodes)]
+
+
+def curves(suite, agent, task, seeds):
+    """The clock runs from building the run, and stops for the evaluations."""
+    env, test_env = environments(suite, task)
+    preset, began = getattr(rl.presets, agent.preset), time.perf_counter()
+    make = eqx.filter_vmap(lambda key: preset(env, **agent.settings, key=key))
+    runs = eqx.filter_jit(make)(
+        jax.vmap(jr.fold_in, (None, 0))(jr.key(TRAIN_SEED), np.array(seeds))
+    )
+    points, seconds = [], 0.0
+    for point in range(suite.points):
+        steps = suite.steps // suite.points
+        runs, history = rl.train(runs, steps, progress=False, donate=True, records=2)
+        seconds += time.perf_counter() - began
+        key = jr.fold_in(jr.key(TEST_SEED), point)
+        returns = rl.evaluate(runs.agent, test_env, episodes=suite.episodes, key=key)
+        columns = runs.steps, seconds, history.episode_return[:, -1], returns.mean(1)
+        points.append(np.broadcast_arrays(*(np.asarray(x, float) for x in columns)))
+        began = time.perf_counter()
+    names = "steps", "seconds", "training", "evaluation"
+    return [dict(zip(names, own.round(2).tolist())) for own in np.transpose(points)]
+
+
+def main(suite, agent, task, seeds):
+    found = curves(SUITES[suite], SUITES[suite].agents[agent], task, seeds)
+    answer(curves=found, machine=describe())
+
+
+if __name__ == "__main__":
+    main(**settings())

@@ -1,0 +1,100 @@
+"""The saved curves as a page of tables and figures."""
+
+import jax.random as jr
+import numpy as np
+from experiments.spelling import every_seed, number
+from markdown_table import markdown_table
+from matplotlib.figure import Figure
+
+from .suites import METHOD, SUITES
+
+COLUMNS = (
+    "Agent",
+    "Task",
+    "Mean (95% interval)",
+    "Every seed",
+    "In training",
+    "Published",
+    "Time, s",
+)
+AXES = {"steps": "environment steps", "seconds": "seconds of training"}
+
+
+def write_page(saved, folder):
+    """`saved` has each seed's curves, by the name of their cell."""
+    parts = ["# Published benchmarks", METHOD]
+    for name, suite in SUITES.items():
+        cells = {
+            (agent, task): [*saved[f"{name}.{agent}.{task}"].values()]
+            for agent in suite.agents
+            for task in suite.tasks_of(agent)
+        }
+        parts += [f"## {suite.title}", f"```sh\npython benchmarks/published.py {name}\n```"]
+        if done := {cell: seeds for cell, seeds in cells.items() if seeds}:
+            parts.append(markdown_table(COLUMNS, [row(suite, *x, done[x]) for x in done]))
+            draw(suite, done).savefig(folder / f"published-{name}.png", dpi=110)
+            parts += [f"![Evaluated returns: {suite.title}](published-{name}.png)", machines(done)]
+        if missing := [f"{suite.agents[x].label} on {y}" for x, y in cells if (x, y) not in done]:
+            parts.append(f"Not run: {', '.join(missing)}.")
+        parts.append(suite.notes)
+    (page := folder / "published.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    return page
+
+
+def column(seeds, name):
+    """`[seeds, points]`"""
+    return np.array([seed[name] for seed in seeds])
+
+
+def interval(scores):
+    """Of the mean over the seeds, which are the first axis."""
+    draws = np.asarray(jr.randint(jr.key(0), (10_000, len(scores)), 0, len(scores)))
+    return np.percentile(scores[draws].mean(1), [2.5, 97.5], 0)
+
+
+def row(suite, agent, task, seeds):
+    agent = suite.agents[agent]
+    steps, seconds, training, scores = (
+        column(seeds, name)[:, -1] for name in ("steps", "seconds", "training", "evaluation")
+    )
+    low, high = map(number, interval(scores))
+    published = agent.published.get(task)
+    share = "" if published is None else f"{number(published)} ({scores.mean() / published:.0%})"
+    early = f", stopped at {steps.mean():,.0f} steps" * bool(steps.mean() < suite.steps)
+    return [
+        agent.label + early,
+        task + "*" * (task in agent.tuned_on),
+        number(scores.mean()) + f" ({low} to {high})" * (len(seeds) > 1),
+        every_seed(scores),
+        number(training.mean()),
+        share,
+        f"{seconds.mean():,.0f}",
+    ]
+
+
+def machines(cells):
+    def describe(seed):
+        alone = "one seed at a time" if seed["members"] == 1 else f"{seed['members']} seeds at once"
+        return "{hardware}, {alone}, with {versions}".format(**seed["machine"], alone=alone)
+
+    return f"Measured on {'; '.join(sorted({describe(x) for y in cells.values() for x in y}))}."
+
+
+def draw(suite, cells):
+    """A panel for each task and, where agents race, one more against the clock."""
+    panels = [(task, "steps") for task in suite.tasks]
+    panels += [(suite.tasks[0], "seconds")] * any(x.peer for x in suite.agents.values())
+    figure = Figure(figsize=(3.2 * len(panels), 3), layout="constrained")
+    for axes, (task, along) in zip(figure.subplots(1, len(panels)), panels):
+        for i, (name, agent) in enumerate(suite.agents.items()):
+            if seeds := cells.get((name, task)):
+                x, scores = column(seeds, along).mean(0), column(seeds, "evaluation")
+                axes.plot(x, scores.mean(0), color=f"C{i}", label=agent.label)
+                axes.fill_between(x, *interval(scores), color=f"C{i}", alpha=0.2, linewidth=0)
+            if along == "steps" and task in agent.published:
+                axes.plot(suite.steps, agent.published[task], "x", color=f"C{i}")
+        axes.set(title=task, xlabel=AXES[along], xlim=(0, None))
+    figure.axes[0].set(ylabel="greedy return")
+    if shown := next((axes for axes in figure.axes if axes.get_legend_handles_labels()[0]), None):
+        shown.legend(fontsize="small")
+    return figure

@@ -1,0 +1,137 @@
+"""The benchmarks, the agents that run on each, and the published figures that go beside them."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Agent:
+    """A preset, on all of a suite's tasks or on `only` those.
+
+    A `peer` is an agent of SBX, and stops after `seconds`.
+    """
+
+    label: str
+    preset: str
+    settings: dict = dataclasses.field(default_factory=dict)
+    published: dict = dataclasses.field(default_factory=dict)
+    tuned_on: tuple = ()
+    only: tuple = ()
+    peer: bool = False
+    seconds: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    """`num_envs` is for Gymnasium. A curve has `points` evaluations of `episodes` each."""
+
+    title: str
+    tasks: tuple
+    steps: int
+    points: int
+    episodes: int
+    agents: dict
+    notes: str
+    num_envs: int | None = None
+
+    def tasks_of(self, agent):
+        return self.agents[agent].only or self.tasks
+
+
+METHOD = """\
+`benchmarks/published.py` writes this page, from the curves in `benchmarks/results/published/`.
+
+A seed's score is its mean return over greedy episodes at the end of training, with no choice of a
+best checkpoint. "In training" is the mean return of the episodes that ended in the last twentieth
+of the steps, exploration included. Intervals and bands are percentile bootstraps of the mean over
+the seeds; with so few seeds they are little more than the range. A cross marks a published figure.
+Times are for one seed, with compilation and without the evaluations.
+
+Each agent has one setting, its preset's defaults, for all tasks. A star marks the tasks on which
+that setting was chosen. The seeds and the evaluation keys here played no part in that."""
+MINATAR = """\
+5,242,880 steps of gymnax's games, and 128 episodes an evaluation.
+
+The published figures are from the benchmark table of
+[Ajax](https://github.com/YannBerthelot/Ajax): means of 10 seeds, on the same games and steps, with
+that library's settings. Another edition of it has lower figures for PQN and, on all but Breakout,
+higher ones for PPO (5.8, 27.1, 41.7 and 149.9). gymnax's games have no
+sticky actions, have only the actions that do something, and end after 1,000 steps (Freeway 2,500).
+So these scores do not compare with those on the original MinAtar (Young and Tian, 2019)."""
+MUJOCO_PPO = """\
+Gymnasium's v4 tasks, with 16 environments, and 16 episodes an evaluation.
+
+The published figures are those of `ppo_continuous_action` in
+[CleanRL's documentation](https://docs.cleanrl.dev/rl-algorithms/ppo/). They are returns in
+training, so compare them with that column. CleanRL steps one environment for 2,048 steps, and we 16
+for 128. Its actions are clipped and have one learned deviation, where ours are squashed by tanh and
+have a deviation for each observation."""
+MUJOCO_REPLAY = """\
+Gymnasium's v4 tasks, with one environment, and 10 episodes an evaluation.
+
+The published figures are read at 50,000 steps from the curves released with
+[XQC](https://arxiv.org/abs/2509.25174) (Palenicek et al., 2025), whose runs go on for longer. Its
+networks are far larger than our presets': [the differences](../../docs/algorithms/xqc.md) are
+listed. SBX has its own defaults, among them critics of 1,024 by 1,024."""
+
+GAMES = tuple(f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders"))
+BODIES = "HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"
+MINATAR_STEPS, PPO_STEPS = 5 * 2**20, 1_000_000
+SUITES = {
+    "minatar": Suite(
+        "MinAtar",
+        GAMES,
+        MINATAR_STEPS,
+        points=10,
+        episodes=128,
+        notes=MINATAR,
+        agents={
+            "pqn": Agent(
+                "PQN",
+                "pqn_minatar",
+                {"steps": MINATAR_STEPS},
+                dict(zip(GAMES, (18.7, 70.7, 65.1, 154.7))),
+                tuned_on=GAMES[:2],
+            ),
+            "ppo": Agent(
+                "PPO",
+                "ppo_minatar",
+                {"steps": MINATAR_STEPS},
+                dict(zip(GAMES, (3.4, 28.8, 24.1, 141))),
+                tuned_on=GAMES[1:2],
+            ),
+        },
+    ),
+    "mujoco-1m": Suite(
+        "MuJoCo at a million steps",
+        BODIES,
+        PPO_STEPS,
+        points=10,
+        episodes=16,
+        notes=MUJOCO_PPO,
+        num_envs=16,
+        agents={
+            "ppo": Agent(
+                "PPO",
+                "ppo_mujoco",
+                {"steps": PPO_STEPS},
+                dict(zip(BODIES, (1443, 2383, 2288))),
+                tuned_on=BODIES[:2],
+            )
+        },
+    ),
+    "mujoco-50k": Suite(
+        "MuJoCo at 50,000 steps",
+        BODIES,
+        50_000,
+        points=10,
+        episodes=10,
+        notes=MUJOCO_REPLAY,
+        num_envs=1,
+        agents={
+            "xqc": Agent("XQC", "xqc", published=dict(zip(BODIES, (6754, 2735, 2374)))),
+            "crossq": Agent("CrossQ", "crossq", published={BODIES[0]: 6345}, only=BODIES[:1]),
+            "sac": Agent("SAC", "sac", published={BODIES[0]: 4212}, only=BODIES[:1]),
+            "sbx": Agent("SBX's CrossQ", "CrossQ", only=BODIES[:1], peer=True, seconds=600),
+        },
+    ),
+}
