@@ -80,3 +80,7 @@ def epochs(key, loss, optimizer, learner, samples, sizes):
         return descend(optimizer, *learner, grads), None
 
     return jax.lax.scan(minibatch, learner, order.reshape(sizes.epochs * sizes.minibatches, -1))[0]
+
+
+def of_action(log_probs, action):
+    return jnp.take_along_axis(log_probs, action[..., None], -1)[..., 0]

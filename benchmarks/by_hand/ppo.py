@@ -6,14 +6,10 @@ import jax.random as jr
 import optax
 from sizes import PPO
 
-from .parts import Envs, epochs, lambda_returns, layers, mlp
+from .parts import Envs, epochs, lambda_returns, layers, mlp, of_action
 
 envs = Envs(PPO.env, PPO.envs)
 adam = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(3e-4))
-
-
-def of_action(log_probs, action):
-    return jnp.take_along_axis(log_probs, action[:, None], 1)[:, 0]
 
 
 def loss(params, obs, action, old_log_prob, advantage, target):

@@ -8,7 +8,7 @@ import jax.random as jr
 import optax
 from sizes import RECURRENT
 
-from .parts import Envs, descend, lambda_returns, layers, mlp
+from .parts import Envs, descend, lambda_returns, layers, mlp, of_action
 
 envs, SIZE = Envs(RECURRENT.env, RECURRENT.envs), RECURRENT.size
 adam = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(3e-4))
@@ -32,10 +32,6 @@ def advance(params, of_input, state):
 
 def forget(done, state):
     return tuple(jnp.where(done[:, None], 0, x) for x in state)
-
-
-def of_action(log_probs, action):
-    return jnp.take_along_axis(log_probs, action[..., None], -1)[..., 0]
 
 
 def loss(params, first, obs, done, action, old_log_prob, advantage, target):

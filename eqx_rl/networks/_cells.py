@@ -15,6 +15,7 @@ from ..core._tree import as_arrays, replace, select
 from ..core._types import Count, Key, Tree, default_float
 from ..core._unlearned import Frozen
 from . import _gated_cells as gated
+from ._gated_cells import output_of
 from ._layers import Linear
 
 
@@ -123,10 +124,6 @@ def _advance(cell: Tree, x: Array, state: Tree) -> Tree:
         a, b = conform(tuple(cell.coefficients(x)), (state, state), "coefficients(x)")
         return a * state + b
     return conform(call(cell, x, state), state, "state")
-
-
-def output_of(state: Tree) -> Array:
-    return jax.tree.leaves(state)[0]
 
 
 def check_cell(cell: Tree) -> None:

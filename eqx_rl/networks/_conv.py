@@ -85,11 +85,11 @@ class ConvEncoder(eqx.Module):
     """An image as a flat vector: Atari's three layers if it is large enough, else MinAtar's one."""
 
     layers: tuple[Conv, ...]
-    norms: tuple[eqx.nn.LayerNorm, ...] | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
     size: int = eqx.field(static=True)
     channels_first: bool = eqx.field(static=True)  # Files of version 1 are checked against it.
     layout: str = eqx.field(static=True, metadata=SINCE_VERSION_2)
     compute_dtype: np.dtype | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
+    norms: tuple[eqx.nn.LayerNorm, ...] | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -144,6 +144,7 @@ def _convolve(
 
 
 def _normalize(norm: eqx.nn.LayerNorm, centered: Float[Array, "h w c"]) -> Float[Array, "h w c"]:
+    assert norm.weight is not None and norm.bias is not None
     x = centered.astype(jnp.result_type(centered, norm.weight))
     x = x * jax.lax.rsqrt(jnp.mean(x * x, 2, keepdims=True) + norm.eps)
     return (x * norm.weight[None, None] + norm.bias[None, None]).astype(centered.dtype)

@@ -41,8 +41,8 @@ def fits(cell: object) -> bool:
     return type(cell) in _GATES
 
 
-def _output(state: Tree) -> Array:
-    return state[0] if isinstance(state, tuple) else state
+def output_of(state: Tree) -> Array:
+    return jax.tree.leaves(state)[0]
 
 
 def _biases(cell: Tree) -> tuple[Array, Array]:
@@ -59,12 +59,12 @@ def _project(x: Array, weight: Array, bias: Array) -> Array:
 
 
 def _per_gate(projection: Array, state: Tree) -> PerGate:
-    return jnp.split(projection, projection.shape[-1] // _output(state).shape[-1], -1)
+    return jnp.split(projection, projection.shape[-1] // output_of(state).shape[-1], -1)
 
 
 def step(cell: Tree, x: Float[Array, " input_size"], state: Tree) -> Tree:
     cell = cast(cell, x.dtype)
-    both = map(_project, (x, _output(state)), (cell.weight_ih, cell.weight_hh), _biases(cell))
+    both = map(_project, (x, output_of(state)), (cell.weight_ih, cell.weight_hh), _biases(cell))
     of_input, of_output = (_per_gate(projection, state) for projection in both)
     return _GATES[type(cell)](of_input, of_output, state)
 
@@ -92,7 +92,7 @@ def _forward(
     per_gate, transposed = _per_gate(of_inputs, first), weight.T
 
     def one(state: Tree, given: tuple[PerGate, Array]) -> tuple[Tree, Tree]:
-        of_output = _output(state) @ transposed + bias[None]
+        of_output = output_of(state) @ transposed + bias[None]
         state = gates(given[0], _per_gate(of_output, state), state)
         return _zero_where(given[1], state), (state, of_output)
 
@@ -117,7 +117,7 @@ def _backward(gates: Gates, saved: Tree, d_states: Tree) -> Tree:
     given = (of_inputs, of_outputs, before), ends, d_states
     d_last = jax.tree.map(jnp.zeros_like, first)
     d_first, (d_inputs, d_outputs) = lax.scan(one, d_last, given, reverse=True)
-    d_weight = jnp.einsum("tsg,tsh->gh", d_outputs, _output(before))
+    d_weight = jnp.einsum("tsg,tsh->gh", d_outputs, output_of(before))
     return d_weight, d_outputs.sum((0, 1)), d_inputs, d_first, None
 
 

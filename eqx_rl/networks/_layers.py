@@ -45,7 +45,7 @@ class Linear(AbstractConstrained):
     """
 
     weight: Float[Array, "*members shorter longer"]
-    bias: Float[Array, "*members out_size"] | None
+    bias: Leaf  # [*members, out_size], or `None` before a batch norm.
     narrows: bool = eqx.field(static=True)
     weight_norm: bool = eqx.field(default=False, static=True, metadata=SINCE_VERSION_2)
 

@@ -22,6 +22,7 @@ from ..core._types import (
     Initializer,
     Key,
     Number,
+    Tree,
     default_float,
 )
 from ._batch_norm import BatchNorm
@@ -60,9 +61,9 @@ class MLP(eqx.Module):
     layers: tuple[Linear | NoisyLinear, ...]
     _dropout: Dropout | None
     _norms: tuple[eqx.nn.LayerNorm | BatchNorm, ...] | None
-    _input_norm: BatchNorm | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
     activation: Activation = eqx.field(static=True)
     compute_dtype: np.dtype | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
+    _input_norm: BatchNorm | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -86,8 +87,8 @@ class MLP(eqx.Module):
             raise ValueError("`layer_norm` and `batch_norm` take the same place: choose one.")
         if noisy and (batch_norm or weight_norm):
             raise ValueError("`noisy` layers take no `batch_norm` or `weight_norm`: choose one.")
-        last = NoisyLinear if noisy else functools.partial(Linear, weight_norm=weight_norm)
-        inner = functools.partial(last, use_bias=False) if batch_norm else last  # pyright: ignore
+        last: Tree = NoisyLinear if noisy else functools.partial(Linear, weight_norm=weight_norm)
+        inner = functools.partial(last, use_bias=False) if batch_norm else last
         kinds, keys = [inner] * (len(sizes) - 2) + [last], split(key, len(sizes) - 1)
         self.layers = tuple(
             kind(*shape, weight_init=weight_init, key=k)

@@ -15,8 +15,9 @@ from ..core._random import split
 from ..core._spaces import Space, unmask, zeros
 from ..core._types import Count, Initializer, Key, Obs, Tree
 from ._cell_scans import scan_cell
-from ._cells import check_cell, first_state, is_cell_maker, make_cell, next_state, output_of
+from ._cells import check_cell, first_state, is_cell_maker, make_cell, next_state
 from ._encoder import Encoder
+from ._gated_cells import output_of
 from ._layers import Linear
 from ._parts import encode, output_size
 from ._roles import Cell, EncoderFunction

@@ -23,7 +23,7 @@ _PQN_MINATAR = {
     "learning_rate": 1.5e-3,
     "optimizer": optax.radam,
     "lambda_": 0.65,
-    "epsilon": (1.0, 0.05),
+    "epsilon": 0.05,  # Where it ends.
     "num_epochs": 2,
     "num_minibatches": 32,
     "normalize": False,
@@ -66,11 +66,12 @@ _PPO_MUJOCO = {
 def pqn_minatar(
     env: Env, *, steps: Count = Default(10_000_000), key: Key, **settings: Tree
 ) -> OnPolicyRun:
-    """PQN with its authors' settings for MinAtar, but 3 times their rate. It takes `pqn`'s keywords.
+    """PQN with its authors' settings for MinAtar, but three times their rate.
 
-    Over `steps` steps, a `learning_rate` that is a number falls linearly to 0, after which nothing
-    is learned. Epsilon falls from 1 to 0.05 in the first tenth. With fewer environments than the
-    recipe's 128, the default `horizon` grows so that an update has as many steps.
+    It takes the keywords of `pqn`. Over `steps` steps, a `learning_rate` that is a number falls
+    linearly to 0, after which nothing is learned. Epsilon falls from 1 to 0.05 in the first tenth.
+    With fewer environments than the recipe's 128, the default `horizon` grows so that an update
+    has as many steps.
     """
     keywords = _fit(env, _PQN_MINATAR, steps, settings)
     keywords.setdefault("conv_norm", has_image(keywords["env"].observation_space))
@@ -81,8 +82,7 @@ def ppo_minatar(
     env: Env, *, steps: Count = Default(10_000_000), key: Key, **settings: Tree
 ) -> OnPolicyRun:
     """PPO for MinAtar. It takes the keywords of `ppo`, and `steps` as `pqn_minatar` does."""
-    keywords = _fit(env, _PPO_MINATAR, steps, settings)
-    return ppo(**keywords, key=key)
+    return ppo(**_fit(env, _PPO_MINATAR, steps, settings), key=key)
 
 
 def ppo_mujoco(
@@ -108,13 +108,10 @@ def _fit(env: Env, recipe: Tree, steps: Count, settings: Tree) -> dict[str, Tree
     per_update = num_envs * as_count(keywords["horizon"], "horizon")
     updates = math.ceil(as_count(steps, "steps") / per_update)
     if not callable(rate := keywords["learning_rate"]):
-        keywords["learning_rate"] = LinearSchedule(
-            as_coefficient(rate, "learning_rate"), 0, updates
-        )
+        rate = as_coefficient(rate, "learning_rate")
+        keywords["learning_rate"] = LinearSchedule(rate, 0, updates)
     if "epsilon" in recipe and "epsilon" not in settings:
-        keywords["epsilon"] = LinearSchedule(*recipe["epsilon"], updates // 10)
+        keywords["epsilon"] = LinearSchedule(1.0, recipe["epsilon"], updates // 10)
     elif callable(rate) and not isinstance(steps, Default):
-        raise ValueError(
-            "`steps` would have no effect, since you gave the schedules: leave it out."
-        )
+        raise ValueError("`steps` would have no effect beside your own schedules: leave it out.")
     return keywords
