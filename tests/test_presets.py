@@ -18,8 +18,8 @@ CONTINUOUS = {
     "sac": {"prioritized": True, "n_steps": 2},
     "redq": {"num_critics": 3, "updates_per_step": 2, "actor_period": 2},
     "droq": {"updates_per_step": 2, "actor_period": 2},
-    "xqc": {"prioritized": True, "n_steps": (1, 2), "updates_per_step": 1, "actor_period": 1},
-    "crossq": {"actor_period": 1},
+    # Batch norm needs a larger batch, and a second layer: the first has all its kinks at the mean.
+    "crossq": {"hidden": (32, 32), "batch_size": 128, "actor_period": 1},
     "td3": {"exploration_noise": 0.3},
 }
 

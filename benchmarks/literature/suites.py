@@ -128,7 +128,9 @@ SUITES = {
         notes=MUJOCO_REPLAY,
         num_envs=1,
         agents={
-            "xqc": Agent("XQC", "xqc", published=dict(zip(BODIES, (6754, 2735, 2374)))),
+            "xqc": Agent(
+                "XQC", "xqc", published=dict(zip(BODIES, (6754, 2735, 2374))), tuned_on=BODIES[::2]
+            ),
             "crossq": Agent("CrossQ", "crossq", published={BODIES[0]: 6345}, only=BODIES[:1]),
             "sac": Agent("SAC", "sac", published={BODIES[0]: 4212}, only=BODIES[:1]),
             "sbx": Agent("SBX's CrossQ", "CrossQ", only=BODIES[:1], peer=True, seconds=600),

@@ -14,7 +14,7 @@ from ..core._images import SMALLEST_ATARI_SIDE, SMALLEST_SIDE
 from ..core._precision import cast
 from ..core._random import split
 from ..core._tree import replace
-from ..core._types import SINCE_VERSION_2, Initializer, Key
+from ..core._types import SINCE_VERSION_2, Initializer, Key, default_float
 from ._layers import Linear
 
 # (channels, kernel, stride) of each layer.
@@ -144,7 +144,7 @@ def _convolve(
 
 
 def _normalize(norm: eqx.nn.LayerNorm, centered: Float[Array, "h w c"]) -> Float[Array, "h w c"]:
-    assert norm.weight is not None and norm.bias is not None
-    x = centered.astype(jnp.result_type(centered, norm.weight))
+    weight, bias = (jnp.asarray(x, default_float())[None, None] for x in (norm.weight, norm.bias))
+    x = centered.astype(default_float())
     x = x * jax.lax.rsqrt(jnp.mean(x * x, 2, keepdims=True) + norm.eps)
-    return (x * norm.weight[None, None] + norm.bias[None, None]).astype(centered.dtype)
+    return (x * weight + bias).astype(centered.dtype)

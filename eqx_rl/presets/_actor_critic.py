@@ -97,7 +97,7 @@ def xqc(
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 1,
+    n_steps: Counts = 2,
     tau: Number | None = 0.005,
     actor_period: Number = 3,
     temperature: Number = 0.01,
@@ -119,10 +119,10 @@ def xqc(
     update_period: Count = 1,
     key: Key,
 ) -> Run:
-    """XQC, with the smallest networks that were found to come near its published scores.
+    """XQC, with networks small enough for a CPU. `scale_rewards` puts it in `ScaledRewards`.
 
     The actor's layers are by default the critics', but at most 256 wide. So `hidden=(512,) * 4`
-    gives the paper's networks, which go with `learning_rate=3e-4`.
+    gives the paper's networks, which go with `learning_rate=3e-4` and `n_steps=1`.
     """
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
     continuous_parts(preset.spaces[1], "XQC")
@@ -138,6 +138,7 @@ def xqc(
 _CROSSQ: dict[str, Tree] = {
     "hidden": (256, 256),
     "optimizer": functools.partial(optax.adam, b1=0.5),
+    "n_steps": 1,
     "tau": None,
     "temperature": 1.0,
     "num_atoms": None,
