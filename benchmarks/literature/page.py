@@ -95,6 +95,7 @@ def draw(suite, cells):
                 axes.plot(suite.steps, agent.published[task], "x", color=f"C{i}")
         axes.set(title=task, xlabel=AXES[along], xlim=(0, None))
     figure.axes[0].set(ylabel="greedy return")
-    if shown := next((axes for axes in figure.axes if axes.get_legend_handles_labels()[0]), None):
-        shown.legend(fontsize="small")
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    named = [lines[agent.label] for agent in suite.agents.values() if agent.label in lines]
+    figure.legend(handles=named, loc="outside upper center", ncols=len(named), frameon=False)
     return figure

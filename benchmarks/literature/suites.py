@@ -56,7 +56,8 @@ The published figures are from the benchmark table of
 that library's settings. Another edition of it has lower figures for PQN and, on all but Breakout,
 higher ones for PPO (5.8, 27.1, 41.7 and 149.9). gymnax's games have no
 sticky actions, have only the actions that do something, and end after 1,000 steps (Freeway 2,500).
-So these scores do not compare with those on the original MinAtar (Young and Tian, 2019)."""
+So these scores do not compare with those on the original MinAtar (Young and Tian, 2019).
+SpaceInvaders has no randomness at all, and Breakout only in the side on which the ball starts."""
 MUJOCO_PPO = """\
 Gymnasium's v4 tasks, with 16 environments, and 16 episodes an evaluation.
 
