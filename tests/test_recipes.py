@@ -13,7 +13,7 @@ from .helpers import KEY, Aim, Lock, keys, train
 
 def test_the_schedules_span_the_steps():
     agent = rl.presets.pqn_minatar(rl.GymnaxEnv("Breakout-MinAtar"), steps=409_600, key=KEY).agent
-    np.testing.assert_allclose(agent.learning_rate(np.array([0, 50, 100])), [5e-4, 2.5e-4, 0])
+    np.testing.assert_allclose(agent.learning_rate(np.array([0, 50, 100])), [1.5e-3, 7.5e-4, 0])
     np.testing.assert_allclose(agent.epsilon(np.array([0, 5, 10])), [1, 0.525, 0.05], 1e-6)
     assert agent.q_network.encoder._parts[0].conv.norms and agent.q_network.mlp._norms
 

@@ -44,7 +44,8 @@ A seed's score is its mean return over greedy episodes at the end of training, w
 best checkpoint. "In training" is the mean return of the episodes that ended in the last twentieth
 of the steps, exploration included. Intervals and bands are percentile bootstraps of the mean over
 the seeds; with so few seeds they are little more than the range. A cross marks a published figure.
-Times are for one seed, with compilation and without the evaluations.
+Times are for one seed, with compilation and without the evaluations. The cores were shared with
+other work, which can double a time. A row without an interval has only one seed.
 
 Each agent has one setting, its preset's defaults, for all tasks. A star marks the tasks on which
 that setting was chosen. The seeds and the evaluation keys here played no part in that."""
