@@ -7,7 +7,6 @@ import argparse
 import concurrent.futures
 import functools
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import harness
 import numpy as np
+from children import answer_of
 from harness import Contender
 from machine import cores, machine
 from markdown_table import markdown_table
@@ -37,15 +37,8 @@ def outcome(name, options, forms, platform, deadline):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "gpu.outcomes", Path(folder) / "saved.npz", settings]
         environment = harness.environment() | ({"JAX_PLATFORMS": platform} if platform else {})
-        try:
-            seconds = deadline - time.monotonic()
-            done = subprocess.run(
-                command, env=environment, capture_output=True, text=True, timeout=seconds
-            )
-        except subprocess.TimeoutExpired:
-            return "out of time: raise --minutes"
-        if done.returncode:
-            return harness.cause_of_death(done.stderr, done.returncode)
+        if isinstance(failure := answer_of(command, environment, deadline - time.monotonic()), str):
+            return failure
         with np.load(command[3]) as saved:
             return dict(saved)
 

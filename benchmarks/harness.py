@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import signal
 import statistics
 import subprocess
@@ -19,6 +18,7 @@ import threading
 import time
 from pathlib import Path
 
+from children import cause_of_death
 from machine import SHARING, cores
 from peers import Peer, Unavailable
 from serving import TAG
@@ -149,13 +149,6 @@ class Entry:
         except (Unavailable, OSError) as error:
             self.result.failure = getattr(error, "strerror", None) or str(error)
             print(f"{self.result.name} is unavailable: {self.result.failure}", flush=True)
-
-
-def cause_of_death(errors, status):
-    """Prints what a process wrote to its standard error, and sums that up in a short line."""
-    print(errors, file=sys.stderr)
-    exceptions = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", errors, re.MULTILINE)
-    return exceptions[-1][:120] if exceptions and status > 0 else f"exit status {status}"
 
 
 def environment():

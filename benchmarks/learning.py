@@ -5,20 +5,18 @@ saved, from this call or from others.
 """
 
 import argparse
-import concurrent.futures
 import json
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import jax
+from children import answer_of, as_they_end
 from experiments.catalogue import EXPERIMENTS, LONG
 from experiments.table import table
-from harness import cause_of_death
 from machine import SHARING, describe
-from serving import TAG, answer
+from serving import answer
 
 import eqx_rl as rl
 
@@ -50,29 +48,9 @@ def run_here(name):
 
 def run_in_child(name, args):
     """The experiment's record, or one that only has its `failure`."""
-    command, env = [sys.executable, __file__, "--child", name], os.environ | SHARING
-    try:
-        done = subprocess.run(
-            command, env=env, capture_output=True, text=True, timeout=args.timeout
-        )
-    except subprocess.TimeoutExpired:
-        return {"failure": f"not finished in {args.timeout:g} s"}
-    for line in done.stdout.splitlines():
-        if line.startswith(TAG):
-            return json.loads(line.removeprefix(TAG)) | {"jobs": args.jobs}
-    return {"failure": cause_of_death(done.stderr, done.returncode)}
-
-
-def run_all(names, args):
-    """Yields each name and record as it comes."""
-    names = sorted(names, key=lambda name: LONG.index(name) if name in LONG else len(LONG))
-    pool = concurrent.futures.ThreadPoolExecutor(args.jobs)
-    try:
-        futures = {pool.submit(run_in_child, name, args): name for name in names}
-        for future in concurrent.futures.as_completed(futures):
-            yield futures[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    command = [sys.executable, __file__, "--child", name]
+    found = answer_of(command, os.environ | SHARING, args.timeout)
+    return {"failure": found} if isinstance(found, str) else found | {"jobs": args.jobs}
 
 
 def main(args):
@@ -82,7 +60,8 @@ def main(args):
     saved = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
     names = [] if args.redraw else list(dict.fromkeys(args.names or EXPERIMENTS))
     names = [name for name in names if not (args.missing and "rows" in saved.get(name, {}))]
-    for name, record in run_all(names, args):
+    names.sort(key=lambda name: LONG.index(name) if name in LONG else len(LONG))
+    for name, record in as_they_end(lambda name: run_in_child(name, args), names, args.jobs):
         # A failure is noted beside an earlier result, which it does not erase.
         saved[name] = saved.get(name, {}) | record if "failure" in record else record
         (folder / f"{name}.json").write_text(json.dumps(saved[name], indent=1) + "\n")

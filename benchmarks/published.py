@@ -5,19 +5,17 @@ seeds of a task are one population.
 """
 
 import argparse
-import concurrent.futures
 import json
 import os
 import queue
-import subprocess
 import sys
 from pathlib import Path
 
 import harness
+from children import answer_of, as_they_end
 from literature.suites import SUITES
 from machine import cores, machine
 from peers import SBX, Unavailable
-from serving import TAG
 
 CELLS = {
     f"{name}.{agent}.{task}": {"suite": name, "agent": agent, "task": task}
@@ -55,29 +53,15 @@ def run(name, seeds, free_cores):
             command = ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[core]), *command]
         command.append(json.dumps(cell | {"seeds": seeds}))
         environment = harness.environment() | {"JAX_NUM_CPU_DEVICES": "1"}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        found = answer_of(command, environment)
     except Unavailable as error:
         return str(error)
     finally:
         free_cores.put(core)
-    if done.returncode:
-        return harness.cause_of_death(done.stderr, done.returncode)
-    found = json.loads(done.stdout.rpartition(TAG)[2])
+    if isinstance(found, str):
+        return found
     facts = {"machine": found["machine"], "members": len(seeds)}
     return {str(seed): curve | facts for seed, curve in zip(seeds, found["curves"])}
-
-
-def run_all(work, jobs):
-    """Yields each name and result as it comes."""
-    free_cores, pool = queue.Queue(), concurrent.futures.ThreadPoolExecutor(jobs)
-    for core in range(jobs):
-        free_cores.put(core)
-    try:
-        futures = {pool.submit(run, name, seeds, free_cores): name for name, seeds in work}
-        for future in concurrent.futures.as_completed(futures):
-            yield futures[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def saved_in(folder):
@@ -97,7 +81,10 @@ def main(args):
         if seeds and name.startswith(tuple(args.names or [""])):
             together = machine()["platform"] == "gpu"
             work += [(name, seeds)] if together else [(name, [seed]) for seed in seeds]
-    for name, result in run_all(work, args.jobs):
+    free_cores = queue.Queue()
+    for core in range(args.jobs):
+        free_cores.put(core)
+    for (name, _), result in as_they_end(lambda x: run(*x, free_cores), work, args.jobs):
         if isinstance(result, str):
             failures.append(f"{name} failed: {result}")
             continue

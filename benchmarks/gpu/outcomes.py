@@ -13,6 +13,7 @@ import jax.random as jr
 import numpy as np
 import optax
 from contenders import ours
+from serving import answer
 
 import eqx_rl as rl
 from eqx_rl.core._backend import tracing_for
@@ -52,6 +53,7 @@ def main(path, name, options, forms):
     ours.use_options(options)
     with tracing_for(forms) if forms else contextlib.nullcontext():
         np.savez(path, **outcome(name, repeat=jax.default_backend() != "cpu"))
+    answer()
 
 
 if __name__ == "__main__":

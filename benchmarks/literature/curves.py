@@ -1,6 +1,6 @@
 """Trains some seeds of one agent on one task, and prints their curves.
 
-Its argument is the settings as JSON. The keys here were not used in tuning the presets.
+Its argument is the settings as JSON.
 """
 
 import time
@@ -14,9 +14,7 @@ from serving import answer, settings
 
 import eqx_rl as rl
 
-from .suites import SUITES
-
-TRAIN_SEED, TEST_SEED = 2028, 2029
+from .suites import CURVES, SUITES, TEST_SEED, TRAIN_SEED
 
 
 def environments(suite, task):
@@ -44,8 +42,7 @@ def curves(suite, agent, task, seeds):
         columns = runs.steps, seconds, history.episode_return[:, -1], returns.mean(1)
         points.append(np.broadcast_arrays(*(np.asarray(x, float) for x in columns)))
         began = time.perf_counter()
-    names = "steps", "seconds", "training", "evaluation"
-    return [dict(zip(names, own.round(2).tolist())) for own in np.transpose(points)]
+    return [dict(zip(CURVES, own.round(2).tolist())) for own in np.transpose(points)]
 
 
 def main(suite, agent, task, seeds):

@@ -6,7 +6,9 @@ from experiments.spelling import every_seed, number
 from markdown_table import markdown_table
 from matplotlib.figure import Figure
 
-from .suites import METHOD, SUITES
+import eqx_rl as rl
+
+from .suites import CURVES, METHOD, SUITES
 
 COLUMNS = (
     "Agent",
@@ -48,15 +50,12 @@ def column(seeds, name):
 
 def interval(scores):
     """Of the mean over the seeds, which are the first axis."""
-    draws = np.asarray(jr.randint(jr.key(0), (10_000, len(scores)), 0, len(scores)))
-    return np.percentile(scores[draws].mean(1), [2.5, 97.5], 0)
+    return rl.bootstrap_interval(scores, 0, statistic=np.mean, key=jr.key(0))
 
 
 def row(suite, agent, task, seeds):
     agent = suite.agents[agent]
-    steps, seconds, training, scores = (
-        column(seeds, name)[:, -1] for name in ("steps", "seconds", "training", "evaluation")
-    )
+    steps, seconds, training, scores = (column(seeds, name)[:, -1] for name in CURVES)
     low, high = map(number, interval(scores))
     published = agent.published.get(task)
     share = "" if published is None else f"{number(published)} ({scores.mean() / published:.0%})"

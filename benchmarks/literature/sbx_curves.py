@@ -10,9 +10,9 @@ from serving import answer, settings
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from .suites import SUITES
+from .suites import CURVES, SUITES, TEST_SEED, TRAIN_SEED
 
-TRAIN_SEED, TEST_SEED, STRETCH = 2028, 2029, 250
+STRETCH = 250  # The steps between looks at the clock.
 
 
 def curve(suite, agent, task, seed):
@@ -28,8 +28,7 @@ def curve(suite, agent, task, seed):
         score = evaluate_policy(model, test_env, suite.episodes)[0]
         points.append([model.num_timesteps, seconds, latest, score])
         began = time.perf_counter()
-    names = "steps", "seconds", "training", "evaluation"
-    return dict(zip(names, np.transpose(points).round(2).tolist()))
+    return dict(zip(CURVES, np.transpose(points).round(2).tolist()))
 
 
 def main(suite, agent, task, seeds):

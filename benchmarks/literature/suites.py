@@ -2,6 +2,9 @@
 
 import dataclasses
 
+TRAIN_SEED, TEST_SEED = 2028, 2029  # Neither was used in tuning the presets.
+CURVES = "steps", "seconds", "training", "evaluation"  # What a seed records at each evaluation.
+
 
 @dataclasses.dataclass(frozen=True)
 class Agent:

@@ -60,7 +60,7 @@ class CategoricalActor(AbstractNetwork):
     ):
         actions = num_actions(action_space, "CategoricalActor")
         layers = layer_options(locals())
-        self._build(observation_space, actions, encoder, body, hidden, key, conv_norm, **layers)
+        self._build(observation_space, actions, encoder, body, hidden, key, **layers)
         self.mlp = with_small_output(self.mlp)
 
     def _choices(self, obs: Obs) -> list[int | None]:
@@ -132,7 +132,7 @@ class GaussianActor(AbstractNetwork):
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
         size = 2 * self._bounds.size
         layers = layer_options(locals())
-        self._build(observation_space, size, encoder, body, hidden, key, conv_norm, **layers)
+        self._build(observation_space, size, encoder, body, hidden, key, **layers)
         if std is not None and weight_norm:
             raise ValueError(
                 "`std` needs a small last layer, which `weight_norm` undoes: drop one."
@@ -202,7 +202,7 @@ class DeterministicActor(AbstractNetwork):
         self._bounds = Bounds(action_space, "DeterministicActor")
         size = self._bounds.size
         layers = layer_options(locals())
-        self._build(observation_space, size, encoder, body, hidden, key, conv_norm, **layers)
+        self._build(observation_space, size, encoder, body, hidden, key, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Action:
         """The action. A key turns on the dropout of an encoder or a body."""

@@ -112,7 +112,7 @@ class CompositeActor(AbstractNetwork):
             first = densities.gaussian_outputs(1 if std is None else std, self.min_std, bounds.size)
             bias = jnp.concatenate([bias, first])
         layers = layer_options(locals())
-        self._build(observation_space, len(bias), encoder, body, hidden, key, conv_norm, **layers)
+        self._build(observation_space, len(bias), encoder, body, hidden, key, **layers)
         self.mlp = with_small_output(self.mlp, bias)
 
     @property

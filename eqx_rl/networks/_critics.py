@@ -120,6 +120,7 @@ class CriticEnsemble(eqx.Module):
         self.encoder = encoder
         self.num_atoms, self._max_value = _as_support(num_atoms, max_value)
         layers = layer_options(locals())
+        del layers["conv_norm"]
 
         def make(key: Key) -> _Critic:
             encoder_key, mlp_key = split(key)

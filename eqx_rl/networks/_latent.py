@@ -42,7 +42,7 @@ class Representation(AbstractNetwork):
         key: Key,
     ):
         size, layers = as_count(latent_size, "latent_size"), layer_options(locals())
-        self._build(observation_space, size, encoder, body, hidden, key, conv_norm, **layers)
+        self._build(observation_space, size, encoder, body, hidden, key, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " latent"]:
         return self._outputs(obs, key)

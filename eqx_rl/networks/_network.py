@@ -58,9 +58,9 @@ class AbstractNetwork(eqx.Module):
 
 
 def layer_options(arguments: dict[str, Tree]) -> dict[str, Tree]:
-    """Those of a network's `arguments` that are keywords of its `MLP`, and mean the same."""
-    names = inspect.signature(MLP.__init__).parameters.keys() & arguments.keys()
-    return {name: arguments[name] for name in names - {"self", "hidden", "key"}}
+    """Those of a network's `arguments` that `_build` hands on to its encoder or its `MLP`."""
+    names = {*inspect.signature(MLP.__init__).parameters, "conv_norm"} - {"self", "hidden", "key"}
+    return {name: arguments[name] for name in names & arguments.keys()}
 
 
 def own_encoder(

@@ -85,7 +85,7 @@ class QNetwork(AbstractNetwork):
         self.num_atoms = None if num_atoms is None else as_count(num_atoms, "num_atoms")
         size = (actions + dueling) * (self.num_atoms or 1)
         layers = layer_options(locals())
-        self._build(observation_space, size, encoder, body, hidden, key, conv_norm, **layers)
+        self._build(observation_space, size, encoder, body, hidden, key, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "actions ..."]:
         outputs = self._outputs(obs, key)
@@ -125,7 +125,7 @@ class ValueNetwork(AbstractNetwork):
         key: Key,
     ):
         layers = layer_options(locals())
-        self._build(observation_space, 1, encoder, body, hidden, key, conv_norm, **layers)
+        self._build(observation_space, 1, encoder, body, hidden, key, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Scalar:
         return self._outputs(obs, key)[0]

@@ -61,7 +61,7 @@ class Preset:
             self._cell = eqx.nn.GRUCell if self._cell else None
         if with_memory and self._cell is not None:
             self._keywords |= {k: x for k, x in with_memory.items() if _is_default(arguments[k])}
-        self.env = env = as_env(arguments["env"])
+        self._env = env = as_env(arguments["env"])
         self.spaces = env.observation_space, env.action_space
         if isinstance(env, GymnasiumEnv):
             if not isinstance(arguments["num_envs"], Default):
@@ -104,14 +104,14 @@ class Preset:
         return self.build(RecurrentEncoder, self.spaces[0], self._cell, encoder=encoder, key=key)
 
     def replay_run(self, agent: AbstractAgent, key: Key, **scaling: Tree) -> Run:
-        agent, env = self._wrapped(agent, **scaling), self.env
+        agent, env = self._wrapped(agent, **scaling), self._env
         kind = PrioritizedReplayBuffer if self._keywords["prioritized"] else ReplayBuffer
         buffer = self.build(kind, example_transition(env, agent), self._keywords["capacity"])
         run = GymnasiumRun if isinstance(env, GymnasiumEnv) else OffPolicyRun
         return self.build(run, agent, env, buffer, key=key)
 
     def on_policy_run(self, agent: AbstractAgent, key: Key) -> OnPolicyRun:
-        return self.build(OnPolicyRun, self._wrapped(agent), self.env, key=key)
+        return self.build(OnPolicyRun, self._wrapped(agent), self._env, key=key)
 
     def _wrapped(self, agent: AbstractAgent, **scaling: Tree) -> AbstractAgent:
         if self._keywords.get("scale_rewards"):

@@ -1,4 +1,4 @@
-"""On-policy settings that reach the published scores of a benchmark."""
+"""Settings of the on-policy presets, each tuned on a benchmark that papers use."""
 
 import math
 
