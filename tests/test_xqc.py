@@ -8,6 +8,7 @@ import pytest
 from scipy import special
 
 import eqx_rl as rl
+from eqx_rl.networks._critics import values_of
 
 from .helpers import KEY, Aim, Table, batch_of, differ, keys, train, window
 
@@ -144,3 +145,13 @@ def test_a_population_learns_from_unscaled_dicts_with_priorities(optimized):
     runs, _ = train(eqx.filter_jit(make)(keys(4)), 4_000, donate=True)
     # The best constant action gets -500.
     assert rl.evaluate(runs.agent, Far(), episodes=64, key=KEY).mean(1).min() > -200
+
+
+def test_the_mean_of_a_distribution_has_the_derivatives_of_the_plain_formula():
+    logits, atoms = jr.normal(KEY, (2, 5)), jnp.linspace(-2, 3, 5)
+    ours = lambda x, z: values_of(x, z)[1] ** 2  # noqa: E731
+    plain = lambda x, z: (jax.nn.softmax(x[1]) @ z) ** 2  # noqa: E731
+    for derivative in (jax.grad, jax.hessian):
+        found, expected = (jax.jit(derivative(f, (0, 1)))(logits, atoms) for f in (ours, plain))
+        for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_allclose(x, y, atol=1e-5)

@@ -136,9 +136,10 @@ SUITES = {
             "xqc": Agent(
                 "XQC", "xqc", published=dict(zip(BODIES, (6754, 2735, 2374))), tuned_on=BODIES[::2]
             ),
+            "narrow": Agent("XQC, half as wide", "xqc", {"hidden": (64,) * 3}, only=BODIES[:1]),
             "crossq": Agent("CrossQ", "crossq", published={BODIES[0]: 6345}, only=BODIES[:1]),
             "sac": Agent("SAC", "sac", published={BODIES[0]: 4212}, only=BODIES[:1]),
-            "sbx": Agent("SBX's CrossQ", "CrossQ", only=BODIES[:1], peer=True, seconds=600),
+            "sbx": Agent("SBX's CrossQ", "CrossQ", only=BODIES[:1], peer=True, seconds=300),
         },
     ),
 }

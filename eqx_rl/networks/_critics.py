@@ -25,6 +25,7 @@ from ..core._types import (
     Leaf,
     Number,
     Obs,
+    Scalar,
     Tree,
 )
 from ..core._unlearned import Frozen
@@ -167,7 +168,20 @@ class CriticEnsemble(eqx.Module):
 
 
 def values_of(outputs: Float[Array, "critics n"], atoms: Array | None) -> Float[Array, " critics"]:
-    return outputs[:, 0] if atoms is None else jnp.sum(jax.nn.softmax(outputs) * atoms[None], 1)
+    return outputs[:, 0] if atoms is None else jax.vmap(_mean, (0, None))(outputs, atoms)
+
+
+@jax.custom_jvp
+def _mean(logits: Float[Array, " atoms"], atoms: Float[Array, " atoms"]) -> Scalar:
+    return jnp.sum(jax.nn.softmax(logits) * atoms)
+
+
+@_mean.defjvp
+def _mean_jvp(primals: Tree, tangents: Tree) -> tuple[Scalar, Scalar]:
+    """Softmax's own backward pass has a sum, which on a CPU takes a twelfth of XQC's time."""
+    (logits, atoms), (dlogits, datoms) = primals, tangents
+    probs, mean = jax.nn.softmax(logits), _mean(logits, atoms)
+    return mean, jnp.sum(probs * (atoms - mean) * dlogits + probs * datoms)
 
 
 def _as_support(num_atoms: Count | None, limit: Number | None) -> tuple[int | None, Frozen | None]:
