@@ -201,3 +201,22 @@ def test_parts_that_do_not_fit_are_named(without_type_checks):
         agent.update(one_env(window([1])), key=jr.key(0))
     with pytest.raises(ValueError, match=r"leading axes \[steps, envs\]"):
         rl.PQN(network).update(window([1]), key=KEY)
+
+
+def test_one_pass_through_a_shared_encoder_learns_what_two_would(monkeypatch):
+    env = rl.GymnaxEnv("CartPole-v1")
+    spaces = env.observation_space, env.action_space
+    encoder = eqx.nn.Sequential([eqx.nn.Linear(4, 8, key=KEY), eqx.nn.Dropout(0.25)])
+    actor = rl.CategoricalActor(*spaces, encoder=encoder, key=KEY)
+    critic = rl.ValueNetwork(spaces[0], encoder=encoder, key=KEY)
+    agent = rl.PPO(actor, critic, optimizer=optax.sgd, learning_rate=0.1, num_minibatches=1)
+    collect = jax.vmap(lambda key: rl.rollout(agent, env, steps=8, key=key)[0], out_axes=1)
+    steps = collect(keys(2))
+
+    def learned():
+        return eqx.filter_jit(lambda x: x.update(steps, key=KEY)[0])(agent).actor.encoder[0].weight
+
+    once = learned()
+    monkeypatch.setattr("eqx_rl.agents._ppo.encoded_once", lambda networks, obs, key: networks)
+    np.testing.assert_allclose(once, learned(), atol=1e-6)
+    assert np.abs(once - encoder[0].weight).max() > 1e-4

@@ -23,6 +23,7 @@ from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._distribution_actor import check_actor, with_method
+from ..networks._network import encoded_once
 from ..networks._parts import shared_parts, with_parts
 from ..networks._recall import first_memory, recall, seen_by
 from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFunction
@@ -228,8 +229,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     ) -> PPOInfo:
         (actor, critic), extras = networks, step.extras
         obs, critic_obs = seen_by(actor, step.obs), seen_by(critic, step.obs)
+        if "encoder" in self._shared:
+            actor, critic = encoded_once(networks, obs, key)
         actor = with_method(actor, "propose")
-        # With one key for both, a shared encoder makes one forward pass.
+        # With one key for both, a shared part makes one forward pass.
         log_prob, entropy = call(actor, obs, extras["draw"], key=key, method="assess")
         log_ratio, clip = log_prob - extras["log_prob"], value_at(self.clip, self.updates)
         ratio = jnp.exp(jnp.minimum(log_ratio, 20))  # An infinite ratio has a gradient of NaN.

@@ -34,13 +34,12 @@ def categorical_loss(
 
 
 def _project(probs: Array, points: Array, atoms: Array) -> Array:
-    if on_cpu() and len(atoms) > 1:
+    if on_cpu():
         position = position_among(points, atoms)
-        below = jnp.minimum(position.astype(jnp.int32), len(atoms) - 2)
+        below = position.astype(jnp.int32)
         above = probs * (position - below.astype(position.dtype))
-        sums = jnp.zeros((len(atoms), 2), probs.dtype)
-        sums = sums.at[below].add(jnp.stack([probs - above, above], 1), mode="clip")
-        return sums[:, 0] + jnp.roll(sums[:, 1], 1)
+        sums = jnp.zeros(len(atoms), probs.dtype).at[below].add(probs - above, mode="clip")
+        return sums.at[below + 1].add(above, mode="clip")
     # A dense sum depends neither on the order of a parallel scatter nor on a product's precision.
     return (probs[:, None] * jax.vmap(two_hot, (0, None))(points, atoms)).sum(0)
 

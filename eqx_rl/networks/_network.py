@@ -11,6 +11,7 @@ from jaxtyping import Array
 from ..core._calls import call, extra_key
 from ..core._random import split
 from ..core._spaces import Space, unmask, zeros
+from ..core._tree import replace
 from ..core._types import Counts, Key, Obs, Tree, default_float
 from ._encoder import Encoder
 from ._mlp import MLP
@@ -55,6 +56,17 @@ class AbstractNetwork(eqx.Module):
         if self.body is not None:
             features = call(self.body, features, key=extra_key(key, 1))
         return self.mlp(features, key=key)
+
+
+def encoded_once(networks: tuple[Tree, ...], obs: Obs, key: Key) -> tuple[Tree, ...]:
+    """Networks that share an encoder, for calls on `obs` only, with its features in its place.
+
+    XLA would merge their forward passes, but not their backward ones.
+    """
+    if not all(isinstance(network, AbstractNetwork) for network in networks):
+        return networks
+    features = encode(networks[0].encoder, obs, key)
+    return tuple(replace(network, encoder=lambda _: features) for network in networks)
 
 
 def layer_options(arguments: dict[str, Tree]) -> dict[str, Tree]:

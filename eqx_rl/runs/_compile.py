@@ -17,7 +17,14 @@ Options: TypeAlias = dict[str, int | str | bool]
 
 # Each group is used if XLA knows it: options come and go, and an unknown one is an error.
 _OPTIONS: dict[str, list[Options]] = {
-    "cpu": [{"xla_cpu_prefer_vector_width": 512}],
+    "cpu": [
+        {"xla_cpu_prefer_vector_width": 512},
+        # YNNPACK gets no sums: it is slightly faster at most, but far slower at a norm's gradient.
+        {
+            "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
+            "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+        },
+    ],
     "gpu": [
         # A whole loop as one CUDA graph. Otherwise the host waits for each test of a loop's end.
         {
