@@ -11,6 +11,12 @@ import eqx_rl as rl
 from .helpers import KEY, Aim, Lock, keys, train
 
 
+def test_the_convolution_has_a_norm_unless_it_is_declined():
+    env, build = rl.GymnaxEnv("Breakout-MinAtar"), rl.presets.ppo_minatar
+    runs = [eqx.filter_eval_shape(build, env, **x, key=KEY) for x in ({}, {"conv_norm": False})]
+    assert [bool(run.agent.actor.encoder._parts[0].conv.norms) for run in runs] == [True, False]
+
+
 def test_the_schedules_span_the_steps():
     agent = rl.presets.pqn_minatar(rl.GymnaxEnv("Breakout-MinAtar"), steps=409_600, key=KEY).agent
     np.testing.assert_allclose(agent.learning_rate(np.array([0, 50, 100])), [1.5e-3, 7.5e-4, 0])

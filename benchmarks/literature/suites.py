@@ -48,10 +48,10 @@ best checkpoint. "In training" is the mean return of the episodes that ended in 
 of the steps, exploration included. Intervals and bands are percentile bootstraps of the mean over
 the seeds; with so few seeds they are little more than the range. A cross marks a published figure.
 Times are for one seed, with compilation and without the evaluations. The cores were shared with
-other work, which can double a time. A row without an interval has only one seed.
+other work, which can double a time.
 
 Each agent has one setting, its preset's defaults, for all tasks. A star marks the tasks on which
-that setting was chosen. The seeds and the evaluation keys here played no part in that."""
+that setting was chosen. It was chosen on other seeds and evaluation keys than those here."""
 MINATAR = """\
 5,242,880 steps of gymnax's games, and 128 episodes an evaluation.
 
@@ -134,9 +134,9 @@ SUITES = {
         num_envs=1,
         agents={
             "xqc": Agent(
-                "XQC", "xqc", published=dict(zip(BODIES, (6754, 2735, 2374))), tuned_on=BODIES[::2]
+                "XQC", "xqc", published=dict(zip(BODIES, (6754, 2735, 2374))), tuned_on=BODIES
             ),
-            "narrow": Agent("XQC, half as wide", "xqc", {"hidden": (64,) * 3}, only=BODIES[:1]),
+            "narrow": Agent("XQC, half as wide", "xqc", {"hidden": (32,) * 3}, only=BODIES[:1]),
             "crossq": Agent("CrossQ", "crossq", published={BODIES[0]: 6345}, only=BODIES[:1]),
             "sac": Agent("SAC", "sac", published={BODIES[0]: 4212}, only=BODIES[:1]),
             "sbx": Agent("SBX's CrossQ", "CrossQ", only=BODIES[:1], peer=True, seconds=300),

@@ -88,7 +88,7 @@ def droq(env: Env, *, key: Key, **settings: Tree) -> Run:
 def xqc(
     env: Env,
     *,
-    hidden: Counts = (128, 128, 128),
+    hidden: Counts = (64, 64, 64),
     actor_hidden: Counts | None = None,
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
@@ -97,7 +97,7 @@ def xqc(
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 2,
+    n_steps: Counts = 3,
     tau: Number | None = 0.005,
     actor_period: Number = 3,
     temperature: Number = 0.01,

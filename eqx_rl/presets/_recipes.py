@@ -19,6 +19,7 @@ from ._on_policy import ppo, pqn
 
 _PQN_MINATAR = {
     "hidden": (128,),
+    "conv_norm": True,
     "weight_init": initializers.he_normal(),
     "learning_rate": 1.5e-3,
     "optimizer": optax.radam,
@@ -33,9 +34,11 @@ _PQN_MINATAR = {
 _PPO_MINATAR = {
     "hidden": (64,),
     "share_encoder": True,
+    "conv_norm": True,
     "weight_init": initializers.he_normal(),
     "learning_rate": 2e-3,
-    "lambda_": 0.9,
+    "lambda_": 0.8,
+    "entropy_weight": 0.02,
     # Where a policy is stuck, its advantages are noise, which normalised would drown the entropy.
     "normalize_advantages": False,
     "normalize_values": False,
@@ -73,9 +76,7 @@ def pqn_minatar(
     With fewer environments than the recipe's 128, the default `horizon` grows so that an update
     has as many steps.
     """
-    keywords = _fit(env, _PQN_MINATAR, steps, settings)
-    keywords.setdefault("conv_norm", has_image(keywords["env"].observation_space))
-    return pqn(**keywords, key=key)
+    return pqn(**_fit(env, _PQN_MINATAR, steps, settings), key=key)
 
 
 def ppo_minatar(
@@ -99,12 +100,15 @@ def ppo_mujoco(
 
 
 def _fit(env: Env, recipe: Tree, steps: Count, settings: Tree) -> dict[str, Tree]:
-    """A preset's keywords, with the recipe's `horizon` and schedules fitted to the run."""
+    """A preset's keywords, with the recipe's `horizon`, norm and schedules fitted to the run."""
     env = as_env(env)
     usual = env.num_envs if isinstance(env, GymnasiumEnv) else recipe["num_envs"]
     num_envs = as_count(settings.get("num_envs", usual), "num_envs")
     horizon = recipe["horizon"] * math.ceil(recipe["num_envs"] / num_envs)
-    keywords = recipe | {"env": env, "num_envs": num_envs, "horizon": horizon} | settings
+    fitted = {"env": env, "num_envs": num_envs, "horizon": horizon}
+    if not has_image(env.observation_space):
+        fitted["conv_norm"] = False
+    keywords = recipe | fitted | settings
     per_update = num_envs * as_count(keywords["horizon"], "horizon")
     updates = math.ceil(as_count(steps, "steps") / per_update)
     if not callable(rate := keywords["learning_rate"]):
