@@ -1,6 +1,7 @@
 """Reinforcement-learning components as Equinox modules. Use it as `import eqx_rl as rl`."""
 
 from . import presets as presets
+from .agents._alphazero import AlphaZero as AlphaZero
 from .agents._base import (
     AbstractAgent as AbstractAgent,
     AbstractOnPolicyAgent as AbstractOnPolicyAgent,
@@ -21,12 +22,15 @@ from .agents._quantile_dqn import QuantileDQN as QuantileDQN
 from .agents._sac import SAC as SAC
 from .agents._scaled_rewards import ScaledRewards as ScaledRewards
 from .agents._shac import SHAC as SHAC
+from .agents._shared_team import SharedTeam as SharedTeam
 from .agents._td3 import TD3 as TD3
 from .agents._team import Team as Team
+from .agents._teams import Teams as Teams
 from .agents._wrapper import AbstractAgentWrapper as AbstractAgentWrapper
 from .agents._xqc import XQC as XQC
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
+from .core._central import critic_space as critic_space
 from .core._data import Batch as Batch, Step as Step, Transition as Transition
 from .core._env import AbstractEnv as AbstractEnv
 from .core._learner import Learner as Learner
@@ -43,6 +47,7 @@ from .core._target import Target as Target
 from .core._tree import scan as scan
 from .core._unlearned import Frozen as Frozen
 from .envs._action_repeat import ActionRepeat as ActionRepeat
+from .envs._against import Against as Against
 from .envs._brax import BraxEnv as BraxEnv
 from .envs._check import check_env as check_env
 from .envs._frame_stack import FrameStack as FrameStack
@@ -86,12 +91,17 @@ from .networks._latent import (
 )
 from .networks._mlp import MLP as MLP
 from .networks._recurrent import RecurrentEncoder as RecurrentEncoder
-from .networks._values import QNetwork as QNetwork, ValueNetwork as ValueNetwork
+from .networks._values import (
+    PolicyValueNetwork as PolicyValueNetwork,
+    QNetwork as QNetwork,
+    ValueNetwork as ValueNetwork,
+)
 from .planners._cem import CEM as CEM
 from .planners._icem import iCEM as iCEM
 from .planners._mpc import MPC as MPC
 from .planners._mppi import MPPI as MPPI
 from .planners._score import model_score as model_score
+from .planners._search_policy import SearchPolicy as SearchPolicy
 from .planners._tree_search import TreeSearch as TreeSearch
 from .reporting._csv import CSVLogger as CSVLogger
 from .reporting._plots import plot_curves as plot_curves, plot_sweep as plot_sweep
@@ -105,6 +115,7 @@ from .runs._on_policy import OnPolicyRun as OnPolicyRun
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate
 from .training._history import History as History
+from .training._match import match as match
 from .training._train import train as train
 from .tuning._pbt import PBT as PBT
 from .tuning._sweep import grid as grid, random_draw as random_draw, sweep as sweep

@@ -13,6 +13,7 @@ from .helpers import KEY, Aim, Duet, Lock, assert_close, assert_same, differ, ke
 from .test_composite_actions import Mixer
 from .test_gymnasium_edges import Narrow
 from .test_wrappers import in_all
+from .worlds import Chase, Nim, Relay
 
 REPLAY = {"capacity": 16, "num_envs": 2, "batch_size": 4, "warmup_steps": 4}
 ON_POLICY = {"num_envs": 2, "horizon": 4}
@@ -38,6 +39,8 @@ PRESETS = {
     "pqn_minatar": (Lock, RECIPE),
     "apg": (Aim, ON_POLICY),
     "shac": (Aim, ON_POLICY),
+    "mappo": (Relay, ON_POLICY),
+    "alphazero": (Nim, ON_POLICY | {"num_simulations": 2}),
 }
 SEQUENCES = {"sequence_length": 2, "burn_in": 1, "n_steps": 1}
 RECURRENT = {
@@ -61,6 +64,8 @@ def make(name, learning_rate, key):
         return team(learning_rate, key)
     if name == "wrapped":  # With an info, a mask, and an action of several parts.
         env, preset, sizes = in_all(Mixer()), rl.presets.ppo, ON_POLICY
+    elif name == "sides":
+        env, preset, sizes = Chase(), rl.presets.ppo, ON_POLICY
     elif name in RECURRENT:
         env, preset, sizes = Lock(), getattr(rl.presets, name.split()[1]), RECURRENT[name]
     else:
@@ -74,7 +79,9 @@ def test_no_agent_or_preset_is_left_out():
             inspect.isclass(x) and issubclass(x, rl.AbstractAgent) and "Abstract" not in x.__name__
         )
 
-    agents = [eqx.filter_eval_shape(make, name, 0.1, KEY).agent for name in [*PRESETS, "team"]]
+    agents = [
+        eqx.filter_eval_shape(make, name, 0.1, KEY).agent for name in [*PRESETS, "team", "sides"]
+    ]
     inside = [agent.agent for agent in agents if isinstance(agent, rl.AbstractAgentWrapper)]
     assert set(map(type, agents + inside)) == set(filter(is_agent, vars(rl).values()))
     assert PRESETS.keys() == dict(inspect.getmembers(rl.presets, inspect.isfunction)).keys()
@@ -83,11 +90,11 @@ def test_no_agent_or_preset_is_left_out():
 # One of each kind of run: with replay, on policy, through the environment's gradients, and a team.
 KINDS = "dqn", "ppo", "shac", "team"
 HEAVY = "droq", "muzero", "pets", "rainbow", "redq", "wrapped", *RECURRENT
-HEAVY += "crossq", "ppo_minatar", "ppo_mujoco", "pqn_minatar"
+HEAVY += "crossq", "ppo_minatar", "ppo_mujoco", "pqn_minatar", "alphazero", "mappo", "sides"
 
 
 @pytest.mark.parametrize(
-    "name", slow_for([*PRESETS, "team", "wrapped", *RECURRENT], HEAVY.__contains__)
+    "name", slow_for([*PRESETS, "team", "sides", "wrapped", *RECURRENT], HEAVY.__contains__)
 )
 def test_it_goes_under_jit_vmap_and_scan_stacks_donates_saves_and_traces_once(name, tmp_path):
     check_contract(name, tmp_path)
@@ -154,6 +161,8 @@ def check_contract(name, tmp_path):
 
 
 def rate_of(run):
+    if isinstance(run.agent, rl.Teams):
+        return run.agent.teams["mice"].learning_rate
     return (run.agent.agents if isinstance(run.agent, rl.Team) else run.agent).learning_rate
 
 

@@ -38,13 +38,13 @@ def test_an_update_sees_normalised_steps_and_leaves_the_statistics_alone():
 
     updated, info = agent.update(steps([6.0, 0]), key=KEY)
     assert_close((updated.agent, info), agent.agent.update(steps([2.0, -1]), key=KEY))
-    assert_same(updated._moments, agent._moments)
+    assert_same(updated._obs, agent._obs)
 
 
 def test_a_run_feeds_it_each_collected_step_once():
     settings = {"hidden": (4,), "capacity": 100, "num_envs": 2, "warmup_steps": 10}
     run, _ = train(rl.presets.dqn(Count(), normalize=True, **settings, key=KEY), 60)
-    stored, (moments,) = run.buffer._ring.items.obs[:60], run.agent._moments
+    stored, (moments,) = run.buffer._ring.items.obs[:60], run.agent._obs._moments
     assert moments.count == 60 and stored.max() > 2
     assert_close((moments.mean, moments.variance), (stored.mean(0), stored.var(0)))
     assert eqx.tree_at(lambda a: a.gamma, run.agent, jnp.float32(0.5)).agent.gamma == 0.5

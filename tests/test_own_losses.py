@@ -106,7 +106,7 @@ def test_every_keyword_of_a_preset_reaches_a_part(name, monkeypatch):
 
     build = Preset.build
     taken = {"env", "normalize", "prioritized", "recurrent", "capacity", "num_heads"}
-    taken |= {"actor_hidden", "scale_rewards", "steps"}
+    taken |= {"actor_hidden", "scale_rewards", "steps", "agent_index"}
 
     def watched(self, kind, *args, **fixed):
         taken.update(inspect.signature(kind.__init__).parameters)
@@ -175,7 +175,7 @@ def test_a_normalized_team_is_a_team_of_normalized_agents(replay):
     inside, _ = train(
         team_run(lambda x: rl.Team(eqx.filter_vmap(normalized)(x)), replay, Scales()), 64
     )
-    np.testing.assert_allclose(outside.agent._moments[0].mean[:, 0], [0.5, 500], rtol=0.2)
+    np.testing.assert_allclose(outside.agent._obs._moments[0].mean[:, 0], [0.5, 500], rtol=0.2)
     pairs = outside.agent.agent.agents.q_network, inside.agent.agents.agent.q_network
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), *pairs)
 

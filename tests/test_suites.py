@@ -213,7 +213,9 @@ def test_adapters_stack_and_name_an_unknown_task_or_a_missing_extra(extra, monke
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: rl.PgxEnv("tic_tac_toe"), "has 2 players"),
+        (lambda: rl.PgxEnv("sparrow_mahjong"), "has 3 players"),
+        (lambda: rl.PgxEnv("backgammon"), "several moves in a row"),
+        (lambda: rl.PgxEnv("kuhn_poker"), "hides cards"),
         (lambda: rl.JaxMARLEnv("MPE_simple_tag_v3"), r"adversary_0 sees \[\(16,\)\].*`pad=True`"),
         (lambda: rl.JaxMARLEnv("MPE_simple_spread_v3", options={"agnets": 5}), "would ignore"),
         (lambda: rl.JumanjiEnv("Snake-v1", options={"rows": 3}), r"the options \['rows'\]"),

@@ -28,6 +28,20 @@ class AbstractAgent(AbstractPolicy):
         """The agent, or stack of agents, that does the learning inside any wrappers and teams."""
         return self
 
+    @property
+    def _learners_shape(self) -> tuple[int, ...]:
+        """The axes of the stack of agents that learn apart: `(agents,)` for a `Team`."""
+        return ()
+
+    @property
+    def _streams(self) -> int:
+        """How many agents' steps each of those learns from."""
+        return 1
+
+    def _experience(self, steps: Transition) -> Tree:
+        """A rollout `[steps, envs]` in the form that `update` and this agent's buffers take."""
+        return steps
+
     def act(self, obs: Obs, *, key: Key, explore: bool = True) -> Action:
         """The action for one observation. An agent that needs memory raises: use `step`."""
         check_single(self, "act")

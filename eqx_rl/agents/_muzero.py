@@ -19,7 +19,7 @@ from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete, Masked, Space, unmask, zeros
-from ..core._structure import conform, describe
+from ..core._structure import conform
 from ..core._target import Target
 from ..core._tracing import is_traced
 from ..core._tree import copy, replace
@@ -27,7 +27,7 @@ from ..core._types import Action, Coefficient, Count, Key, Leaf, Number, Obs, Sc
 from ..losses._two_hot import from_two_hot, two_hot_loss
 from ..losses._unroll import unroll_targets
 from ..networks._roles import DynamicsFunction, EncoderFunction, PredictionFunction
-from ..planners._tree_search import SearchResult, TreeSearch
+from ..planners._tree_search import SearchResult, TreeSearch, check_branches, check_is_search
 from ._base import AbstractReplayAgent
 from ._latent_model import LatentModel
 from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
@@ -123,8 +123,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         max_grad_norm: Number | None = 5.0,
         aux_loss: AuxLoss | None = None,
     ):
-        if not isinstance(search, TreeSearch):
-            raise TypeError(f"`search` must be an `rl.TreeSearch`, got {describe(search)}.")
+        check_is_search(search)
         networks = representation, dynamics, prediction
         self.search = copy(search)
         self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
@@ -245,12 +244,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         obs, action = zeros(observation_space), zeros(action_space)
         if isinstance(action_space, Discrete):
             check_mask(obs, action_space)
-        own = self.search._branches
-        if isinstance(action_space, Discrete) and own.uniform().shape != (action_space.n,):
-            raise ValueError(
-                f"`search` is not over the environment's {action_space.n} actions: build it from "
-                "`env.action_space`."
-            )
+        check_branches(self.search, action_space)
         jax.eval_shape(lambda: conform(self.prior_action(obs), action, "action"))
 
 

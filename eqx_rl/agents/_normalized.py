@@ -18,9 +18,39 @@ from ..core._structure import conform
 from ..core._sums import Moments
 from ..core._tracing import concrete_values
 from ..core._tree import TreeDef, copy, replace
-from ..core._types import Coefficient, Key, Number, Obs, Tree
+from ..core._types import SINCE_VERSION_2, Coefficient, Key, Number, Obs, Tree
 from ._base import AbstractAgent
 from ._wrapper import AbstractAgentWrapper
+
+
+@final
+class _Statistics(eqx.Module):
+    """The moments of each part of a space that is normalised. Values have `leading` axes."""
+
+    _moments: tuple[Moments | None, ...]
+    _leaves: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
+    _structure: TreeDef = eqx.field(static=True)
+
+    def __init__(self, space: Space, parts: str | None, team: tuple[int, ...]):
+        spaces, structure = flatten_space(space)
+        self._structure = TreeDef(structure)
+        self._leaves = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in spaces)
+        shapes = [team + x.shape if _is_chosen(x, parts) else None for x in spaces]
+        self._moments = tuple(None if shape is None else Moments(shape) for shape in shapes)
+
+    def flatten(self, obs: Obs, leading: tuple[int, ...]) -> list[Array]:
+        expected = self._structure.unflatten(self._leaves)
+        return jax.tree.leaves(conform(obs, expected, "obs", leading))
+
+    def normalize(self, obs: Obs, leading: tuple[int, ...], clip: Coefficient) -> Tree:
+        return self._structure.unflatten(
+            x if moments is None else jnp.clip(moments.standardize_input(x), -clip, clip)
+            for x, moments in zip(self.flatten(obs, leading), self._moments)
+        )
+
+    def add(self, obs: Obs, leading: tuple[int, ...], active: Array | None) -> "_Statistics":
+        pairs = zip(self.flatten(obs, leading), self._moments)
+        return replace(self, _moments=tuple(m and m.add(x, active) for x, m in pairs))
 
 
 @final
@@ -39,6 +69,7 @@ class Normalized(AbstractAgentWrapper):
         parts: `"floats"` normalises floating-point parts alone, and `"all"` integer `Box`es too.
             `Discrete` parts, bytes and booleans always pass through. By default it is `"floats"`,
             with a warning if that leaves integers that may exceed 255.
+        critic_space: For an agent with a central critic, the space of that, `critic_space(env)`.
 
     Example:
         ```python
@@ -48,9 +79,8 @@ class Normalized(AbstractAgentWrapper):
     """
 
     obs_clip: Coefficient = eqx.field(metadata={"saved_as": "clip"})
-    _moments: tuple[Moments | None, ...]
-    _leaves: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
-    _structure: TreeDef = eqx.field(static=True)
+    _obs: _Statistics = eqx.field(metadata={"saved_as": ""})
+    _critic_obs: _Statistics | None = eqx.field(metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -59,19 +89,23 @@ class Normalized(AbstractAgentWrapper):
         *,
         obs_clip: Number = 10.0,
         parts: str | None = None,
+        critic_space: Space | None = None,
     ):
         self.agent = copy(agent)
         self.__check_init__()
         check_single(agent, "Normalized")
+        if agent._searches:
+            raise TypeError("`Normalized` cannot reach into a search: scale with `rl.MapObs`.")
         self.obs_clip = as_coefficient(obs_clip, "obs_clip")
-        leaves, structure = jax.tree.flatten(zeros(observation_space))
-        self._structure = TreeDef(structure)
-        self._leaves = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         if parts not in (None, "floats", "all"):
             raise ValueError(f'The parts to normalise must be "floats" or "all", got {parts!r}.')
-        spaces = flatten_space(observation_space)[0]
-        shapes = [agent._team_shape + x.shape if _is_chosen(x, parts) else None for x in spaces]
-        self._moments = tuple(None if shape is None else Moments(shape) for shape in shapes)
+        if agent._has_central_critic != (critic_space is not None):
+            raise TypeError(
+                "Give `Normalized` `critic_space=rl.critic_space(env)` if its agent has a central "
+                "critic, and only then."
+            )
+        self._obs = _Statistics(observation_space, parts, agent._team_shape)
+        self._critic_obs = critic_space and _Statistics(critic_space, parts, agent._team_shape)
 
     def __getattr__(self, name: str) -> Tree:
         value = AbstractAgentWrapper.__getattr__(self, name)
@@ -82,38 +116,33 @@ class Normalized(AbstractAgentWrapper):
             )
         return value
 
-    def _flatten(self, obs: Obs, leading: tuple[int, ...]) -> list[Array]:
-        expected = self._structure.unflatten(self._leaves)
-        return jax.tree.leaves(conform(obs, expected, "obs", leading))
-
     def normalize(self, obs: Obs) -> Tree:
         """One observation as the agent inside sees it."""
         check_single(self, "normalize")
-        return self._normalize(obs, self._team_shape)
-
-    def _normalize(self, obs: Obs, leading: tuple[int, ...]) -> Tree:
-        bounds = -self.obs_clip, self.obs_clip
-        return self._structure.unflatten(
-            x if moments is None else jnp.clip(moments.standardize_input(x), *bounds)
-            for x, moments in zip(self._flatten(obs, leading), self._moments)
-        )
+        return self._obs.normalize(obs, self._team_shape, self.obs_clip)
 
     def transform(self, transitions: Transition) -> Transition:
-        both = transitions.obs, transitions.next_obs
-        obs, next_obs = (self._normalize(x, transitions.reward.shape) for x in both)
-        return replace(transitions, obs=obs, next_obs=next_obs)
+        names = dict.fromkeys(["obs", "next_obs"], self._obs)
+        if self._critic_obs and transitions.critic_obs:
+            names |= dict.fromkeys(["critic_obs", "next_critic_obs"], self._critic_obs)
+        how = transitions.reward.shape, self.obs_clip
+        new = {name: x.normalize(getattr(transitions, name), *how) for name, x in names.items()}
+        return replace(transitions, **new)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return self.agent.step(self.normalize(obs), memory, key=key, explore=explore)
 
     def observe(self, transitions: Transition) -> "Normalized":
-        leaves = self._flatten(transitions.obs, transitions.reward.shape[:1] + self._team_shape)
-        moments = tuple(None if m is None else m.add(x) for x, m in zip(leaves, self._moments))
+        if self._team_shape and transitions.active is not None:
+            raise TypeError("Where agents can leave, put each in `Normalized`, not their `Team`.")
+        how = transitions.reward.shape[:1] + self._team_shape, transitions.active
+        obs = self._obs.add(transitions.obs, *how)
+        critic_obs = self._critic_obs and self._critic_obs.add(transitions.critic_obs, *how)
         agent = self.agent.observe(self.transform(transitions))
-        return replace(self, agent=agent, _moments=moments)
+        return replace(self, agent=agent, _obs=obs, _critic_obs=critic_obs)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
-        self._flatten(zeros(observation_space), ())
+        self._obs.flatten(zeros(observation_space), ())
         self.agent.check_spaces(observation_space, action_space)
 
 

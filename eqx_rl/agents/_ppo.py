@@ -17,7 +17,8 @@ from ..core._masks import check_mask, choices
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, flatten_space, is_continuous, num_actions, zeros
-from ..core._sums import Moments
+from ..core._sums import Moments, mean_where
+from ..core._tree import replace
 from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
@@ -25,7 +26,7 @@ from ..networks._composite_actor import CompositeActor
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._network import encoded_once
 from ..networks._parts import shared_parts, with_parts
-from ..networks._recall import first_memory, recall, seen_by
+from ..networks._recall import first_memory, has_memory, recall, seen_by
 from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFunction
 from ..networks._values import raw_value, value_of
 from ._base import AbstractOnPolicyAgent
@@ -87,6 +88,9 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
             update, in the units that it learns: its loss is the larger of the plain error and that
             of the clipped value.
         max_kl: If given, an update ends before the first minibatch whose `kl` exceeds it.
+        central_critic: For a team in a shared world: whether the critic is built on
+            `critic_space(env)`, and so sees the whole world (MAPPO; Yu et al., 2022). It then has
+            no memory, shares nothing with the actor, and plays no part in acting.
 
     Example:
         ```python
@@ -104,6 +108,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     _shared: tuple[str, ...] = eqx.field(static=True)
     value_clip: Schedule | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
     max_kl: Coefficient | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
+    central_critic: bool = eqx.field(default=False, static=True, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -127,9 +132,16 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         sequence_length: Count | None = None,
         value_clip: Schedule | None = None,
         max_kl: Number | None = None,
+        central_critic: bool = False,
     ):
         check_actor(actor, ("propose", "assess"), "rl.CategoricalActor")
         self._shared = shared_parts(actor, critic, share_encoder)
+        self.central_critic = central_critic
+        if central_critic and (self._shared or has_memory(critic)):
+            raise ValueError(
+                "A central critic has an input of its own, which acting never sees. So give it no "
+                "part of the actor, and no `RecurrentEncoder`."
+            )
         networks = actor, with_parts(critic, self._shared, None)
         self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._scale = Moments(())
@@ -155,6 +167,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     def _networks(self) -> Tree:
         return self.actor, self.critic
 
+    @property
+    def _has_central_critic(self) -> bool:
+        return self.central_critic
+
     def _joined(self, networks: Tree) -> Tree:
         """The actor, and the critic with the parts that it shares with the actor."""
         return networks[0], with_parts(networks[1], self._shared, networks[0])
@@ -162,9 +178,12 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     def value(self, obs: Obs, memory: Memory = None) -> Scalar:
         """The expected return from one observation, in the units of the rewards.
 
-        A recurrent agent needs the `memory` that `step` would be given with it.
+        A recurrent agent needs the `memory` that `step` would be given with it. A central critic
+        takes a value of `critic_space(env)` as `obs`.
         """
         check_single(self, "value")
+        if self.central_critic:
+            return self._value(self._learner.model, obs)
         return self._value(*recall(self._learner.model, obs, memory)[:2])
 
     def _value(self, networks: Tree, obs: Obs) -> Scalar:
@@ -190,19 +209,23 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     def update(self, transitions: Transition, *, key: Key) -> tuple["PPO", PPOInfo]:
         """Several epochs over steps `[steps, envs]` that this agent took while exploring."""
         check_single(self, "update")
-        if not isinstance(transitions.extras, dict) or "log_prob" not in transitions.extras:
+        has_extras = isinstance(transitions.extras, dict) and "log_prob" in transitions.extras
+        if not has_extras or (self.central_critic and transitions.critic_obs is None):
             raise ValueError(
                 "PPO needs the `extras` of its own `step`: collect with `rl.rollout(agent, ...)`, "
                 "leaving `explore` on."
             )
         networks, seen = self._replayed(transitions)
+        if self.central_critic:
+            seen = replace(seen, obs=seen.critic_obs, next_obs=seen.next_critic_obs)
         value = functools.partial(self._value, networks)
         returns = batched_lambda_returns(seen, value, self.gamma, self.lambda_).ravel()
         values = map_steps(value, seen.obs).ravel()
-        advantages = returns - values
+        advantages, active = returns - values, jax.tree.map(jnp.ravel, seen.active)
         if self.normalize_advantages:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        scale = self._scale.add(returns) if self.normalize_values else self._scale
+            mean, std = advantages.mean(where=active), advantages.std(where=active)
+            advantages = (advantages - mean) / (std + 1e-8)
+        scale = self._scale.add(returns, active) if self.normalize_values else self._scale
         outputs = None if self.value_clip is None else self._scale.standardize(values)
         targets = advantages, scale.standardize(returns), outputs
         targets = jax.tree.map(lambda x: x.reshape(seen.reward.shape), targets)
@@ -213,7 +236,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
         networks = self._joined(networks)
         terms = map_batch(functools.partial(self._terms, networks), *minibatch, key=key)
-        info = jax.tree.map(jnp.mean, terms)
+        info = jax.tree.map(lambda x: mean_where(x, minibatch[0].active), terms)
         bonus = value_at(self.entropy_weight, self.updates) * info.entropy
         loss = info.policy_loss + self.value_weight * info.value_loss - bonus
         return self._with_aux_loss(loss, info, networks, minibatch[0], key)
@@ -228,7 +251,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         key: Key,
     ) -> PPOInfo:
         (actor, critic), extras = networks, step.extras
-        obs, critic_obs = seen_by(actor, step.obs), seen_by(critic, step.obs)
+        obs = seen_by(actor, step.obs)
+        critic_obs = step.critic_obs if self.central_critic else seen_by(critic, step.obs)
         if "encoder" in self._shared:
             actor, critic = encoded_once(networks, obs, key)
         actor = with_method(actor, "propose")
@@ -260,7 +284,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         if isinstance(actor, CategoricalActor | CompositeActor) or actor is not self.actor:
             check_mask(obs, action_space)
             _check_choices(eqx.filter_eval_shape(self._choices, obs, memory), action_space)
-        self._try_out(obs, action_space, lambda obs: self.value(obs, memory))
+        value = (lambda _: None) if self.central_critic else lambda obs: self.value(obs, memory)
+        self._try_out(obs, action_space, value)
 
     def _choices(self, obs: Obs, memory: Memory) -> list[int | None]:
         actor, obs, _ = self._recall_actor(obs, memory)

@@ -3,7 +3,6 @@
 import functools
 from typing import final
 
-import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
@@ -13,6 +12,7 @@ from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._spaces import Space, unmask
+from ..core._sums import mean_where
 from ..core._types import Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
@@ -115,8 +115,9 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
 
         steps, targets = minibatch
         values = map_batch(value, steps, key=key, shared_key=shares_noise(network))
-        loss = jnp.mean((values - targets) ** 2 / 2)
-        return self._with_aux_loss(loss, PQNInfo(loss, values.mean()), network, steps, key)
+        loss = mean_where((values - targets) ** 2 / 2, steps.active)
+        info = PQNInfo(loss, mean_where(values, steps.active))
+        return self._with_aux_loss(loss, info, network, steps, key)
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_q_values(self, observation_space, action_space)

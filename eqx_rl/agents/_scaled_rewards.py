@@ -27,7 +27,7 @@ class ScaledRewards(AbstractAgentWrapper):
 
     Args:
         agent: The agent inside, found as the attribute `agent`. In a `Team`, wrap each member.
-        num_envs: That of the run.
+        num_envs: That of the run; in a `SharedTeam`, times its `num_agents`.
         max_return: The scale is also large enough to keep every `G` so far within this (Lee et
             al., 2025), which matters where rewards are rare or hardly vary.
 
@@ -93,8 +93,9 @@ class ScaledRewards(AbstractAgentWrapper):
         columns = steps.reward.astype(self._returns.dtype), steps.terminated | steps.truncated
         columns = [x.reshape(-1, self.num_envs) for x in columns]
         latest, returns = jax.lax.scan(add, self._returns, columns, unroll=unroll())
-        largest = jnp.maximum(self._largest, jnp.abs(returns).max())
-        moments = self._moments.add(returns.ravel())
+        returns = returns.ravel()
+        largest = jnp.maximum(self._largest, jnp.abs(returns).max(where=steps.active, initial=0))
+        moments = self._moments.add(returns, steps.active)
         return replace(self, _returns=latest, _largest=largest, _moments=moments)
 
 
@@ -102,6 +103,6 @@ def check_scaled_envs(agent: AbstractAgent, num_envs: int) -> None:
     for node in jax.tree.leaves(agent, is_leaf=lambda x: isinstance(x, ScaledRewards)):
         if isinstance(node, ScaledRewards) and node.num_envs != num_envs:
             raise ValueError(
-                f"The run has {num_envs} environments, but the agent's `ScaledRewards` has "
+                f"The agent learns from {num_envs} environments, but its `ScaledRewards` has "
                 f"{node.num_envs}: give it `num_envs={num_envs}`."
             )

@@ -93,7 +93,7 @@ class SequenceReplay(eqx.Module):
         successors = jax.lax.stop_gradient(flatten_steps((steps.next_obs, target_steps.next_obs)))
         outputs = map_batch(bootstrap, *spread(successors), key=next_key, shared_key=shared)
         outputs = outputs.reshape(steps.reward.shape + outputs.shape[1:])
-        is_real = self._after_burn_in(mask)
+        is_real = self._after_burn_in(mask if windows.active is None else mask & windows.active)
         # With what it bootstraps from in the place of `next_obs`, an n-step window needs no memory.
         each = self._window_from_each_step((replace(steps, next_obs=outputs), is_real))
         results = map_batch(step_loss, *spread(each), key=step_key, shared_key=shared)

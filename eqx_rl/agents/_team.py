@@ -15,6 +15,7 @@ from ..core._structure import describe
 from ..core._tree import as_arrays, copy, replace
 from ..core._types import Key, Obs, Tree
 from ._base import AbstractAgent
+from ._own_steps import update_if_active, with_own_ends
 
 
 @final
@@ -22,7 +23,8 @@ class Team(AbstractAgent):
     """A stack of agents that share a world, and count as one member of a population.
 
     Agent `i` sees row `i` of the observation, acts with a key of its own, and learns from row `i`
-    of the reward. The agents share nothing else, and need not be on the same side.
+    of the reward. The agents share nothing else, and need not be on the same side. For agents that
+    share one network, see `SharedTeam`.
 
     Args:
         agents: Agents with one leading axis, from `stack` or `eqx.filter_vmap`.
@@ -63,6 +65,19 @@ class Team(AbstractAgent):
         return self.agents._innermost
 
     @property
+    def _learners_shape(self) -> tuple[int, ...]:
+        return (self.num_agents,)
+
+    @property
+    def _has_central_critic(self) -> bool:
+        return self.agents._has_central_critic
+
+    def _experience(self, steps: Transition) -> Transition:
+        """The steps with the agent axis first."""
+        last = steps.reward.ndim - 1
+        return jax.tree.map(lambda x: jnp.moveaxis(x, last, 0), with_own_ends(steps))
+
+    @property
     def window(self) -> int:
         """That of the agents, if they learn from replay."""
         return getattr(self.agents, "window")  # noqa: B009
@@ -72,12 +87,7 @@ class Team(AbstractAgent):
         return each(self.agents, split(key, self.num_agents))
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
-        for leaf in jax.tree.leaves(obs):
-            if jnp.shape(leaf)[:1] != (self.num_agents,):
-                raise ValueError(
-                    f"A team of {self.num_agents} needs an observation for each agent along a "
-                    f"leading axis, got shape {jnp.shape(leaf)}."
-                )
+        check_agent_axis(obs, self.num_agents)
 
         def step(agent: AbstractAgent, obs: Obs, memory: Memory, key: Key) -> Tree:
             return as_arrays(agent.step(obs, memory, key=key, explore=explore))
@@ -86,14 +96,14 @@ class Team(AbstractAgent):
 
     def observe(self, transitions: Transition) -> "Team":
         each = eqx.filter_vmap(lambda agent, own: agent.observe(own))
-        return replace(self, agents=each(self.agents, by_agent(transitions)))
+        return replace(self, agents=each(self.agents, self._experience(transitions)))
 
     def update(self, experience: Batch | Transition, *, key: Key) -> tuple["Team", Tree]:
         """Updates each agent on its own row of `experience`, whose first axis is the agents'."""
 
         def update(agent: Tree, own: Batch | Transition, key: Key) -> Tree:
             # A run draws an agent's batch with the first half of the same key.
-            return agent.update(own, key=split(key)[1] if isinstance(own, Batch) else key)
+            return update_if_active(agent, own, split(key)[1] if isinstance(own, Batch) else key)
 
         agents, info = eqx.filter_vmap(update)(self.agents, experience, split(key, self.num_agents))
         return replace(self, agents=agents), info
@@ -102,11 +112,10 @@ class Team(AbstractAgent):
         member(self.agents, 0).check_spaces(observation_space, action_space)
 
 
-def by_agent(transitions: Transition) -> Transition:
-    """A world's transitions with the agent axis first. Every agent gets the world's end flags."""
-    terminated, truncated = (
-        jnp.broadcast_to(flag[..., None], transitions.reward.shape)
-        for flag in (transitions.terminated, transitions.truncated)
-    )
-    transitions = replace(transitions, terminated=terminated, truncated=truncated)
-    return jax.tree.map(lambda x: jnp.moveaxis(x, terminated.ndim - 1, 0), transitions)
+def check_agent_axis(obs: Obs, num_agents: int) -> None:
+    for leaf in jax.tree.leaves(obs):
+        if jnp.shape(leaf)[:1] != (num_agents,):
+            raise ValueError(
+                f"A team of {num_agents} needs an observation for each agent along a leading axis, "
+                f"got shape {jnp.shape(leaf)}. Agents of unequal spaces go in `rl.Teams`."
+            )

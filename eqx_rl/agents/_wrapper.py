@@ -38,6 +38,11 @@ class AbstractAgentWrapper(AbstractAgent):
     def __check_init__(self) -> None:
         if not isinstance(self.agent, AbstractAgent):
             raise TypeError(f"`agent` must be an agent, got {describe(self.agent)}.")
+        if self.agent._team_shape != self.agent._learners_shape:
+            raise TypeError(
+                f"`{type(self).__name__}` goes around the agent inside a `SharedTeam` or `Teams`, "
+                "not around that: wrap the agent first."
+            )
 
     def __getattr__(self, name: str) -> Tree:
         if name.startswith("_") or name == "agent":
@@ -55,6 +60,21 @@ class AbstractAgentWrapper(AbstractAgent):
     @property
     def _innermost(self) -> AbstractAgent:
         return self.agent._innermost
+
+    @property
+    def _learners_shape(self) -> tuple[int, ...]:
+        return self.agent._learners_shape
+
+    @property
+    def _has_central_critic(self) -> bool:
+        return self.agent._has_central_critic
+
+    @property
+    def _searches(self) -> bool:
+        return self.agent._searches
+
+    def _experience(self, steps: Transition) -> Tree:
+        return self.agent._experience(steps)
 
     def transform(self, transitions: Transition) -> Transition:
         """The transitions as the agent inside sees them in `update` and `observe`.

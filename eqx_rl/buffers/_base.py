@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32
 
 from ..core._arguments import as_count, as_optional_count
-from ..core._data import Batch, StoredMemory, Transition
+from ..core._data import Batch, StoredMemory, Transition, stand_ins
 from ..core._tracing import concrete_values, is_traced
 from ..core._tree import replace
 from ..core._types import Count, Key, Leaf, Self, Tree
@@ -118,9 +118,7 @@ class AbstractBuffer(eqx.Module):
     def _without_lost(self, slots: Array, weights: Array) -> SlotsAndWeights:
         """Replaces the draws whose frames were overwritten by the others, or by the newest item."""
         is_whole, newest = self._ring.is_whole(slots), self._ring.newest_start
-        kept = jnp.flatnonzero(is_whole, size=len(slots))
-        stand_ins = kept[(jnp.cumsum(~is_whole) - 1) % jnp.maximum(is_whole.sum(), 1)]
-        rows = jnp.where(is_whole, jnp.arange(len(slots)), stand_ins)
+        rows = stand_ins(is_whole)
         return jnp.where(is_whole.any(), slots[rows], newest), weights[rows] / weights[rows].max()
 
     @property

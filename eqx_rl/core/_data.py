@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Integer
 
 from ._types import SINCE_VERSION_2, Action, Obs, Tree
 
@@ -39,6 +40,9 @@ class Transition(eqx.Module):
     `next_obs` is always the true successor, never the start of the next episode. `extras` is
     whatever the policy asked to have stored, such as a log-probability. `info` is the `Step`'s,
     which a buffer drops unless its example has one.
+
+    In a world that agents can leave, `active` and `next_active` say who is in it before and after
+    the step. `critic_obs` and `next_critic_obs` are there for an agent with a central critic.
     """
 
     obs: Obs
@@ -49,6 +53,10 @@ class Transition(eqx.Module):
     truncated: Any
     extras: Extras = None
     info: Any = eqx.field(default=None, metadata=SINCE_VERSION_2)
+    active: Any = eqx.field(default=None, kw_only=True, metadata=SINCE_VERSION_2)
+    next_active: Any = eqx.field(default=None, kw_only=True, metadata=SINCE_VERSION_2)
+    critic_obs: Obs = eqx.field(default=None, kw_only=True, metadata=SINCE_VERSION_2)
+    next_critic_obs: Obs = eqx.field(default=None, kw_only=True, metadata=SINCE_VERSION_2)
 
 
 @final
@@ -87,6 +95,13 @@ def flatten_steps(steps: Tree) -> Tree:
 def first_steps(windows: Tree) -> Tree:
     """The first step of each of the windows `[batch, window, ...]`."""
     return jax.tree.map(lambda x: x[:, 0], windows)
+
+
+def stand_ins(is_kept: Bool[Array, " batch"]) -> Integer[Array, " batch"]:
+    """Rows that replace each sample that is not kept with one that is, taking those in turn."""
+    kept = jnp.flatnonzero(is_kept, size=len(is_kept))
+    others = kept[(jnp.cumsum(~is_kept) - 1) % jnp.maximum(is_kept.sum(), 1)]
+    return jnp.where(is_kept, jnp.arange(len(is_kept)), others)
 
 
 def windows_of(batch: Batch, window: int) -> tuple[Transition, Tree]:

@@ -7,11 +7,10 @@ from typing import Protocol, TypeAlias, final, runtime_checkable
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 
 from ._data import Step
 from ._info import explaining_changed_keys
-from ._spaces import Space, flatten_space
+from ._spaces import Space
 from ._structure import describe
 from ._types import Action, Key, Obs, Tree
 
@@ -47,7 +46,7 @@ class AbstractEnv(eqx.Module):
     as array fields, and a population can differ in them.
 
     In a world that several agents share, observations, actions and rewards have a leading agent
-    axis, the spaces are those of one agent, and the episode ends for all at once.
+    axis, the spaces are those of one agent, and `terminated` and `truncated` are for all at once.
     """
 
     observation_space: eqx.AbstractVar[Space]
@@ -73,6 +72,41 @@ class AbstractEnv(eqx.Module):
         return False
 
     @property
+    def takes_turns(self) -> bool | None:
+        """Whether this is a zero-sum game in which two players move in turn; `None` if unsaid.
+
+        The observation is then that of the player to move, and the reward that of the one who
+        moved. An agent for one player refuses such a game, and `AlphaZero` refuses `False`.
+        """
+        return False if type(self).__module__.startswith("eqx_rl.") else None
+
+    def _position(self, state: State, obs: Obs) -> "Position":
+        return Position(self, state, obs, self.takes_turns)
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether this is a shared world of unlike agents, for `Teams`.
+
+        Its spaces, observations, actions and rewards are then dicts with an entry for each side.
+        """
+        return False
+
+    def active_agents(self, state: State) -> Tree:
+        """Override it if agents can leave a shared world: booleans `[agents]`, true until they do.
+
+        Leaving is a termination for that agent, and its later steps teach it nothing.
+        """
+        return None
+
+    @property
+    def _agents_can_leave(self) -> bool:
+        return type(self).active_agents is not AbstractEnv.active_agents
+
+    def world_state(self, state: State) -> Tree:
+        """What a central critic sees of a shared world: arrays, or `None` for all observations."""
+        return None
+
+    @property
     def _info_on_request(self) -> bool | None:
         """Whether rollouts omit its info by default, to keep the tree that saved ones have.
 
@@ -83,6 +117,34 @@ class AbstractEnv(eqx.Module):
     def draw(self, states: list[State], path: Path) -> None:
         """Writes a picture of an episode's states. Override it to make `render` work."""
         raise TypeError(f"{type(self).__name__} cannot be drawn: give it `draw(states, path)`.")
+
+
+@final
+class Position(eqx.Module):
+    """What a policy that searches the true rules is given in the place of an observation."""
+
+    env: AbstractEnv
+    state: State
+    obs: Obs
+    takes_turns: bool | None = eqx.field(static=True)
+
+
+def refuse_turns(env: object, user: str) -> None:
+    if isinstance(env, AbstractEnv) and env.takes_turns:
+        raise TypeError(
+            f"{user} is for one player, but in this game two take turns, and it would add up the "
+            "rewards of both. Use `rl.presets.alphazero` and `rl.match`, or give it a fixed "
+            "opponent with `rl.Against(env, opponent)`."
+        )
+
+
+def check_takes_turns(env: object, user: str) -> None:
+    if not isinstance(env, AbstractEnv) or env.takes_turns is False:
+        raise TypeError(
+            f"{user} is for a game in which two players take turns, and this "
+            f"{type(env).__name__} is none. Use one such as `rl.PgxEnv('connect_four')`, or an "
+            "`rl.AbstractEnv` of your own."
+        )
 
 
 def check_suffix(path: Path, suffix: str, library: str) -> None:
@@ -145,14 +207,3 @@ def checked_step(env: AbstractEnv, state: State, action: Action, key: Key) -> tu
         if getattr(values[1], field) is None:
             raise TypeError(f"{name} gave `None` as its `{field}`: give a value at every step.")
     return values[0], values[1]
-
-
-def agent_axes(env: HasSpaces, obs: Obs) -> tuple[int, ...]:
-    """`(agents,)` if `obs` comes from a world that several agents share, and otherwise `()`."""
-    return leading_axes(obs, env.observation_space)
-
-
-def leading_axes(value: Tree, space: Space) -> tuple[int, ...]:
-    """`(agents,)` if `value` has one axis more than `space`, and otherwise `()`."""
-    shape = jnp.shape(jax.tree.leaves(value)[0])
-    return shape[:1] if shape and shape[1:] == flatten_space(space)[0][0].shape else ()

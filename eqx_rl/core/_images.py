@@ -2,7 +2,12 @@
 
 import warnings
 
+import jax.numpy as jnp
+import numpy as np
+
 from ._spaces import Box, Space, flatten_space, unmask
+from ._tracing import is_traced
+from ._tree import replace
 
 SMALLEST_ATARI_SIDE = 36
 SMALLEST_SIDE, _SMALLEST_LIKELY_SIDE = 3, 5
@@ -50,8 +55,14 @@ def _likelier_layout(shape: tuple[int, ...]) -> str | None:
     return None
 
 
-def stacked_layout(frame: Box) -> str:
-    """The layout of a stack of `frame`s along a new first axis."""
+def stacked_box(frame: Box, n: int) -> Box:
+    """The space of `n` values of `frame` along a new first axis."""
+    shape, xp = (n, *frame.shape), jnp if is_traced(frame) else np
+    low, high = (xp.stack([x] * n, -len(shape)) for x in (frame.low, frame.high))
+    return replace(frame, low=low, high=high, shape=shape, layout=_stacked_layout(frame))
+
+
+def _stacked_layout(frame: Box) -> str:
     layout = frame.layout
     if layout is None:  # A large matrix is taken for a grey image, which is what people stack.
         layout = "HW" if _likelier_layout(frame.shape) == "HW" else layout_of(frame)

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 
-from ._data import Extras
-from ._env import HasSpaces, agent_axes
+from ._data import Extras, Transition
+from ._env import AbstractEnv, HasSpaces, State
 from ._masks import sample_action
 from ._population import refuse_list
 from ._random import split
 from ._spaces import unmask
-from ._tree import as_arrays
+from ._tree import as_arrays, replace
 from ._types import Action, Key, Obs, Tree
+from ._world import agent_axes, by_side, has_sides
 
 Memory: TypeAlias = Tree
 Decision: TypeAlias = tuple[Action, Memory, Extras]
@@ -36,8 +37,32 @@ class AbstractPolicy(eqx.Module):
 
     @property
     def _team_shape(self) -> tuple[int, ...]:
-        """The agent axes of its observations: `(agents,)` for a `Team`, and otherwise `()`."""
+        """The agent axes of its observations: `(agents,)` for a team, and otherwise `()`."""
         return ()
+
+    @property
+    def _has_central_critic(self) -> bool:
+        """Whether its transitions need `critic_obs`."""
+        return False
+
+    @property
+    def _searches(self) -> bool:
+        """Whether the collector gives `step` a whole `Position`."""
+        return False
+
+    def _side(self, name: str) -> "AbstractPolicy | None":
+        """The part of it that plays this side of a world, if it has one."""
+        return None
+
+    def _example(self, step: Transition) -> Transition:
+        """One agent's `step` of zeros, as a buffer of this policy holds it."""
+        team = self._team_shape
+        seen = jax.tree.map(lambda x: jnp.broadcast_to(x, team + x.shape), step.obs)
+        shapes = eqx.filter_eval_shape(
+            lambda key: as_arrays(self.step(seen, self.start(key=key), key=key)[2]), jr.key(0)
+        )
+        extras = jax.tree.map(lambda x: jnp.zeros(x.shape[len(team) :], x.dtype), shapes)
+        return replace(step, extras=extras)
 
     def start(self, *, key: Key) -> Memory:
         """The memory with which an episode begins: a PyTree of arrays, by default `None`."""
@@ -91,6 +116,13 @@ def as_policy(policy: object, function: str) -> AbstractPolicy:
     return _Stateless(policy)
 
 
+def decide(
+    policy: AbstractPolicy, env: AbstractEnv, state: State, obs: Obs, memory: Memory, **how: Tree
+) -> Decision:
+    """`policy.step`, with the rules and the state for a policy that searches them."""
+    return policy.step(env._position(state, obs) if policy._searches else obs, memory, **how)
+
+
 def weights_of(policy: AbstractPolicy, obs: Obs) -> Tree:
     """The arrays that `policy` depends on, including those that a function closes over."""
     if not isinstance(policy, _Stateless):
@@ -112,5 +144,8 @@ def random_action(env: HasSpaces, obs: Obs, *, key: Key) -> Action:
     def one(obs: Obs, key: Key) -> Action:
         return sample_action(env.action_space, unmask(obs)[1], key=key)
 
+    if has_sides(env):
+        keys = iter(split(key, len(obs)))
+        return by_side(lambda own, obs: random_action(own, obs, key=next(keys)), env, obs)
     agents = agent_axes(env, obs)
     return jax.vmap(one)(obs, split(key, agents)) if agents else one(obs, key)

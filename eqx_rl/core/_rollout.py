@@ -9,12 +9,12 @@ import jax.random as jr
 from jaxtyping import Array, Float
 
 from ._arguments import as_count
+from ._central import critic_obs
 from ._data import Transition
 from ._env import (
     AbstractEnv,
     HasSpaces,
     State,
-    agent_axes,
     check_is_env,
     checked_reset,
     checked_step,
@@ -29,6 +29,7 @@ from ._policy import (
     Policy,
     as_policy,
     check_single,
+    decide,
     random_action,
     weights_of,
 )
@@ -37,7 +38,16 @@ from ._spaces import zeros
 from ._structure import conform
 from ._sums import compensated_add
 from ._tree import any_member, as_arrays, replace, scan_over, select
-from ._types import Count, Flag, Key, Obs, default_float
+from ._types import Count, Flag, Key, Obs, Tree, default_float
+from ._world import (
+    active_in,
+    agent_axes,
+    by_side,
+    checked_action,
+    checked_obs,
+    for_each_agent,
+    has_sides,
+)
 
 _DISCRETE = (
     "The actions are discrete, so the environment gives no gradient with respect to the policy. To "
@@ -64,8 +74,7 @@ def begin(policy: AbstractPolicy, env: AbstractEnv, key: Key) -> Carry:
     """The carry at the start of an episode."""
     env_key, policy_key = split(key)
     state, obs = checked_reset(env, env_key)
-    obs = conform(obs, zeros(env.observation_space), "obs", agent_axes(env, obs))
-    return as_arrays(Carry(state, obs, policy.start(key=policy_key)))
+    return as_arrays(Carry(state, checked_obs(env, obs), policy.start(key=policy_key)))
 
 
 def rollout(
@@ -160,21 +169,26 @@ def take_step(
 ) -> tuple[Carry, Transition]:
     """One step of `rollout`. Without `restart`, `carry` stays as it is at an episode's end."""
     policy_key, env_key, reset_key = split(key, 3)
-    agents = agent_axes(env, carry.obs)
-    action, memory, extras = policy.step(carry.obs, carry.memory, key=policy_key, explore=explore)
-    action = conform(action, zeros(env.action_space), "action", agents)
+    how = {"key": policy_key, "explore": explore}
+    action, memory, extras = decide(policy, env, carry.state, carry.obs, carry.memory, **how)
+    action = checked_action(env, carry.obs, action)
     state, outcome = checked_step(env, carry.state, action, env_key)
     moved = conform(Carry(state, outcome.obs, memory), carry, "next")
     transition = Transition(
         obs=carry.obs,
         action=action,
-        reward=conform(outcome.reward, jnp.zeros(agents, default_float()), "reward"),
+        reward=for_each_agent(env, carry.obs, outcome.reward, default_float(), "reward"),
         next_obs=moved.obs,
         terminated=conform(outcome.terminated, jnp.array(False), "terminated"),
         truncated=conform(outcome.truncated, jnp.array(False), "truncated"),
         extras=extras,
-        info=checked_info(outcome, agents),
+        info=checked_info(outcome, agent_axes(env, carry.obs)),
+        active=active_in(env, carry.state, carry.obs),
+        next_active=active_in(env, moved.state, moved.obs),
     )
+    if explore and policy._has_central_critic:
+        now, ahead = (critic_obs(env, x.state, x.obs) for x in (carry, moved))
+        transition = replace(transition, critic_obs=now, next_critic_obs=ahead)
     if joined:
         moved, made = materialize((moved, replace(transition, obs=None)))
         transition = replace(made, obs=carry.obs)
@@ -226,29 +240,29 @@ def example_info(env: AbstractEnv) -> Info | None:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
-def example_transition(
-    env: HasSpaces, agent: Policy | None = None, *, info: bool = False
-) -> Transition:
-    """One transition of zeros, from which to build a buffer.
+def example_transition(env: HasSpaces, agent: Policy | None = None, *, info: bool = False) -> Tree:
+    """One `Transition` of zeros, from which to build a buffer.
 
-    It has room for the extras of `agent`, if one is given. In a shared world it is one agent's.
-    With `info=True` it has the `info` of an `AbstractEnv`'s steps, which the buffer then stores.
+    It has room for the extras of `agent`, if one is given. In a shared world it is one agent's,
+    and in one with sides there is a dict of them. With `info=True` it has the `info` of an
+    `AbstractEnv`'s steps, which the buffer then stores.
     """
     reported = None
     if info:
         if not isinstance(env, AbstractEnv):
             raise TypeError("Only the info of an `rl.AbstractEnv` can be stored: leave `info` out.")
         reported = jax.tree.map(lambda x: jnp.zeros((), x.dtype), example_info(env))
-    obs, action = zeros(env.observation_space), zeros(env.action_space)
-    extras = None
-    if agent is not None:
-        policy = as_policy(agent, "example_transition")
+    policy = None if agent is None else as_policy(agent, "example_transition")
+    if policy is not None:
         check_single(policy, "example_transition")
-        team = policy._team_shape
-        seen = jax.tree.map(lambda x: jnp.broadcast_to(x, team + x.shape), obs)
-        shapes = eqx.filter_eval_shape(
-            lambda key: as_arrays(policy.step(seen, policy.start(key=key), key=key)[2]), jr.key(0)
-        )
-        extras = jax.tree.map(lambda x: jnp.zeros(x.shape[len(team) :], x.dtype), shapes)
     reward, no = jnp.zeros((), default_float()), jnp.array(False)
-    return as_arrays(Transition(obs, action, reward, obs, no, no, extras, reported))
+    active = ~no if isinstance(env, AbstractEnv) and env._agents_can_leave else None
+
+    def example(own: HasSpaces, policy: AbstractPolicy | None) -> Transition:
+        obs, action = zeros(own.observation_space), zeros(own.action_space)
+        step = Transition(obs, action, reward, obs, no, no, None, reported, active=active)
+        return as_arrays(step if policy is None else policy._example(step))
+
+    if has_sides(env):
+        return by_side(example, env, {x: policy and policy._side(x) for x in env.action_space})
+    return example(env, policy)

@@ -5,10 +5,10 @@ from typing import final
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Integer, Real, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real, UInt32
 
 from ._processes import to_host
-from ._tree import replace
+from ._tree import replace, select
 from ._types import SINCE_VERSION_2, Flag, Tree
 
 
@@ -25,6 +25,13 @@ def compensated_add(
     absorbed = new - total
     error = (total - (new - absorbed)) + (term - absorbed)
     return new, jnp.where(jnp.isfinite(new), error, 0)
+
+
+def mean_where(values: Array, where: Array | None) -> Array:
+    """The mean of the values that count: of all if `where` is `None`, and 0 if none does."""
+    if where is None:
+        return values.mean()
+    return jnp.where(where, values, 0).sum() / jnp.maximum(where.sum(dtype=values.dtype), 1)
 
 
 @final
@@ -70,17 +77,30 @@ class Moments(eqx.Module):
         self._mean_error, self._variance_error = jnp.zeros(shape), jnp.zeros(shape)
         self._count_error = jnp.zeros(())
 
-    def add(self, values: Real[Array, "batch ..."]) -> "Moments":
-        """Merges a batch in without subtracting large sums (Chan et al., 1979)."""
+    def add(
+        self, values: Real[Array, "batch ..."], where: Bool[Array, " batch"] | None = None
+    ) -> "Moments":
+        """Merges in a batch, or the part of it `where` says."""
         values = values.astype(self.mean.dtype)
-        count, count_error = compensated_add(self.count, self._count_error, len(values))
-        share = len(values) / count
-        # Offsets from the first value give a constant input a variance of exactly 0.
-        offsets = values - values[:1]
-        shift = (values[0] - self.mean) + (offsets.mean(0) - self._mean_error)
+        # Offsets from one of the values give a constant input a variance of exactly 0.
+        if where is None:
+            offsets = values - values[:1]
+            return self._merge(len(values), values[0], offsets.mean(0), offsets.var(0))
+        origin, rows = values[jnp.argmax(where)], jnp.expand_dims(where, range(1, values.ndim))
+        offsets = values - origin[None]
+        moments = offsets.mean(0, where=rows), offsets.var(0, where=rows)
+        return select(
+            where.any(), self._merge(where.sum(dtype=self.count.dtype), origin, *moments), self
+        )
+
+    def _merge(self, size: ArrayLike, origin: Array, offset: Array, variance: Array) -> "Moments":
+        """For values of mean `origin + offset`. It subtracts no large sums (Chan et al., 1979)."""
+        count, count_error = compensated_add(self.count, self._count_error, size)
+        share = size / count
+        shift = (origin - self.mean) + (offset - self._mean_error)
         mean, mean_error = compensated_add(self.mean, self._mean_error, share * shift)
         old = jnp.where(self.count > 0, self.variance, 0)
-        change = share * (self.count / count * shift * shift + offsets.var(0) - old)
+        change = share * (self.count / count * shift * shift + variance - old)
         variance, variance_error = compensated_add(old, self._variance_error, change)
         new = replace(self, count=count, _count_error=count_error)
         new = replace(new, mean=mean, _mean_error=mean_error)

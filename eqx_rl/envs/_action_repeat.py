@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ..core._arguments import as_count
 from ..core._data import Step
-from ..core._env import AbstractEnv, State, agent_axes, checked_step
+from ..core._env import AbstractEnv, State, checked_step, refuse_turns
 from ..core._info import checked_info
 from ..core._masks import is_legal
 from ..core._random import split
@@ -16,6 +16,7 @@ from ..core._spaces import unmask
 from ..core._structure import conform
 from ..core._tree import as_arrays, replace, select
 from ..core._types import Action, Count, Flag, Key, Obs, Tree, default_float
+from ..core._world import agent_axes
 from ._wrapper import AbstractWrapper
 
 _FLAGS = "terminated", "truncated"
@@ -37,6 +38,7 @@ class ActionRepeat(AbstractWrapper):
 
     def __init__(self, env: AbstractEnv, n: Count):
         self._wrap(env)
+        refuse_turns(env, "`ActionRepeat`")
         self.n = as_count(n, "n")
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:

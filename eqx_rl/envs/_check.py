@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._data import Step, Transition
-from ..core._env import AbstractEnv, agent_axes, check_is_env
+from ..core._env import AbstractEnv, check_is_env
 from ..core._info import check_same_keys, checked_info, explaining_changed_keys
 from ..core._masks import check_mask
 from ..core._policy import random_action
@@ -22,6 +22,7 @@ from ..core._spaces import flatten_space, unmask, zeros
 from ..core._structure import conform, describe, first_difference
 from ..core._tree import as_arrays, is_key, replace
 from ..core._types import Count, Key, Tree, default_float
+from ..core._world import active_in, agent_axes, by_side, checked_obs, for_each_agent
 
 _EPISODES = 4
 
@@ -84,9 +85,11 @@ def _check_one_step(env: AbstractEnv, key: Key) -> None:
         state, obs = as_arrays(first)
     with _explain_errors("The observation from `reset`, its second result, does not fit the space"):
         agents = agent_axes(env, obs)
-        conform(obs, zeros(env.observation_space), "obs", agents)
+        checked_obs(env, obs)
     with _explain_errors("The mask of legal actions does not fit the action space"):
-        check_mask(zeros(env.observation_space), env.action_space)
+        by_side(lambda own: check_mask(zeros(own.observation_space), own.action_space), env)
+    with _explain_errors("`active_agents(state)` must give a boolean for each agent"):
+        active_in(env, state, obs)
     action = random_action(env, obs, key=key)
     with _explain_errors("`step(state, action, key=key)` must return `(state, rl.Step(...))`"):
         with explaining_changed_keys():
@@ -95,8 +98,9 @@ def _check_one_step(env: AbstractEnv, key: Key) -> None:
         if not isinstance(step, Step):
             raise TypeError(f"Its second result is {describe(step)}.")
     with _explain_errors("The `Step` from `step` is malformed"):
-        no, reward = jnp.array(False), jnp.zeros(agents, default_float())
-        conform(replace(step, info=None), Step(obs, reward, no, no), "step")
+        no = jnp.array(False)
+        conform(replace(step, reward=None, info=None), Step(obs, None, no, no), "step")
+        for_each_agent(env, obs, step.reward, default_float(), "step.reward")
         checked_info(step, agents)
     if difference := first_difference(state, new_state):
         path, before, after = difference
@@ -160,7 +164,8 @@ def _check_values(env: AbstractEnv, transitions: Transition, bounds: bool) -> No
                 f"Random play gave {name} = {values[~inside][0]}, outside its space. Widen the "
                 "space, or clip the observation."
             )
-    if not all(mask.any(-1).all() for mask in jax.tree.leaves(unmask(seen)[1])):
+    masks = by_side(lambda _, obs: unmask(obs)[1], env, seen)
+    if not all(mask.any(-1).all() for mask in jax.tree.leaves(masks)):
         raise ValueError(
             "Random play reached an observation with no legal action: terminate there."
         )

@@ -5,17 +5,16 @@ from typing import final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ..core._arguments import as_count
 from ..core._data import Step
-from ..core._env import AbstractEnv, State, agent_axes, checked_reset, checked_step
-from ..core._images import stacked_layout
+from ..core._env import AbstractEnv, State, checked_reset, checked_step
+from ..core._images import stacked_box
 from ..core._spaces import Box, Discrete, Space, is_leaf_space, remask, unmask, zeros
 from ..core._structure import conform
-from ..core._tracing import is_traced
 from ..core._tree import replace
 from ..core._types import Action, Count, Key, Obs
+from ..core._world import agent_axes
 from ._wrapper import AbstractWrapper
 
 
@@ -47,12 +46,9 @@ class FrameStack(AbstractWrapper):
         return remask(jax.tree.map(self._stacked, unmask(space)[0], is_leaf=is_leaf_space), space)
 
     def _stacked(self, part: Box | Discrete) -> Box:
-        shape = self.n, *part.shape
         if isinstance(part, Discrete):
-            return Box(0, part.n - 1, shape, part.dtype, layout="flat")
-        xp = jnp if is_traced(part) else np
-        low, high = (xp.stack([x] * self.n, -len(shape)) for x in (part.low, part.high))
-        return replace(part, low=low, high=high, shape=shape, layout=stacked_layout(part))
+            return Box(0, part.n - 1, (self.n,), part.dtype, layout="flat")
+        return stacked_box(part, self.n)
 
     def inner_state(self, state: State) -> State:
         return state[0]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..core._data import Step
-from ..core._env import AbstractEnv, State, agent_axes, checked_reset, checked_step, leading_axes
+from ..core._env import AbstractEnv, State, checked_reset, checked_step
 from ..core._functions import as_function
 from ..core._masks import is_allowed, masks_of
 from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, remask, unmask, zeros
@@ -18,6 +18,7 @@ from ..core._structure import conform
 from ..core._tracing import unused_inputs
 from ..core._tree import replace
 from ..core._types import Action, Key, Obs, Tree, default_float
+from ..core._world import agent_axes, leading_axes
 from ._wrapper import AbstractWrapper
 
 

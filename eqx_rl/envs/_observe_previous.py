@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core._data import Step
-from ..core._env import AbstractEnv, State, agent_axes, checked_reset, checked_step
+from ..core._env import AbstractEnv, State, checked_reset, checked_step
 from ..core._spaces import Box, Discrete, Space, is_leaf_space, remask, unmask, zeros
 from ..core._structure import conform
 from ..core._tree import replace
 from ..core._types import Action, Key, Obs, Tree, default_float
+from ..core._world import agent_axes
 from ._wrapper import AbstractWrapper
 
 

@@ -23,17 +23,25 @@ if TYPE_CHECKING:
 else:
     Env = object
 
+_REFUSED = {
+    "backgammon": "gives a player several moves in a row",
+    "kuhn_poker": "hides cards",
+    "leduc_holdem": "hides cards",
+}
+
 
 @final
 class PgxEnv(AbstractEnv):
-    """A one-player game of [Pgx](https://github.com/sotetsuk/pgx). It needs the extra `pgx`.
+    """A game of [Pgx](https://github.com/sotetsuk/pgx), for one player or for two in turn.
 
-    Observations are `Masked` images. The state is Pgx's own. No time limit is added, so wrap it in
-    `TimeLimit` if a good player could go on for ever.
+    It needs the extra `pgx`. Observations are `Masked`; with two players they are those of the one
+    to move, and a reward is that of the one who moved. The state is Pgx's own. No time limit is
+    added, so wrap it in `TimeLimit` if a good player could go on for ever.
 
     Args:
-        name: `"2048"`, or a MinAtar game such as `"minatar-breakout"`; or an instance of `pgx.Env`.
-            Only adapters of the same instance stack.
+        name: A board game such as `"connect_four"`, `"2048"`, or a MinAtar game such as
+            `"minatar-breakout"`; or an instance of `pgx.Env`. Only adapters of the same instance
+            stack.
     """
 
     _task: str | Env = eqx.field(static=True)
@@ -45,11 +53,19 @@ class PgxEnv(AbstractEnv):
         if not isinstance(name, str | pgx.Env):
             raise TypeError(f"`name` must be a name or a `pgx.Env`, got {describe(name)}.")
         self._task = name
-        if (players := self._env.num_players) != 1:
+        game = self._env
+        reason = (
+            f"has {game.num_players} players" if game.num_players > 2 else _REFUSED.get(game.id)
+        )
+        if reason:
             raise ValueError(
-                f"Pgx's {self._env.id} has {players} players, and `rl.PgxEnv` takes games of one: "
-                'choose "2048", or a MinAtar game such as "minatar-breakout".'
+                f"Pgx's {game.id} {reason}. `rl.PgxEnv` takes games of one player, and of two who "
+                'see the whole board and move in turn, such as "connect_four".'
             )
+
+    @property
+    def takes_turns(self) -> bool:
+        return self._env.num_players == 2
 
     @property
     def _env(self) -> Any:
@@ -72,10 +88,11 @@ class PgxEnv(AbstractEnv):
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         action = conform(action, zeros(self.action_space), "action")
+        mover = state.current_player
         with lenient():
             state = with_dtypes_of(state, self._env.step(state, action, as_key(key)))
         obs = Masked(state.observation, state.legal_action_mask)
-        reward = state.rewards[0].astype(default_float())
+        reward = state.rewards[mover if self.takes_turns else 0].astype(default_float())
         return state, Step(obs, reward, state.terminated, state.truncated)
 
     def draw(self, states: list[State], path: Path) -> None:

@@ -47,7 +47,7 @@ class Randomized(AbstractWrapper):
     f: Tree
 
     def __init__(self, env: AbstractEnv, f: Callable[[Tree, Key], AbstractEnv]):
-        self._wrap(env)
+        self._wrap(env, takes_sides=True)
         self.f = as_function(f, "f(env, key)")
         eqx.filter_eval_shape(_check_draw, f, env, jr.key(0))
 
@@ -60,6 +60,16 @@ class Randomized(AbstractWrapper):
 
     def draw(self, states: list[State], path: Path) -> None:
         self.drawn(states[0]).draw(list(map(self.inner_state, states)), path)
+
+    def active_agents(self, state: State) -> Tree:
+        return self.drawn(state).active_agents(state[1])
+
+    def world_state(self, state: State) -> Tree:
+        return self.drawn(state).world_state(state[1])
+
+    @property
+    def _agents_can_leave(self) -> bool:
+        return self.env._agents_can_leave
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         draw_key, reset_key = split(key)

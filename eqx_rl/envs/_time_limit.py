@@ -28,7 +28,7 @@ class TimeLimit(AbstractWrapper):
     max_steps: Integer[Array, "*members"]
 
     def __init__(self, env: AbstractEnv, max_steps: Number):
-        self._wrap(env)
+        self._wrap(env, takes_sides=True)
         self.max_steps = as_int32_leaf(max_steps, "max_steps")
 
     def inner_state(self, state: State) -> State:

@@ -9,6 +9,7 @@ from ..core._spaces import Space
 from ..core._structure import describe
 from ..core._tree import copy
 from ..core._types import Action, Key, Obs, Tree
+from ..core._world import refuse_sides
 
 
 @final
@@ -62,8 +63,10 @@ class AbstractWrapper(AbstractEnv):
     def __check_init__(self) -> None:
         _check_wrappable(self.env)
 
-    def _wrap(self, env: AbstractEnv) -> None:
+    def _wrap(self, env: AbstractEnv, *, takes_sides: bool = False) -> None:
         _check_wrappable(env)
+        if not takes_sides:
+            refuse_sides(env, type(self).__name__)
         self.env = copy(env)
 
     def __getattr__(self, name: str) -> Tree:
@@ -81,11 +84,30 @@ class AbstractWrapper(AbstractEnv):
         return self.env.costly_reset
 
     @property
+    def takes_turns(self) -> bool | None:
+        return self.env.takes_turns
+
+    @property
+    def has_sides(self) -> bool:
+        return self.env.has_sides
+
+    def active_agents(self, state: State) -> Tree:
+        return self.env.active_agents(self.inner_state(state))
+
+    @property
+    def _agents_can_leave(self) -> bool:
+        is_own = type(self).active_agents is not AbstractWrapper.active_agents
+        return is_own or self.env._agents_can_leave
+
+    def world_state(self, state: State) -> Tree:
+        return self.env.world_state(self.inner_state(state))
+
+    @property
     def _info_on_request(self) -> bool | None:
         return False
 
     def inner_state(self, state: State) -> State:
-        """The state of `env` within this wrapper's, for `draw`. By default they are the same."""
+        """The state of `env` within this wrapper's. By default they are the same."""
         return state
 
     def draw(self, states: list[State], path: Path) -> None:

@@ -44,6 +44,13 @@ class ValueFunction(Protocol):
 
 
 @runtime_checkable
+class PolicyValueFunction(Protocol):
+    def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+        """The logits of the actions, and a scalar value."""
+        ...
+
+
+@runtime_checkable
 class Critics(Protocol):
     def __call__(self, obs: Obs, action: Action, /, *args: Any, **kwargs: Any) -> Array:
         """Each critic's value of a continuous action, `[critics]`."""

@@ -22,6 +22,7 @@ from ..core._types import (
     Scalar,
     Tree,
 )
+from ._mlp import with_small_output
 from ._network import AbstractNetwork, DefaultWidths, layer_options
 from ._roles import BodyFunction, EncoderFunction
 
@@ -129,6 +130,39 @@ class ValueNetwork(AbstractNetwork):
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Scalar:
         return self._outputs(obs, key)[0]
+
+
+@final
+class PolicyValueNetwork(AbstractNetwork):
+    """The logits of a policy, `[actions]`, and a scalar value, as `TreeSearch` wants them.
+
+    At first the policy is nearly uniform and the value nearly 0. The action space is `Discrete`,
+    and the other arguments are those of `ValueNetwork`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        encoder: EncoderFunction | None = None,
+        body: BodyFunction | None = None,
+        hidden: Counts = DefaultWidths((64, 64)),
+        layer_norm: bool = False,
+        activation: Activation = jax.nn.relu,
+        conv_norm: bool = False,
+        weight_init: Initializer | None = None,
+        compute_dtype: ComputeDtype = None,
+        key: Key,
+    ):
+        layers = layer_options(locals())
+        size = num_actions(action_space, "A `PolicyValueNetwork` (for AlphaZero)") + 1
+        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        self.mlp = with_small_output(self.mlp)
+
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> tuple[Array, Scalar]:
+        outputs = self._outputs(obs, key)
+        return outputs[:-1], outputs[-1]
 
 
 def raw_value(critic: Tree, obs: Obs, key: Key | None = None) -> Scalar:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from ..core._arguments import as_coefficient, as_count
-from ..core._env import AbstractEnv, State, check_is_env
+from ..core._env import AbstractEnv, State, check_is_env, refuse_turns
 from ..core._random import split
 from ..core._structure import conform
 from ..core._tree import as_arrays
@@ -72,6 +72,7 @@ def model_score(
         num_particles: The score is the mean of this many rollouts, for a stochastic model.
     """
     check_is_env(env)
+    refuse_turns(env, "A sampling planner")
     gamma = as_coefficient(gamma, "gamma", high=1.0)
     particles = as_count(num_particles, "num_particles")
     return ModelScore(env, as_arrays(state), gamma, terminal_value, particles)

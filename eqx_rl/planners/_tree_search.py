@@ -117,6 +117,7 @@ class TreeSearch(eqx.Module):
         predict: Predict | None = None,
         gamma: Number = 1.0,
         explore: bool = False,
+        takes_turns: bool | None = None,
         key: Key,
     ) -> SearchResult:
         """Searches from one state. It stops at terminations, and ignores time limits.
@@ -131,6 +132,8 @@ class TreeSearch(eqx.Module):
                 default they are uniform, over 5 bins, and the value is 0.
             gamma: The discount, from 0 to 1.
             explore: Whether the choice of action is noisy.
+            takes_turns: Whether two players move in turn, so that what one gains the other loses.
+                Values are then those of the player to move. By default `model` says.
             key: For that noise, the model, and the draws of continuous actions.
 
         Returns:
@@ -139,7 +142,10 @@ class TreeSearch(eqx.Module):
         step = model.step if isinstance(model, AbstractEnv) else model
         if not callable(step):
             raise TypeError(f"`model` must be an `rl.AbstractEnv`, got {describe(model)}.")
-        tree = _Tree(self._branches, step, predict, as_coefficient(gamma, "gamma", high=1.0))
+        if takes_turns is None:
+            takes_turns = isinstance(model, AbstractEnv) and model.takes_turns
+        gamma = as_coefficient(gamma, "gamma", high=1.0)
+        tree = _Tree(self._branches, step, predict, -gamma if takes_turns else gamma)
         root_key, search_key = split(key)
         logits, value = tree.predict_at(obs)
         legal = unmask(obs)[1]
@@ -190,7 +196,7 @@ class _Tree(eqx.Module):
     branches: AbstractBranches
     step: StepFunction
     predict: Predict | None
-    gamma: Coefficient
+    discount: Coefficient  # Negative between two players.
 
     def predict_at(self, obs: Obs) -> tuple[Array, Array]:
         zero = jnp.zeros(())
@@ -212,11 +218,24 @@ class _Tree(eqx.Module):
         done = was_done | step.terminated
         output = _mctx().RecurrentFnOutput(
             reward=jnp.where(was_done, 0, conform(step.reward, value, "reward")),
-            discount=jnp.where(done, 0, self.gamma),
+            discount=jnp.where(done, 0, self.discount),
             prior_logits=jnp.where(done, 0, prior),
             value=jnp.where(done, 0, value),
         )
         return output, (select(done, state, conform(next_state, state, "state")), table, done)
+
+
+def check_is_search(search: object) -> None:
+    if not isinstance(search, TreeSearch):
+        raise TypeError(f"`search` must be an `rl.TreeSearch`, got {describe(search)}.")
+
+
+def check_branches(search: TreeSearch, action_space: Space) -> None:
+    if isinstance(action_space, Discrete) and search._branches.uniform().shape != (action_space.n,):
+        raise ValueError(
+            f"`search` is not over the environment's {action_space.n} actions: build it from "
+            "`env.action_space`."
+        )
 
 
 def _mctx() -> ModuleType:

@@ -1,7 +1,8 @@
 """Tuned runs, ready for `train`.
 
 Each keyword means what it does in the constructor that it is passed on to. Map a preset with
-`eqx.filter_vmap` for a population. A Gymnasium environment brings its own `num_envs`.
+`eqx.filter_vmap` for a population. A Gymnasium environment brings its own `num_envs`. In a
+world of several agents, a preset's agent plays for all of them, in a `SharedTeam`.
 """
 
 from ._actor_critic import (
@@ -25,3 +26,4 @@ from ._recipes import (
     ppo_mujoco as ppo_mujoco,
     pqn_minatar as pqn_minatar,
 )
+from ._several_agents import alphazero as alphazero, mappo as mappo

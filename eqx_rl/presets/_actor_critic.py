@@ -50,6 +50,7 @@ def sac(
     warmup_steps: Number = 200,
     updates_per_step: Count = 1,
     update_period: Count = 1,
+    agent_index: bool = False,
     key: Key,
 ) -> Run:
     """SAC with a learned temperature. For tasks the size of MuJoCo's, widen `hidden` to 256."""

@@ -1,8 +1,9 @@
 """Building a run from a preset's keywords."""
 
+import copy
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeAlias, final
 
 import equinox as eqx
@@ -11,12 +12,16 @@ import numpy as np
 from ..agents._base import AbstractAgent
 from ..agents._normalized import Normalized
 from ..agents._scaled_rewards import ScaledRewards
+from ..agents._shared_team import SharedTeam
+from ..agents._teams import Teams
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
 from ..core._arguments import as_count
 from ..core._calls import extra_key
+from ..core._central import critic_space
 from ..core._random import split
 from ..core._rollout import example_transition
+from ..core._spaces import Space
 from ..core._types import Count, Key, T, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..networks._encoder import Encoder
@@ -24,7 +29,7 @@ from ..networks._network import DefaultWidths
 from ..networks._recurrent import RecurrentEncoder
 from ..runs._off_policy import GymnasiumRun, OffPolicyRun
 from ..runs._on_policy import OnPolicyRun
-from ..runs._sources import as_env, check_num_envs
+from ..runs._sources import as_env, check_num_envs, world_axes
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
 _USUAL_ENVS = 32  # What a default `horizon` goes with.
@@ -50,10 +55,15 @@ class Preset:
     """A preset's keywords. Each goes to every constructor that has a keyword of its name.
 
     If the keyword `recurrent` is set, `with_memory` replaces those that were left at their default.
+    In a shared world the agent plays for all, in a `SharedTeam`.
     """
 
     def __init__(
-        self, arguments: Mapping[str, Tree], with_memory: Mapping[str, Tree] | None = None
+        self,
+        arguments: Mapping[str, Tree],
+        with_memory: Mapping[str, Tree] | None = None,
+        *,
+        takes_sides: bool = False,
     ):
         self._keywords = {name: x for name, x in arguments.items() if name != "key"}
         self._cell: Tree = arguments.get("recurrent")
@@ -62,7 +72,14 @@ class Preset:
         if with_memory and self._cell is not None:
             self._keywords |= {k: x for k, x in with_memory.items() if _is_default(arguments[k])}
         self._env = env = as_env(arguments["env"])
-        self.spaces = env.observation_space, env.action_space
+        self._agents, self._side = world_axes(env), None
+        if isinstance(self._agents, dict) and not takes_sides:
+            raise TypeError(
+                "This world has sides, which only `rl.presets.ppo` and `rl.presets.mappo` take. "
+                "For other agents, build a team for each side, and put them in `rl.Teams`."
+            )
+        if arguments.get("agent_index") and not self._agents:
+            raise ValueError("`agent_index` is for a world of several agents: leave it out.")
         if isinstance(env, GymnasiumEnv):
             if not isinstance(arguments["num_envs"], Default):
                 check_num_envs(env, as_count(arguments["num_envs"], "num_envs"))
@@ -72,6 +89,31 @@ class Preset:
         if self._cell is not None and "horizon" in arguments:
             self._fit_sequences(arguments["horizon"])
 
+    def _own(self, value: Tree) -> Tree:
+        return value if self._side is None else value[self._side]
+
+    @property
+    def _streams(self) -> int:
+        """The agents in each environment, or a number that divides those of every side."""
+        axes = self._own(self._agents)
+        return (
+            math.gcd(*(x[0] for x in axes.values())) if isinstance(axes, dict) else math.prod(axes)
+        )
+
+    @property
+    def spaces(self) -> tuple[Space, Space]:
+        """What the agent sees and does."""
+        seen = self._own(self._env.observation_space)
+        if self._keywords.get("agent_index"):
+            seen = SharedTeam.indexed_space(seen, self._streams)
+        return seen, self._own(self._env.action_space)
+
+    @property
+    def critic_space(self) -> Space:
+        """What a central critic sees."""
+        env: Tree = self._env
+        return self._own(critic_space(env))
+
     def _fit_sequences(self, horizon: Count) -> None:
         """Sequences are as long as the `horizon` that was asked for, if they fill the minibatches.
 
@@ -79,6 +121,7 @@ class Preset:
         """
         keywords, names = self._keywords, ("num_envs", "horizon", "num_minibatches")
         num_envs, total, parts = (as_count(keywords[name], name) for name in names)
+        num_envs *= self._streams
         if keywords["sequence_length"] is None:
             length = as_count(horizon, "horizon")
             pieces = parts // math.gcd(parts, num_envs * total // length)
@@ -106,16 +149,38 @@ class Preset:
     def replay_run(self, agent: AbstractAgent, key: Key, **scaling: Tree) -> Run:
         agent, env = self._wrapped(agent, **scaling), self._env
         kind = PrioritizedReplayBuffer if self._keywords["prioritized"] else ReplayBuffer
-        buffer = self.build(kind, example_transition(env, agent), self._keywords["capacity"])
+        example, capacity = example_transition(env, agent), self._keywords["capacity"]
+        buffer = self.build(kind, example, capacity, **self._all_streams())
         run = GymnasiumRun if isinstance(env, GymnasiumEnv) else OffPolicyRun
         return self.build(run, agent, env, buffer, key=key)
 
     def on_policy_run(self, agent: AbstractAgent, key: Key) -> OnPolicyRun:
         return self.build(OnPolicyRun, self._wrapped(agent), self._env, key=key)
 
+    def on_policy_sides(
+        self, make: Callable[..., AbstractAgent], key: Key, run_key: Key
+    ) -> OnPolicyRun:
+        """A run of the agent `make(preset, key)`, or in a world with sides of one for each."""
+        if not isinstance(self._agents, dict):
+            return self.on_policy_run(make(self, key), run_key)
+        teams = {}
+        for name, own_key in zip(self._agents, split(extra_key(key, 1), len(self._agents))):
+            side = copy.copy(self)
+            side._side = name
+            teams[name] = side._wrapped(make(side, own_key))
+        return self.build(OnPolicyRun, Teams(teams), self._env, key=run_key)
+
+    def _all_streams(self) -> dict[str, int]:
+        if not self._agents:
+            return {}
+        return {"num_envs": as_count(self._keywords["num_envs"], "num_envs") * self._streams}
+
     def _wrapped(self, agent: AbstractAgent, **scaling: Tree) -> AbstractAgent:
         if self._keywords.get("scale_rewards"):
-            agent = self.build(ScaledRewards, agent, **scaling)
+            agent = self.build(ScaledRewards, agent, **scaling, **self._all_streams())
         normalize = self._keywords.get("normalize")
         parts = normalize if isinstance(normalize, str) else None
-        return Normalized(agent, self.spaces[0], parts=parts) if normalize else agent
+        if normalize:
+            central = self.critic_space if agent._has_central_critic else None
+            agent = Normalized(agent, self.spaces[0], parts=parts, critic_space=central)
+        return self.build(SharedTeam, agent, self._streams) if self._agents else agent

@@ -11,10 +11,11 @@ from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete, flatten_space, is_continuous, refuse_composite
-from ..core._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
+from ..core._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ..networks._actors import CategoricalActor, GaussianActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._network import DefaultWidths
+from ..networks._recurrent import RecurrentEncoder
 from ..networks._roles import Cell
 from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
@@ -62,6 +63,7 @@ def ppo(
     horizon: Count = Default(32),
     recurrent: bool | Cell = False,
     sequence_length: Count | None = None,
+    agent_index: bool = False,
     key: Key,
 ) -> OnPolicyRun:
     """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones.
@@ -72,13 +74,21 @@ def ppo(
     or its class. The defaults then become `hidden=(64,)`, `learning_rate=2e-4`, `gamma=0.98`,
     `clip=0.1` and `value_weight=4`.
     """
-    preset, (actor_key, critic_key, run_key) = Preset(locals(), _RECURRENT_PPO), split(key, 3)
+    preset = Preset(locals(), _RECURRENT_PPO, takes_sides=True)
+    return preset.on_policy_sides(_ppo, key, split(key, 3)[2])
+
+
+def _ppo(preset: Preset, key: Key) -> PPO:
+    (actor_key, critic_key, _), memory = split(key, 3), preset.memory(key)
+    actor = ppo_actor(preset, memory, actor_key)
+    critic = preset.build(ValueNetwork, preset.spaces[0], encoder=memory, key=critic_key)
+    return preset.build(PPO, actor, critic)
+
+
+def ppo_actor(preset: Preset, memory: RecurrentEncoder | None, key: Key) -> Tree:
     kind = CategoricalActor if isinstance(preset.spaces[1], Discrete) else CompositeActor
     kind = GaussianActor if all(map(is_continuous, flatten_space(preset.spaces[1])[0])) else kind
-    memory = preset.memory(key)
-    actor = preset.build(kind, *preset.spaces, encoder=memory, key=actor_key)
-    critic = preset.build(ValueNetwork, preset.spaces[0], encoder=memory, key=critic_key)
-    return preset.on_policy_run(preset.build(PPO, actor, critic), run_key)
+    return preset.build(kind, *preset.spaces, encoder=memory, key=key)
 
 
 def pqn(
@@ -101,6 +111,7 @@ def pqn(
     horizon: Count = Default(32),
     recurrent: bool | Cell = False,
     sequence_length: Count | None = None,
+    agent_index: bool = False,
     key: Key,
 ) -> OnPolicyRun:
     """PQN, on a network with layer norm.

@@ -53,6 +53,7 @@ def dqn(
     burn_in: Count | None = None,
     stride: Count | None = None,
     priority_mix: Number | None = None,
+    agent_index: bool = False,
     key: Key,
 ) -> Run:
     """Double DQN with prioritized replay and a 1-step plus 3-step loss.

@@ -9,13 +9,14 @@ from jaxtyping import Array, Float
 
 from ..core._data import Transition
 from ..core._data_axis import spread
-from ..core._env import AbstractEnv, agent_axes
+from ..core._env import AbstractEnv
 from ..core._kernels import materialize
 from ..core._policy import AbstractPolicy
 from ..core._random import split
 from ..core._rollout import Carry, begin, collect_steps, track_returns
 from ..core._tree import replace
 from ..core._types import SINCE_VERSION_2, Key, default_float
+from ..core._world import agent_axes
 from ._jax_engine import JaxEngine
 from ._run import AbstractSource
 

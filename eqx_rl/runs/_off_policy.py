@@ -1,5 +1,6 @@
 """Learning from replay."""
 
+from collections.abc import Mapping
 from typing import final
 
 import equinox as eqx
@@ -8,31 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Integer
 
-from ..agents._base import AbstractAgent, AbstractReplayAgent, Collect
-from ..agents._team import by_agent
+from ..agents._base import AbstractAgent, Collect
+from ..agents._teams import Teams, by_team, teams_of, unzip
 from ..buffers._base import AbstractBuffer
-from ..buffers._ring import stride_of
 from ..core._arguments import as_count, as_int32_leaf
 from ..core._backend import on_cpu
-from ..core._data import Batch, flatten_steps
+from ..core._data import Batch, Transition, flatten_steps
 from ..core._data_axis import replicate, spread
 from ..core._env import AbstractEnv, HasSpaces
-from ..core._info import without_info
-from ..core._memory import check_fits, tree_bytes
+from ..core._info import named_values, without_info
 from ..core._policy import AbstractPolicy, Decision, Memory, random_action
-from ..core._population import refuse_list
 from ..core._processes import to_host
 from ..core._random import split
-from ..core._rollout import example_transition
-from ..core._spaces import Discrete, Space
-from ..core._structure import conform, describe
+from ..core._structure import conform
 from ..core._sums import Counter
-from ..core._tracing import concrete_values, is_traced
 from ..core._tree import any_member, as_arrays, branchless, copy, repeat_if, replace, select
 from ..core._types import Count, Flag, Key, Number, Obs, Self, Tree, default_float
 from ..envs._gymnasium import GymnasiumEnv
+from ._replay_checks import check_replay_parts
 from ._run import AbstractRun, Metrics, scalar_fields
-from ._sources import Env, as_env, check_agent, check_num_envs, innermost, start_source
+from ._sources import Env, as_env, start_source
 
 
 @final
@@ -78,7 +74,7 @@ class AbstractReplayRun(AbstractRun):
         self,
         agent: AbstractAgent,
         env: Env | str,
-        buffer: AbstractBuffer,
+        buffer: AbstractBuffer | Mapping[str, AbstractBuffer],
         *,
         batch_size: Count,
         warmup_steps: Number,
@@ -87,22 +83,30 @@ class AbstractReplayRun(AbstractRun):
         key: Key,
     ):
         env = self._as_env(env)
-        _check_parts(type(self).__name__, agent, env, buffer)
-        ended = _for_each(agent, lambda buffer: buffer._end_episodes())(buffer)
+        check_replay_parts(type(self).__name__, agent, env, buffer)
+        ended = by_team(lambda team, own: _for_each(team, _ended)(own), agent, buffer)
         self.agent, self.env, self.buffer = copy((agent, env, ended))
         self.batch_size = as_count(batch_size, "batch_size")
         self.warmup_steps = as_int32_leaf(warmup_steps, "warmup_steps", minimum=0)
         self.updates_per_step = as_count(updates_per_step, "updates_per_step")
         self.update_period = as_count(update_period, "update_period")
-        self._source, self._key = start_source(agent, env, buffer.num_envs or 1, key)
+        self._source, self._key = start_source(agent, env, self._num_envs, key)
         self._steps_done, self._steps_requested = Counter(), Counter()
 
     def _as_env(self, env: object) -> AbstractEnv | GymnasiumEnv:
         return as_env(env)
 
     @property
+    def _buffers(self) -> list[AbstractBuffer]:
+        return list(self.buffer.values()) if isinstance(self.buffer, dict) else [self.buffer]
+
+    @property
+    def _num_envs(self) -> int:
+        return (self._buffers[0].num_envs or 1) // teams_of(self.agent)[0]._streams
+
+    @property
     def steps_per_iteration(self) -> int:
-        return self.update_period * (self.buffer.num_envs or 1)
+        return self.update_period * self._num_envs
 
     @property
     def _horizon(self) -> int:
@@ -127,12 +131,11 @@ class AbstractReplayRun(AbstractRun):
         self, collect: Collect, key: Key, lockstep: bool
     ) -> tuple[Self, Tree, Array, Metrics]:
         transitions, rest = collect(self._behaviour_policy())
-        flat, new = flatten_steps(transitions), rest[0]
-        new = new if self.buffer._ring.stores_info else without_info(new)
-        new = flatten_steps(new) if self.buffer.num_envs is None else new
-        extend = _for_each(self.agent, lambda buffer, steps: buffer.extend(replicate(steps)))
-        buffer = extend(self.buffer, by_agent(new) if self.agent._team_shape else new)
-        agent = self.agent.observe(flat)
+        new = self.agent._experience(rest[0])
+        buffer = by_team(
+            lambda x, *own: _for_each(x, _extended)(*own), self.agent, self.buffer, new
+        )
+        agent = self.agent.observe(flatten_steps(transitions))
         due = self._steps_done.add(self.steps_per_iteration).reached(self.warmup_steps)
         is_lone = self.updates_per_step == 1 and agent._innermost._is_branchless and not on_cpu()
         gate = True if lockstep and not is_lone else due
@@ -159,11 +162,13 @@ class OffPolicyRun(AbstractReplayRun):
     `updates_per_step` updates, each on a fresh batch whose priorities it then refreshes.
 
     Args:
-        agent: An `AbstractReplayAgent` such as `DQN`, or a `Team` of them in a shared world.
+        agent: An `AbstractReplayAgent` such as `DQN`, or in a shared world a `SharedTeam`, a
+            `Team` or `Teams` of them.
         env: An `AbstractEnv`, of which as many copies are stepped as the buffer has `num_envs`; or
             a `GymnasiumEnv` with that many.
         buffer: Built from `example_transition(env, agent)`. It may already hold experience.
-            A team has a stack of buffers, one for each agent.
+            A `SharedTeam` has one buffer, whose `num_envs` counts each agent of each environment. A
+            `Team` has a stack with one for each agent, and `Teams` a dict by side.
         batch_size: The number of windows in one update.
         warmup_steps: Environment steps made with uniformly random legal actions before the first
             update, rounded up to whole iterations.
@@ -194,12 +199,26 @@ class GymnasiumRun(AbstractReplayRun):
 
 def _for_each(agent: AbstractAgent, f: Tree) -> Tree:
     """`f` for a lone agent's buffer, or mapped over the stacked buffers of a team."""
-    return eqx.filter_vmap(f) if agent._team_shape else f
+    return eqx.filter_vmap(f) if agent._learners_shape else f
+
+
+def _ended(buffer: AbstractBuffer) -> AbstractBuffer:
+    return buffer._end_episodes()
+
+
+def _extended(buffer: AbstractBuffer, steps: Transition) -> AbstractBuffer:
+    steps = steps if buffer._ring.stores_info else without_info(steps)
+    return buffer.extend(replicate(flatten_steps(steps) if buffer.num_envs is None else steps))
 
 
 @eqx.filter_jit  # So that finding the names of the metrics costs no second trace.
-def _update(agent: Tree, buffer: AbstractBuffer, size: int, due: Flag | bool, key: Key) -> Tree:
+def _update(agent: Tree, buffer: Tree, size: int, due: Flag | bool, key: Key) -> Tree:
     """One update if it is `due`: the new agent and buffer, and the metrics."""
+    if isinstance(agent, Teams):
+        keys = agent._keys(key)
+        results = by_team(lambda x, own, key: _update(x, own, size, due, key), agent, buffer, keys)
+        teams, buffer, metrics = unzip(results)
+        return replace(agent, teams=teams), buffer, dict(named_values(metrics))
 
     def sample(buffer: AbstractBuffer, key: Key) -> Batch:
         return spread(buffer.sample(size, key=split(key)[0], window=agent.window))
@@ -207,60 +226,8 @@ def _update(agent: Tree, buffer: AbstractBuffer, size: int, due: Flag | bool, ke
     def refresh(buffer: AbstractBuffer, ids: Tree, priorities: Array) -> AbstractBuffer:
         return buffer.update_priorities(*replicate((ids, priorities)), where=due)
 
-    team = agent._team_shape
+    team = agent._learners_shape
     batch = _for_each(agent, sample)(buffer, split(key, team) if team else key)
     updated, info = agent.update(batch, key=key if team else split(key)[1])
     buffer = _for_each(agent, refresh)(buffer, batch.ids, info.priorities)
     return select(due, updated, agent), buffer, scalar_fields(info, agent)
-
-
-def _check_parts(run: str, agent: Tree, env: AbstractEnv | GymnasiumEnv, buffer: object) -> None:
-    if not isinstance(learner := innermost(agent, run), AbstractReplayAgent):
-        raise TypeError(
-            f"`agent` must be a replay agent such as `rl.DQN`, got {describe(learner)}. An agent "
-            "that needs no buffer goes in an `rl.OnPolicyRun`."
-        )
-    refuse_list(buffer, run)
-    if not isinstance(buffer, AbstractBuffer):
-        raise TypeError(
-            f"`buffer` must be a buffer such as `rl.ReplayBuffer`, got {describe(buffer)}."
-        )
-    check_agent(agent, env)
-    check_num_envs(env, buffer.num_envs or 1, "The buffer's `num_envs`")
-    if buffer.size.shape != (world := agent._team_shape):
-        raise ValueError(
-            f"The agent axes must agree, but `agent` has {world} and `buffer` {buffer.size.shape}. "
-            "A team takes a stack of as many buffers; for a population, map the run with "
-            "`eqx.filter_vmap`."
-        )
-    try:
-        example = example_transition(env, agent, info=buffer._ring.stores_info)
-        if (stride := stride_of(example)) != buffer._ring.stride > 1:
-            raise ValueError(
-                f"The agent's `stride` is {stride}, and its own {buffer._ring.stride}."
-            )
-        conform(example, buffer._ring.example, "transition")
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            "The buffer cannot hold this run's transitions: build it from "
-            f"`rl.example_transition(env, agent)`. {error}"
-        ) from error
-    _check_stored_actions(buffer, env.action_space)
-    if not is_traced(buffer):
-        remedy = "build the run under `eqx.filter_jit`, which needs no copy, or lower `capacity`"
-        check_fits(2 * tree_bytes(buffer), "The buffer and the run's copy", remedy)
-    if buffer.capacity < agent.window * (buffer.num_envs or 1):
-        raise ValueError(
-            f"A `capacity` of {buffer.capacity} cannot hold a window of {agent.window} steps for "
-            f"each of {buffer.num_envs or 1} environments: raise it."
-        )
-
-
-def _check_stored_actions(buffer: AbstractBuffer, space: Space) -> None:
-    if isinstance(space, Discrete) and concrete_values(buffer.size).any():
-        actions = concrete_values(buffer._ring.items.action)
-        if (wrong := actions[(actions < 0) | (actions >= space.n)]).size:
-            raise ValueError(
-                f"The buffer holds the action {wrong[0]}, but the environment's are 0 to "
-                f"{space.n - 1}: renumber the recorded actions."
-            )

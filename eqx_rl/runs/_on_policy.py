@@ -1,5 +1,6 @@
 """Learning from the steps that the agent has just taken, or through them."""
 
+import math
 from typing import final
 
 import equinox as eqx
@@ -8,17 +9,16 @@ from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractOnPolicyAgent, AbstractPathwiseAgent, Collect
 from ..agents._epochs import AbstractEpochAgent
-from ..agents._team import by_agent
+from ..agents._teams import teams_of
 from ..core._arguments import as_count
 from ..core._data import flatten_steps
-from ..core._env import AbstractEnv
 from ..core._structure import describe
 from ..core._sums import Counter
 from ..core._tree import copy, replace
 from ..core._types import Count, Key, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ._run import AbstractRun, Metrics, scalar_fields
-from ._sources import Env, as_env, check_agent, check_num_envs, innermost, start_source
+from ._sources import Env, as_env, check_agent, check_num_envs, learners_in, start_source
 
 
 @final
@@ -30,7 +30,7 @@ class OnPolicyRun(AbstractRun):
 
     Args:
         agent: `PPO`, `PQN`, `APG`, `SHAC`, or your own `AbstractOnPolicyAgent`. In a shared world,
-            a `Team` of agents that do not differentiate through it.
+            a `SharedTeam`, a `Team` or `Teams` of agents that do not differentiate through it.
         env: An `AbstractEnv`; or a `GymnasiumEnv`, unless the agent differentiates through it.
         num_envs: How many copies of it are stepped together: for Gymnasium, `env.num_envs`.
         horizon: Steps of each in one iteration.
@@ -52,9 +52,12 @@ class OnPolicyRun(AbstractRun):
     ):
         env = as_env(env)
         self.num_envs, self.horizon = as_count(num_envs, "num_envs"), as_count(horizon, "horizon")
-        _check_parts(agent, env, self.horizon, self.num_envs)
-        check_num_envs(env, self.num_envs)
+        for learner in learners_in(agent, "OnPolicyRun"):
+            _check_learner(learner, agent, env)
+        check_agent(agent, env)
         self.agent, self.env = copy((agent, env))
+        self._split_sizes()  # It refuses minibatches that do not divide a rollout.
+        check_num_envs(env, self.num_envs)
         self._source, self._key = start_source(agent, env, self.num_envs, key)
         self._steps_done, self._steps_requested = Counter(), Counter()
 
@@ -67,11 +70,12 @@ class OnPolicyRun(AbstractRun):
         return self.horizon
 
     def _split_sizes(self) -> dict[str, int]:
-        sizes, learner = {"`num_envs`": self.num_envs}, self.agent._innermost
-        if isinstance(learner, AbstractEpochAgent):
-            rows = learner._count_rows(self.horizon, self.num_envs)
-            unit = " in sequences" * learner._is_recurrent
-            sizes[f"The size of a minibatch{unit}"] = rows // learner.num_minibatches
+        sizes = {"`num_envs`": self.num_envs}
+        for team in teams_of(self.agent):
+            if isinstance(learner := team._innermost, AbstractEpochAgent):
+                rows = learner._count_rows(self.horizon, self.num_envs * team._streams)
+                name = "The size of a minibatch" + " in sequences" * learner._is_recurrent
+                sizes[name] = math.gcd(sizes.get(name, 0), rows // learner.num_minibatches)
         return sizes
 
     def _learn(
@@ -82,16 +86,13 @@ class OnPolicyRun(AbstractRun):
             agent, info, rest = agent.update(collect, key=key)
         else:
             steps, rest = collect(agent)
-            agent, info = agent.update(by_agent(steps) if agent._team_shape else steps, key=key)
+            agent, info = agent.update(agent._experience(steps), key=key)
         # Statistics change only now: an update must see the steps as the actor saw them.
         agent = agent.observe(flatten_steps(self._for_agent(rest[0])))
         return replace(self, agent=agent), rest, jnp.int32(1), scalar_fields(info, agent)
 
 
-def _check_parts(
-    agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv, horizon: int, num_envs: int
-) -> None:
-    learner = innermost(agent, "OnPolicyRun")
+def _check_learner(learner: object, agent: AbstractAgent, env: Env) -> None:
     if not isinstance(learner, AbstractOnPolicyAgent | AbstractPathwiseAgent):
         raise TypeError(
             f"`agent` must be an on-policy agent such as `rl.PPO`, got {describe(learner)}. An "
@@ -105,6 +106,3 @@ def _check_parts(
         )
     if isinstance(learner, AbstractPathwiseAgent) and agent._team_shape:
         raise TypeError("A team cannot differentiate through its world: make it of PPO or PQN.")
-    check_agent(agent, env)
-    if isinstance(learner, AbstractEpochAgent):
-        learner._count_rows(horizon, num_envs)

@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractPathwiseAgent, Collect
+from ..agents._teams import Teams, by_team
 from ..core._backend import for_any_backend
 from ..core._data import Transition
 from ..core._env import gives_info_unasked
-from ..core._info import ended_sums, without_info
+from ..core._info import ended_sums, named_values, without_info
 from ..core._kernels import materialize
 from ..core._policy import AbstractPolicy, check_single
 from ..core._random import split
@@ -143,8 +144,11 @@ class AbstractRun(eqx.Module):
 
 def scalar_fields(info: Tree, agent: AbstractAgent) -> Metrics:
     """The scalars in an agent's report of an update, by name. A team gives its agents' means."""
+    if isinstance(agent, Teams):
+        sides = by_team(lambda team, own: scalar_fields(own, team), agent, info)
+        return dict(named_values(sides))
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): jnp.mean(x, dtype=default_float())
         for path, x in jax.tree.leaves_with_path(info)
-        if eqx.is_array(x) and x.shape == agent._team_shape
+        if eqx.is_array(x) and x.shape == agent._learners_shape
     }

@@ -3,18 +3,31 @@
 from typing import TypeAlias
 
 import equinox as eqx
+import jax
 import jax.random as jr
 
 from ..agents._base import AbstractAgent
 from ..agents._scaled_rewards import check_scaled_envs
+from ..agents._teams import by_team, teams_of
 from ..core._arguments import as_key
-from ..core._env import AbstractEnv, HasSpaces, agent_axes, check_is_env, checked_reset
+from ..core._central import critic_space
+from ..core._env import (
+    AbstractEnv,
+    HasSpaces,
+    check_is_env,
+    check_takes_turns,
+    checked_reset,
+    refuse_turns,
+)
 from ..core._policy import check_single
-from ..core._population import refuse_list
+from ..core._population import member, refuse_list
 from ..core._random import split
+from ..core._spaces import Space, is_leaf_space, zeros
+from ..core._structure import describe, is_shaped
 from ..core._tracing import known_members
 from ..core._tree import copy
-from ..core._types import Key
+from ..core._types import Key, Obs, Tree
+from ..core._world import agent_axes, by_side
 from ..envs._gymnasium import GymnasiumEnv, adapt
 from ._host_engine import HostSource
 from ._jax_source import JaxSource
@@ -31,33 +44,74 @@ def as_env(env: object) -> AbstractEnv | GymnasiumEnv:
     return adapted
 
 
-def innermost(agent: object, run: str) -> object:
-    """The agent that does the learning, which decides the kind of run that fits."""
+def learners_in(agent: object, run: str) -> list[object]:
+    """The agent that does the learning, or each side's. It decides the kind of run that fits."""
+    if isinstance(agent, dict):
+        raise TypeError(f"`{run}` takes one agent. Put a dict of teams in `rl.Teams`.")
     refuse_list(agent, run)
     if not isinstance(agent, AbstractAgent):
-        return agent
+        return [agent]
     check_single(agent, run)
-    return agent._innermost
+    return [team._innermost for team in teams_of(agent)]
+
+
+def world_axes(env: AbstractEnv | GymnasiumEnv) -> Tree:
+    """`(agents,)` for a shared world, a dict of those if it has sides, and otherwise `()`."""
+    if not isinstance(env, AbstractEnv):
+        return ()
+    obs = eqx.filter_eval_shape(checked_reset, env, jr.key(0))[1]
+    if agent_axes(env, obs) or not _has_unlike_agents(env, obs):
+        return by_side(agent_axes, env, obs)
+    raise ValueError(
+        "The agents of a shared world need equal spaces, and their observations are stacked. This "
+        f"one gave {describe(obs)}. For unlike agents, give it `has_sides`, and use `rl.Teams`."
+    )
+
+
+def _has_unlike_agents(env: AbstractEnv, obs: Obs) -> bool:
+    """Whether `obs` is a list or dict of several arrays, where its space has just one."""
+    is_collection = isinstance(obs, list | tuple | dict) and len(obs) > 1
+    is_simple = is_leaf_space(env.observation_space)
+    return is_simple and is_collection and all(map(is_shaped, jax.tree.leaves(obs)))
 
 
 def check_agent(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv) -> None:
-    world = ()
-    if isinstance(env, AbstractEnv):
-        world = agent_axes(env, eqx.filter_eval_shape(checked_reset, env, jr.key(0))[1])
-    if agent._team_shape != world:
-        remedy = f"an `rl.Team` of {world[0]} agents" if world else "one agent, not a team"
+    name = type(agent._innermost).__name__
+    (check_takes_turns if agent._searches else refuse_turns)(env, name)
+    if agent._searches and world_axes(env):
+        raise TypeError(
+            f"{name} is for two players in turn, not agents that act at once: use MAPPO."
+        )
+    world, own = world_axes(env), by_team(lambda team: team._team_shape, agent)
+    if own != world:
+        remedy = "one agent, not a team"
+        if isinstance(world, dict):
+            remedy = "`rl.Teams`, with a team of that size for each side"
+        elif world:
+            remedy = f"an `rl.SharedTeam` or an `rl.Team` of {world[0]} agents"
         raise ValueError(
-            f"The agent axes must agree, but `agent` has {agent._team_shape} and the environment's "
+            f"The agent axes must agree, but `agent` has {own} and the environment's "
             f"observations {world}. This environment takes {remedy}."
         )
     agent.check_spaces(env.observation_space, env.action_space)
+    if agent._has_central_critic:
+        by_team(_check_central_critic, agent, critic_space(env))
+
+
+def _check_central_critic(team: AbstractAgent, space: Space) -> None:
+    learner: Tree = member(team._innermost, 0) if team._learners_shape else team._innermost
+    try:
+        eqx.filter_eval_shape(lambda: team._has_central_critic and learner.value(zeros(space)))
+    except (TypeError, ValueError) as error:
+        error.add_note("Build a central critic on `rl.critic_space(env)`.")
+        raise
 
 
 def start_source(
     agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv, num_envs: int, key: Key
 ) -> tuple[AbstractSource, Key]:
     """The source of a new run, and that run's key."""
-    check_scaled_envs(agent, num_envs)
+    by_team(lambda team: check_scaled_envs(team, num_envs * team._streams), agent)
     if isinstance(env, GymnasiumEnv):
         env._check_members(known_members())
         return HostSource(num_envs), copy(as_key(key))

@@ -71,15 +71,15 @@ def check_devices(run: AbstractRun, data: int) -> None:
 
 
 def warn_if_frames_lost(run: AbstractRun, stacklevel: int) -> None:
-    if not isinstance(run, AbstractReplayRun) or not run.buffer._has_frames:
-        return
-    if (lost := to_host(run.buffer.num_lost).max()) > _NEGLIGIBLE_LOSS * run.buffer.capacity:
-        warnings.warn(
-            f"{lost:,} of the buffer's {run.buffer.capacity:,} items have lost their frames, and "
-            "cannot be drawn. Check that `frame_axis` is a stack of frames, oldest first. If "
-            "episodes are short, raise `spare_frames`.",
-            stacklevel=stacklevel,
-        )
+    for buffer in run._buffers if isinstance(run, AbstractReplayRun) else ():
+        lost = to_host(buffer.num_lost).max() if buffer._has_frames else 0
+        if lost > _NEGLIGIBLE_LOSS * buffer.capacity:
+            warnings.warn(
+                f"{lost:,} of the buffer's {buffer.capacity:,} items have lost their frames, and "
+                "cannot be drawn. Check that `frame_axis` is a stack of frames, oldest first. If "
+                "episodes are short, raise `spare_frames`.",
+                stacklevel=stacklevel,
+            )
 
 
 def _with_jax_dtypes(run: AbstractRun) -> AbstractRun:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Literal, TypeAlias, overload
+from typing import Literal, TypeAlias, final, overload
 
 import equinox as eqx
 import jax
@@ -11,9 +11,10 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..agents._base import AbstractAgent
 from ..core._arguments import as_count
 from ..core._divergence import has_diverged
-from ..core._env import AbstractEnv, agent_axes, check_is_env, may_be_population
+from ..core._env import AbstractEnv, check_is_env, may_be_population, refuse_turns
 from ..core._info import Info, check_same_keys
 from ..core._layout import Layout
 from ..core._policy import AbstractPolicy, Policy, as_policy
@@ -26,6 +27,7 @@ from ..core._sums import Counter, compensated_add
 from ..core._tracing import concrete_values, is_traced
 from ..core._tree import any_member, map_arrays, select
 from ..core._types import Count, Flag, Key, Tree, default_float
+from ..core._world import agent_axes
 from ..envs._gymnasium import GymnasiumEnv, adapt
 from ..runs._compile import tuned_jit
 from ..runs._sources import Env
@@ -33,6 +35,20 @@ from ._host_evaluate import play_on_host
 
 Returns: TypeAlias = Float[Array, "..."]
 _How: TypeAlias = tuple[int, bool]  # `max_steps` and `info`.
+
+
+@final
+class MatchResult(eqx.Module):
+    """The shares of the games that ended each way, `[*members, 2]`: moving first, and second."""
+
+    wins: Float[Array, "*members 2"]
+    draws: Float[Array, "*members 2"]
+    losses: Float[Array, "*members 2"]
+
+    @property
+    def score(self) -> Float[Array, "*members"]:
+        """The mean over both sides, with 1 for a win and 0.5 for a draw."""
+        return (self.wins + self.draws / 2).mean(-1)
 
 
 @overload
@@ -70,7 +86,7 @@ def evaluate(
     """The undiscounted returns of whole episodes without exploration, `[*members, episodes]`.
 
     Every member gets the same episode keys, so differences between members are their own. A
-    `Team` is one member, and its returns have a last axis for its agents. Under `jax.distributed`
+    team is one member, and its returns have a last axis for its agents. Under `jax.distributed`
     all processes call it, and each gets all the returns. A member that has diverged scores NaN.
 
     Args:
@@ -92,6 +108,8 @@ def evaluate(
     """
     policy = as_policy(policy, "evaluate")
     env = adapt(env)
+    if isinstance(policy, AbstractAgent) and not policy._searches:
+        refuse_turns(env, type(policy._innermost).__name__)
     episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
     if isinstance(env, GymnasiumEnv):
         played = jax.tree.map(jnp.array, play_on_host(policy, env, episodes, key, max_steps, info))
@@ -108,6 +126,8 @@ def evaluate(
 
 def evaluation_columns(column: str, result: Tree, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """What the history records of a function of `train`'s `evaluate`, which has this `column`."""
+    if isinstance(result, MatchResult):
+        result = result.score, vars(result)
     has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
     scores, info = result if has_info else (result, {})
     prefix = column.replace(column.split(".")[0], "evaluation_info", 1)

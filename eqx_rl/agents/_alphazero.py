@@ -1,0 +1,172 @@
+"""Self-play with a search of the true rules."""
+
+from typing import final
+
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+from jaxtyping import Array, Float
+
+from ..core._arguments import as_coefficient
+from ..core._calls import call, map_batch
+from ..core._data import Transition
+from ..core._env import Position
+from ..core._kernels import argmax, log_softmax
+from ..core._learner import Optimizer
+from ..core._masks import check_mask, mask_logits, sample_action
+from ..core._policy import Decision, Memory, check_single
+from ..core._random import fused, split
+from ..core._schedules import Schedule, as_schedule, value_at
+from ..core._spaces import Space, num_actions, unmask, zeros
+from ..core._structure import conform
+from ..core._tree import copy, replace
+from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..losses._lambda_returns import batched_lambda_returns
+from ..networks._densities import categorical_entropy, draw_category
+from ..networks._parts import inputs
+from ..networks._roles import PolicyValueFunction
+from ..planners._search_policy import SearchPolicy
+from ..planners._tree_search import TreeSearch, check_branches, check_is_search
+from ._base import AbstractOnPolicyAgent
+from ._epochs import AbstractEpochAgent
+from ._learning import AuxLoss, UpdateMetrics
+
+
+@final
+class AlphaZeroInfo(UpdateMetrics):
+    """The report on one update: the means of the two losses, and of the policy's entropy."""
+
+    policy_loss: Float[Array, "*members"]
+    value_loss: Float[Array, "*members"]
+    entropy: Float[Array, "*members"]
+
+
+@final
+class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
+    """AlphaZero (Silver et al., 2018): it plays both sides of a game, searching the true rules.
+
+    The network learns the search's policy, and the lambda-return of the player to move. Runs,
+    `rollout`, `match` and `Against` give the agent the game's state, so there it searches. `act`
+    has only an observation, and plays the network's own move.
+
+    Args:
+        network: A `PolicyValueNetwork`, or any module from an observation to `(logits, value)`.
+        search: A `TreeSearch`.
+        lambda_: 1 learns the outcomes of games, and less leans on the network's later values.
+        epsilon: The chance of a random move in self-play, so that it also meets the positions that
+            a weak opponent leads to. Returns stop at such a move, on the search's value.
+        value_weight: The weight of the value's loss.
+
+    The other arguments are those of `PPO`.
+
+    Example:
+        ```python
+        game = rl.PgxEnv("tic_tac_toe")
+        network = rl.PolicyValueNetwork(game.observation_space, game.action_space, key=key)
+        agent = rl.AlphaZero(network, rl.TreeSearch(game.action_space))
+        ```
+    """
+
+    search: TreeSearch
+    epsilon: Schedule
+    value_weight: Coefficient
+
+    def __init__(
+        self,
+        network: PolicyValueFunction,
+        search: TreeSearch,
+        *,
+        learning_rate: Schedule = 2e-3,
+        gamma: Number = 1.0,
+        lambda_: Number = 0.8,
+        epsilon: Schedule = 0.2,
+        value_weight: Number = 1.0,
+        num_epochs: Count = 2,
+        num_minibatches: Count = 8,
+        optimizer: Optimizer = optax.adam,
+        max_grad_norm: Number | None = 5.0,
+        aux_loss: AuxLoss | None = None,
+    ):
+        check_is_search(search)
+        self.search = copy(search)
+        self._set_learner(network, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches)
+        if self._is_recurrent:
+            raise TypeError("AlphaZero keeps no memory: give it no `RecurrentEncoder`.")
+        self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
+        self.value_weight = as_coefficient(value_weight, "value_weight")
+
+    @property
+    def network(self) -> Tree:
+        """The network that learns."""
+        return self._learner.model
+
+    @property
+    def _searches(self) -> bool:
+        return True
+
+    def predict(self, obs: Obs) -> tuple[Float[Array, " actions"], Scalar]:
+        """The network's log-probability of each move, and its value for the player to move."""
+        check_single(self, "predict")
+        return _predict(self.network, obs)
+
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        if not isinstance(obs, Position):
+            log_probs = self.predict(obs)[0]
+            return draw_category(log_probs, key) if explore else argmax(log_probs), None, None
+        search_key, chance_key, move_key = split(key, 3)
+        policy = SearchPolicy(self.search, self.predict, gamma=self.gamma)
+        position = replace(obs, takes_turns=obs.takes_turns is not False)
+        action, _, extras = policy.step(position, None, key=search_key, explore=explore)
+        if not explore:
+            return action, None, None
+        random = sample_action(obs.env.action_space, unmask(obs.obs)[1], key=move_key)
+        is_random = jr.uniform(fused(chance_key)) < value_at(self.epsilon, self.updates)
+        return jnp.where(is_random, random, action), None, extras | {"is_random": is_random}
+
+    def update(self, transitions: Transition, *, key: Key) -> tuple["AlphaZero", AlphaZeroInfo]:
+        """Several epochs over moves `[steps, envs]` of its own self-play."""
+        check_single(self, "update")
+        if not isinstance(extras := transitions.extras, dict) or "is_random" not in extras:
+            raise ValueError(
+                "AlphaZero needs the `extras` of its own search: collect with "
+                "`rl.rollout(agent, ...)`, leaving `explore` on."
+            )
+        reward = jnp.where(extras["is_random"], extras["value"], transitions.reward)
+        cut = replace(
+            transitions, reward=reward, terminated=transitions.terminated | extras["is_random"]
+        )
+        # The next value is the opponent's, so the discount is negative.
+        returns = batched_lambda_returns(
+            cut, lambda obs: self.predict(obs)[1], -self.gamma, self.lambda_
+        )
+        learner, info = self._train_on_rollout((transitions, returns), key)
+        return self._updated(learner), info
+
+    def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, AlphaZeroInfo]:
+        def terms(step: Transition, target: Scalar, key: Key) -> AlphaZeroInfo:
+            log_probs, value = _predict(networks, step.obs, key)
+            policy = step.extras["policy"]
+            policy_loss = -jnp.sum(jnp.where(policy > 0, policy * log_probs, 0))
+            return AlphaZeroInfo(
+                policy_loss, (value - target) ** 2 / 2, categorical_entropy(log_probs)
+            )
+
+        info = jax.tree.map(jnp.mean, map_batch(terms, *minibatch, key=key))
+        loss = info.policy_loss + self.value_weight * info.value_loss
+        return self._with_aux_loss(loss, info, networks, minibatch[0], key)
+
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+        obs, actions = zeros(observation_space), num_actions(action_space, "AlphaZero")
+        check_mask(obs, action_space)
+        check_branches(self.search, action_space)
+        like = jnp.zeros(actions), jnp.zeros(())
+        jax.eval_shape(
+            lambda: conform(tuple(call(self.network, inputs(obs))), like, "network(obs)")
+        )
+
+
+def _predict(network: Tree, obs: Obs, key: Key | None = None) -> tuple[Array, Scalar]:
+    logits, value = call(network, inputs(obs), key=key)
+    return log_softmax(mask_logits(logits, unmask(obs)[1])), value

@@ -1,0 +1,89 @@
+"""The agent axis of a shared world, and its sides."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from ._env import AbstractEnv, HasSpaces, Spaces, State
+from ._spaces import Space, flatten_space, zeros
+from ._structure import conform, describe
+from ._types import Action, Obs, Tree
+
+
+def has_sides(env: HasSpaces) -> bool:
+    return isinstance(env, AbstractEnv) and env.has_sides
+
+
+def refuse_sides(env: HasSpaces, user: str) -> None:
+    if has_sides(env):
+        raise TypeError(
+            f"`{user}` is for agents that are all alike, and this world has sides: build that into "
+            "the world itself."
+        )
+
+
+def by_side(f: Callable[..., Tree], env: HasSpaces, *values: Tree) -> Tree:
+    """`f(spaces, *values)`; in a world with sides, a dict of that for each side's own entries."""
+    if not has_sides(env):
+        return f(env, *values)
+    values = env.observation_space, env.action_space, *values
+    for value in values:
+        if not isinstance(value, Mapping) or value.keys() != values[0].keys():
+            raise ValueError(
+                "In a world with sides, the spaces, observations, actions and rewards are dicts "
+                f"with the same keys. Got {describe(value)}, beside {describe(values[0])}."
+            )
+    sides = {name: [x[name] for x in values] for name in sorted(values[0])}
+    return {name: f(Spaces(*own[:2]), *own[2:]) for name, own in sides.items()}
+
+
+def leading_axes(value: Tree, space: Space) -> tuple[int, ...]:
+    """`(agents,)` if `value` has one axis more than `space`, and otherwise `()`."""
+    shape = jnp.shape(jax.tree.leaves(value)[0])
+    return shape[:1] if shape and shape[1:] == flatten_space(space)[0][0].shape else ()
+
+
+def agent_axes(env: HasSpaces, obs: Obs) -> tuple[int, ...]:
+    """`(agents,)`, over all sides, if `obs` comes from a shared world, and otherwise `()`."""
+    if not has_sides(env):
+        return leading_axes(obs, env.observation_space)
+    axes = by_side(agent_axes, env, obs)
+    if lone := [name for name in axes if not axes[name]]:
+        raise ValueError(
+            f"`obs[{lone[0]!r}]` needs a leading axis for the agents of that side, also if there "
+            "is only one."
+        )
+    return (sum(own[0] for own in axes.values()),)
+
+
+def checked_obs(env: HasSpaces, obs: Obs) -> Obs:
+    def check(own: HasSpaces, obs: Obs) -> Obs:
+        return conform(obs, zeros(own.observation_space), "obs", agent_axes(own, obs))
+
+    return by_side(check, env, obs)
+
+
+def checked_action(env: HasSpaces, obs: Obs, action: Action) -> Action:
+    def check(own: HasSpaces, obs: Obs, action: Action) -> Action:
+        return conform(action, zeros(own.action_space), "action", agent_axes(own, obs))
+
+    return by_side(check, env, obs, action)
+
+
+def for_each_agent(env: HasSpaces, obs: Obs, value: Tree, dtype: DTypeLike, name: str) -> Array:
+    """A checked `value` with a number for each agent. Sides are joined in the order of names."""
+
+    def check(own: HasSpaces, obs: Obs, value: Tree) -> Array:
+        return conform(value, jnp.zeros(agent_axes(own, obs), dtype), name)
+
+    checked = by_side(check, env, obs, value)
+    return jnp.concatenate(list(checked.values())) if has_sides(env) else checked
+
+
+def active_in(env: AbstractEnv, state: State, obs: Obs) -> Array | None:
+    if not env._agents_can_leave:
+        return None
+    return for_each_agent(env, obs, env.active_agents(state), bool, "active_agents(state)")

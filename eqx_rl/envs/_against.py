@@ -1,0 +1,134 @@
+"""A two-player game as a task for one."""
+
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array
+
+from ..core._arguments import as_count
+from ..core._data import Step
+from ..core._env import AbstractEnv, Position, State, check_takes_turns, checked_step
+from ..core._info import checked_info
+from ..core._policy import (
+    AbstractPolicy,
+    Decision,
+    Memory,
+    Policy,
+    as_policy,
+    check_single,
+    decide,
+    random_action,
+)
+from ..core._random import fused, split
+from ..core._rollout import Carry, begin, take_step
+from ..core._structure import conform
+from ..core._tree import copy, replace, select
+from ..core._types import Action, Count, Flag, Key, Obs, Tree, default_float
+from ..core._world import checked_action
+from ._wrapper import AbstractWrapper
+
+
+@final
+class Against(AbstractWrapper):
+    """A two-player game against a fixed `opponent`, as an environment for any one-player agent.
+
+    A step is a move and the opponent's answer, and its reward is the first's minus the second's.
+    The state is a `Carry` of the game's state and the opponent's memory.
+
+    Args:
+        env: A game in which two players take turns.
+        opponent: A policy or a callable, which does not explore. By default it moves at random.
+        first: Whether the agent has the first move. By default a coin decides, in each game.
+        opening: How many random moves are made before that, so that games between deterministic
+            players differ. One that would end the game is left out.
+
+    Example:
+        ```python
+        run = rl.presets.ppo(rl.Against(rl.PgxEnv("connect_four")), key=key)
+        ```
+    """
+
+    opponent: AbstractPolicy
+    first: Array | None
+    opening: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        env: AbstractEnv,
+        opponent: Policy | None = None,
+        *,
+        first: Flag | bool | None = None,
+        opening: Count = 0,
+    ):
+        self._wrap(env)
+        check_takes_turns(env, "`Against`")
+        self.opponent = copy(as_policy(_Random(env) if opponent is None else opponent, "Against"))
+        check_single(self.opponent, "Against")
+        self.first = None if first is None else conform(first, jnp.array(False), "first")
+        self.opening = as_count(opening, "opening", minimum=0)
+
+    @property
+    def takes_turns(self) -> bool:
+        return False
+
+    @property
+    def costly_reset(self) -> bool:
+        return True
+
+    def inner_state(self, state: State) -> State:
+        return state.state
+
+    def _position(self, state: State, obs: Obs) -> Position:
+        return Position(self.env, state.state, obs, takes_turns=True)
+
+    def _move(self, policy: AbstractPolicy, carry: Carry, key: Key) -> tuple[Carry, Tree]:
+        """A move of `policy`. If it ends the game, the carry stays as it is."""
+        return take_step(policy, _Game(self.env), carry, key, explore=False, restart=False)
+
+    def reset(self, *, key: Key) -> tuple[State, Obs]:
+        begin_key, opening_key, side_key, move_key = split(key, 4)
+        carry = begin(self.opponent, self.env, begin_key)
+        if self.opening:
+            keys = split(opening_key, self.opening)
+            carry = jax.lax.scan(lambda *x: self._move(_Random(self.env), *x), carry, keys)[0]
+        is_first = jr.bernoulli(fused(side_key)) if self.first is None else self.first
+        carry = select(is_first, carry, self._move(self.opponent, carry, move_key)[0])
+        return carry, carry.obs
+
+    def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
+        own_key, choice_key, answer_key = split(key, 3)
+        moved, own = self._play(state, action, own_key)
+        how = {"key": choice_key, "explore": False}
+        game = _Game(self.env)
+        answer, memory, _ = decide(self.opponent, game, moved.state, moved.obs, moved.memory, **how)
+        answered, theirs = self._play(replace(moved, memory=memory), answer, answer_key)
+        both = answered, replace(theirs, reward=own.reward - theirs.reward)
+        return select(own.terminated | own.truncated, (moved, own), both)
+
+    def _play(self, carry: Carry, action: Action, key: Key) -> tuple[Carry, Step]:
+        action = checked_action(self.env, carry.obs, action)
+        state, step = checked_step(self.env, carry.state, action, key)
+        moved = conform(Carry(state, step.obs, carry.memory), carry, "next")
+        flags = (jnp.asarray(x, bool) for x in (step.terminated, step.truncated))
+        reward = jnp.asarray(step.reward, default_float())
+        return moved, Step(moved.obs, reward, *flags, info=checked_info(step, ()))
+
+
+@final
+class _Game(AbstractWrapper):
+    """`env`, known to be played in turns even if it does not say so."""
+
+    @property
+    def takes_turns(self) -> bool:
+        return True
+
+
+@final
+class _Random(AbstractPolicy):
+    env: AbstractEnv
+
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        return random_action(self.env, obs, key=key), memory, None

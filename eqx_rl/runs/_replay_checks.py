@@ -1,0 +1,101 @@
+"""Checking that an agent, its environment and its buffers fit together."""
+
+from ..agents._base import AbstractReplayAgent
+from ..agents._teams import by_team
+from ..buffers._base import AbstractBuffer
+from ..buffers._ring import stride_of
+from ..core._env import AbstractEnv
+from ..core._memory import check_fits, tree_bytes
+from ..core._population import refuse_list
+from ..core._rollout import example_transition
+from ..core._spaces import Discrete, Space
+from ..core._structure import conform, describe
+from ..core._tracing import concrete_values, is_traced
+from ..core._types import Tree
+from ..envs._gymnasium import GymnasiumEnv
+from ._sources import check_agent, check_num_envs, learners_in
+
+
+def check_replay_parts(
+    run: str, agent: Tree, env: AbstractEnv | GymnasiumEnv, buffer: Tree
+) -> None:
+    for learner in learners_in(agent, run):
+        if not isinstance(learner, AbstractReplayAgent):
+            raise TypeError(
+                f"`agent` must be a replay agent such as `rl.DQN`, got {describe(learner)}. An "
+                "agent that needs no buffer goes in an `rl.OnPolicyRun`."
+            )
+    refuse_list(buffer, run)
+    by_team(_check_is_buffer, agent, buffer)
+    check_agent(agent, env)
+    num_envs = by_team(_count_envs, agent, buffer)
+    if not isinstance(num_envs, dict):
+        check_num_envs(env, num_envs, "The buffer's `num_envs`")
+    elif len(set(num_envs.values())) > 1:
+        raise ValueError(
+            f"The sides' buffers are for different numbers of worlds, {num_envs}. Give that of a "
+            "`SharedTeam` as `num_envs` the number of worlds times its `num_agents`."
+        )
+
+    def check(team: Tree, own: AbstractBuffer, space: Space, side: str | None) -> None:
+        _check_holds_steps(agent, env, own, side)
+        _check_stored_actions(own, space)
+        if own.capacity < team.window * (own.num_envs or 1):
+            raise ValueError(
+                f"A `capacity` of {own.capacity} cannot hold a window of {team.window} steps for "
+                f"each of {own.num_envs or 1} environments: raise it."
+            )
+
+    sides = {name: name for name in num_envs} if isinstance(num_envs, dict) else None
+    by_team(check, agent, buffer, env.action_space, sides)
+    if not is_traced(buffer):
+        remedy = "build the run under `eqx.filter_jit`, which needs no copy, or lower `capacity`"
+        check_fits(2 * tree_bytes(buffer), "The buffer and the run's copy", remedy)
+
+
+def _check_is_buffer(team: Tree, buffer: object) -> None:
+    if not isinstance(buffer, AbstractBuffer):
+        raise TypeError(
+            f"`buffer` must be a buffer such as `rl.ReplayBuffer`, got {describe(buffer)}."
+        )
+
+
+def _count_envs(team: Tree, buffer: AbstractBuffer) -> int:
+    if buffer.size.shape != team._learners_shape:
+        raise ValueError(
+            f"The agent axes must agree, but `agent` has {team._learners_shape} and `buffer` "
+            f"{buffer.size.shape}. A `Team` takes a stack of as many buffers, and a `SharedTeam` "
+            "one; for a population, map the run with `eqx.filter_vmap`."
+        )
+    if (width := buffer.num_envs or 1) % team._streams:
+        raise ValueError(
+            f"A `SharedTeam` stores the steps of its {team._streams} agents side by side, so its "
+            f"buffer's `num_envs` must be that times the number of worlds. Got {buffer.num_envs}."
+        )
+    return width // team._streams
+
+
+def _check_holds_steps(agent: Tree, env: Tree, buffer: AbstractBuffer, side: str | None) -> None:
+    try:
+        example = example_transition(env, agent, info=buffer._ring.stores_info)
+        example = example if side is None else example[side]
+        if (stride := stride_of(example)) != buffer._ring.stride > 1:
+            raise ValueError(
+                f"The agent's `stride` is {stride}, and its own {buffer._ring.stride}."
+            )
+        conform(example, buffer._ring.example, "transition")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "The buffer cannot hold this run's transitions: build it from "
+            f"`rl.example_transition(env, agent)`. {error}"
+        ) from error
+
+
+def _check_stored_actions(buffer: AbstractBuffer, space: Space) -> None:
+    if isinstance(space, Discrete) and concrete_values(buffer.size).any():
+        actions = concrete_values(buffer._ring.items.action)
+        if (wrong := actions[(actions < 0) | (actions >= space.n)]).size:
+            raise ValueError(
+                f"The buffer holds the action {wrong[0]}, but the environment's are 0 to "
+                f"{space.n - 1}: renumber the recorded actions."
+            )
