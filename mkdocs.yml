@@ -28,6 +28,7 @@ nav:
       - guides/gymnasium.md
       - guides/physics.md
       - guides/teams.md
+      - guides/games.md
       - guides/errors.md
   - Algorithms:
       - algorithms/index.md
@@ -45,6 +46,7 @@ nav:
       - algorithms/pets.md
       - algorithms/tree_search.md
       - algorithms/muzero.md
+      - algorithms/alphazero.md
   - Figures:
       - benchmarks.md
       - results/scoreboard-cpu.md

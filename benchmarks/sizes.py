@@ -49,3 +49,7 @@ SOLVE = SimpleNamespace(
     train_seed=2026,
     test_seed=2027,
 )
+# PPO with shared parameters, at the sizes of JaxMARL's `ippo_ff_mpe.yaml`.
+IPPO = SimpleNamespace(
+    env="MPE_simple_spread_v3", hidden=(64, 64), envs=16, horizon=128, epochs=4, minibatches=4
+)

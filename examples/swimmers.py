@@ -1,7 +1,9 @@
-"""Independent learners in one world: swimmers that must reach food through each other's wakes.
+"""A team in one world: swimmers that must reach food through each other's wakes.
 
-Each swimmer has its own network, optimiser, key and buffer, and the whole team is vmapped over
-seeds. Prints the returns beside a random policy's, and draws the paths.
+Each of five swimmers has its own network, optimiser, key and buffer. With --shared, a hundred have
+one of each. The whole team is vmapped over seeds.
+
+Prints the returns beside a random policy's, and draws the paths.
 """
 
 import argparse
@@ -78,6 +80,16 @@ def make_run(env, num_swimmers, key):
     return rl.OffPolicyRun(team, env, buffers, batch_size=64, warmup_steps=1_000, key=run_key)
 
 
+def make_shared_run(env, num_swimmers, key):
+    network_key, run_key = jr.split(key)
+    network = rl.QNetwork(env.observation_space, env.action_space, key=network_key)
+    team = rl.SharedTeam(rl.DQN(network, gamma=0.95, n_steps=3), num_swimmers)
+    # One pond, each of whose swimmers is an environment to the buffer.
+    example = rl.example_transition(env, team)
+    buffer = rl.ReplayBuffer(example, 2_000 * num_swimmers, num_envs=num_swimmers)
+    return rl.OffPolicyRun(team, env, buffer, batch_size=256, warmup_steps=200, key=run_key)
+
+
 @eqx.filter_jit
 def swim(policy, env, key):
     """The swimmers' positions through one episode."""
@@ -103,11 +115,14 @@ def draw(env, policies, key, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shared", action="store_true", help="one network for all swimmers")
     parser.add_argument("--swimmers", type=int, default=5)
     parser.add_argument("--seeds", type=int, default=2, help="how many teams to train")
     parser.add_argument("--steps", type=float, default=60_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, default="swimmers.png")
+    if parser.parse_args().shared:
+        parser.set_defaults(swimmers=100, steps=10_000)
     args = parser.parse_args()
     if min(args.swimmers, args.seeds, args.steps) < 1:
         parser.error("--swimmers, --seeds and --steps must be positive")
@@ -119,7 +134,8 @@ if __name__ == "__main__":
     rl.use_cpu_cores()
     train_key, test_key = jr.split(jr.key(args.seed))
     env = rl.TimeLimit(Pond(args.swimmers), EPISODE)
-    make = eqx.filter_jit(eqx.filter_vmap(lambda key: make_run(env, args.swimmers, key)))
+    make_one = make_shared_run if args.shared else make_run
+    make = eqx.filter_jit(eqx.filter_vmap(lambda key: make_one(env, args.swimmers, key)))
     runs, _ = rl.train(make(jr.split(train_key, args.seeds)), args.steps, donate=True)
 
     def random(obs, key):
@@ -127,6 +143,7 @@ if __name__ == "__main__":
 
     print(f"random policy: {rl.evaluate(random, env, episodes=32, key=test_key).mean():.1f}")
     for i, returns in enumerate(rl.evaluate(runs.agent, env, episodes=32, key=test_key).mean(1)):
-        print(f"team {i}: {returns.mean():.1f}, by swimmer", *(f"{x:.1f}" for x in returns))
+        each = [f"{x:.1f}" for x in returns[:10]] + ["..."] * (args.swimmers > 10)
+        print(f"team {i}: {returns.mean():.1f}, by swimmer", *each)
     draw(env, [("random", random), ("trained", rl.member(runs.agent, 0))], test_key, args.plot)
     print(f"Saved {args.plot}")

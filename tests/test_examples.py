@@ -123,6 +123,12 @@ def test_swimmers(example):
     assert is_drawn("swimmers.png")
 
 
+def test_self_play(example):
+    output = example("self_play", "--seeds 1 --steps 12000 --simulations 4")
+    assert int(re.search(r"against random play: wins (\d+)", output)[1]) > 60  # Random wins 44%.
+    assert "against search alone" in output
+
+
 # On CartPole random play gets 22. On Pendulum, a policy that cannot swing up gets below -900.
 def test_custom_loss(example, optimized):
     scores = returns(example("custom_loss"))
@@ -201,8 +207,9 @@ def test_brax_gradients_through_real_physics(example):
 
 
 @pytest.mark.slow
-def test_swimmers_beat_a_random_policy(tmp_path):
-    output = in_a_process("swimmers", tmp_path, "--swimmers 3 --steps 2e4")
+@pytest.mark.parametrize("flags", ["--swimmers 3 --steps 2e4", "--shared --swimmers 8 --steps 3e3"])
+def test_swimmers_beat_a_random_policy(tmp_path, flags):
+    output = in_a_process("swimmers", tmp_path, flags)
     random, *teams = map(float, re.findall(r": (-?[\d.]+)", output))
     assert len(teams) == 2 and min(teams) > random + 20
 

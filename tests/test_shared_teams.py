@@ -121,9 +121,17 @@ def test_moments_of_a_part_are_those_of_that_part():
 def test_the_program_does_not_grow_with_the_team():
     def lines(n):
         run = eqx.filter_eval_shape(small, "ppo", Crowd(n), agent_index=True)
-        return len(eqx.filter_jit(type(run).step).lower(run).as_text().splitlines())
+        shapes, rest = eqx.partition(run, lambda x: isinstance(x, jax.ShapeDtypeStruct))
+        return jax.jit(lambda x: eqx.combine(x, rest).step()).lower(shapes).as_text().count("\n")
 
-    assert lines(400) < 1.05 * lines(40)
+    assert lines(1_000) < 1.05 * lines(200)
+
+
+def test_a_large_team_sees_the_digits_of_its_index():
+    team = small("mappo", Crowd(120)).agent
+    steps = jax.jit(lambda: team.pool(rl.rollout(team, Crowd(120), steps=1, key=KEY)[0]))()
+    for index in steps.obs.obs["index"], steps.critic_obs["index"]:
+        np.testing.assert_array_equal(np.dot([100, 10, 1], index), np.arange(120))
 
 
 @pytest.mark.slow

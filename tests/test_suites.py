@@ -275,3 +275,16 @@ def test_options_reach_a_gymnasium_constructor_and_identify_the_experiment(tmp_p
     with pytest.raises(ValueError, match="episodic_life"):
         go(False)
     assert rl.GymnasiumEnv("Pendulum-v1", options={"g": 2.0}).env.unwrapped.g == 2
+
+
+def test_smax_gives_its_world_state_and_loses_its_dead():
+    env = rl.JaxMARLEnv("HeuristicEnemySMAX")
+    team = rl.presets.mappo(env, hidden=(4,), normalize=False, key=KEY).agent
+    steps, _ = jax.jit(lambda: rl.rollout(team, env, steps=60, key=KEY))()
+    is_alive = (steps.obs.obs != 0).any(-1)  # SMAX shows nothing to a dead unit.
+    np.testing.assert_array_equal(steps.active, is_alive)
+    assert not is_alive.all()
+    state = env.reset(key=KEY)[0]
+    theirs = jaxmarl.make("HeuristicEnemySMAX").get_obs(state)["world_state"]
+    assert_close(env.world_state(state), theirs)
+    assert steps.critic_obs["world"].shape == (60, env.num_agents, len(theirs))

@@ -31,6 +31,17 @@ def test_search_finds_the_moves_of_minimax_and_tries_no_illegal_one(puct):
     )
 
 
+@pytest.mark.parametrize(("rescale_values", "share"), [(True, 1.0), (False, 0.5)])
+def test_only_rescaling_makes_a_tiny_difference_decide(rescale_values, share):
+    def step(state, action, *, key):
+        return state, rl.Step(0, 1e-4 * action, True, False)
+
+    search = rl.TreeSearch(rl.Discrete(2), num_simulations=2, rescale_values=rescale_values)
+    assert abs(search.optimize(step, 0, 0, key=KEY).policy[1] - share) < 0.01
+    with pytest.raises(ValueError, match="PUCT always"):
+        rl.TreeSearch(rl.Discrete(2), puct=True, rescale_values=False)
+
+
 def take(n):
     return lambda obs, key: jnp.minimum(obs.obs, n) - 1
 

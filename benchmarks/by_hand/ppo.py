@@ -20,13 +20,14 @@ def loss(params, obs, action, old_log_prob, advantage, target):
     return (0.5 * optax.l2_loss(mlp(params[1], obs)[:, 0], target) - gain - 0.01 * entropy).mean()
 
 
-def begin(key):
+def begin(key, envs=envs, sizes=PPO, inputs=4, actions=2):
     key, env_key, actor_key, critic_key = jr.split(key, 4)
-    params = layers(actor_key, 4, *PPO.hidden, 2), layers(critic_key, 4, *PPO.hidden, 1)
+    widths = inputs, *sizes.hidden
+    params = layers(actor_key, *widths, actions), layers(critic_key, *widths, 1)
     return key, (params, adam.init(params)), envs.reset(env_key)
 
 
-def step(carry):
+def step(carry, envs=envs, sizes=PPO):
     key, learner, world = carry
     (key, collect_key, shuffle_key), (actor, critic) = jr.split(key, 3), learner[0]
 
@@ -37,10 +38,10 @@ def step(carry):
         new_obs, state, *outcome = envs.step(env_key, state, action)
         return (new_obs, state), (obs, action, of_action(log_probs, action), *outcome)
 
-    world, steps = jax.lax.scan(collect, world, jr.split(collect_key, PPO.horizon))
+    world, steps = jax.lax.scan(collect, world, jr.split(collect_key, sizes.horizon))
     obs, action, log_prob, *outcome, next_obs = steps
     returns = lambda_returns(*outcome, mlp(critic, next_obs)[..., 0], 0.95)
     advantages = returns - mlp(critic, obs)[..., 0]
     advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     samples = obs, action, log_prob, advantages, returns
-    return key, epochs(shuffle_key, loss, adam, learner, samples, PPO), world
+    return key, epochs(shuffle_key, loss, adam, learner, samples, sizes), world

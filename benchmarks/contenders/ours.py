@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 from serving import serve
-from sizes import DQN, PPO, PQN, RECURRENT, SAC
+from sizes import DQN, IPPO, PPO, PQN, RECURRENT, SAC
 
 import eqx_rl as rl
 from eqx_rl.runs import _compile
@@ -104,6 +104,7 @@ ALGORITHMS = {
     "prioritized": (functools.partial(dqn, n_steps=(1, 3), prioritized=True), DQN.env, DQN.envs),
     "sac": (sac, SAC.env, 1),
     "ppo": (ppo, PPO.env, PPO.envs * PPO.horizon),
+    "ippo": (functools.partial(ppo, sizes=IPPO), IPPO.env, IPPO.envs * IPPO.horizon),
     "gru": recurrent_ppo(eqx.nn.GRUCell),
     "lstm": recurrent_ppo(eqx.nn.LSTMCell),
     "pqn": (pqn, PQN.env, PQN.envs * PQN.horizon),
@@ -113,7 +114,8 @@ ALGORITHMS = {
 
 def population(algorithm, members, **settings):
     make, task, _ = ALGORITHMS[algorithm]
-    env, keys = rl.GymnaxEnv(task) if task else Screen(), jr.split(jr.key(0), members)
+    suite = rl.JaxMARLEnv if algorithm == "ippo" else rl.GymnaxEnv
+    env, keys = suite(task) if task else Screen(), jr.split(jr.key(0), members)
     return eqx.filter_jit(eqx.filter_vmap(lambda key: make(env, key, **settings)))(keys)
 
 

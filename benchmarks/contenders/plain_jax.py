@@ -3,12 +3,13 @@
 from loops import hand_written, training
 from serving import serve
 
-# Iterations in one compiled call.
-LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3, "pqn": 1, "gru": 1, "lstm": 1}
+# Iterations in one compiled call, if more than one.
+LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3}
 
 
 def setup(algorithm, members, options=None):
-    return training(*hand_written(algorithm), members, length=LENGTHS[algorithm], options=options)
+    length = LENGTHS.get(algorithm, 1)
+    return training(*hand_written(algorithm), members, length=length, options=options)
 
 
 serve(setup)

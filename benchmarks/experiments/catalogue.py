@@ -7,11 +7,12 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax.random as jr
 
 import eqx_rl as rl
 from eqx_rl import presets
 
-from . import protocols
+from . import games, protocols
 
 
 @dataclasses.dataclass
@@ -73,6 +74,21 @@ def stall(agent, task, **settings):
     return final(agent, presets.ppo, task, 500_000, 4, **settings)
 
 
+def independent_ppo(env, key):
+    """A network for each agent, with MAPPO's other settings."""
+
+    def agent(key):
+        return presets.ppo(env, **LIKE_MAPPO, key=key).agent.agent
+
+    team_key, run_key = jr.split(key)
+    team = rl.Team(eqx.filter_vmap(agent)(jr.split(team_key, 4)))
+    return rl.OnPolicyRun(team, env, num_envs=32, horizon=32, key=run_key)
+
+
+def tally(agent, preset, **settings):
+    return final(agent, preset, "Tally", [50_000, 200_000], 4, shift=1, **settings)
+
+
 def falling(rate, updates):
     """A learning rate that reaches 0 after so many updates."""
     return lambda count: rate * jnp.maximum(1 - count / updates, 0)
@@ -81,6 +97,8 @@ def falling(rate, updates):
 POSITIONS, CHAIN = "CartPole-v1 without velocities", "MemoryChain of length 10"
 HE = jax.nn.initializers.he_normal()
 LENGTHS = 30, 50, 100, 200, 400
+POND = "The pond of `swimmers.py`"
+SPREAD, LIKE_MAPPO = "MPE_simple_spread_v3", {"learning_rate": 1e-3, "num_minibatches": 4}
 MOUNTAIN_CAR = {
     "hidden": (64, 64),
     "num_heads": 4,
@@ -142,7 +160,10 @@ EXPERIMENTS = {
         "DQN, own settings", presets.dqn, "Breakout-MinAtar", 1_000_000, 4, **MINATAR
     ),
     "dqn-deepsea": deep_sea("DQN", presets.dqn),
-    "dqn-swimmers": experiment("Five DQNs", protocols.swimmers, task="The pond of `swimmers.py`"),
+    "dqn-swimmers": experiment("Five DQNs", protocols.swimmers, task=POND),
+    "shared-swimmers": experiment(
+        "One DQN for 100", protocols.swimmers, 10_000, 100, shared=True, task=POND
+    ),
     "rainbow-cartpole": final("Rainbow", presets.rainbow, "CartPole-v1", 100_000, 8),
     "quantile-cartpole": final("Quantile DQN", presets.quantile_dqn, "CartPole-v1", 100_000, 8),
     "bootstrapped-deepsea": deep_sea("Bootstrapped DQN", presets.bootstrapped_dqn),
@@ -209,6 +230,17 @@ EXPERIMENTS = {
     "recurrent-ppo-longest": longest_chain("PPO", 400_000, LENGTHS),
     "recurrent-pqn-longest": longest_chain("PQN", 400_000, LENGTHS),
     "recurrent-dqn-longest": longest_chain("DQN", 50_000, LENGTHS),
+    "ppo-spread": final("Shared PPO", presets.ppo, SPREAD, 1_000_000, 4, episodes=1_024),
+    "mappo-spread": final("MAPPO", presets.mappo, SPREAD, 1_000_000, 4, episodes=1_024),
+    "mappo-tally": tally("MAPPO", presets.mappo),
+    "ppo-tally": tally("Shared PPO, MAPPO's settings", presets.ppo, **LIKE_MAPPO),
+    "independent-tally": tally("Four PPOs, MAPPO's settings", independent_ppo),
+    "alphazero-tic-tac-toe": experiment(
+        "AlphaZero", games.tic_tac_toe, 600_000, task="tic_tac_toe"
+    ),
+    "alphazero-connect-four": experiment(
+        "AlphaZero", games.connect_four, 1_000_000, task="connect_four"
+    ),
     "shac-pendulum": final("SHAC", presets.shac, "Pendulum-v1", 300_000, 8),
     "ppo-pole": final("PPO", presets.ppo, "inverted_pendulum", 400_000, 8, episodes=16, shift=3),
     "ppo-reacher": final("PPO", presets.ppo, "reacher", [100_000, 500_000], 4),

@@ -120,12 +120,12 @@ def deep_sea(task, preset, size=20, episodes=10_000):
     return [row(size * episodes, score(runs), note)]
 
 
-def swimmers(task, steps=60_000):
-    from swimmers import EPISODE, Pond, make_run
+def swimmers(task, steps=60_000, count=5, shared=False):
+    from swimmers import EPISODE, Pond, make_run, make_shared_run
 
-    env = rl.TimeLimit(Pond(5), EPISODE)
-    runs, _ = train(population(lambda key: make_run(env, 5, key), 5), steps)
-    random = play(lambda obs, key: jr.randint(key, (5,), 0, 3), env, EPISODES)
+    env, make = rl.TimeLimit(Pond(count), EPISODE), make_shared_run if shared else make_run
+    runs, _ = train(population(lambda key: make(env, count, key), 5), steps)
+    random = play(lambda obs, key: jr.randint(key, (count,), 0, 3), env, EPISODES)
     return [row(steps, score(runs), f"random play gets {random.mean():.3g}")]
 
 

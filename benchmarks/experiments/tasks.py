@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+import jax.random as jr
 import numpy as np
 
 import eqx_rl as rl
@@ -15,6 +16,9 @@ BRAX = {
 SUITES = {
     "CartpoleBalance": (rl.PlaygroundEnv, "Playground"),
     "Game2048-v1": (rl.JumanjiEnv, "Jumanji"),
+    "MPE_simple_spread_v3": (rl.JaxMARLEnv, "JaxMARL"),
+    "tic_tac_toe": (rl.PgxEnv, "Pgx"),
+    "connect_four": (rl.PgxEnv, "Pgx"),
 }
 
 # The entries of an observation that are no velocities.
@@ -35,7 +39,34 @@ class CountingIllegal(rl.AbstractWrapper):
         return (state, step.obs.legal, count), dataclasses.replace(step, info={"illegal": count})
 
 
+class Tally(rl.AbstractEnv):
+    """Four agents each repeat a private cue, 100 times. At the end all get the percentage right.
+
+    Only the world's state has the tally, so only a central critic can tell which steps raised it.
+    """
+
+    observation_space = property(lambda _: {"cue": rl.Discrete(4), "time": rl.Box(0, 1, (1,))})
+    action_space = property(lambda _: rl.Discrete(4))
+
+    def world_state(self, state):
+        return jnp.array(state[1:])
+
+    def observe(self, tally, steps, key):
+        cue = jr.randint(key, (4,), 0, 4)
+        return (cue, tally, steps), {"cue": cue, "time": jnp.full((4, 1), steps / 100)}
+
+    def reset(self, *, key):
+        return self.observe(0.0, 0, key)
+
+    def step(self, state, action, *, key):
+        tally, steps = state[1] + jnp.mean(action == state[0]), state[2] + 1
+        state, obs = self.observe(tally, steps, key)
+        return state, rl.Step(obs, jnp.full(4, tally * (steps == 100)), steps == 100, False)
+
+
 def make_env(task):
+    if task == "Tally":
+        return Tally()
     if task.startswith("flat "):  # So that networks have no convolution.
         env = make_env(task.removeprefix("flat "))
         return rl.MapObs(env, jnp.ravel, rl.Box(0, 1, env.observation_space.low.size))

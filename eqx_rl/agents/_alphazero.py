@@ -80,7 +80,7 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
         learning_rate: Schedule = 2e-3,
         gamma: Number = 1.0,
         lambda_: Number = 0.8,
-        epsilon: Schedule = 0.2,
+        epsilon: Schedule = 0.4,
         value_weight: Number = 1.0,
         num_epochs: Count = 2,
         num_minibatches: Count = 8,

@@ -10,9 +10,10 @@ from ..core._arguments import as_count
 from ..core._data import Batch, Transition
 from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
-from ..core._spaces import Discrete, Space, remask, unmask
+from ..core._spaces import Space, remask, unmask, zeros
 from ..core._tree import as_arrays, copy, replace
 from ..core._types import Count, Key, Obs, Tree
+from ..core._world import index_space, indices
 from ._base import AbstractAgent, Collect
 from ._own_steps import update_if_active, with_own_ends
 from ._team import check_agent_axis
@@ -53,8 +54,11 @@ class SharedTeam(AbstractAgentWrapper):
 
     @staticmethod
     def indexed_space(observation_space: Space, num_agents: Count) -> Space:
-        """What the agent sees with `agent_index`: a dict of its `"index"` and its `"obs"`."""
-        return _with_index(observation_space, Discrete(num_agents))
+        """What the agent sees with `agent_index`: a dict of its `"index"` and its `"obs"`.
+
+        In a team of more than 32, the index is a tuple of its decimal digits.
+        """
+        return _with_index(observation_space, index_space(as_count(num_agents, "num_agents")))
 
     @property
     def _team_shape(self) -> tuple[int, ...]:
@@ -67,8 +71,8 @@ class SharedTeam(AbstractAgentWrapper):
     def _seen(self, obs: Obs, leading: tuple[int, ...]) -> Obs:
         if not self.agent_index:
             return obs
-        index = jnp.arange(self.num_agents, dtype=jnp.int32)
-        return _with_index(obs, jnp.broadcast_to(index, leading))
+        index = jax.tree.map(lambda x: jnp.broadcast_to(x, leading), indices(self.num_agents))
+        return _with_index(obs, index)
 
     def start(self, *, key: Key) -> Memory:
         keys = split(key, self.num_agents)
@@ -96,7 +100,8 @@ class SharedTeam(AbstractAgentWrapper):
         return self.pool(steps)
 
     def _example(self, step: Transition) -> Transition:
-        obs = _with_index(step.obs, jnp.int32(0)) if self.agent_index else step.obs
+        index = zeros(index_space(self.num_agents))
+        obs = _with_index(step.obs, index) if self.agent_index else step.obs
         return self.agent._example(replace(step, obs=obs, next_obs=obs))
 
     def observe(self, transitions: Transition) -> "SharedTeam":

@@ -12,7 +12,7 @@ from ._images import stacked_box
 from ._spaces import Box, Discrete, Space, is_leaf_space, unmask
 from ._tree import as_arrays
 from ._types import Obs, Tree, default_float
-from ._world import agent_axes, by_side, checked_obs
+from ._world import agent_axes, by_side, checked_obs, index_space, indices
 
 
 def critic_space(env: AbstractEnv) -> Space:
@@ -37,7 +37,7 @@ def critic_space(env: AbstractEnv) -> Space:
     world = by_side(_stacked_space, env, obs) if state is None else jax.tree.map(_box, state)
 
     def space(own: HasSpaces, obs: Obs) -> Space:
-        index = Discrete(*agent_axes(own, obs))
+        index = index_space(*agent_axes(own, obs))
         return {"index": index, "own": unmask(own.observation_space)[0], "world": world}
 
     return by_side(space, env, obs)
@@ -51,7 +51,7 @@ def critic_obs(env: AbstractEnv, state: State, obs: Obs) -> Obs:
     def inputs(own: HasSpaces, obs: Obs) -> Obs:
         (n,) = agent_axes(own, obs)
         each = jax.tree.map(lambda x: jnp.broadcast_to(x, (n, *x.shape)), world)
-        return {"index": jnp.arange(n, dtype=jnp.int32), "own": unmask(obs)[0], "world": each}
+        return {"index": indices(n), "own": unmask(obs)[0], "world": each}
 
     return by_side(inputs, env, obs)
 

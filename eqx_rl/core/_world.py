@@ -8,9 +8,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from ._env import AbstractEnv, HasSpaces, Spaces, State
-from ._spaces import Space, flatten_space, zeros
+from ._spaces import Discrete, Space, flatten_space, zeros
 from ._structure import conform, describe
 from ._types import Action, Obs, Tree
+
+_MAX_ONE_HOT = 32
 
 
 def has_sides(env: HasSpaces) -> bool:
@@ -87,3 +89,18 @@ def active_in(env: AbstractEnv, state: State, obs: Obs) -> Array | None:
     if not env._agents_can_leave:
         return None
     return for_each_agent(env, obs, env.active_agents(state), bool, "active_agents(state)")
+
+
+def index_space(num_agents: int) -> Space:
+    """Of an agent's index. A large team has its decimal digits, since one-hot costs `n` each."""
+    if num_agents <= _MAX_ONE_HOT:
+        return Discrete(num_agents)
+    return tuple(Discrete(10) for _ in str(num_agents - 1))
+
+
+def indices(num_agents: int) -> Tree:
+    """Each agent's value of `index_space`."""
+    index, space = jnp.arange(num_agents, dtype=jnp.int32), index_space(num_agents)
+    if not isinstance(space, tuple):
+        return index
+    return tuple(index // 10**place % 10 for place in reversed(range(len(space))))

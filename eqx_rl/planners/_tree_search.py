@@ -56,6 +56,9 @@ class TreeSearch(eqx.Module):
         num_candidates: For Gumbel search, the most actions that are tried at the root. By default
             all, as far as there is a simulation for each. Fewer are searched more deeply.
         value_scale: For Gumbel search, how much values count against the prior.
+        rescale_values: For Gumbel search, whether a node's values are stretched over [0, 1], so
+            that their units do not matter. It also stretches noise, so turn it off if they are
+            known to be about 1 in size.
         exploration: For PUCT, how much the prior counts against values.
         noise: For PUCT when it explores, the share of Dirichlet noise in the root's prior.
         temperature: For PUCT when it explores: actions are drawn in proportion to
@@ -77,6 +80,7 @@ class TreeSearch(eqx.Module):
     puct: bool = eqx.field(static=True)
     max_depth: int | None = eqx.field(static=True)
     num_candidates: int | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    _raw_values: bool = eqx.field(static=True, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -88,6 +92,7 @@ class TreeSearch(eqx.Module):
         max_depth: Count | None = None,
         num_candidates: Count | None = None,
         value_scale: Number = 0.1,
+        rescale_values: bool = True,
         exploration: Number = 1.25,
         noise: Number = 0.25,
         temperature: Number = 1.0,
@@ -102,6 +107,9 @@ class TreeSearch(eqx.Module):
         self.max_depth = as_optional_count(max_depth, "max_depth")
         if puct and num_candidates is not None:
             raise ValueError("PUCT may try every action: leave `num_candidates` or `puct` out.")
+        if puct and not rescale_values:
+            raise ValueError("PUCT always rescales values: leave `rescale_values` or `puct` out.")
+        self._raw_values = not rescale_values
         self.num_candidates = as_optional_count(num_candidates, "num_candidates")
         self.value_scale = as_coefficient(value_scale, "value_scale")
         self.exploration = as_coefficient(exploration, "exploration")
@@ -184,7 +192,9 @@ class TreeSearch(eqx.Module):
             mctx.gumbel_muzero_policy,
             **sizes,
             max_num_considered_actions=min(self.num_candidates or max(simulations, 16), branches),
-            qtransform=functools.partial(values, value_scale=self.value_scale),
+            qtransform=functools.partial(
+                values, value_scale=self.value_scale, rescale_values=not self._raw_values
+            ),
             gumbel_scale=float(explore),
         )
 

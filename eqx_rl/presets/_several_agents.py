@@ -86,7 +86,7 @@ def alphazero(
     max_grad_norm: Number | None = 5.0,
     gamma: Number = 1.0,
     lambda_: Number = 0.8,
-    epsilon: Schedule = 0.2,
+    epsilon: Schedule = 0.4,
     value_weight: Number = 1.0,
     num_epochs: Count = 2,
     num_minibatches: Count = 8,
@@ -97,5 +97,5 @@ def alphazero(
     """AlphaZero with Gumbel search, on a two-player game. A step is one move of either player."""
     preset, (network_key, run_key) = Preset(locals()), split(key)
     network = preset.build(PolicyValueNetwork, *preset.spaces, key=network_key)
-    agent = preset.build(AlphaZero, network, preset.build(TreeSearch, preset.spaces[1]))
-    return preset.on_policy_run(agent, run_key)
+    search = preset.build(TreeSearch, preset.spaces[1], rescale_values=puct)
+    return preset.on_policy_run(preset.build(AlphaZero, network, search), run_key)

@@ -60,7 +60,7 @@ def world_axes(env: AbstractEnv | GymnasiumEnv) -> Tree:
     if not isinstance(env, AbstractEnv):
         return ()
     obs = eqx.filter_eval_shape(checked_reset, env, jr.key(0))[1]
-    if agent_axes(env, obs) or not _has_unlike_agents(env, obs):
+    if not _has_unlike_agents(env, obs):
         return by_side(agent_axes, env, obs)
     raise ValueError(
         "The agents of a shared world need equal spaces, and their observations are stacked. This "
@@ -69,10 +69,9 @@ def world_axes(env: AbstractEnv | GymnasiumEnv) -> Tree:
 
 
 def _has_unlike_agents(env: AbstractEnv, obs: Obs) -> bool:
-    """Whether `obs` is a list or dict of several arrays, where its space has just one."""
-    is_collection = isinstance(obs, list | tuple | dict) and len(obs) > 1
-    is_simple = is_leaf_space(env.observation_space)
-    return is_simple and is_collection and all(map(is_shaped, jax.tree.leaves(obs)))
+    """Whether `obs` is a list or dict of arrays that differ in shape, where its space has one."""
+    shapes = {x.shape for x in jax.tree.leaves(obs) if is_shaped(x)}
+    return is_leaf_space(env.observation_space) and len(shapes) > 1
 
 
 def check_agent(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv) -> None:
