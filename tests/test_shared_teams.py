@@ -127,11 +127,21 @@ def test_the_program_does_not_grow_with_the_team():
     assert lines(1_000) < 1.05 * lines(200)
 
 
-def test_a_large_team_sees_the_digits_of_its_index():
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_large_team_gets_more_minibatches_unless_their_number_is_given(recurrent):
+    def count(n, **given):
+        run = eqx.filter_eval_shape(rl.presets.pqn, Crowd(n), recurrent=recurrent, **given, key=KEY)
+        return run.agent.num_minibatches
+
+    assert (count(3), count(1_000), count(1_000, num_minibatches=8)) == (8, 500, 8)
+    assert count(997) == (32 if recurrent else 512)
+
+
+def test_a_large_team_sees_the_bits_of_its_index():
     team = small("mappo", Crowd(120)).agent
     steps = jax.jit(lambda: team.pool(rl.rollout(team, Crowd(120), steps=1, key=KEY)[0]))()
     for index in steps.obs.obs["index"], steps.critic_obs["index"]:
-        np.testing.assert_array_equal(np.dot([100, 10, 1], index), np.arange(120))
+        np.testing.assert_array_equal(np.asarray(index) @ 2 ** np.arange(7), np.arange(120))
 
 
 @pytest.mark.slow

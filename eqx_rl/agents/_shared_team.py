@@ -56,7 +56,7 @@ class SharedTeam(AbstractAgentWrapper):
     def indexed_space(observation_space: Space, num_agents: Count) -> Space:
         """What the agent sees with `agent_index`: a dict of its `"index"` and its `"obs"`.
 
-        In a team of more than 32, the index is a tuple of its decimal digits.
+        In a team of more than 32, the index is an array of its bits, the lowest first.
         """
         return _with_index(observation_space, index_space(as_count(num_agents, "num_agents")))
 
@@ -71,8 +71,8 @@ class SharedTeam(AbstractAgentWrapper):
     def _seen(self, obs: Obs, leading: tuple[int, ...]) -> Obs:
         if not self.agent_index:
             return obs
-        index = jax.tree.map(lambda x: jnp.broadcast_to(x, leading), indices(self.num_agents))
-        return _with_index(obs, index)
+        index = indices(self.num_agents)
+        return _with_index(obs, jnp.broadcast_to(index, leading + index.shape[1:]))
 
     def start(self, *, key: Key) -> Memory:
         keys = split(key, self.num_agents)

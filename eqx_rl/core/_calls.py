@@ -14,7 +14,8 @@ from ._data import flatten_steps
 from ._random import fused, split, unfused
 from ._types import Key, Tree
 
-_LARGE_STEP = 2**14  # Items. The activations of many such steps would not fit a cache.
+# The activations of many steps of so many items, or of so many environments, would not fit a cache.
+_LARGE_STEP, _WIDE_STEP = 2**14, 2**9
 
 BATCH_AXIS = "batch"
 """The name of the `vmap` over a loss's samples, along which `BatchNorm` takes its statistics."""
@@ -77,7 +78,8 @@ def map_batch(f: Callable[..., Tree], *batches: Tree, key: Key, shared_key: bool
 def map_steps(f: Callable[[Tree], Tree], steps: Tree) -> Tree:
     """`f` for each of the samples `[steps, envs]`. A CPU takes large ones a step at a time."""
     leaves = jax.tree.leaves(steps)
-    if on_cpu() and sum(x.size // len(x) for x in leaves) >= _LARGE_STEP:
+    is_large = sum(x.size // len(x) for x in leaves) >= _LARGE_STEP
+    if on_cpu() and (is_large or leaves[0].shape[1] >= _WIDE_STEP):
         return jax.lax.map(jax.vmap(f), steps)
     results = jax.vmap(f)(flatten_steps(steps))
     return jax.tree.map(lambda x: x.reshape(leaves[0].shape[:2] + x.shape[1:]), results)

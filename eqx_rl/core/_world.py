@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from ._env import AbstractEnv, HasSpaces, Spaces, State
-from ._spaces import Discrete, Space, flatten_space, zeros
+from ._spaces import Box, Discrete, Space, flatten_space, zeros
 from ._structure import conform, describe
 from ._types import Action, Obs, Tree
 
@@ -92,15 +92,15 @@ def active_in(env: AbstractEnv, state: State, obs: Obs) -> Array | None:
 
 
 def index_space(num_agents: int) -> Space:
-    """Of an agent's index. A large team has its decimal digits, since one-hot costs `n` each."""
+    """Of an agent's index. A large team has its bits, since one-hot costs `n` for each agent."""
     if num_agents <= _MAX_ONE_HOT:
         return Discrete(num_agents)
-    return tuple(Discrete(10) for _ in str(num_agents - 1))
+    return Box(False, True, ((num_agents - 1).bit_length(),), bool)
 
 
-def indices(num_agents: int) -> Tree:
+def indices(num_agents: int) -> Array:
     """Each agent's value of `index_space`."""
     index, space = jnp.arange(num_agents, dtype=jnp.int32), index_space(num_agents)
-    if not isinstance(space, tuple):
+    if not isinstance(space, Box):
         return index
-    return tuple(index // 10**place % 10 for place in reversed(range(len(space))))
+    return (index[:, None] >> jnp.arange(space.shape[0], dtype=jnp.int32)[None]) % 2 == 1

@@ -34,6 +34,7 @@ from ..runs._sources import as_env, check_num_envs, world_axes
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
 _USUAL_ENVS = 32  # What a default `horizon` goes with.
 _SHORTEST_CUT = 32
+_TEAM_MINIBATCH = 2_048  # Steps. Far more fall out of a CPU's cache, and teach little more.
 
 
 @final
@@ -86,6 +87,8 @@ class Preset:
             self._keywords["num_envs"] = env.num_envs
             if isinstance(arguments.get("horizon"), Default):  # Keep the size of the batch.
                 self._keywords["horizon"] *= -(-_USUAL_ENVS // env.num_envs)
+        if self._agents and _is_default(arguments.get("num_minibatches")):
+            self._fit_team()
         if self._cell is not None and "horizon" in arguments:
             self._fit_sequences(arguments["horizon"])
 
@@ -113,6 +116,13 @@ class Preset:
         """What a central critic sees."""
         env: Tree = self._env
         return self._own(critic_space(env))
+
+    def _fit_team(self) -> None:
+        """A large team gets more minibatches, in place of larger ones."""
+        keywords = self._keywords
+        steps = self._streams * math.prod(as_count(keywords[x], x) for x in ("num_envs", "horizon"))
+        size = max(n for n in range(1, _TEAM_MINIBATCH + 1) if steps % n == 0)
+        keywords["num_minibatches"] = Default(max(keywords["num_minibatches"], steps // size))
 
     def _fit_sequences(self, horizon: Count) -> None:
         """Sequences are as long as the `horizon` that was asked for, if they fill the minibatches.
