@@ -121,6 +121,9 @@ class Against(AbstractWrapper):
 class _Game(AbstractWrapper):
     """`env`, known to be played in turns even if it does not say so."""
 
+    def __init__(self, env: AbstractEnv):
+        self.env = env
+
     @property
     def takes_turns(self) -> bool:
         return True

@@ -11,7 +11,7 @@ from ..buffers._frames import SPARE_FRAMES
 from ..core._arguments import as_counts
 from ..core._learner import Optimizer
 from ..core._random import split
-from ..core._schedules import Schedule
+from ..core._schedules import LinearSchedule, Schedule
 from ..core._spaces import continuous_parts
 from ..core._types import ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ..networks._actors import DeterministicActor, GaussianActor
@@ -94,12 +94,12 @@ def xqc(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 1e-3,
+    learning_rate: Schedule | None = None,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
     n_steps: Counts = 3,
-    tau: Number | None = 0.005,
+    tau: Number | None = 0.01,
     actor_period: Number = 3,
     temperature: Number = 0.01,
     target_entropy: Number | None = None,
@@ -115,16 +115,20 @@ def xqc(
     spare_frames: Number = SPARE_FRAMES,
     num_envs: Count = Default(1),
     batch_size: Count = 256,
-    warmup_steps: Number = 5_000,
+    warmup_steps: Number = 2_000,
     updates_per_step: Count = 2,
     update_period: Count = 1,
     key: Key,
 ) -> Run:
     """XQC, with networks small enough for a CPU. `scale_rewards` puts it in `ScaledRewards`.
 
-    The actor's layers are by default the critics', but at most 256 wide. So `hidden=(512,) * 4`
-    gives the paper's networks, which go with `learning_rate=3e-4` and `n_steps=1`.
+    The default rate falls from 0.002 to 0.0002 over 96,000 updates, which end at step 50,000, and
+    then stays. The actor's layers are by default the critics', but at most 256 wide. So
+    `hidden=(512,) * 4` gives the paper's networks, which go with `learning_rate=3e-4`, `tau=0.005`
+    and `n_steps=1`.
     """
+    if learning_rate is None:
+        learning_rate = LinearSchedule(2e-3, 2e-4, 96_000)
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
     continuous_parts(preset.spaces[1], "XQC")
     if actor_hidden is None:
@@ -138,6 +142,7 @@ def xqc(
 
 _CROSSQ: dict[str, Tree] = {
     "hidden": (256, 256),
+    "learning_rate": 1e-3,
     "optimizer": functools.partial(optax.adam, b1=0.5),
     "n_steps": 1,
     "tau": None,
@@ -145,6 +150,7 @@ _CROSSQ: dict[str, Tree] = {
     "num_atoms": None,
     "weight_norm": False,
     "scale_rewards": False,
+    "warmup_steps": 5_000,
     "updates_per_step": 1,
 }
 

@@ -1,6 +1,6 @@
 """Choosing the source for an environment, and checking that an agent fits it."""
 
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import equinox as eqx
 import jax
@@ -94,7 +94,7 @@ def check_agent(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv) -> None:
         )
     agent.check_spaces(env.observation_space, env.action_space)
     if agent._has_central_critic:
-        by_team(_check_central_critic, agent, critic_space(env))
+        by_team(_check_central_critic, agent, critic_space(cast(AbstractEnv, env)))
 
 
 def _check_central_critic(team: AbstractAgent, space: Space) -> None:
