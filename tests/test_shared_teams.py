@@ -86,6 +86,7 @@ LEAVING = (
     "recurrent ppo",
     "recurrent dqn",
     "ppo_mujoco",
+    "pets",
     "team",
 )
 
@@ -147,7 +148,8 @@ def test_a_large_team_sees_the_bits_of_its_index():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "pqn", "dqn", "mappo"])
 def test_a_shared_team_learns_within_its_masks(name):
-    sizes = {"num_envs": 4} | ({"warmup_steps": 40} if name == "dqn" else {"horizon": 4})
+    on_policy = {"horizon": 8, "num_minibatches": 1}
+    sizes = {"num_envs": 4} | ({"warmup_steps": 40} if name == "dqn" else on_policy)
 
     def make(key):
         return getattr(rl.presets, name)(
@@ -246,6 +248,17 @@ def test_independent_learners_can_have_central_critics_too():
     assert eqx.filter_eval_shape(on_policy(team, Relay()).step)[1].metrics
 
 
+class Returning(Relay):
+    def active_agents(self, state):
+        return jnp.full(3, state != 1)
+
+
+class Boxed(rl.AbstractWrapper):
+    def reset(self, *, key):
+        state, obs = self.env.reset(key=key)
+        return (state,), obs
+
+
 class Unequal(Duet):
     def reset(self, *, key):
         return 0, [jnp.zeros(2), jnp.zeros(3)]
@@ -264,6 +277,8 @@ SPACE = Relay().observation_space
     ("make", "message"),
     [
         (lambda: rl.presets.ppo(Unequal(), key=KEY), r"equal spaces.*`rl\.Teams`"),
+        (lambda: rl.check_env(Returning(), steps=4), "active again"),
+        (lambda: rl.check_env(Boxed(Relay())), "Boxed has a state.*inner_state"),
         (lambda: shared_dqn(num_envs=3), "its 2 agents side by side"),
         (
             lambda: on_policy(small("pqn", Duet()).agent, Crowd()),

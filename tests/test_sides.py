@@ -27,7 +27,8 @@ def replay_run(key, mice_envs=8):
 
 
 def preset_run(name):
-    sizes = {"hidden": (16,), "learning_rate": 0.01, "num_envs": 16, "horizon": 2}
+    sizes = {"hidden": (16,), "learning_rate": 0.01, "num_envs": 16, "horizon": 4}
+    sizes |= {"num_minibatches": 1}
     return lambda key: getattr(rl.presets, name)(rl.TimeLimit(Chase(), 5), **sizes, key=key)
 
 
@@ -59,7 +60,12 @@ def test_each_side_learns_its_own_task(make, tmp_path):
     assert {name.split(".")[0] for name in history.metrics} == {"cats", "mice"}
     returns = rl.evaluate(runs.agent, Chase(), episodes=32, key=KEY).mean(1)
     assert (returns[:, 0] == 1).all() and (returns[:, 1:] > -0.15).all()  # Standing still: -0.4.
-    assert "Teams" in repr(runs)
+    assert repr(runs).count("learning_rate=") >= 1
+
+
+def test_each_side_has_minibatches_for_its_own_size():
+    teams = eqx.filter_eval_shape(rl.presets.ppo, Chase(), num_envs=512, key=KEY).agent.teams
+    assert (teams["cats"].num_minibatches, teams["mice"].num_minibatches) == (8, 16)
 
 
 def test_jaxmarls_unlike_agents_are_sides():

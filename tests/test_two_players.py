@@ -48,7 +48,7 @@ def take(n):
 
 @pytest.mark.parametrize(
     ("stones", "opponent", "wins"),
-    [(7, best_nim, [1, 0]), (6, best_nim, [0, 1]), (6, take(1), [1, 1])],
+    [(2, best_nim, [1, 0]), (7, best_nim, [1, 0]), (6, best_nim, [0, 1]), (6, take(1), [1, 1])],
 )
 def test_a_match_is_played_from_both_sides(stones, opponent, wins):
     result = rl.match(best_nim, opponent, Nim(stones), games=2, key=KEY)
@@ -59,6 +59,25 @@ def test_a_match_is_played_from_both_sides(stones, opponent, wins):
 def test_both_sides_get_the_same_openings():
     result = rl.match(best_nim, best_nim, Nim(8), games=64, opening=1, key=KEY)
     assert 0.3 < result.wins[0] < 0.7 and result.wins[0] == result.losses[1]
+
+
+def test_a_player_is_level_with_itself_even_if_an_opening_leaves_a_win_in_one():
+    assert rl.match(best_nim, best_nim, Nim(6), games=64, opening=3, key=KEY).score == 0.5
+
+
+class Paid(Nim):
+    """Each move also earns the stones that were there."""
+
+    def step(self, state, action, *, key):
+        left, step = super().step(state, action, key=key)
+        return left, dataclasses.replace(step, reward=1.0 * state)
+
+
+def test_the_opponents_first_move_counts_and_its_answer_past_a_time_limit_does_not():
+    env = rl.Against(rl.TimeLimit(Paid(9), 4), take(1), first=False)
+    steps, _ = rl.rollout(take(1), env, steps=2, key=KEY)
+    assert steps.reward.tolist() == [-9 + 8 - 7, 6] and steps.truncated.tolist() == [False, True]
+    assert steps.next_obs.obs.tolist() == [6, 4]
 
 
 def test_a_search_plays_either_role_in_a_match():
@@ -79,6 +98,7 @@ def test_populations_play_member_against_member_and_a_diverged_one_has_no_result
     ours, theirs = Fixed(jnp.array([1.0, 2, jnp.nan])), Fixed(jnp.array([2.0, 2, 2]))
     wins = rl.match(ours, theirs, Nim(4), games=1, key=KEY).wins
     np.testing.assert_array_equal(wins, [[1, 0], [0, 1], [np.nan] * 2])
+    assert np.isnan(rl.match(theirs, ours, Nim(4), games=1, key=KEY).score).tolist() == [0, 0, 1]
 
 
 def test_random_tic_tac_toe_has_its_known_odds():
@@ -135,6 +155,21 @@ def test_self_play_solves_nim_and_a_match_serves_as_its_evaluation():
         agent = rl.member(runs.agent, i)
         moves = [agent.act(env.observe(x), key=KEY, explore=False) for x in left]
         np.testing.assert_array_equal(moves, left % 3 - 1)
+
+
+@pytest.mark.slow
+def test_pbt_ranks_self_play_by_a_match():
+    sizes = {"hidden": (), "num_envs": 8, "horizon": 1, "num_simulations": 2}
+    runs = eqx.filter_vmap(lambda key: rl.presets.alphazero(Nim(), **sizes, key=key))(keys(2))
+
+    def pbt(**score):
+        return rl.PBT({"agent.learning_rate": (1e-4, 1e-2)}, every_steps=8, **score, key=KEY)
+
+    with pytest.raises(ValueError, match=r"do not rank.*rl\.match"):
+        train(runs, 16, pbt=pbt())
+    players = Fixed(jnp.array([2.0, 1.0]))  # On 2 stones, only the first wins.
+    by_match = pbt(score=lambda _, key: rl.match(players, best_nim, Nim(2), games=1, key=key))
+    assert train(runs, 16, pbt=by_match, records=2)[1].parent[:, -1].tolist() == [0, 0]
 
 
 def test_a_one_player_agent_can_train_against_an_opponent():

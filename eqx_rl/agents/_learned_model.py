@@ -95,7 +95,9 @@ class DynamicsEnsemble(AbstractEnv):
     def observe(self, transitions: Transition) -> "DynamicsEnsemble":
         """Adds transitions, along one leading axis, to the statistics."""
         inputs, targets = jax.vmap(self._example)(transitions)
-        return replace(self, _inputs=self._inputs.add(inputs), _targets=self._targets.add(targets))
+        where = transitions.active
+        inputs, targets = self._inputs.add(inputs, where), self._targets.add(targets, where)
+        return replace(self, _inputs=inputs, _targets=targets)
 
     def _loss(self, network: GaussianMLP, step: Transition) -> tuple[Scalar, Scalar]:
         """One model's negative log-likelihood of one transition, and its squared error."""

@@ -3,7 +3,6 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from ..core._data import Batch, StoredMemory, Transition, stand_ins
 from ..core._tree import replace, select
@@ -29,14 +28,18 @@ def update_if_active(agent: Tree, experience: Batch | Transition, key: Key) -> t
     steps = experience.items if isinstance(experience, Batch) else experience
     if not isinstance(steps, Transition) or steps.active is None:
         return agent.update(experience, key=key)
-    if not isinstance(experience, Batch) or isinstance(steps.extras, StoredMemory):
+    if not isinstance(experience, Batch):
         updated, info = agent.update(experience, key=key)
         return select(steps.active.any(), updated, agent), info
-    is_active: Array = steps.active.reshape(len(steps.active), -1)[:, 0]
+    active = steps.active.reshape(len(steps.active), -1)
+    are_whole = isinstance(steps.extras, StoredMemory)
+    is_active = active.any(1) if are_whole else active[:, 0]
     rows = stand_ins(is_active)
-    batch = jax.tree.map(lambda x: x[rows], experience)
+    batch = experience if are_whole else jax.tree.map(lambda x: x[rows], experience)
     # Idle steps end with the least priority, and so the weight that all others are divided by.
-    batch = replace(batch, weights=batch.weights / jnp.maximum(batch.weights.max(), 1e-30))
+    batch = replace(
+        batch, weights=batch.weights / jnp.maximum(experience.weights[rows].max(), 1e-30)
+    )
     updated, info = agent.update(batch, key=key)
     info = eqx.tree_at(lambda x: x.priorities, info, jnp.where(is_active, info.priorities, 0))
     return select(is_active.any(), updated, agent), info

@@ -67,6 +67,11 @@ def _box(x: jax.ShapeDtypeStruct) -> Box:
 def _stacked_space(own: HasSpaces, obs: Obs) -> Space:
     def stacked(part: Box | Discrete) -> Box:
         box = Box(False, True, (part.n,), bool) if isinstance(part, Discrete) else part
+        if "T" in (box.layout or ""):
+            raise ValueError(
+                "A central critic cannot join observations that are stacks of images already: give "
+                "the environment a `world_state(state)`."
+            )
         return stacked_box(box, *agent_axes(own, obs))
 
     return jax.tree.map(stacked, unmask(own.observation_space)[0], is_leaf=is_leaf_space)

@@ -36,7 +36,7 @@ class Against(AbstractWrapper):
     """A two-player game against a fixed `opponent`, as an environment for any one-player agent.
 
     A step is a move and the opponent's answer, and its reward is the first's minus the second's.
-    The state is a `Carry` of the game's state and the opponent's memory.
+    If the opponent begins, that move's reward, and its end of the game, come with the first step.
 
     Args:
         env: A game in which two players take turns.
@@ -79,34 +79,42 @@ class Against(AbstractWrapper):
         return True
 
     def inner_state(self, state: State) -> State:
-        return state.state
+        return state[0].state
 
     def _position(self, state: State, obs: Obs) -> Position:
-        return Position(self.env, state.state, obs, takes_turns=True)
-
-    def _move(self, policy: AbstractPolicy, carry: Carry, key: Key) -> tuple[Carry, Tree]:
-        """A move of `policy`. If it ends the game, the carry stays as it is."""
-        return take_step(policy, _Game(self.env), carry, key, explore=False, restart=False)
+        return Position(self.env, self.inner_state(state), obs, takes_turns=True)
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
+        def open_with(carry: Carry, key: Key) -> tuple[Carry, Tree]:
+            return take_step(_Random(self.env), self.env, carry, key, explore=False, restart=False)
+
         begin_key, opening_key, side_key, move_key = split(key, 4)
         carry = begin(self.opponent, self.env, begin_key)
         if self.opening:
-            keys = split(opening_key, self.opening)
-            carry = jax.lax.scan(lambda *x: self._move(_Random(self.env), *x), carry, keys)[0]
+            carry = jax.lax.scan(open_with, carry, split(opening_key, self.opening))[0]
         is_first = jr.bernoulli(fused(side_key)) if self.first is None else self.first
-        carry = select(is_first, carry, self._move(self.opponent, carry, move_key)[0])
-        return carry, carry.obs
+        answered, lead = self._answer(carry, move_key)
+        lead = select(is_first, _nothing(lead), lead)
+        carry = select(is_first | _ends(lead), carry, answered)
+        return (carry, lead), carry.obs
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
-        own_key, choice_key, answer_key = split(key, 3)
-        moved, own = self._play(state, action, own_key)
-        how = {"key": choice_key, "explore": False}
-        game = _Game(self.env)
-        answer, memory, _ = decide(self.opponent, game, moved.state, moved.obs, moved.memory, **how)
-        answered, theirs = self._play(replace(moved, memory=memory), answer, answer_key)
-        both = answered, replace(theirs, reward=own.reward - theirs.reward)
-        return select(own.terminated | own.truncated, (moved, own), both)
+        (carry, lead), (own_key, answer_key) = state, split(key)
+        moved, own = self._play(carry, action, own_key)
+        answered, theirs = self._answer(moved, answer_key)
+        step = select(_ends(own), own, replace(theirs, reward=own.reward + theirs.reward))
+        # Past a time limit the answer does not count, but values bootstrap from the agent's view.
+        carry, obs = select(own.terminated, (moved, own.obs), (answered, theirs.obs))
+        step = replace(step, obs=obs, reward=step.reward + lead.reward)
+        return (carry, _nothing(lead)), select(_ends(lead), lead, step)
+
+    def _answer(self, carry: Carry, key: Key) -> tuple[Carry, Step]:
+        """The opponent's move, with the reward that it is for the agent."""
+        choice_key, move_key = split(key)
+        seen = _Game(self.env), carry.state, carry.obs, carry.memory
+        action, memory, _ = decide(self.opponent, *seen, key=choice_key, explore=False)
+        answered, step = self._play(replace(carry, memory=memory), action, move_key)
+        return answered, replace(step, reward=-step.reward)
 
     def _play(self, carry: Carry, action: Action, key: Key) -> tuple[Carry, Step]:
         action = checked_action(self.env, carry.obs, action)
@@ -115,6 +123,14 @@ class Against(AbstractWrapper):
         flags = (jnp.asarray(x, bool) for x in (step.terminated, step.truncated))
         reward = jnp.asarray(step.reward, default_float())
         return moved, Step(moved.obs, reward, *flags, info=checked_info(step, ()))
+
+
+def _ends(step: Step) -> Flag:
+    return step.terminated | step.truncated
+
+
+def _nothing(step: Step) -> Step:
+    return jax.tree.map(jnp.zeros_like, step)
 
 
 @final

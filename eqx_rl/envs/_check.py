@@ -90,6 +90,8 @@ def _check_one_step(env: AbstractEnv, key: Key) -> None:
         by_side(lambda own: check_mask(zeros(own.observation_space), own.action_space), env)
     with _explain_errors("`active_agents(state)` must give a boolean for each agent"):
         active_in(env, state, obs)
+    with _explain_errors("`world_state(state)` must give arrays, or `None`"):
+        jax.tree.map(jnp.asarray, env.world_state(state))
     action = random_action(env, obs, key=key)
     with _explain_errors("`step(state, action, key=key)` must return `(state, rl.Step(...))`"):
         with explaining_changed_keys():
@@ -139,6 +141,11 @@ def _check_values(env: AbstractEnv, transitions: Transition, bounds: bool) -> No
     if not np.isfinite(transitions.reward).all():
         raise ValueError(
             "Random play gave a reward that is not finite. Guard divisions and logarithms."
+        )
+    if transitions.active is not None and np.any(~transitions.active & transitions.next_active):
+        raise ValueError(
+            "In random play, an agent that had left became active again within its episode. Keep "
+            "it active throughout, with a mask that leaves it one action while it is away."
         )
     ended = np.asarray(transitions.terminated | transitions.truncated)
     for name, values in (transitions.info or {}).items():

@@ -1,5 +1,6 @@
 """The base of an environment that changes another."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
@@ -92,7 +93,7 @@ class AbstractWrapper(AbstractEnv):
         return self.env.has_sides
 
     def active_agents(self, state: State) -> Tree:
-        return self.env.active_agents(self.inner_state(state))
+        return self._ask_inside(self.env.active_agents, state)
 
     @property
     def _agents_can_leave(self) -> bool:
@@ -100,7 +101,16 @@ class AbstractWrapper(AbstractEnv):
         return is_own or self.env._agents_can_leave
 
     def world_state(self, state: State) -> Tree:
-        return self.env.world_state(self.inner_state(state))
+        return self._ask_inside(self.env.world_state, state)
+
+    def _ask_inside(self, method: Callable[[State], Tree], state: State) -> Tree:
+        try:
+            return method(self.inner_state(state))
+        except Exception as error:
+            if type(self).inner_state is AbstractWrapper.inner_state:
+                name = type(self).__name__
+                error.add_note(f"If {name} has a state of its own, give it `inner_state(state)`.")
+            raise
 
     @property
     def _info_on_request(self) -> bool | None:

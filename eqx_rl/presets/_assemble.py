@@ -87,21 +87,22 @@ class Preset:
             self._keywords["num_envs"] = env.num_envs
             if isinstance(arguments.get("horizon"), Default):  # Keep the size of the batch.
                 self._keywords["horizon"] *= -(-_USUAL_ENVS // env.num_envs)
-        if self._agents and _is_default(arguments.get("num_minibatches")):
+        if not isinstance(self._agents, dict):
+            self._fit_minibatches(arguments.get("horizon"))
+
+    def _fit_minibatches(self, horizon: Count | None) -> None:
+        if self._agents and _is_default(self._keywords.get("num_minibatches")):
             self._fit_team()
-        if self._cell is not None and "horizon" in arguments:
-            self._fit_sequences(arguments["horizon"])
+        if self._cell is not None and horizon is not None:
+            self._fit_sequences(horizon)
 
     def _own(self, value: Tree) -> Tree:
         return value if self._side is None else value[self._side]
 
     @property
     def _streams(self) -> int:
-        """The agents in each environment, or a number that divides those of every side."""
-        axes = self._own(self._agents)
-        return (
-            math.gcd(*(x[0] for x in axes.values())) if isinstance(axes, dict) else math.prod(axes)
-        )
+        """The agents in each environment, or on its side."""
+        return math.prod(self._own(self._agents))
 
     @property
     def spaces(self) -> tuple[Space, Space]:
@@ -176,7 +177,8 @@ class Preset:
         teams = {}
         for name, own_key in zip(self._agents, split(extra_key(key, 1), len(self._agents))):
             side = copy.copy(self)
-            side._side = name
+            side._side, side._keywords = name, dict(self._keywords)
+            side._fit_minibatches(self._keywords["horizon"])
             teams[name] = side._wrapped(make(side, own_key))
         return self.build(OnPolicyRun, Teams(teams), self._env, key=run_key)
 

@@ -53,7 +53,7 @@ def mappo(
 ) -> OnPolicyRun:
     """MAPPO: a `SharedTeam` of PPO with a central critic, or one for each side of a world.
 
-    `recurrent` is as for `ppo`, but only the actor has the memory.
+    `recurrent` gives the actor alone a memory: `True` for a GRU, or a cell or its class.
     """
     if not world_axes(as_env(env)):
         raise ValueError(

@@ -41,9 +41,10 @@ def check_replay_parts(
         _check_holds_steps(agent, env, own, side)
         _check_stored_actions(own, space)
         if own.capacity < team.window * (own.num_envs or 1):
+            streams = "agents, over all worlds" if team._streams > 1 else "environments"
             raise ValueError(
                 f"A `capacity` of {own.capacity} cannot hold a window of {team.window} steps for "
-                f"each of {own.num_envs or 1} environments: raise it."
+                f"each of {own.num_envs or 1} {streams}: raise it."
             )
 
     sides = {name: name for name in num_envs} if isinstance(num_envs, dict) else None

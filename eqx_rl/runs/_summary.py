@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..agents._shared_team import SharedTeam
+from ..agents._teams import Teams
 from ..core._memory import tree_bytes
 from ..core._processes import is_global
 from ..core._structure import describe, is_shaped
@@ -41,8 +43,11 @@ def _is_known(x: object) -> bool:
 
 def _text(value: Tree, shape: tuple[int, ...], depth: int) -> str:
     if isinstance(value, eqx.Module):
-        parts = [f"{k}={_text(x, shape, depth - 1)}" for k, x in _settings(value).items() if depth]
+        left = depth - (not isinstance(value, SharedTeam | Teams))
+        parts = [f"{k}={_text(x, shape, left)}" for k, x in _settings(value).items() if depth]
         return f"{type(value).__name__}({', '.join(parts) or '...'})"
+    if isinstance(value, dict) and all(isinstance(x, eqx.Module) for x in value.values()):
+        return f"{{{', '.join(f'{k!r}: {_text(x, shape, depth)}' for k, x in value.items())}}}"
     if _is_known(value) and value.shape == shape and jnp.issubdtype(value.dtype, jnp.number):
         low, high = (f"{f(np.asarray(value)).item():.7g}" for f in (np.min, np.max))
         return low if low == high else f"{low} to {high}"

@@ -137,6 +137,7 @@ def evaluation_columns(column: str, result: Tree, shape: tuple[int, ...]) -> dic
 
 def mean_scores(scores: Tree, shape: tuple[int, ...], function: str) -> np.ndarray:
     """Each member's mean of the scores that a user's `function` gave."""
+    scores = scores.score if isinstance(scores, MatchResult) else scores
     scores = np.asarray(to_host(scores) if eqx.is_array(scores) else scores)
     if scores.dtype.kind in "OUS" or scores.shape[: len(shape)] != shape or not scores.size:
         raise ValueError(

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..core._arguments import as_count
+from ..core._divergence import has_diverged
 from ..core._env import AbstractEnv, check_takes_turns
 from ..core._policy import Policy, as_policy
-from ..core._types import Count, Key, Tree
+from ..core._types import Count, Flag, Key, Tree
 from ..envs._against import Against
 from ._evaluate import MatchResult, evaluate
 
@@ -40,8 +41,8 @@ def match(
 
     Returns:
         An object with the shares of `wins`, `draws` and `losses` of `policy`, each
-        `[*members, 2]` for moving first and second, and their `score`, `[*members]`. A member that
-        has diverged has NaN.
+        `[*members, 2]` for moving first and second, and their `score`, `[*members]`. They are NaN
+        where either player has diverged.
 
     Example:
         ```python
@@ -54,7 +55,8 @@ def match(
     """
     check_takes_turns(env, "`match`")
     policy = as_policy(policy, "match")
-    members = () if opponent is None else as_policy(opponent, "match").population_shape
+    opponent = None if opponent is None else as_policy(opponent, "match")
+    members = () if opponent is None else opponent.population_shape
     if members not in ((), policy.population_shape):
         raise ValueError(
             f"`opponent` is a population of shape {members}, and `policy` has "
@@ -62,13 +64,16 @@ def match(
         )
 
     def returns(first: bool) -> Array:
-        def against(opponent: Tree) -> Against:
-            return Against(env, opponent, first=first, opening=opening)
+        def against(opponent: Tree) -> tuple[Against, Flag]:
+            game = Against(env, opponent, first=first, opening=opening)
+            return game, has_diverged(game.opponent)
 
         for _ in members:
             against = eqx.filter_vmap(against)
         how = {"max_steps": max_steps, "env_per_member": bool(members), "key": key}
-        return evaluate(policy, against(opponent), episodes=as_count(games, "games"), **how)
+        game, diverged = against(opponent)
+        found = evaluate(policy, game, episodes=as_count(games, "games"), **how)
+        return jnp.where(jnp.broadcast_to(diverged, found.shape[:-1])[..., None], jnp.nan, found)
 
     signs = jnp.sign(jnp.stack([returns(True), returns(False)], -2))
     shares = (jnp.where(jnp.isnan(signs), jnp.nan, signs == x).mean(-1) for x in (1, 0, -1))

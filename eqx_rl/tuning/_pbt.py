@@ -103,6 +103,11 @@ class PBT(AbstractTuner):
             )
         if np.ptp(run.steps):
             raise ValueError("PBT needs members that have all made the same number of steps.")
+        if self._score is None and run.agent._searches:
+            raise ValueError(
+                "The returns of self-play do not rank its players. Give PBT a `score`, such as "
+                "`lambda run, key: rl.match(run.agent, opponent, game, games=32, key=key)`."
+            )
         leaves = [id(leaf) for leaf in jax.tree.leaves(run)]
         for name, rule in self._coefficients:
             value = _coefficient(run, name)
