@@ -24,7 +24,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--game", default="tic_tac_toe", help="of Pgx, such as connect_four")
     parser.add_argument("--seeds", type=int, default=2, help="how many agents to train")
-    parser.add_argument("--steps", type=float, default=600_000, help="moves of self-play")
+    parser.add_argument("--steps", type=float, default=1_000_000, help="moves of self-play")
     parser.add_argument("--simulations", type=int, default=16, help="in the search for a move")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

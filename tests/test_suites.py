@@ -285,6 +285,6 @@ def test_smax_gives_its_world_state_and_loses_its_dead():
     np.testing.assert_array_equal(steps.active, is_alive)
     assert not is_alive.all()
     state = env.reset(key=KEY)[0]
-    theirs = jaxmarl.make("HeuristicEnemySMAX").get_obs(state)["world_state"]
+    theirs = jaxmarl.make("HeuristicEnemySMAX").reset(KEY)[0]["world_state"]
     assert_close(env.world_state(state), theirs)
     assert steps.critic_obs["world"].shape == (60, env.num_agents, len(theirs))

@@ -230,16 +230,16 @@ EXPERIMENTS = {
     "recurrent-ppo-longest": longest_chain("PPO", 400_000, LENGTHS),
     "recurrent-pqn-longest": longest_chain("PQN", 400_000, LENGTHS),
     "recurrent-dqn-longest": longest_chain("DQN", 50_000, LENGTHS),
-    "ppo-spread": final("Shared PPO", presets.ppo, SPREAD, 1_000_000, 4, episodes=1_024),
-    "mappo-spread": final("MAPPO", presets.mappo, SPREAD, 1_000_000, 4, episodes=1_024),
+    "ppo-spread": final("Shared PPO", presets.ppo, SPREAD, 1_000_000, 4, episodes=512, shift=1),
+    "mappo-spread": final("MAPPO", presets.mappo, SPREAD, 1_000_000, 4, episodes=512, shift=1),
     "mappo-tally": tally("MAPPO", presets.mappo),
     "ppo-tally": tally("Shared PPO, MAPPO's settings", presets.ppo, **LIKE_MAPPO),
     "independent-tally": tally("Four PPOs, MAPPO's settings", independent_ppo),
     "alphazero-tic-tac-toe": experiment(
-        "AlphaZero", games.tic_tac_toe, 600_000, task="tic_tac_toe"
+        "AlphaZero", games.tic_tac_toe, 1_500_000, task="tic_tac_toe"
     ),
     "alphazero-connect-four": experiment(
-        "AlphaZero", games.connect_four, 1_000_000, task="connect_four"
+        "AlphaZero", games.connect_four, 750_000, task="connect_four"
     ),
     "shac-pendulum": final("SHAC", presets.shac, "Pendulum-v1", 300_000, 8),
     "ppo-pole": final("PPO", presets.ppo, "inverted_pendulum", 400_000, 8, episodes=16, shift=3),

@@ -13,7 +13,7 @@ from .tic_tac_toe import losing_games, perfect_player
 def self_play(env, steps, **settings):
     """The agents of four seeds, and a note on how long they took."""
     began = time.perf_counter()
-    runs = population(lambda key: rl.presets.alphazero(env, **settings, key=key), 4)
+    runs = population(lambda key: rl.presets.alphazero(env, **settings, key=key), 4, shift=1)
     runs, _ = train(runs, steps)
     return runs.agent, f"all seeds train in {time.perf_counter() - began:.0f} s"
 
