@@ -16,7 +16,7 @@ TEAMS = {
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("part", choices=["spread", "growth"])
 parser.add_argument("--members", type=int, default=4, help="for spread")
-parser.add_argument("--agents", type=int, nargs="+", default=[4, 64, 1_000], help="for growth")
+parser.add_argument("--agents", type=int, nargs="+", default=[4, 1_000], help="for growth")
 parser.add_argument("--teams", nargs="+", choices=TEAMS, default=TEAMS, help="for growth")
 parser.add_argument("--rounds", type=int, default=7)
 args = parser.parse_args()
