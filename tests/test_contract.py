@@ -39,7 +39,7 @@ PRESETS = {
     "pqn_minatar": (Lock, RECIPE),
     "apg": (Aim, ON_POLICY),
     "shac": (Aim, ON_POLICY),
-    "mappo": (Relay, ON_POLICY),
+    "mappo": (lambda: Relay(continuous=True), ON_POLICY),
     "alphazero": (Nim, ON_POLICY | {"num_simulations": 2}),
 }
 SEQUENCES = {"sequence_length": 2, "burn_in": 1, "n_steps": 1}

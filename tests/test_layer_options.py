@@ -13,6 +13,7 @@ from jax.nn import initializers
 
 import eqx_rl as rl
 from eqx_rl.core._backend import tracing_for
+from eqx_rl.core._world import agent_axes
 from eqx_rl.networks._layers import Linear
 
 from .helpers import KEY, Count, assert_close, assert_same, differ, keys
@@ -84,12 +85,17 @@ def test_conv_norm_is_a_layer_norm_over_the_channels_before_each_relu(shape, pla
 class Pictured(rl.AbstractWrapper):
     observation_space = property(lambda self: IMAGES)
 
+    def picture(self, obs, key):
+        return jnp.broadcast_to(IMAGES.sample(key=key), agent_axes(self.env, obs) + IMAGES.shape)
+
     def reset(self, *, key):
-        return self.env.reset(key=key)[0], IMAGES.sample(key=key)
+        state, obs = self.env.reset(key=key)
+        return state, self.picture(obs, key)
 
     def step(self, state, action, *, key):
         state, step = self.env.step(state, action, key=key)
-        return state, rl.Step(IMAGES.sample(key=key), step.reward, step.terminated, step.truncated)
+        obs = self.picture(step.obs, key)
+        return state, rl.Step(obs, step.reward, step.terminated, step.truncated)
 
 
 @pytest.mark.parametrize("name", [*sorted(PRESETS.keys() - {"pets"}), "recurrent"])
