@@ -112,7 +112,8 @@ def test_every_preset_that_convolves_hands_both_options_to_every_convolution(nam
     options = {"conv_norm": True, "weight_init": noted, "hidden": (4,)}
     run = eqx.filter_eval_shape(preset, Pictured(env()), **sizes, **options, key=KEY)
     encoders = nodes(rl.Encoder, run.agent)
-    assert encoders and all(x._parts[0].conv.norms for x in encoders) and (18, 16) in asked
+    convs = [[part.conv for part in x._parts if part.conv is not None] for x in encoders]
+    assert convs and all(len(x) == 1 and x[0].norms for x in convs) and (18, 16) in asked
 
 
 def test_batch_norm_takes_the_place_of_the_hidden_biases():

@@ -41,13 +41,18 @@ def _is_known(x: object) -> bool:
     return is_here or isinstance(x, np.ndarray)
 
 
+def _is_by_side(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(x, eqx.Module) for x in value.values())
+
+
 def _text(value: Tree, shape: tuple[int, ...], depth: int) -> str:
     if isinstance(value, eqx.Module):
         left = depth - (not isinstance(value, SharedTeam | Teams))
         parts = [f"{k}={_text(x, shape, left)}" for k, x in _settings(value).items() if depth]
         return f"{type(value).__name__}({', '.join(parts) or '...'})"
-    if isinstance(value, dict) and all(isinstance(x, eqx.Module) for x in value.values()):
-        return f"{{{', '.join(f'{k!r}: {_text(x, shape, depth)}' for k, x in value.items())}}}"
+    if _is_by_side(value):
+        parts = [f"{k!r}: {_text(x, shape, depth)}" for k, x in value.items()]
+        return "{" + ", ".join(parts) + "}"
     if _is_known(value) and value.shape == shape and jnp.issubdtype(value.dtype, jnp.number):
         low, high = (f"{f(np.asarray(value)).item():.7g}" for f in (np.min, np.max))
         return low if low == high else f"{low} to {high}"
