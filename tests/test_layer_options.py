@@ -168,3 +168,13 @@ def test_an_option_that_cannot_take_effect_is_refused(make, settings, message):
     arguments = {rl.ValueNetwork: [IMAGES], rl.MLP: [2, 2]}.get(make, [BOX, BOX])
     with pytest.raises((TypeError, ValueError), match=message):
         make(*[Count()] if inspect.isfunction(make) else arguments, **settings, key=KEY)
+
+
+def test_a_population_draws_its_own_orthogonal_weights_with_no_batched_call_of_lapack():
+    def make(key):
+        return rl.MLP(4, 4, hidden=(), weight_init=jax.nn.initializers.orthogonal(), key=key)
+
+    keys, both = jr.split(KEY, 3), jax.jit(jax.vmap(lambda key: make(key).layers[0].weight))
+    assert_close(both(keys)[2], make(keys[2]).layers[0].weight)
+    calls = [line for line in both.lower(keys).as_text().splitlines() if "@lapack" in line]
+    assert not any("3x4x4" in line for line in calls) and (calls or jax.default_backend() != "cpu")

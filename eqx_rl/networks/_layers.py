@@ -10,10 +10,13 @@ import jax.random as jr
 from jaxtyping import Array, Float, Int32
 
 from ..core._arguments import as_coefficient
+from ..core._backend import on_cpu
 from ..core._calls import AbstractRandomLayer
 from ..core._constraints import AbstractConstrained
+from ..core._functions import closes_over_tracer
 from ..core._random import fused, split
 from ..core._structure import describe, holds
+from ..core._tracing import is_traced
 from ..core._tree import replace
 from ..core._types import SINCE_VERSION_2, Initializer, Key, Leaf, Tree, default_float
 from ._products import product
@@ -24,8 +27,14 @@ def _uniform(key: Key, shape: tuple[int, ...], bound: float) -> Array:
 
 
 def _draw(weight_init: Initializer, key: Key, shape: tuple[int, int]) -> Array:
-    try:
+    def draw(key: Key) -> Array:
         return jnp.asarray(weight_init(key, shape, default_float()), default_float()).reshape(shape)
+
+    # Orthogonal weights call LAPACK. Batched calls wait for XLA's threads while they occupy one, so
+    # as many layers as there are cores can wait for ever. So members are drawn in turn.
+    in_turn = on_cpu() and not (is_traced(weight_init) or closes_over_tracer(weight_init))
+    try:
+        return (jax.custom_batching.sequential_vmap(draw) if in_turn else draw)(key)
     except (TypeError, ValueError) as error:
         raise TypeError(
             "`weight_init` must be a function of `(key, shape, dtype)`, such as the result of "
