@@ -303,3 +303,9 @@ SPACE = Relay().observation_space
 def test_what_does_not_fit_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_team_has_a_lower_default_discount():
+    assert small("ppo", Duet()).agent.gamma == np.float32(0.98)
+    assert small("ppo", Duet(), gamma=0.99).agent.gamma == np.float32(0.99)
+    assert small("ppo", Count()).agent.gamma == np.float32(0.99)

@@ -56,7 +56,7 @@ class Preset:
     """A preset's keywords. Each goes to every constructor that has a keyword of its name.
 
     If the keyword `recurrent` is set, `with_memory` replaces those that were left at their default.
-    In a shared world the agent plays for all, in a `SharedTeam`.
+    In a shared world the agent plays for all, in a `SharedTeam`, and `in_team` does likewise.
     """
 
     def __init__(
@@ -64,16 +64,18 @@ class Preset:
         arguments: Mapping[str, Tree],
         with_memory: Mapping[str, Tree] | None = None,
         *,
+        in_team: Mapping[str, Tree] | None = None,
         takes_sides: bool = False,
     ):
         self._keywords = {name: x for name, x in arguments.items() if name != "key"}
         self._cell: Tree = arguments.get("recurrent")
         if isinstance(self._cell, bool | np.bool_):
             self._cell = eqx.nn.GRUCell if self._cell else None
-        if with_memory and self._cell is not None:
-            self._keywords |= {k: x for k, x in with_memory.items() if _is_default(arguments[k])}
         self._env = env = as_env(arguments["env"])
         self._agents, self._side = world_axes(env), None
+        for defaults, apply in (with_memory, self._cell is not None), (in_team, self._agents):
+            if defaults and apply:
+                self._keywords |= {k: x for k, x in defaults.items() if _is_default(arguments[k])}
         if isinstance(self._agents, dict) and not takes_sides:
             raise TypeError(
                 "This world has sides, which only `rl.presets.ppo` and `rl.presets.mappo` take. "

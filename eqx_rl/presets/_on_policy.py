@@ -19,7 +19,7 @@ from ..networks._recurrent import RecurrentEncoder
 from ..networks._roles import Cell
 from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
-from ..runs._sources import Env, as_env, world_axes
+from ..runs._sources import Env
 from ._assemble import Default, DefaultFloat, Preset
 
 _RECURRENT_PPO = {
@@ -74,9 +74,7 @@ def ppo(
     or its class. The defaults then become `hidden=(64,)`, `learning_rate=2e-4`, `gamma=0.98`,
     `clip=0.1` and `value_weight=4`. In a shared world, too, the default `gamma` is 0.98.
     """
-    if isinstance(gamma, DefaultFloat) and world_axes(as_env(env)):
-        gamma = 0.98
-    preset = Preset(locals(), _RECURRENT_PPO, takes_sides=True)
+    preset = Preset(locals(), _RECURRENT_PPO, in_team={"gamma": 0.98}, takes_sides=True)
     return preset.on_policy_sides(_ppo, key, split(key, 3)[2])
 
 

@@ -77,11 +77,11 @@ def _has_unlike_agents(env: AbstractEnv, obs: Obs) -> bool:
 def check_agent(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv) -> None:
     name = type(agent._innermost).__name__
     (check_takes_turns if agent._searches else refuse_turns)(env, name)
-    if agent._searches and world_axes(env):
+    world, own = world_axes(env), by_team(lambda team: team._team_shape, agent)
+    if agent._searches and world:
         raise TypeError(
             f"{name} is for two players in turn, not agents that act at once: use MAPPO."
         )
-    world, own = world_axes(env), by_team(lambda team: team._team_shape, agent)
     if own != world:
         remedy = "one agent, not a team"
         if isinstance(world, dict):
