@@ -60,12 +60,12 @@ def through_train(shapes, static):
 
     def chunk(state, counts):
         run, totals = eqx.combine(state[0], static), state[1]
-        results = _jax_engine.advance(run, totals, counts, layout, layout.share, lockstep=True)
+        results = _jax_engine.advance([], run, totals, counts, layout, layout.share, lockstep=True)
         return eqx.filter(results, eqx.is_array)
 
     with tracing_for("gpu"):
         report = eqx.filter_eval_shape(
-            _jax_engine._report, eqx.combine(shapes, static), layout, True
+            _jax_engine._report, eqx.combine(shapes, static), [], layout, True
         )
         records = _jax_engine.JaxEngine.most_records
         totals = Totals.zeros((*layout.shape, records), report).array

@@ -7,10 +7,12 @@ from .agents._base import (
     AbstractOnPolicyAgent as AbstractOnPolicyAgent,
     AbstractReplayAgent as AbstractReplayAgent,
 )
+from .agents._bc import BC as BC
 from .agents._bootstrapped_dqn import BootstrappedDQN as BootstrappedDQN
 from .agents._categorical_dqn import CategoricalDQN as CategoricalDQN
 from .agents._dqn import DQN as DQN
 from .agents._exploration import epsilon_greedy as epsilon_greedy
+from .agents._iql import IQL as IQL
 from .agents._learned_model import DynamicsEnsemble as DynamicsEnsemble
 from .agents._muzero import MuZero as MuZero
 from .agents._normalized import Normalized as Normalized
@@ -28,6 +30,7 @@ from .agents._team import Team as Team
 from .agents._teams import Teams as Teams
 from .agents._wrapper import AbstractAgentWrapper as AbstractAgentWrapper
 from .agents._xqc import XQC as XQC
+from .buffers._hindsight import HindsightBuffer as HindsightBuffer
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
 from .core._central import critic_space as critic_space
@@ -65,7 +68,9 @@ from .envs._render import render as render
 from .envs._time_limit import TimeLimit as TimeLimit
 from .envs._wrapper import AbstractWrapper as AbstractWrapper
 from .files._checkpoints import Checkpoints as Checkpoints
-from .files._save import load as load, save as save
+from .files._export import export as export, load_policy as load_policy
+from .files._minari import from_minari as from_minari, to_minari as to_minari
+from .files._save import load as load, load_metadata as load_metadata, save as save
 from .losses._distributional import (
     categorical_loss as categorical_loss,
     quantile_loss as quantile_loss,
@@ -110,7 +115,9 @@ from .reporting._statistics import (
     interquartile_mean as interquartile_mean,
 )
 from .reporting._tensorboard import TensorBoardLogger as TensorBoardLogger
+from .reporting._wandb import WandbLogger as WandbLogger
 from .runs._off_policy import GymnasiumRun as GymnasiumRun, OffPolicyRun as OffPolicyRun
+from .runs._offline import OfflineRun as OfflineRun
 from .runs._on_policy import OnPolicyRun as OnPolicyRun
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
+from eqx_rl.core._policy import random_action
 
 ROOT = Path(__file__).parent.parent
 KEY = jr.key(0)
@@ -201,3 +202,15 @@ def slow_for(cases, is_slow):
 
 def train(run, steps, **settings):
     return rl.train(run, steps, progress=False, **settings)
+
+
+def recorded(env, steps=32, *, seed=0, kind=rl.ReplayBuffer):
+    """A full buffer of random legal play."""
+    return kind(rl.example_transition(env), steps).extend(_random_play(env, steps, jr.key(seed)))
+
+
+@eqx.filter_jit
+def _random_play(env, steps, key):
+    return rl.rollout(lambda obs, key: random_action(env, obs, key=key), env, steps=steps, key=key)[
+        0
+    ]

@@ -9,7 +9,19 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, Aim, Duet, Lock, assert_close, assert_same, differ, keys, slow_for, train
+from .helpers import (
+    KEY,
+    Aim,
+    Duet,
+    Lock,
+    assert_close,
+    assert_same,
+    differ,
+    keys,
+    recorded,
+    slow_for,
+    train,
+)
 from .test_composite_actions import Mixer
 from .test_gymnasium_edges import Narrow
 from .test_wrappers import in_all
@@ -17,6 +29,7 @@ from .worlds import Chase, Nim, Relay
 
 REPLAY = {"capacity": 16, "num_envs": 2, "batch_size": 4, "warmup_steps": 4}
 ON_POLICY = {"num_envs": 2, "horizon": 4}
+OFFLINE = {"buffer": recorded(Aim()), "batch_size": 4}
 RECIPE = ON_POLICY | {"num_minibatches": 2, "num_epochs": 2}
 ITERATIONS = 3
 PRESETS = {
@@ -30,6 +43,9 @@ PRESETS = {
     "td3": (Aim, REPLAY),
     "xqc": (Aim, REPLAY | {"num_atoms": 5, "updates_per_step": 1, "actor_period": 2}),
     "crossq": (Aim, REPLAY | {"actor_period": 2}),
+    "bc": (Aim, OFFLINE),
+    "iql": (Aim, OFFLINE),
+    "td3_bc": (Aim, OFFLINE),
     "pets": (Aim, REPLAY | {"horizon": 2, "num_samples": 10, "updates_per_step": 1}),
     "muzero": (Aim, REPLAY | {"num_simulations": 2, "unroll_steps": 1, "n_steps": 1}),
     "ppo": (Aim, ON_POLICY),
@@ -90,6 +106,7 @@ def test_no_agent_or_preset_is_left_out():
 # One of each kind of run: with replay, on policy, through the environment's gradients, and a team.
 KINDS = "dqn", "ppo", "shac", "team"
 HEAVY = "droq", "muzero", "pets", "rainbow", "redq", "wrapped", *RECURRENT
+HEAVY += "bc", "td3_bc"
 HEAVY += "crossq", "ppo_minatar", "ppo_mujoco", "pqn_minatar", "alphazero", "mappo", "sides"
 
 

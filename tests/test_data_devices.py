@@ -45,7 +45,7 @@ MAKERS = {
 def test_the_work_is_split_and_the_result_is_one_devices(name, monkeypatch):
     run, programs = eqx.filter_jit(MAKERS[name])(KEY), []
     alone, expected = train(run, 48, records=2)
-    advance = _jax_engine.tuned_jit(_jax_engine.advance, donate="all")
+    advance = _jax_engine.tuned_jit(_jax_engine.advance, donate="all-except-first")
 
     def watched(*args):
         programs[:] = programs or [advance.lower(*args).compile().compiled.as_text()]

@@ -107,7 +107,7 @@ def test_a_training_chunk_lowers_for_accelerators_without_a_callback(platform):
 
     def chunk(leaves, counts):
         with tracing_for(platform):
-            results = advance(*structure.unflatten(leaves), counts, layout, layout.share, True)
+            results = advance([], *structure.unflatten(leaves), counts, layout, layout.share, True)
         return jax.tree.leaves(results)
 
     text = jax.export.export(jax.jit(chunk), platforms=[platform])(

@@ -95,7 +95,7 @@ def terminal():
 
 @pytest.mark.parametrize("donate", [False, True])
 def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal, donate):
-    advance, calls = _jax_engine.tuned_jit(_jax_engine.advance, donate="all"), []
+    advance, calls = _jax_engine.tuned_jit(_jax_engine.advance, donate="all-except-first"), []
 
     def interrupted(*args):
         results = advance(*args)

@@ -169,15 +169,15 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         return jnp.stack([values - target for target in targets]), values
 
     def _step_actor(
-        self, sample_loss: Callable[..., ActorInfo], batch: Batch, key: Key
+        self, sample_loss: Callable[..., ActorInfo], batch: Batch, key: Key, *more: Array
     ) -> tuple[Self, ActorInfo]:
-        """One gradient step on the mean of `sample_loss(actor, obs, key).loss`."""
+        """One gradient step on the mean of `sample_loss(actor, step, *more, key).loss`."""
         check_single(self, "update_actor")
         steps = first_steps(windows_of(batch, 1)[0])
 
         def loss(actor: Tree) -> tuple[Scalar, ActorInfo]:
             actor = with_parts(actor, self._shared, self.critics)
-            each = map_batch(functools.partial(sample_loss, actor), steps.obs, key=key)
+            each = map_batch(functools.partial(sample_loss, actor), steps, *more, key=key)
             info = jax.tree.map(jnp.mean, each)
             return self._with_aux_loss(info.loss, info, (actor, self.critics), steps, key)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
 from ..core._calls import call
-from ..core._data import Batch
+from ..core._data import Batch, Transition
 from ..core._learner import Learner
 from ..core._policy import Decision, Memory
 from ..core._random import split
@@ -47,8 +47,8 @@ class AbstractSoftActorCritic(AbstractActorCritic):
     def update_actor(self, batch: Batch, *, key: Key) -> tuple[Self, ActorInfo]:
         """One gradient step of the actor. The report has its `loss` and `entropy`."""
 
-        def sample_loss(actor: Tree, obs: Obs, key: Key) -> ActorInfo:
-            action_key, dropout_key = split(key)
+        def sample_loss(actor: Tree, step: Transition, key: Key) -> ActorInfo:
+            obs, (action_key, dropout_key) = step.obs, split(key)
             action, log_prob = with_method(actor, "sample").sample(obs, key=action_key)
             values = call(self.critics, obs, action, key=dropout_key)
             value = values.min() if self.pessimistic_actor else values.mean()

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array
 
 from ..core._arguments import as_coefficient
-from ..core._calls import call, extra_key
+from ..core._calls import BATCH_AXIS, call, extra_key
 from ..core._data import Batch, Transition
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory
@@ -30,6 +30,7 @@ from ..core._types import (
     Scalar,
     Tree,
 )
+from ..networks._actors import squared_distance
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
 from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms
@@ -51,6 +52,8 @@ class TD3(AbstractActorCritic):
         exploration_noise: The standard deviation of the noise in acting; a number or a schedule.
         target_noise: That of the noise on the action in a target.
         noise_clip: The largest size of the latter noise.
+        bc_alpha: If given, it is TD3+BC (Fujimoto and Gu, 2021), for recorded data: the actor
+            minimises `(pi(s) - a)**2 - bc_alpha * Q(s, pi(s)) / mean |Q|`. The paper has 2.5.
 
     The other arguments are those of `SAC`.
     """
@@ -60,6 +63,7 @@ class TD3(AbstractActorCritic):
     exploration_noise: Schedule
     target_noise: Coefficient
     noise_clip: Coefficient
+    bc_alpha: Coefficient | None = eqx.field(metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -74,6 +78,7 @@ class TD3(AbstractActorCritic):
         exploration_noise: Schedule = 0.1,
         target_noise: Number = 0.2,
         noise_clip: Number = 0.5,
+        bc_alpha: Number | None = None,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
@@ -88,6 +93,7 @@ class TD3(AbstractActorCritic):
         self.exploration_noise = as_schedule(exploration_noise, "exploration_noise")
         self.target_noise = as_coefficient(target_noise, "target_noise")
         self.noise_clip = as_coefficient(noise_clip, "noise_clip")
+        self.bc_alpha = None if bc_alpha is None else as_coefficient(bc_alpha, "bc_alpha")
 
     @property
     def target_actor(self) -> Tree:
@@ -116,9 +122,14 @@ class TD3(AbstractActorCritic):
     def update_actor(self, batch: Batch, *, key: Key) -> tuple["TD3", ActorInfo]:
         """One gradient step of the actor and one move of its target. The report has its `loss`."""
 
-        def sample_loss(actor: Tree, obs: Obs, key: Key) -> ActorInfo:
-            action = call(actor, obs, key=extra_key(key, 3))
-            return ActorInfo(-call(self.critics, obs, action, key=key)[0])
+        def sample_loss(actor: Tree, step: Transition, key: Key) -> ActorInfo:
+            action = call(actor, step.obs, key=extra_key(key, 3))
+            value = call(self.critics, step.obs, action, key=key)[0]
+            if self.bc_alpha is None:
+                return ActorInfo(-value)
+            size = jax.lax.pmean(jnp.abs(jax.lax.stop_gradient(value)), BATCH_AXIS)
+            distance = squared_distance(actor, action, step.action)
+            return ActorInfo(distance - self.bc_alpha * value / jnp.maximum(size, 1e-8))
 
         agent, info = self._step_actor(sample_loss, batch, key)
         old = self._target_actor, self._target_remainders

@@ -164,6 +164,19 @@ class Layout:
         ]
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
+    def place_shared(self, tree: Tree) -> Tree:
+        """Puts all of `tree` on each device, never to be donated. CPU devices share one copy."""
+        if self.sharding is None:
+            return tree
+        whole = NamedSharding(self.sharding.mesh, PartitionSpec())
+
+        def place(array: Array) -> Array:
+            host = to_host(array)
+            copies = [jax.device_put(host, device) for device in whole.addressable_devices]
+            return jax.make_array_from_single_device_arrays(host.shape, whole, copies)
+
+        return jax.tree.map(place, tree)
+
     def restore(self, tree: Tree, *, consume: bool) -> Tree:
         """Undoes `place`. The result may share its arrays with `tree`."""
         if self.keeps_shape:

@@ -167,6 +167,12 @@ class GymnasiumEnv:
         return settings | {"action_mask": masks is not None, "observe_previous": first is not None}
 
     @property
+    def _spec(self) -> Any:
+        """Gymnasium's recipe for one such environment, if it has one."""
+        first = getattr(self.env, "envs", [self.env])[0]
+        return None if pools.is_vector(first) else first.spec
+
+    @property
     def _recipe(self) -> object:
         """Equal for adapters that would give members the same environments, so that they stack."""
         return self if self._why_no_copies() else (self._maker, *self._arguments)

@@ -2,8 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -11,6 +11,9 @@ import numpy as np
 from ..core._spaces import Box, Discrete, Space
 from ..core._structure import describe
 from ..core._types import Tree
+
+Misfit: TypeAlias = Callable[[str, str, Any], ValueError]
+"""Makes the error for a value's name, what is wrong with it, and its space."""
 
 
 def convert(space: Any) -> Space:
@@ -35,6 +38,24 @@ def convert(space: Any) -> Space:
         "arrays of one shape. Wrap the environment so that it uses Box, Discrete, MultiDiscrete, "
         "MultiBinary, Dict or Tuple."
     )
+
+
+def to_gymnasium(space: Space) -> Any:
+    """The inverse of `convert`. Any container but a tuple or a list becomes a `Dict`."""
+    from gymnasium import spaces
+
+    if isinstance(space, Discrete):
+        return spaces.Discrete(space.n)
+    if isinstance(space, Box):
+        dtype: Any = space.dtype
+        return spaces.Box(np.asarray(space.low), np.asarray(space.high), space.shape, dtype)
+    children = jax.tree.leaves_with_path(space, is_leaf=lambda x: x is not space)
+    parts = {
+        jax.tree_util.keystr(path, simple=True): to_gymnasium(x)
+        for path, x in children
+        if x is not None
+    }
+    return spaces.Tuple(parts.values()) if isinstance(space, tuple | list) else spaces.Dict(parts)
 
 
 def with_layout(space: Space, layout: str | Mapping[str, Any] | None) -> Space:
@@ -68,33 +89,48 @@ def warn_if_shifted(space: Any) -> None:
             )
 
 
-def encode(space: Any, value: Any, leading: tuple[int, ...], name: str = "obs") -> Tree:
+def _misfit(name: str, given: str, space: Any) -> ValueError:
+    return ValueError(
+        f"The environment gave an `{name}` with {given}, which does not fit its space {space}. "
+        "Correct its `observation_space`, or what it returns."
+    )
+
+
+def encode(
+    space: Any, value: Any, leading: tuple[int, ...], name: str = "obs", misfit: Misfit = _misfit
+) -> Tree:
     """A checked copy of a Gymnasium value, in the space that `convert` gives."""
     from gymnasium import spaces
 
     if isinstance(space, spaces.Dict):
         if not isinstance(value, dict) or value.keys() != space.keys():
             given = f"the keys {sorted(value)}" if isinstance(value, dict) else "no keys"
-            raise _misfit(name, given, space)
-        return {k: encode(part, value[k], leading, f"{name}[{k!r}]") for k, part in space.items()}
+            raise misfit(name, given, space)
+        return {
+            k: encode(part, value[k], leading, f"{name}[{k!r}]", misfit)
+            for k, part in space.items()
+        }
     if isinstance(space, spaces.Tuple):
         if not isinstance(value, tuple | list) or len(value) != len(space):
-            raise _misfit(name, f"the value {value!r}", space)
-        return tuple(encode(x, value[i], leading, f"{name}[{i}]") for i, x in enumerate(space))
+            raise misfit(name, f"the value {value!r}", space)
+        return tuple(
+            encode(x, value[i], leading, f"{name}[{i}]", misfit) for i, x in enumerate(space)
+        )
     given = np.asarray(value)
     if given.shape != (*leading, *space.shape):
-        raise _misfit(name, f"shape {given.shape[len(leading) :]}", space)
+        axes = len(leading) * (given.shape[: len(leading)] == leading)
+        raise misfit(name, f"shape {given.shape[axes:]}", space)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return _encode_discrete(space, given, leading, name)
+        return _encode_discrete(space, given, leading, name, misfit)
     if given.dtype.kind not in "biuf":
-        raise _misfit(name, f"the value {value!r}", space)
+        raise misfit(name, f"the value {value!r}", space)
     if given.dtype == (dtype := jax.dtypes.canonicalize_dtype(space.dtype)):
         return given.copy()
     with np.errstate(over="ignore"):
         array = given.astype(dtype)
     kept = np.isinf(array) == np.isinf(given) if array.dtype.kind == "f" else array == given
     if not kept.all():
-        raise _misfit(name, f"values of dtype {given.dtype} that {array.dtype} cannot hold", space)
+        raise misfit(name, f"values of dtype {given.dtype} that {array.dtype} cannot hold", space)
     return array
 
 
@@ -108,11 +144,13 @@ def encode_each(space: Any, values: Sequence[Tree]) -> Tree:
     return jax.tree.map(lambda *xs: np.stack(xs), *(encode(space, x, ()) for x in values))
 
 
-def _encode_discrete(space: Any, given: np.ndarray, leading: tuple[int, ...], name: str) -> Tree:
+def _encode_discrete(
+    space: Any, given: np.ndarray, leading: tuple[int, ...], name: str, misfit: Misfit
+) -> Tree:
     shifted = np.asarray(given - space.start)
     sizes = space.nvec if space.shape else space.n
     if given.dtype.kind not in "iub" or not np.all((shifted >= 0) & (shifted < sizes)):
-        raise _misfit(name, f"the value {given}", space)
+        raise misfit(name, f"the value {np.array2string(given, threshold=20)}", space)
     array = shifted.astype(np.int32)
     return tuple(np.moveaxis(array.reshape(*leading, -1), -1, 0)) if space.shape else array
 
@@ -148,10 +186,3 @@ def row_of(info: Mapping[str, Any], i: int) -> dict[str, Any]:
         if not (str(name).startswith("_") and name[1:] in info)
         if f"_{name}" not in info or info[f"_{name}"][i]
     }
-
-
-def _misfit(name: str, given: str, space: Any) -> ValueError:
-    return ValueError(
-        f"The environment gave an `{name}` with {given}, which does not fit its space {space}. "
-        "Correct its `observation_space`, or what it returns."
-    )

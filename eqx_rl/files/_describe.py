@@ -27,6 +27,7 @@ import numpy as np
 from ..core._functions import OptaxFunction
 from ..core._layout import is_large_and_blank
 from ..core._processes import to_host
+from ..core._shared import Shared
 from ..core._structure import describe
 from ..core._tree import TreeDef, is_key
 from ..core._types import Tree
@@ -39,6 +40,7 @@ Description: TypeAlias = dict[str, str | list[str]]
 """A small array is the list of its items, and anything else one text."""
 
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | enum.Enum | np.dtype | None
+_SPELLED = jax.ShapeDtypeStruct | jax.tree_util.PyTreeDef | TreeDef | Shared
 _MOST_LISTED, _LONGEST_TEXT, _DEEPEST = 64, 200, 12
 # Bytecode changes with Python, and only names that both sides have are compared.
 _CODE = f" (code, Python {sys.version_info.major}.{sys.version_info.minor})"
@@ -100,7 +102,7 @@ class _Walk:
             self.found[name] = describe_array(value)
         elif isinstance(value, PurePath) or (isinstance(value, str) and os.path.isabs(value)):
             self._note(name, f"the file {PurePath(value).name!a}")  # Its folder may move.
-        elif isinstance(value, _PLAIN | jax.ShapeDtypeStruct | jax.tree_util.PyTreeDef | TreeDef):
+        elif isinstance(value, _PLAIN | _SPELLED):
             self._note(name, spell(value))
         elif isinstance(value, OptaxFunction):
             self.visit(value.function, name, depth)

@@ -20,6 +20,7 @@ from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
 
 from ..core._functions import OptaxFunction
 from ..core._processes import to_host
+from ..core._shared import Shared
 from ..core._structure import describe
 from ..core._tree import TreeDef
 from ..core._types import Tree
@@ -47,9 +48,9 @@ class Outline:
     since: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
-def outline(tree: Tree) -> Outline:
+def outline(tree: Tree, root: str = "") -> Outline:
     found = Outline()
-    _visit(tree, "", found, {})
+    _visit(tree, root, found, {})
     return found
 
 
@@ -134,6 +135,8 @@ def spell(value: Any) -> str:
         return describe(value)
     if eqx.is_array(value):
         return f"{describe(value)} with CRC {zlib.crc32(to_host(value).tobytes()):08x}"
+    if isinstance(value, Shared):
+        return repr(value)
     if isinstance(value, np.dtype):
         return value.name
     if isinstance(value, type):

@@ -1,6 +1,7 @@
 """Saving and loading any tree. `docs/guides/files.md` specifies the format."""
 
 import contextlib
+import copy
 import functools
 import gc
 import inspect
@@ -18,11 +19,13 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._processes import is_global, is_main_process, is_single_process, raise_in_all, to_host
+from ..core._shared import Shared
 from ..core._structure import describe, is_shaped
 from ..core._tracing import is_traced
 from ..core._tree import is_key
 from ..core._types import T, Tree
 from ..envs._gymnasium import GymnasiumEnv
+from ._metadata import as_json
 from ._names import Outline, outline, spell
 from ._stored import StoredArray, is_sharded, shard_like
 from ._tensors import DamagedFileError, Json, Reader, Tensor, dtype_code, write
@@ -33,7 +36,7 @@ _NOTE = "@"  # Marks notes: arrays that are stored beside the tree.
 _JSON_TYPES = bool, int, float, str
 
 
-def save(path: PathLike, tree: Tree) -> None:
+def save(path: PathLike, tree: Tree, *, metadata: Mapping[str, Json] | None = None) -> None:
     """Writes a module, a population or any other PyTree to one safetensors file.
 
     The write is atomic: `path` holds either what it held before, or all of `tree`. Under
@@ -43,20 +46,26 @@ def save(path: PathLike, tree: Tree) -> None:
         path: The file, conventionally `*.safetensors`. Missing folders are made.
         tree: Its arrays are stored, and so are leaves that are Python numbers or strings. Of
             static fields and functions only a description is kept, to check `like` against.
+        metadata: Your own notes, as a dict that JSON can hold, of up to a million characters.
+            `load_metadata` reads them.
 
     Raises:
         TypeError: If a leaf is an object that holds arrays but is no PyTree.
     """
     for name, leaf in outline(tree).leaves.items():
-        if not isinstance(leaf, GymnasiumEnv) and not is_shaped(leaf) and _contains_arrays(leaf):
+        if (
+            not isinstance(leaf, GymnasiumEnv | Shared)
+            and not is_shaped(leaf)
+            and _contains_arrays(leaf)
+        ):
             raise TypeError(
                 f"`{name or 'tree'}` is a {type(leaf).__name__}, which holds arrays but is no "
                 "PyTree, so they would be lost. Make it an `eqx.Module`, or save a dict of them."
             )
-    save_with_notes(as_path(path), tree, {})
+    save_with_notes(as_path(path), tree, {}, as_json(metadata))
 
 
-def load(path: PathLike, like: T, *, member: Member = None) -> T:
+def load(path: PathLike, like: T, *, member: Member = None, part: str | None = None) -> T:
     """Reads what `save` wrote, or the run in a checkpoint. No code is run from the file.
 
     Args:
@@ -65,13 +74,21 @@ def load(path: PathLike, like: T, *, member: Member = None) -> T:
             `eqx.filter_eval_shape`. An array that is sharded over devices is loaded that way.
         member: If the file holds a population, the one member to read: an index, or a tuple of
             them for several leading axes. `like` is then one member.
+        part: The one field or key to read, such as `"agent"` of a checkpoint, or a path of them
+            with dots. `like` is then that part, and no other array is read.
 
     Raises:
         ValueError: If the file is cut short, corrupted, foreign or from a newer release, or if
             `like` differs from what was saved in a shape, a dtype, a class or a static field.
     """
     with raise_in_all("Loading"), opened(as_path(path)) as file:
-        return file.load(like, member)
+        return (file if part is None else file.part(part)).load(like, member)
+
+
+def load_metadata(path: PathLike) -> dict[str, Json]:
+    """The `metadata` that `save` was given, or an empty dict. It reads only the file's header."""
+    with opened(as_path(path)) as file:
+        return file.metadata
 
 
 def as_path(path: object, name: str = "path") -> Path:
@@ -80,7 +97,9 @@ def as_path(path: object, name: str = "path") -> Path:
     return Path(path).expanduser()
 
 
-def save_with_notes(path: Path, tree: Tree, notes: Mapping[str, np.ndarray]) -> None:
+def save_with_notes(
+    path: Path, tree: Tree, notes: Mapping[str, np.ndarray], metadata: Json = None
+) -> None:
     found = outline(tree)
     for name, leaf in found.leaves.items():
         _check_leaf(name, leaf)
@@ -89,6 +108,7 @@ def save_with_notes(path: Path, tree: Tree, notes: Mapping[str, np.ndarray]) -> 
     entries = {name: _array_entry(array) for name, array in arrays.items()}
     values = {name: _value_to_json(x) for name, x in found.leaves.items() if name not in arrays}
     description = {"arrays": entries, "values": values, "static": found.static}
+    description |= {"metadata": metadata} if metadata else {}
     tensors = {name: _tensor(entry) for name, entry in entries.items()}
     # The widest dtypes go first, so that every array starts at a multiple of its item size.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
@@ -185,8 +205,9 @@ class SavedTree:
     """Reads the tree and the notes in an open file."""
 
     def __init__(self, reader: Reader):
-        self._reader, self.path = reader, reader.path
+        self._reader, self.path, self._root = reader, reader.path, ""
         try:
+            self.metadata = dict(reader.tree.get("metadata", {}))
             self._static, self._arrays = reader.tree["static"], reader.tree["arrays"]
             self.values = {name: _value_from_json(x) for name, x in reader.tree["values"].items()}
             texts = [*self._static.values(), *map(_kind, self.values.values())]
@@ -198,6 +219,26 @@ class SavedTree:
             raise
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise reader.corrupted("its header is malformed") from error
+
+    def part(self, name: str) -> "SavedTree":
+        """A reader of the subtree `name` alone."""
+        names = [x for x in [*self._static, *self._arrays, *self.values] if not x.startswith(_NOTE)]
+
+        def is_inside(other: str) -> bool:
+            return other == name or other.startswith(f"{name}.")
+
+        if not name or not any(map(is_inside, names)):
+            fields = sorted({x.split(".")[0] for x in names} - {""})
+            raise ValueError(
+                f"{self.path} has no part {name!r}. Leave `part` out, or take one of {fields}."
+            )
+        part = copy.copy(self)
+        part._root = name
+        part._static, part._arrays, part.values = (
+            {k: x for k, x in entries.items() if is_inside(k)}
+            for entries in (self._static, self._arrays, self.values)
+        )
+        return part
 
     def array(self, name: str) -> np.ndarray:
         return self._stored(name).to_numpy()
@@ -227,6 +268,13 @@ class SavedTree:
         remedy = "Build it with the arguments that the saved one was built with."
         if name == "`like`" and self._has_more_axes(leaf, like.leaves.get(leaf), len(index)):
             remedy += " To take one member of a population, pass `member=`."
+        if not leaf and self._static.get("agent") == given:
+            remedy = "To take the agent out of a run, pass `part='agent'`."
+        if saved.startswith("shared data"):
+            remedy = (
+                "The file holds only a hash of the data. Build the run on the same buffer, which a "
+                "function under `jit` or `eval_shape` must close over, or load `part='agent'`."
+            )
         if ("float64" in saved) != ("float64" in given):
             remedy += " `jax_enable_x64` must be as it was, too."
         raise ValueError(
@@ -254,7 +302,7 @@ class SavedTree:
                 yield name, in_file.get(name, "missing"), in_like.get(name, "missing")
 
     def load(self, like: T, member: Member = None) -> T:
-        found, index = outline(like), self._as_index(member)
+        found, index = outline(like, self._root), self._as_index(member)
         self.check_like(found, index)
         leaves = [
             _zeros_like(leaf) if self._predates(found, name) else self._leaf(name, leaf, index)

@@ -6,13 +6,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ..core._arguments import as_constant
 from ..core._kernels import argmax, log_softmax
 from ..core._masks import mask_logits
 from ..core._random import fused
-from ..core._spaces import Space, num_actions, unmask
+from ..core._spaces import Discrete, Space, num_actions, unmask
+from ..core._structure import conform
 from ..core._types import (
     Action,
     Activation,
@@ -23,6 +24,7 @@ from ..core._types import (
     Number,
     Obs,
     Scalar,
+    Tree,
 )
 from . import _densities as densities
 from ._bounds import Bounds
@@ -65,6 +67,14 @@ class CategoricalActor(AbstractNetwork):
 
     def _choices(self, obs: Obs) -> list[int | None]:
         return [self._outputs(obs, None).size]
+
+    def _known_actions(self) -> Discrete:
+        return Discrete(self.mlp._out_size)
+
+    def log_prob(self, obs: Obs, action: ArrayLike, *, key: Key | None = None) -> Scalar:
+        """The log-probability of a given action. A key turns dropout on."""
+        action = conform(action, jnp.zeros((), jnp.int32), "action")
+        return densities.of_category(self.log_probs(obs, key=key), action)
 
     def log_probs(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " actions"]:
         """The log-probability of each action."""
@@ -158,6 +168,10 @@ class GaussianActor(AbstractNetwork):
         unit, log_prob = densities.squash(mean, std, jr.normal(fused(key), mean.shape, mean.dtype))
         return self._bounds.from_unit(unit), log_prob
 
+    def log_prob(self, obs: Obs, action: Action, *, key: Key | None = None) -> Scalar:
+        """The log-density of a given action, in the units of `sample`'s, finite at the bounds."""
+        return densities.of_squashed(*self._gaussian(obs, key), self._bounds.to_unit(action))
+
     def propose(self, obs: Obs, *, key: Key) -> tuple[Action, Float[Array, " size"], Scalar]:
         """An action, the Gaussian draw that was squashed into it, and that draw's log-density.
 
@@ -215,3 +229,11 @@ class DeterministicActor(AbstractNetwork):
         """
         unit = self._bounds.to_unit(action) + noise.ravel()
         return self._bounds.from_unit(jnp.clip(unit, -1, 1))
+
+
+def squared_distance(actor: Tree, action: Action, other: Action) -> Scalar:
+    """The mean squared difference of two actions: for our actors, in units of half their range."""
+    if isinstance(actor, DeterministicActor | GaussianActor):
+        action, other = map(actor._bounds.to_unit, (action, other))
+    pairs = zip(jax.tree.leaves(action), jax.tree.leaves(other), strict=True)
+    return jnp.mean(jnp.concatenate([jnp.ravel(a - b) for a, b in pairs]) ** 2)

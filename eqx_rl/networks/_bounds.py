@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Integer
 
 from ..core._spaces import Box, Space, continuous_parts, flatten_space
 from ..core._structure import conform
+from ..core._tracing import is_traced
 from ..core._tree import TreeDef
 from ..core._types import SINCE_VERSION_2, Action, Scalar, Tree, default_float
 
@@ -67,6 +68,16 @@ class Bounds(eqx.Module):
         parts = jax.tree.leaves(conform(action, self._as_action(like), "action"))
         joined = jnp.concatenate([x.ravel() for x in parts])
         return (2 * joined - low - high) / jnp.where(high > low, high - low, 1)
+
+    def _known_actions(self) -> Space | None:
+        """The space, unless its bounds are traced."""
+        if is_traced(self._bits):
+            return None
+        ends = np.cumsum([math.prod(x.shape) for x in self._parts[:-1]], dtype=int)
+        pairs = zip(np.split(np.asarray(self._bits).view(self.dtype), ends, 1), self._parts)
+        return self._as_action(
+            [Box(*x.reshape(2, *like.shape), dtype=like.dtype) for x, like in pairs]
+        )
 
     def log_scale(self) -> Scalar:
         """How much more entropy an action has in its own units than in [-1, 1]."""

@@ -14,6 +14,7 @@ from ..core._kernels import argmax, log_softmax
 from ..core._masks import choices, mask_logits, masks_of
 from ..core._random import split
 from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous, unmask
+from ..core._structure import conform
 from ..core._tree import TreeDef
 from ..core._types import (
     Action,
@@ -122,6 +123,16 @@ class CompositeActor(AbstractNetwork):
     def _choices(self, obs: Obs) -> list[int | None]:
         return [None if part is None else part.n for part in self._parts]
 
+    def _known_actions(self) -> Space | None:
+        boxes = [] if self._bounds is None else self._bounds._known_actions()
+        if boxes is None:
+            return None
+        boxes = iter(boxes)
+        return self._structure.unflatten(
+            next(boxes) if x is None else Box(x.least, x.least + x.n - 1, x.shape, x.dtype)
+            for x in self._parts
+        )
+
     def _heads(
         self, obs: Obs, key: Key | None = None
     ) -> tuple[list[Float[Array, "_entries _values"]], tuple[Array, Array] | None]:
@@ -148,6 +159,20 @@ class CompositeActor(AbstractNetwork):
         """The likeliest discrete parts, and the Gaussian's mean for the rest. It ignores `key`."""
         log_probs, gaussian = self._heads(obs)
         return self._action(([jax.vmap(argmax)(x) for x in log_probs], gaussian and gaussian[0]))
+
+    def log_prob(self, obs: Obs, action: Action, *, key: Key | None = None) -> Scalar:
+        """The log-probability of a given action. Continuous parts count as in `GaussianActor`."""
+        log_probs, gaussian = self._heads(obs, key)
+        like = jax.eval_shape(lambda: self(obs))
+        pairs = list(zip(jax.tree.leaves(conform(action, like, "action")), self._parts))
+        indices = [
+            x.ravel().astype(jnp.int32) - part.least for x, part in pairs if part is not None
+        ]
+        log_prob = _assess(log_probs, None, (indices, None))[0]
+        if gaussian is None or self._bounds is None:
+            return log_prob
+        unit = self._bounds.to_unit([x for x, part in pairs if part is None])
+        return log_prob + densities.of_squashed(*gaussian, unit)
 
     def propose(self, obs: Obs, *, key: Key) -> tuple[Action, Draw, Scalar]:
         """An action, the draw that it was made from, and that draw's log-probability."""

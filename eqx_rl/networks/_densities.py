@@ -14,6 +14,7 @@ from ..core._tracing import concrete_values
 from ..core._types import Key, Number, Scalar
 
 _MAX_LOG_STD = 2.0
+_MARGIN = 1e-6
 
 
 def draw_category(log_probs: Float[Array, " actions"], key: Key) -> Integer[Array, ""]:
@@ -67,6 +68,12 @@ def squash(
     """`tanh(mean + std * noise)` and its log-density, from the values before the tanh."""
     unit, log_slope = _tanh(mean + std * noise)
     return unit, _log_density(noise, std) - log_slope
+
+
+def of_squashed(mean: Array, std: Array, unit: Float[Array, " size"]) -> Scalar:
+    """The log-density of `unit`. At a bound it would be infinite, so it is taken just inside."""
+    limit = 1 - _MARGIN
+    return squash(mean, std, (jnp.arctanh(jnp.clip(unit, -limit, limit)) - mean) / std)[1]
 
 
 def _tanh(draw: Array) -> tuple[Array, Scalar]:

@@ -20,6 +20,7 @@ from ..core._types import Action, Key, Obs, Scalar, Tree
 from ._network import AbstractNetwork
 
 _DRAWS = 255  # From which to take a median.
+_MARGIN = 1e-6
 
 
 def check_actor(actor: object, methods: tuple[str, ...], example: str) -> None:
@@ -101,6 +102,12 @@ class _Part(NamedTuple):
             x, term = bijector.inverse_and_log_det(x)
             log_det += term.sum()
         return self.base.log_prob(x).sum() + log_det
+
+    def of_action(self, x: Array) -> Scalar:
+        """`log_prob` with finite inverses. An action at a bound is taken just inside it."""
+        if self.bijectors:
+            x = x + _MARGIN * (jax.lax.stop_gradient(self.forward(jnp.zeros_like(x))[0]) - x)
+        return self.log_prob(x)
 
     def entropy(self, key: Key) -> Scalar:
         """Exact for the base if it can be, and estimated from one draw for the rest."""
@@ -199,6 +206,11 @@ class _DistributionActor(eqx.Module):
         parts, structure = self._parts(obs, extra_key(key, 4))
         actions, log_probs = zip(*map(_Part.sample, parts, split(key, len(parts))))
         return structure.unflatten(actions), jnp.stack(log_probs).sum()
+
+    @lenient()
+    def log_prob(self, obs: Obs, action: Action, *, key: Key | None = None) -> Scalar:
+        parts, structure = self._parts(obs, key)
+        return jnp.stack(list(map(_Part.of_action, parts, structure.flatten_up_to(action)))).sum()
 
     @lenient()
     def propose(self, obs: Obs, *, key: Key) -> tuple[Action, list[Array], Scalar]:

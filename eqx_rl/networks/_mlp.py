@@ -100,6 +100,11 @@ class MLP(eqx.Module):
         self._input_norm = BatchNorm(sizes[0]) if batch_norm else None
         self.activation, self.compute_dtype = activation, as_compute_dtype(compute_dtype)
 
+    @property
+    def _out_size(self) -> int:
+        last = self.layers[-1]
+        return (last.mean if isinstance(last, NoisyLinear) else last).bias.shape[-1]
+
     def __call__(
         self, x: Real[ArrayLike, " in_size"], *, key: Key | None = None
     ) -> Float[Array, " out_size"]:

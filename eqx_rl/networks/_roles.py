@@ -88,6 +88,13 @@ class LikelihoodActor(Actor, Protocol):
 
 
 @runtime_checkable
+class DensityActor(Actor, Protocol):
+    def log_prob(self, obs: Obs, action: Action, /, *args: Any, **kwargs: Any) -> Array:
+        """The log-probability of a given action."""
+        ...
+
+
+@runtime_checkable
 class PerturbableActor(Actor, Protocol):
     def perturb(self, action: Action, noise: Array, /) -> Action:
         """The action with noise, within its bounds."""

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_count
 from ..core._calls import call
-from ..core._spaces import Space, num_actions
+from ..core._spaces import Discrete, Space, num_actions
 from ..core._sums import Moments
 from ..core._types import (
     Activation,
@@ -87,6 +87,9 @@ class QNetwork(AbstractNetwork):
         size = (actions + dueling) * (self.num_atoms or 1)
         layers = layer_options(locals())
         self._build(observation_space, size, encoder, body, hidden, key, **layers)
+
+    def _known_actions(self) -> Discrete:
+        return Discrete(self.mlp._out_size // (self.num_atoms or 1) - self.dueling)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, "actions ..."]:
         outputs = self._outputs(obs, key)

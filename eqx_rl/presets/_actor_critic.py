@@ -8,6 +8,7 @@ from ..agents._sac import SAC
 from ..agents._td3 import TD3
 from ..agents._xqc import XQC
 from ..buffers._frames import SPARE_FRAMES
+from ..buffers._hindsight import RewardOf
 from ..core._arguments import as_counts
 from ..core._learner import Optimizer
 from ..core._random import split
@@ -42,6 +43,7 @@ def sac(
     layer_norm: bool = False,
     normalize: bool | str = False,
     prioritized: bool = False,
+    hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
     spare_frames: Number = SPARE_FRAMES,
@@ -180,6 +182,7 @@ def td3(
     exploration_noise: Schedule = 0.1,
     normalize: bool | str = False,
     prioritized: bool = False,
+    hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
     spare_frames: Number = SPARE_FRAMES,

@@ -14,6 +14,7 @@ from ..agents._normalized import Normalized
 from ..agents._scaled_rewards import ScaledRewards
 from ..agents._shared_team import SharedTeam
 from ..agents._teams import Teams
+from ..buffers._hindsight import HindsightBuffer
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
 from ..core._arguments import as_count
@@ -28,8 +29,9 @@ from ..networks._encoder import Encoder
 from ..networks._network import DefaultWidths
 from ..networks._recurrent import RecurrentEncoder
 from ..runs._off_policy import GymnasiumRun, OffPolicyRun
+from ..runs._offline import OfflineRun
 from ..runs._on_policy import OnPolicyRun
-from ..runs._sources import as_env, check_num_envs, world_axes
+from ..runs._sources import as_env, as_env_or_spaces, check_num_envs, world_axes
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
 _USUAL_ENVS = 32  # What a default `horizon` goes with.
@@ -71,7 +73,7 @@ class Preset:
         self._cell: Tree = arguments.get("recurrent")
         if isinstance(self._cell, bool | np.bool_):
             self._cell = eqx.nn.GRUCell if self._cell else None
-        self._env = env = as_env(arguments["env"])
+        self._env = env = (as_env_or_spaces if "buffer" in arguments else as_env)(arguments["env"])
         self._agents, self._side = world_axes(env), None
         for defaults, apply in (with_memory, self._cell is not None), (in_team, self._agents):
             if defaults and apply:
@@ -83,7 +85,7 @@ class Preset:
             )
         if arguments.get("agent_index") and not self._agents:
             raise ValueError("`agent_index` is for a world of several agents: leave it out.")
-        if isinstance(env, GymnasiumEnv):
+        if isinstance(env, GymnasiumEnv) and "num_envs" in arguments:
             if not isinstance(arguments["num_envs"], Default):
                 check_num_envs(env, as_count(arguments["num_envs"], "num_envs"))
             self._keywords["num_envs"] = env.num_envs
@@ -164,8 +166,13 @@ class Preset:
         kind = PrioritizedReplayBuffer if self._keywords["prioritized"] else ReplayBuffer
         example, capacity = example_transition(env, agent), self._keywords["capacity"]
         buffer = self.build(kind, example, capacity, **self._all_streams())
+        if (reward_of := self._keywords.get("hindsight")) is not None:
+            buffer = HindsightBuffer(buffer, reward_of)
         run = GymnasiumRun if isinstance(env, GymnasiumEnv) else OffPolicyRun
         return self.build(run, agent, env, buffer, key=key)
+
+    def offline_run(self, agent: AbstractAgent, key: Key) -> OfflineRun:
+        return self.build(OfflineRun, self._wrapped(agent), self._keywords["buffer"], key=key)
 
     def on_policy_run(self, agent: AbstractAgent, key: Key) -> OnPolicyRun:
         return self.build(OnPolicyRun, self._wrapped(agent), self._env, key=key)

@@ -8,6 +8,7 @@ from ..agents._categorical_dqn import CategoricalDQN
 from ..agents._dqn import DQN
 from ..agents._quantile_dqn import QuantileDQN
 from ..buffers._frames import SPARE_FRAMES
+from ..buffers._hindsight import RewardOf
 from ..core._arguments import as_count
 from ..core._learner import Optimizer
 from ..core._random import split
@@ -40,6 +41,7 @@ def dqn(
     dueling: bool = False,
     normalize: bool | str = False,
     prioritized: bool = True,
+    hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
     spare_frames: Number = SPARE_FRAMES,

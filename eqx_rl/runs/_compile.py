@@ -38,7 +38,7 @@ _OPTIONS: dict[str, list[Options]] = {
 
 @functools.cache
 def tuned_jit(
-    f: Callable[..., Tree], donate: Literal["none", "all"] = "none"
+    f: Callable[..., Tree], donate: Literal["none", "all-except-first"] = "none"
 ) -> Callable[..., Tree]:
     """`eqx.filter_jit` for an outermost call. It starts JAX's backend, so it is no decorator."""
     return eqx.filter_jit(for_our_devices(f), donate=donate, compiler_options=compiler_options())  # pyright: ignore

@@ -10,6 +10,7 @@ import numpy as np
 from ..core._layout import Layout
 from ..core._memory import accelerator_bytes, check_fits, tree_bytes
 from ..core._processes import is_global, to_host, to_local
+from ..core._shared import shared_in, substitute
 from ..core._tree import map_arrays
 from ..core._types import Tree
 from ._donation import CopyBeforeDonating
@@ -42,11 +43,19 @@ class AbstractEngine(abc.ABC):
         self._donate, self._shown = donate, CopyBeforeDonating()
         if not consume:
             _check_copy_fits(run, layout.groups)
-        self._lockstep = _in_lockstep(run)
+        self._lockstep, self._shared = _in_lockstep(run), []
+        run = self._take_shared(run)
         # Tracing first brings out any error before a donated run has been touched.
         self.totals = Totals.zeros(layout.shape, self._prepare(run))
         self.infinities = np.zeros(layout.shape, np.float32)
         self._run = layout.place(run, consume=consume)
+
+    def _take_shared(self, run: Tree) -> Tree:
+        """Moves the data that the members share out of `run`, and into `_data` on the devices."""
+        shared = shared_in(run)
+        if not shared or shared != self._shared:
+            self._shared, self._data = shared, [self._layout.place_shared(x.value) for x in shared]
+        return substitute(run, [x.as_shapes() for x in shared])
 
     @abc.abstractmethod
     def _prepare(self, run: Tree) -> Report:
@@ -77,7 +86,7 @@ class AbstractEngine(abc.ABC):
 
     def replace(self, run: Tree) -> None:
         """Goes on with a changed run. Only the arrays that are new to the engine are copied."""
-        self._lockstep = _in_lockstep(run)
+        self._lockstep, run = _in_lockstep(run), self._take_shared(run)
         if (names := Totals.zeros((), self._prepare(run)).names) != self.totals.names:
             odd = sorted(set(names) ^ set(self.totals.names))
             raise ValueError(
@@ -99,9 +108,12 @@ class AbstractEngine(abc.ABC):
         With `keep_usable`, later iterations leave its arrays alone, unless the run was donated.
         """
         if final:
-            return self._layout.restore(self._run, consume=not self._shown.is_referenced())
+            run = self._layout.restore(self._run, consume=not self._shown.is_referenced())
+            return substitute(run, self._shared) if self._shared else run
         run = self._shown.share(self._run) if keep_usable and not self._donate else self._run
-        return self._layout.restore_on_demand(run)
+        return self._layout.restore_on_demand(
+            substitute(run, self._shared) if self._shared else run
+        )
 
 
 def _check_copy_fits(run: Tree, devices: int) -> None:

@@ -70,13 +70,19 @@ class Acting:
         """One member's packed outputs."""
         return self.outputs.pack(_act(policy, self._spaces, inputs, key, self._explore))
 
-    def compile(self, f: Callable[..., Tree], donate: bool = False) -> Callable[..., Tree]:
-        """`f(*args)` for each member. With `donate`, it updates its first argument in place."""
+    def compile(
+        self, f: Callable[..., Tree], donate: bool = False, mapped: int | None = None
+    ) -> Callable[..., Tree]:
+        """`f(*args)` for each member. With `donate`, it updates its first argument in place.
+
+        If `mapped` is given, only so many arguments have a member axis.
+        """
 
         @for_our_devices
         @functools.wraps(f)
         def for_members(*args: Tree) -> Tree:
-            return self._layout.map(lambda args: f(*args), args)
+            own = args[:mapped]
+            return self._layout.map(lambda own, *rest: f(*own, *rest), own, *args[len(own) :])
 
         donated, options = (0,) * donate, compiler_options()
         return jax.jit(for_members, donate_argnums=donated, compiler_options=options)

@@ -19,6 +19,7 @@ from ..core._layout import Layout
 from ..core._processes import is_single_process
 from ..core._random import split
 from ..core._rollout import example_transition
+from ..core._shared import reshared, substitute, unshared
 from ..core._tree import any_member, loop, replace
 from ..core._types import Tree, default_float
 from ._compile import for_our_devices
@@ -68,11 +69,11 @@ class _Programs:
         self.acting = acting = Acting(signature, run.agent, explore=True)
         collected = eqx.filter_eval_shape(_example, spaces, acting.outputs.shapes, run._horizon)
         step = for_our_devices(_step)
-        self.report = eqx.filter_eval_shape(step, run, spaces, collected, lockstep)[1]
+        self.report = eqx.filter_eval_shape(step, unshared(run), spaces, collected, lockstep)[1]
         self._state = Packing.of((run, Totals.zeros((), self.report).array))
         self.message = Packing.of((collected, np.zeros((), bool), acting.inputs.shapes))
         self.act = acting.compile(self._act)
-        self.learn_and_act = acting.compile(self._learn_and_act, donate=True)
+        self.learn_and_act = acting.compile(self._learn_and_act, donate=True, mapped=2)
         self.pack = acting.compile(self._pack, donate=True)
         self.unpack = acting.compile(self._unpack, donate=True)
 
@@ -91,13 +92,13 @@ class _Programs:
     def _act(self, state: Tree, inputs: Tree) -> list[Array]:
         return self._choose(self._state.unpack(state)[0], self.acting.inputs.unpack(inputs))
 
-    def _learn_and_act(self, state: Tree, message: Tree) -> Tree:
+    def _learn_and_act(self, state: Tree, message: Tree, data: Tree) -> Tree:
         """A chunk's first call only acts. With one program, where chunks end changes no bit."""
         collected, is_due, inputs = self.message.unpack(message)
 
         def learn(carry: Tree) -> Tree:
-            run, report = _step(carry[0], self._spaces, collected, self._lockstep)
-            return run, add_report(carry[1], report)
+            run, report = _step(substitute(carry[0], data), self._spaces, collected, self._lockstep)
+            return reshared(run, carry[0]), add_report(carry[1], report)
 
         run, totals = loop(any_member(is_due).astype(jnp.int32), learn, self._state.unpack(state))
         return self._state.pack((run, totals)), self._choose(run, inputs)
@@ -155,7 +156,7 @@ class HostEngine(AbstractEngine):
             for i in range(iterations + 1):
                 message = collected, flags[i > 0], episodes.inputs if episodes else inputs
                 self.is_intact = False
-                state, outputs = programs.learn_and_act(state, send(message))
+                state, outputs = programs.learn_and_act(state, send(message), self._data)
                 outputs = acting.outputs.unpack_on_host(outputs, layout)
                 self.iterations, self.is_intact = self.iterations + (i > 0), True
                 if episodes and i < iterations:

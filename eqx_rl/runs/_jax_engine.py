@@ -15,6 +15,7 @@ from ..core._divergence import count_infinities
 from ..core._layout import Layout
 from ..core._memory import tree_bytes
 from ..core._processes import tree_to_host
+from ..core._shared import reshared, substitute
 from ..core._structure import is_shaped
 from ..core._tree import loop, map_arrays
 from ..core._types import Tree
@@ -29,18 +30,24 @@ _LONGEST_CHUNK_SECONDS = 10.0  # Schedulers commonly kill a job 30 seconds after
 
 
 def advance(
-    run: AbstractRun, totals: Array, counts: ArrayLike, layout: Layout, block: int, lockstep: bool
+    data: Tree,
+    run: AbstractRun,
+    totals: Array,
+    counts: ArrayLike,
+    layout: Layout,
+    block: int,
+    lockstep: bool,
 ) -> Tree:
     """Stretches of `counts` iterations of a placed run, each with a row of `totals` of its own.
 
     Stretches of -1 are left out. The counts are an array, so one program serves for all.
     """
 
-    def iterate(carry: tuple[AbstractRun, Array]) -> tuple[AbstractRun, Array]:
-        run, report = _step(carry[0], lockstep)
-        return run, add_report(carry[1], report)
+    def chunk(carry: Tree, counts: Array, data: Tree) -> Tree:
+        def iterate(carry: tuple[AbstractRun, Array]) -> tuple[AbstractRun, Array]:
+            run, report = _step(carry[0], data, lockstep)
+            return run, add_report(carry[1], report)
 
-    def chunk(carry: Tree, counts: Array) -> Tree:
         def stretch(carry: Tree) -> Tree:
             i, run, totals, infinities = carry
             run, sums = loop(counts[i], iterate, (run, totals[i]))
@@ -51,7 +58,7 @@ def advance(
         return eqx.filter(tuple(carry), eqx.is_array)
 
     carry = run, totals, jnp.zeros(totals.shape[:-2], jnp.float32)
-    arrays, totals, infinities = layout.update(chunk, carry, counts, block=block)
+    arrays, totals, infinities = layout.update(chunk, carry, counts, data, block=block)
     return eqx.combine(arrays, run), totals, infinities
 
 
@@ -70,26 +77,27 @@ def _block_size(run: AbstractRun, layout: Layout) -> int:
 
 
 @eqx.filter_jit  # So that finding the shapes of a report costs no second trace.
-def _step(run: AbstractRun, lockstep: bool) -> tuple[AbstractRun, Report]:
-    return run._step(lockstep=lockstep)
+def _step(run: AbstractRun, data: Tree, lockstep: bool) -> tuple[AbstractRun, Report]:
+    new, report = substitute(run, data)._step(lockstep=lockstep)
+    return reshared(new, run), report
 
 
 @eqx.filter_jit
-def _report(run: AbstractRun, layout: Layout, lockstep: bool) -> Report:
-    return layout.map(lambda run: _step(run, lockstep)[1], run)
+def _report(run: AbstractRun, data: Tree, layout: Layout, lockstep: bool) -> Report:
+    return layout.map(lambda run, data: _step(run, data, lockstep)[1], run, data)
 
 
-def _refuse_callbacks(shapes: AbstractRun, layout: Layout, lockstep: bool) -> None:
+def _refuse_callbacks(shapes: AbstractRun, data: Tree, layout: Layout, lockstep: bool) -> None:
     """Lowers a step, so that what JAX cannot partition fails before the run has been donated."""
 
     arrays, static = eqx.partition(shapes, is_shaped)
 
-    def step(arrays: Tree) -> Tree:
+    def step(arrays: Tree, data: Tree) -> Tree:
         run = eqx.combine(arrays, static)
-        return layout.map(lambda run: eqx.filter(_step(run, lockstep), eqx.is_array), run)
+        return layout.map(lambda *x: eqx.filter(_step(*x, lockstep), eqx.is_array), run, data)
 
     try:
-        jax.jit(for_our_devices(step)).lower(arrays)
+        jax.jit(for_our_devices(step)).lower(arrays, data)
     except NotImplementedError as error:
         error.add_note(
             "With several groups of `data_devices`, a run cannot use callbacks or `eqx.error_if`. "
@@ -114,8 +122,8 @@ class JaxEngine(AbstractEngine):
 
         shapes, report = map_arrays(placed, run), for_our_devices(_report)
         if layout.data > 1 and layout.groups > 1:
-            _refuse_callbacks(shapes, layout, self._lockstep)
-        return eqx.filter_eval_shape(report, shapes, layout, self._lockstep)
+            _refuse_callbacks(shapes, self._data, layout, self._lockstep)
+        return eqx.filter_eval_shape(report, shapes, self._data, layout, self._lockstep)
 
     def advance(self, iterations: int) -> None:
         self.advance_through([iterations], lambda: None)
@@ -125,8 +133,14 @@ class JaxEngine(AbstractEngine):
         padded = np.array([*counts, *[-1] * (self.most_records - len(counts))], np.int32)
         totals = np.zeros((*layout.shape, self.most_records, *first.shape[-2:]), first.dtype)
         totals[..., 0, :, :] = first
-        self._run, *results = tuned_jit(advance, donate="all")(
-            self._donated(), layout.pad(totals), padded, layout, self._block, self._lockstep
+        self._run, *results = tuned_jit(advance, donate="all-except-first")(
+            self._data,
+            self._donated(),
+            layout.pad(totals),
+            padded,
+            layout,
+            self._block,
+            self._lockstep,
         )
         totals, infinities = map(layout.to_host, tree_to_host(results))
         for i, count in enumerate(counts):

@@ -10,24 +10,38 @@ import numpy as np
 from jaxtyping import Array, Integer
 
 from ..agents._base import AbstractAgent, Collect
-from ..agents._teams import Teams, by_team, teams_of, unzip
+from ..agents._teams import by_team, teams_of
 from ..buffers._base import AbstractBuffer
-from ..core._arguments import as_count, as_int32_leaf
+from ..core._arguments import as_coefficient, as_count, as_int32_leaf
 from ..core._backend import on_cpu
-from ..core._data import Batch, Transition, flatten_steps
-from ..core._data_axis import replicate, spread
+from ..core._data import Transition, flatten_steps
+from ..core._data_axis import replicate
 from ..core._env import AbstractEnv, HasSpaces
-from ..core._info import named_values, without_info
+from ..core._info import without_info
 from ..core._policy import AbstractPolicy, Decision, Memory, random_action
 from ..core._processes import to_host
 from ..core._random import split
+from ..core._shared import reshared, unshared
 from ..core._structure import conform
 from ..core._sums import Counter
 from ..core._tree import any_member, as_arrays, branchless, copy, repeat_if, replace, select
-from ..core._types import Count, Flag, Key, Number, Obs, Self, Tree, default_float
+from ..core._types import (
+    SINCE_VERSION_2,
+    Coefficient,
+    Count,
+    Flag,
+    Key,
+    Number,
+    Obs,
+    Self,
+    Tree,
+    default_float,
+)
 from ..envs._gymnasium import GymnasiumEnv
-from ._replay_checks import check_replay_parts
-from ._run import AbstractRun, Metrics, scalar_fields
+from ._dataset import Dataset, as_shared
+from ._replay import for_each, update
+from ._replay_checks import check_data, check_replay_parts
+from ._run import AbstractRun, Metrics
 from ._sources import Env, as_env, start_source
 
 
@@ -68,6 +82,8 @@ class AbstractReplayRun(AbstractRun):
     batch_size: int = eqx.field(static=True)
     updates_per_step: int = eqx.field(static=True)
     update_period: int = eqx.field(static=True)
+    _data: Tree = eqx.field(metadata=SINCE_VERSION_2)
+    data_share: Coefficient | None = eqx.field(metadata=SINCE_VERSION_2)
     _is_on_policy = False
 
     def __init__(
@@ -80,11 +96,23 @@ class AbstractReplayRun(AbstractRun):
         warmup_steps: Number,
         updates_per_step: Count = 1,
         update_period: Count = 1,
+        data: AbstractBuffer | None = None,
+        data_share: Number | None = None,
         key: Key,
     ):
         env = self._as_env(env)
         check_replay_parts(type(self).__name__, agent, env, buffer)
-        ended = by_team(lambda team, own: _for_each(team, _ended)(own), agent, buffer)
+        self._data = self.data_share = None
+        if data is not None:
+            check_data(agent, env, data, "data", online=buffer)
+            share = 0.5 if data_share is None else data_share
+            self._data, self.data_share = (
+                as_shared(data),
+                as_coefficient(share, "data_share", high=1.0),
+            )
+        elif data_share is not None:
+            raise ValueError("`data_share` is the share of `data` in each batch: give `data` too.")
+        ended = by_team(lambda team, own: for_each(team, _ended)(own), agent, buffer)
         self.agent, self.env, self.buffer = copy((agent, env, ended))
         self.batch_size = as_count(batch_size, "batch_size")
         self.warmup_steps = as_int32_leaf(warmup_steps, "warmup_steps", minimum=0)
@@ -95,6 +123,11 @@ class AbstractReplayRun(AbstractRun):
 
     def _as_env(self, env: object) -> AbstractEnv | GymnasiumEnv:
         return as_env(env)
+
+    @property
+    def data(self) -> Tree:
+        """The recorded steps that are mixed into each batch, if any."""
+        return unshared(self._data)
 
     @property
     def _buffers(self) -> list[AbstractBuffer]:
@@ -132,9 +165,7 @@ class AbstractReplayRun(AbstractRun):
     ) -> tuple[Self, Tree, Array, Metrics]:
         transitions, rest = collect(self._behaviour_policy())
         new = self.agent._experience(rest[0])
-        buffer = by_team(
-            lambda x, *own: _for_each(x, _extended)(*own), self.agent, self.buffer, new
-        )
+        buffer = by_team(lambda x, *own: for_each(x, _extended)(*own), self.agent, self.buffer, new)
         agent = self.agent.observe(flatten_steps(transitions))
         due = self._steps_done.add(self.steps_per_iteration).reached(self.warmup_steps)
         is_lone = self.updates_per_step == 1 and agent._innermost._is_branchless and not on_cpu()
@@ -143,15 +174,20 @@ class AbstractReplayRun(AbstractRun):
         def once(carry: Tree) -> Tree:
             agent, buffer, sums, key = carry
             key, update_key = split(key)
-            agent, buffer, metrics = _update(agent, buffer, self.batch_size, gate, update_key)
+            agent, buffer, metrics = update(agent, buffer, self.batch_size, gate, update_key)
             return agent, buffer, select(gate, jax.tree.map(jnp.add, sums, metrics), sums), key
 
+        if self._data is not None:
+            buffer = Dataset(self.data, buffer, self.data_share)
         with branchless(is_lone):
-            *_, names = eqx.filter_eval_shape(_update, agent, buffer, self.batch_size, gate, key)
+            *_, names = eqx.filter_eval_shape(update, agent, buffer, self.batch_size, gate, key)
             carry = agent, buffer, {name: jnp.zeros((), default_float()) for name in names}, key
             agent, buffer, sums, _ = repeat_if(due, self.updates_per_step, once, carry)
         updates = jnp.where(due, jnp.int32(self.updates_per_step), 0)
-        return replace(self, agent=agent, buffer=buffer), rest, updates, sums
+        data = None
+        if isinstance(buffer, Dataset):
+            data, buffer = reshared(buffer.data, self._data), buffer.online
+        return replace(self, agent=agent, buffer=buffer, _data=data), rest, updates, sums
 
 
 @final
@@ -174,6 +210,9 @@ class OffPolicyRun(AbstractReplayRun):
             update, rounded up to whole iterations.
         updates_per_step: Updates in each iteration.
         update_period: Steps of all environments in each iteration.
+        data: A buffer of recorded steps, which stays as it is and which a population shares, as in
+            `OfflineRun`.
+        data_share: The share of each batch that is drawn from `data`; by default a half.
         key: Seeds all of the run's randomness.
 
     Example:
@@ -197,11 +236,6 @@ class GymnasiumRun(AbstractReplayRun):
         return env if isinstance(env, GymnasiumEnv) else GymnasiumEnv(env)
 
 
-def _for_each(agent: AbstractAgent, f: Tree) -> Tree:
-    """`f` for a lone agent's buffer, or mapped over the stacked buffers of a team."""
-    return eqx.filter_vmap(f) if agent._learners_shape else f
-
-
 def _ended(buffer: AbstractBuffer) -> AbstractBuffer:
     return buffer._end_episodes()
 
@@ -209,25 +243,3 @@ def _ended(buffer: AbstractBuffer) -> AbstractBuffer:
 def _extended(buffer: AbstractBuffer, steps: Transition) -> AbstractBuffer:
     steps = steps if buffer._ring.stores_info else without_info(steps)
     return buffer.extend(replicate(flatten_steps(steps) if buffer.num_envs is None else steps))
-
-
-@eqx.filter_jit  # So that finding the names of the metrics costs no second trace.
-def _update(agent: Tree, buffer: Tree, size: int, due: Flag | bool, key: Key) -> Tree:
-    """One update if it is `due`: the new agent and buffer, and the metrics."""
-    if isinstance(agent, Teams):
-        keys = agent._keys(key)
-        results = by_team(lambda x, own, key: _update(x, own, size, due, key), agent, buffer, keys)
-        teams, buffer, metrics = unzip(results)
-        return replace(agent, teams=teams), buffer, dict(named_values(metrics))
-
-    def sample(buffer: AbstractBuffer, key: Key) -> Batch:
-        return spread(buffer.sample(size, key=split(key)[0], window=agent.window))
-
-    def refresh(buffer: AbstractBuffer, ids: Tree, priorities: Array) -> AbstractBuffer:
-        return buffer.update_priorities(*replicate((ids, priorities)), where=due)
-
-    team = agent._learners_shape
-    batch = _for_each(agent, sample)(buffer, split(key, team) if team else key)
-    updated, info = agent.update(batch, key=key if team else split(key)[1])
-    buffer = _for_each(agent, refresh)(buffer, batch.ids, info.priorities)
-    return select(due, updated, agent), buffer, scalar_fields(info, agent)

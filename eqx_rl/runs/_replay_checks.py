@@ -1,18 +1,26 @@
 """Checking that an agent, its environment and its buffers fit together."""
 
+import jax
+
 from ..agents._base import AbstractReplayAgent
-from ..agents._teams import by_team
+from ..agents._teams import Teams, by_team
 from ..buffers._base import AbstractBuffer
+from ..buffers._recorded import check_stored
 from ..buffers._ring import stride_of
-from ..core._env import AbstractEnv
+from ..core._data import Transition
+from ..core._env import AbstractEnv, HasSpaces
 from ..core._memory import check_fits, tree_bytes
 from ..core._population import refuse_list
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete, Space
-from ..core._structure import conform, describe
+from ..core._structure import conform, describe, first_difference
 from ..core._tracing import concrete_values, is_traced
 from ..core._types import Tree
 from ..envs._gymnasium import GymnasiumEnv
+from ..networks._actors import CategoricalActor
+from ..networks._bounds import Bounds
+from ..networks._composite_actor import CompositeActor
+from ..networks._values import QNetwork
 from ._sources import check_agent, check_num_envs, learners_in
 
 
@@ -52,6 +60,54 @@ def check_replay_parts(
     if not is_traced(buffer):
         remedy = "build the run under `eqx.filter_jit`, which needs no copy, or lower `capacity`"
         check_fits(2 * tree_bytes(buffer), "The buffer and the run's copy", remedy)
+
+
+def check_data(
+    agent: Tree, env: HasSpaces | None, data: object, name: str, online: Tree = None
+) -> None:
+    """Checks recorded steps, the argument `name`, which may get mixed with an `online` buffer's."""
+    learner, *others = learners_in(agent, "OfflineRun")
+    if not isinstance(learner, AbstractReplayAgent):
+        raise TypeError(
+            f"Only a replay agent, such as `rl.IQL` or `rl.DQN`, can learn from recorded steps. "
+            f"Got {describe(learner)}."
+        )
+    if others or isinstance(agent, Teams) or agent._team_shape:
+        raise TypeError("Recorded steps are one agent's: train it alone, and then make the team.")
+    if not isinstance(data, AbstractBuffer) or not isinstance(data._ring.items, Transition):
+        raise TypeError(
+            f"`{name}` must be a buffer of `rl.Transition`s, got {describe(data)}. Use "
+            "`rl.from_minari(dataset)`, or `rl.ReplayBuffer(example, capacity).fill(transitions)`."
+        )
+    data._ring.check_single()
+    example = data._ring.example
+    if env is not None:
+        agent.check_spaces(env.observation_space, env.action_space)
+        wanted = example_transition(env) if online is None else online._ring.example
+        _check_same_form(example, wanted, name)
+    check_stored(data._ring, _known_actions(learner) if env is None else env.action_space, name)
+
+
+def _check_same_form(example: Transition, wanted: Transition, name: str) -> None:
+    fields = ["obs", "action", "reward", "next_obs", "terminated", "truncated"]
+    fields += ["info"] * (wanted.info is not None)
+    fields += ["extras"] * (wanted.extras is not None and example.extras is not None)
+    for field in fields:
+        if difference := first_difference(getattr(example, field), getattr(wanted, field)):
+            path, given, expected = difference
+            raise ValueError(
+                f"In `{name}`, each step's `{field}{path}` is {given}, but this environment's is "
+                f"{expected}. Build the buffer from `rl.example_transition(env)`."
+            )
+
+
+def _known_actions(agent: AbstractReplayAgent) -> Space | None:
+    """The action space that one of our networks in `agent` was built for, if any says."""
+    kinds = Bounds | CategoricalActor | CompositeActor | QNetwork
+    for node in jax.tree.leaves(agent, is_leaf=lambda x: isinstance(x, kinds)):
+        if isinstance(node, kinds):
+            return node._known_actions()
+    return None
 
 
 def _check_is_buffer(team: Tree, buffer: object) -> None:

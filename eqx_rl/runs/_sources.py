@@ -14,6 +14,7 @@ from ..core._central import critic_space
 from ..core._env import (
     AbstractEnv,
     HasSpaces,
+    Spaces,
     check_is_env,
     check_takes_turns,
     checked_reset,
@@ -29,6 +30,7 @@ from ..core._tree import copy
 from ..core._types import Key, Obs, Tree
 from ..core._world import agent_axes, by_side
 from ..envs._gymnasium import GymnasiumEnv, adapt
+from ..envs._gymnasium_spaces import convert
 from ._host_engine import HostSource
 from ._jax_source import JaxSource
 from ._run import AbstractSource
@@ -44,6 +46,16 @@ def as_env(env: object) -> AbstractEnv | GymnasiumEnv:
     return adapted
 
 
+def as_env_or_spaces(env: object) -> AbstractEnv | GymnasiumEnv | Spaces:
+    """An environment, or else the spaces of an object that has those, such as a dataset."""
+    env = adapt(env)
+    if isinstance(env, AbstractEnv | GymnasiumEnv) or not isinstance(env, HasSpaces):
+        return as_env(env)
+    spaces = env.observation_space, env.action_space
+    are_ours = all(map(is_leaf_space, jax.tree.leaves(spaces, is_leaf=is_leaf_space)))
+    return Spaces(*(spaces if are_ours else map(convert, spaces)))
+
+
 def learners_in(agent: object, run: str) -> list[object]:
     """The agent that does the learning, or each side's. It decides the kind of run that fits."""
     if isinstance(agent, dict):
@@ -55,7 +67,7 @@ def learners_in(agent: object, run: str) -> list[object]:
     return [team._innermost for team in teams_of(agent)]
 
 
-def world_axes(env: AbstractEnv | GymnasiumEnv) -> Tree:
+def world_axes(env: HasSpaces) -> Tree:
     """`(agents,)` for a shared world, a dict of those if it has sides, and otherwise `()`."""
     if not isinstance(env, AbstractEnv):
         return ()

@@ -17,7 +17,7 @@ from ..core._tracing import is_traced
 from ..core._types import Tree
 
 # Settings that a part offers as properties.
-_PROPERTIES = "learning_rate", "updates", "capacity", "num_envs"
+_PROPERTIES = "learning_rate", "updates", "capacity", "num_envs", "buffer", "data"
 
 
 def summarize(run: Tree) -> str:

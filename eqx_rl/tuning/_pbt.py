@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_count, as_key, to_jax_dtype
+from ..core._env import Spaces
 from ..core._layout import Layout
 from ..core._structure import describe
 from ..core._tree import loop, map_arrays, replace, select
@@ -103,6 +104,10 @@ class PBT(AbstractTuner):
             )
         if np.ptp(run.steps):
             raise ValueError("PBT needs members that have all made the same number of steps.")
+        if self._score is None and (run.env is None or isinstance(run.env, Spaces)):
+            raise ValueError(
+                "This run has no environment to score in: give it an `env`, or PBT a `score`."
+            )
         if self._score is None and run.agent._searches:
             raise ValueError(
                 "The returns of self-play do not rank its players. Give PBT a `score`, such as "

@@ -1,0 +1,122 @@
+"""Behaviour cloning."""
+
+from typing import final
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from ..core._calls import call, map_batch
+from ..core._data import Batch, Transition, first_steps, windows_of
+from ..core._learner import Optimizer
+from ..core._masks import check_mask
+from ..core._policy import Decision, Memory, check_single
+from ..core._schedules import Schedule
+from ..core._spaces import Space, zeros
+from ..core._structure import describe
+from ..core._tree import replace
+from ..core._types import Action, Key, Number, Obs, Scalar, Tree
+from ..networks._actors import squared_distance
+from ..networks._distribution_actor import check_actor, with_method
+from ..networks._recall import has_memory
+from ..networks._roles import DensityActor, DistributionFunction, PerturbableActor
+from ._base import AbstractReplayAgent
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics
+
+Imitator = DensityActor | DistributionFunction | PerturbableActor
+
+
+@final
+class BCInfo(UpdateMetrics):
+    """The report on one update: the mean `loss`, and equal `priorities`."""
+
+    priorities: Float[Array, "*members batch"]
+    loss: Float[Array, "*members"]
+
+
+@final
+class BC(AbstractReplayAgent, AbstractLearningAgent):
+    """Behaviour cloning: the actor learns to take the recorded actions, whatever their rewards.
+
+    The loss is `-actor.log_prob(obs, action)`. For a `DeterministicActor`, or any other with
+    `perturb`, it is the mean squared error.
+
+    Args:
+        actor: One of our actors, a module with `log_prob`, or one that returns a distrax
+            distribution.
+        aux_loss: As for `DQN`. It is given the actor.
+
+    The other arguments are those of `DQN`.
+    """
+
+    window = 1
+
+    def __init__(
+        self,
+        actor: Imitator,
+        *,
+        learning_rate: Schedule = 1e-3,
+        optimizer: Optimizer = optax.adam,
+        max_grad_norm: Number | None = None,
+        aux_loss: AuxLoss | None = None,
+    ):
+        check_imitator(actor, "BC")
+        self._set_learner(actor, learning_rate, optimizer, max_grad_norm, aux_loss)
+
+    @property
+    def actor(self) -> Tree:
+        """The network that acts, as trained so far."""
+        return self._learner.model
+
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        return imitator_action(self.actor, obs, key, explore), None, None
+
+    def update(self, batch: Batch, *, key: Key) -> tuple["BC", BCInfo]:
+        """One gradient step on the weighted mean loss of `batch`."""
+        check_single(self, "update")
+        steps = first_steps(windows_of(batch, 1)[0])
+
+        def loss(actor: Tree) -> tuple[Scalar, BCInfo]:
+            losses = map_batch(lambda step, key: imitation_loss(actor, step, key), steps, key=key)
+            total = jnp.mean(batch.weights * losses)
+            return self._with_aux_loss(
+                total, BCInfo(jnp.ones_like(losses), total), actor, steps, key
+            )
+
+        learner, info = self._descend(self._learner, loss)
+        return replace(self, _learner=learner), info
+
+    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+        check_mask(obs := zeros(observation_space), action_space)
+        self._try_out(obs, action_space, lambda obs: None)
+
+
+def _offers(actor: Tree, method: str) -> bool:
+    return callable(getattr(actor, method, None))
+
+
+def _is_deterministic(actor: Tree) -> bool:
+    return _offers(actor, "perturb") and not _offers(actor, "log_prob")
+
+
+def check_imitator(actor: object, agent: str) -> None:
+    if not _is_deterministic(actor):
+        check_actor(actor, ("log_prob",), "rl.GaussianActor")
+    if has_memory(actor):
+        raise TypeError(
+            f"{agent} learns from single steps, so its actor, {describe(actor)}, cannot have a "
+            "`RecurrentEncoder`. Put a history into the observations instead."
+        )
+
+
+def imitation_loss(actor: Tree, step: Transition, key: Key) -> Scalar:
+    if _is_deterministic(actor):
+        return squared_distance(actor, call(actor, step.obs, key=key), step.action)
+    return -call(with_method(actor, "log_prob"), step.obs, step.action, key=key, method="log_prob")
+
+
+def imitator_action(actor: Tree, obs: Obs, key: Key, explore: bool) -> Action:
+    """To explore, it draws from the actor's distribution, if the actor can."""
+    actor = actor if _is_deterministic(actor) else with_method(actor, "log_prob")
+    draws = [name for name in ("sample", "propose") if explore and _offers(actor, name)]
+    return getattr(actor, draws[0])(obs, key=key)[0] if draws else call(actor, obs)

@@ -1,0 +1,92 @@
+"""Checking recorded steps, on the host, before anything learns from them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core._data import Transition
+from ..core._processes import to_host
+from ..core._spaces import Discrete, Space, is_leaf_space, unmask
+from ..core._tracing import is_traced
+from ..core._types import Tree
+from ._ring import Ring
+
+Fault: TypeAlias = tuple[str, tuple[object, ...], int, str]
+"""A field, a path in it, the row of the step, and what is wrong there with the remedy."""
+
+
+def check_steps(
+    steps: Transition,
+    action_space: Space | None,
+    place: Callable[[int], str],
+    names: Mapping[str, str] | None = None,
+) -> None:
+    """Refuses NumPy `steps` that no agent could learn from.
+
+    `place(row)` says where a step is, and `names` what the user calls its fields.
+    """
+    for field, path, row, cause in _faults(
+        steps, None if is_traced(action_space) else action_space
+    ):
+        name = (names or {}).get(field, field) + jax.tree_util.keystr(path)
+        raise ValueError(f"`{name}` at {place(row)} {cause}.")
+
+
+def check_stored(ring: Ring, action_space: Space | None, name: str) -> None:
+    """`check_steps` for a buffer's contents, whose episodes are counted from the oldest."""
+    if is_traced(ring):
+        return
+    size, items = int(to_host(ring.size)), ring.items
+    if not size:
+        raise ValueError(f"`{name}` is empty: `fill` or `extend` it with the recorded steps first.")
+    fields = (
+        items.obs,
+        items.action,
+        items.reward,
+        items.next_obs,
+        items.terminated,
+        items.truncated,
+    )
+    steps = Transition(*jax.tree.map(lambda x: to_host(x)[:size], fields))
+
+    def place(slot: int) -> str:
+        oldest = int(to_host(ring.cursor)) % size
+        earlier = np.arange((slot - oldest) % size, -1, -ring.width)[1:][::-1]
+        ends = np.flatnonzero((steps.terminated | steps.truncated)[(earlier + oldest) % size])
+        step, env = len(earlier) - ends.max(initial=-1) - 1, (slot - oldest) % size % ring.width
+        own = f" of environment {env}" * (ring.width > 1)
+        return f"step {step} of episode {len(ends)}{own} in `{name}`"
+
+    check_steps(steps, action_space, place)
+
+
+def _faults(steps: Transition, action_space: Space | None) -> Iterator[Fault]:
+    for field in ("obs", "action", "reward", "next_obs"):
+        for path, x in jax.tree.leaves_with_path(getattr(steps, field)):
+            if jnp.issubdtype(x.dtype, jnp.inexact) and (found := _first(~np.isfinite(x), x)):
+                cause = f"holds {found[1]}: mend that episode, or leave it out"
+                yield field, path, found[0], cause
+    if action_space is None:
+        return
+    parts = jax.tree.leaves_with_path(action_space, is_leaf_space)
+    for (path, part), x in zip(parts, jax.tree.leaves(steps.action), strict=True):
+        low, high = (0, part.n - 1) if isinstance(part, Discrete) else (part.low, part.high)
+        if found := _first((x < np.asarray(low)) | (x > np.asarray(high)), x):
+            remedy = "renumber" if isinstance(part, Discrete) else "rescale or clip"
+            cause = f"holds {found[1]!s}, outside the bounds {low} to {high}: {remedy} the actions"
+            yield "action", path, found[0], cause
+    if isinstance(action_space, Discrete) and (legal := unmask(steps.obs)[1]) is not None:
+        actions = steps.action
+        if found := _first(~legal[np.arange(len(actions)), actions].astype(bool), actions):
+            yield "action", (), found[0], f"is {found[1]}, which `obs.legal` forbids: mend the mask"
+
+
+def _first(is_wrong: np.ndarray, values: np.ndarray) -> tuple[int, Tree] | None:
+    """The row and the value of the first entry that is wrong."""
+    if not is_wrong.any():
+        return None
+    index = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
+    return int(index[0]), values[index]

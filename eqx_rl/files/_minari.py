@@ -1,0 +1,173 @@
+"""Reading and writing Minari's datasets, through its own package."""
+
+import itertools
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..buffers._recorded import check_steps
+from ..buffers._uniform import ReplayBuffer
+from ..core._data import Transition
+from ..core._env import HasSpaces, Spaces
+from ..core._extras import import_extra
+from ..core._memory import check_fits, tree_bytes
+from ..core._processes import to_host
+from ..core._rollout import example_transition
+from ..core._structure import conform, describe
+from ..core._types import Tree
+from ..envs._gymnasium import GymnasiumEnv, adapt
+from ..envs._gymnasium_spaces import convert, decode, encode, to_gymnasium
+from ._greedy import plain
+
+
+def _minari(user: str) -> ModuleType:
+    return import_extra("minari", "minari", f"`{user}`")
+
+
+def from_minari(dataset: Any) -> ReplayBuffer:
+    """A full buffer with every step of a Minari dataset, in order. It needs the extra `minari`.
+
+    Values are converted as `GymnasiumEnv` converts them. An episode whose last step is neither
+    terminated nor truncated counts as truncated. Infos are left out.
+
+    Args:
+        dataset: A `minari.MinariDataset`, or the id of one that is on this machine.
+
+    Raises:
+        ValueError: For a wrong shape, a number that is not finite, or an action out of bounds. It
+            names the episode and the field.
+    """
+    minari = _minari("from_minari")
+    dataset = minari.load_dataset(dataset) if isinstance(dataset, str) else dataset
+    if not isinstance(dataset, minari.MinariDataset):
+        raise TypeError(f"`dataset` must be a Minari dataset or its id, got {describe(dataset)}.")
+    spaces = Spaces(convert(dataset.observation_space), convert(dataset.action_space))
+    example = example_transition(spaces)
+    remedy = "take some episodes, with `dataset.filter_episodes`"
+    check_fits(2 * int(dataset.total_steps) * tree_bytes(example), "Reading this dataset", remedy)
+    episodes = [_read(dataset, x, spaces) for x in dataset.iterate_episodes() if len(x)]
+    if not episodes:
+        raise ValueError(f"The dataset {dataset.id} has no steps.")
+    steps = jax.tree.map(lambda *parts: np.concatenate(parts), *episodes)
+    del episodes
+    return _filled(example, steps)
+
+
+@jax.jit  # So that the empty buffer never exists beside the full one.
+def _filled(example: Transition, steps: Transition) -> ReplayBuffer:
+    return ReplayBuffer(example, len(steps.reward)).extend(steps)
+
+
+def _read(dataset: Any, episode: Any, spaces: Spaces) -> Transition:
+    count, where = len(episode), f"episode {episode.id} of {dataset.id}"
+
+    def misfit(name: str, given: str, space: object) -> ValueError:
+        return ValueError(
+            f"`{name}` of {where} has {given}, which does not fit {space}. An episode of {count} "
+            f"rewards has as many actions and ends, and {count + 1} observations. Mend it, or "
+            "leave it out with `dataset.filter_episodes`."
+        )
+
+    def column(name: str) -> np.ndarray:
+        values = np.asarray(getattr(episode, name))
+        if values.shape != (count,) or values.dtype.kind not in "biuf":
+            raise misfit(name, describe(values), "one number for each step")
+        return values
+
+    seen = encode(
+        dataset.observation_space, episode.observations, (count + 1,), "observations", misfit
+    )
+    action = encode(dataset.action_space, episode.actions, (count,), "actions", misfit)
+    terminated, truncated = (column(x).astype(bool) for x in ("terminations", "truncations"))
+    truncated[-1] |= ~terminated[-1]
+    with np.errstate(over="ignore"):
+        reward = column("rewards").astype(jax.dtypes.canonicalize_dtype(float))
+    obs, next_obs = (
+        jax.tree.map(lambda x, rows=rows: x[rows], seen) for rows in (np.s_[:-1], np.s_[1:])
+    )
+    steps = Transition(obs, action, reward, next_obs, terminated, truncated)
+    names = {
+        "obs": "observations",
+        "next_obs": "observations",
+        "action": "actions",
+        "reward": "rewards",
+    }
+    check_steps(steps, spaces.action_space, lambda row: f"step {row} of {where}", names)
+    return steps
+
+
+def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metadata: Any) -> Any:
+    """Writes steps as a new Minari dataset, and returns that. It needs the extra `minari`.
+
+    Images are stored without loss. Extras and infos are left out, and a `Masked` observation
+    becomes a dict.
+
+    Args:
+        dataset_id: Such as `"pendulum/expert-v0"`. Minari keeps it under `MINARI_DATASETS_PATH`.
+        transitions: Consecutive steps, `[steps]` as from `rollout`, or `[rollouts, steps]` as from
+            its `vmap`. Each rollout's last episode, if it has not ended, counts as truncated.
+        env: Gives the spaces. Of a Gymnasium environment, Minari also notes how to make it.
+        **metadata: For `minari.create_dataset_from_buffers`, such as `author` and `description`.
+    """
+    minari, env = _minari("to_minari"), adapt(env)
+    if not isinstance(transitions, Transition) or np.ndim(transitions.reward) not in (1, 2):
+        raise TypeError(
+            "`transitions` must be an `rl.Transition` of one agent's steps, `[steps]` or "
+            f"`[rollouts, steps]`, got {describe(getattr(transitions, 'reward', transitions))}."
+        )
+    if not isinstance(env, HasSpaces):
+        raise TypeError(f"`env` must be an environment, got {describe(env)}.")
+    if isinstance(env, GymnasiumEnv) and not env._codec.masks and env._codec.first_action is None:
+        seen, actions = env._codec.observation_space, env._codec.action_space
+        metadata = {"env": env._spec} | metadata
+    else:
+        seen, actions = to_gymnasium(env.observation_space), to_gymnasium(env.action_space)
+    episodes = [
+        minari.data_collector.EpisodeBuffer(
+            id=i,
+            observations=decode(
+                seen,
+                plain(jax.tree.map(lambda a, b: np.concatenate([a, b[-1:]]), x.obs, x.next_obs)),
+            ),
+            actions=decode(actions, plain(x.action)),
+            rewards=x.reward,
+            terminations=x.terminated,
+            truncations=np.r_[x.truncated[:-1], x.truncated[-1] | ~x.terminated[-1]],
+        )
+        for i, x in enumerate(_episodes(transitions, env))
+    ]
+    spaces = {"observation_space": seen, "action_space": actions}
+    return minari.create_dataset_from_buffers(
+        dataset_id, episodes, **spaces, **{"jpeg_encoding": False} | metadata
+    )
+
+
+def _episodes(transitions: Transition, env: HasSpaces) -> Iterator[Transition]:
+    x, example = transitions, example_transition(Spaces(env.observation_space, env.action_space))
+    steps = Transition(x.obs, x.action, x.reward, x.next_obs, x.terminated, x.truncated)
+    leading = np.shape(x.reward)
+    if not all(leading):
+        raise ValueError("`transitions` has no steps.")
+    steps = conform(steps, example, "transitions", leading)
+    steps = jax.tree.map(lambda x: to_host(x).reshape(-1, *x.shape[len(leading) :]), steps)
+    ends = steps.terminated | steps.truncated
+    ends[leading[-1] - 1 :: leading[-1]] = True
+    for i, (start, stop) in enumerate(itertools.pairwise([0, *np.flatnonzero(ends) + 1])):
+        episode = jax.tree.map(lambda x, rows=np.s_[start:stop]: x[rows], steps)
+        check_steps(episode, env.action_space, lambda row, i=i: f"step {row} of episode {i}")
+        _check_consecutive(episode.obs, episode.next_obs, i)
+        yield episode
+
+
+def _check_consecutive(obs: Tree, next_obs: Tree, episode: int) -> None:
+    """Minari stores each observation once, so any other `next_obs` would be lost."""
+    for now, ahead in zip(jax.tree.leaves(obs), jax.tree.leaves(next_obs)):
+        if (rows := np.nonzero(now[1:] != ahead[:-1])[0]).size:
+            raise ValueError(
+                f"`next_obs` at step {rows[0]} of episode {episode} is not the next step's `obs`. "
+                "Give steps in the order they were taken, with time as the last leading axis, and "
+                "mark each break as `truncated`."
+            )

@@ -1,0 +1,101 @@
+"""A greedy policy as an ONNX model."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core._extras import import_extra, lenient
+from ..core._tracing import is_traced
+from ..core._types import Tree
+from ._greedy import Greedy
+
+_SIGNATURE = "eqx_rl.signature"  # In the model's metadata: how its inputs and outputs nest.
+_OPSET = 21
+
+
+def _import(module: str) -> ModuleType:
+    return import_extra(module, "onnx", "An ONNX file")
+
+
+def to_onnx(greedy: Greedy) -> bytes:
+    convert, structure = _import("jax2onnx").to_onnx, jax.tree.structure(greedy.inputs)
+    if greedy.computes_in(jnp.bfloat16):
+        raise TypeError(
+            "ONNX Runtime cannot compute in bfloat16 on a CPU. Export as StableHLO, or train "
+            "without `compute_dtype`."
+        )
+    has_memory = len(greedy.inputs) > 1
+    inputs = tuple(map(_named, ("obs", "memory"), greedy.inputs))
+    outputs = (
+        tuple(map(_named, ("action", "next_memory"), greedy.outputs))
+        if has_memory
+        else _named("action", greedy.outputs)
+    )
+    shapes = jax.tree.leaves(greedy.inputs)
+    with lenient():
+        model = convert(
+            lambda *xs: jax.tree.leaves(greedy.batched(*structure.unflatten(xs))),
+            [jax.ShapeDtypeStruct(("batch", *x.shape), x.dtype) for x in shapes],
+            model_name="policy",
+            opset=_OPSET,
+            enable_double_precision=bool(jax.config.read("jax_enable_x64")),
+            input_names=jax.tree.leaves(inputs),
+            output_names=jax.tree.leaves(outputs),
+        )
+    names, shapes = (
+        jax.tree.leaves(x) for x in ((inputs, outputs), (greedy.inputs, greedy.outputs))
+    )
+    arrays = {name: (x.shape, x.dtype.name) for name, x in zip(names, shapes, strict=True)}
+    signature = {"inputs": inputs, "outputs": outputs, "arrays": arrays}
+    model.metadata_props.add(key=_SIGNATURE, value=json.dumps(signature))
+    return model.SerializeToString()
+
+
+def _named(root: str, tree: Tree) -> Tree:
+    def name(path: tuple[object, ...], _: object) -> str:
+        return ".".join([root, *(jax.tree_util.keystr((x,), simple=True) for x in path)])
+
+    return jax.tree.map_with_path(name, tree)
+
+
+def from_onnx(content: bytes, path: Path) -> tuple[Callable[..., Tree], tuple[Tree, ...]]:
+    """The function of a batch, and the shapes of its inputs for one sample."""
+    runtime = _import("onnxruntime")
+    try:
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        signature = json.loads(session.get_modelmeta().custom_metadata_map[_SIGNATURE])
+    except Exception as error:  # ONNX Runtime's errors have no other base.
+        raise ValueError(
+            f"{path} is damaged, or `rl.export` did not write it: {error!r}"
+        ) from error
+    inputs, outputs = (_with_tuples(signature[x]) for x in ("inputs", "outputs"))
+
+    def shapes(names: Tree, *leading: int) -> Tree:
+        arrays = signature["arrays"]
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((*leading, *arrays[x][0]), arrays[x][1]), names
+        )
+
+    def run(*args: Tree) -> Tree:
+        given = dict(zip(jax.tree.leaves(inputs), map(np.asarray, jax.tree.leaves(args))))
+        feed = {x.name: given[x.name] for x in session.get_inputs()}
+        results = jax.tree.structure(outputs).unflatten(session.run(jax.tree.leaves(outputs), feed))
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), results, shapes(outputs))
+
+    def call(*args: Tree) -> Tree:
+        if not is_traced(args):
+            return run(*args)
+        return jax.pure_callback(run, shapes(outputs, len(jax.tree.leaves(args)[0])), *args)
+
+    return call, shapes(inputs)
+
+
+def _with_tuples(node: Tree) -> Tree:
+    if isinstance(node, dict):
+        return {name: _with_tuples(x) for name, x in node.items()}
+    return tuple(map(_with_tuples, node)) if isinstance(node, list) else node

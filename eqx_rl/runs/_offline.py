@@ -1,0 +1,125 @@
+"""Learning from recorded steps alone."""
+
+import functools
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..agents._base import AbstractAgent, Collect
+from ..agents._scaled_rewards import check_scaled_envs
+from ..buffers._base import AbstractBuffer
+from ..buffers._ring import Ring
+from ..core._arguments import as_count, as_key
+from ..core._data import Transition
+from ..core._env import HasSpaces
+from ..core._shared import reshared, unshared
+from ..core._sums import Counter
+from ..core._tree import copy, loop, replace
+from ..core._types import Count, Key, Self, Tree, default_float
+from ._dataset import Dataset, as_shared
+from ._jax_engine import JaxEngine
+from ._replay import update
+from ._replay_checks import check_data
+from ._run import AbstractRun, AbstractSource, Metrics
+from ._sources import as_env_or_spaces
+
+_ROWS = 1_024  # The steps of each environment that `observe` is given at once.
+
+
+@final
+class _NoSource(AbstractSource):
+    engine = JaxEngine
+
+    def collect(self, *_: object) -> tuple[Transition, "_NoSource"]:
+        none = jnp.zeros((0, 0), bool)
+        return Transition(None, None, none.astype(default_float()), None, none, none), self
+
+    def count_episodes(self, *_: object) -> tuple["_NoSource", Array, Array]:
+        return self, jnp.zeros((), jnp.int32), jnp.zeros((), default_float())
+
+
+@final
+class OfflineRun(AbstractRun):
+    """An agent and a fixed buffer, ready for `train`, whose `steps` then count updates.
+
+    No episodes are played, so follow its progress with `train(..., evaluate=...)`. The agent is
+    first shown all the steps through `observe`, which sets the statistics of a `Normalized`.
+
+    The steps are not copied, and all members of a population share them, unless `buffer` is traced
+    by `jit` or `vmap`. A checkpoint holds only their SHA-256, so keep the data itself.
+
+    Args:
+        agent: An `AbstractReplayAgent`, such as `IQL` or `DQN`.
+        buffer: The recorded steps, as from `from_minari`. If they lack the `extras` that the
+            agent stores, its `step` makes them for each batch.
+        batch_size: The number of windows in one update.
+        env: Optional. The data is checked against its spaces, and `PBT` scores in it by default.
+            It may also be a Minari dataset, or anything else that has the two spaces.
+        key: Seeds all of the run's randomness.
+
+    Example:
+        ```python
+        steps, _ = rl.rollout(lambda obs, key: jnp.int32(obs[3] > 0), env, steps=500, key=key)
+        buffer = rl.ReplayBuffer(rl.example_transition(env), 500).extend(steps)
+        agent = rl.BC(rl.CategoricalActor(env.observation_space, env.action_space, key=key))
+        run = rl.OfflineRun(agent, buffer, batch_size=64, key=key)
+        ```
+    """
+
+    _buffer: Tree
+    batch_size: int = eqx.field(static=True)
+    steps_per_iteration = _horizon = 1
+    _is_on_policy = False
+
+    def __init__(
+        self,
+        agent: AbstractAgent,
+        buffer: AbstractBuffer,
+        *,
+        batch_size: Count = 256,
+        env: HasSpaces | None = None,
+        key: Key,
+    ):
+        env = None if env is None else as_env_or_spaces(env)
+        check_data(agent, env, buffer, "buffer")
+        check_scaled_envs(agent, buffer.num_envs or 1)
+        if type(agent).observe is not AbstractAgent.observe:
+            agent = _observe_all(agent, buffer._ring)
+        self.agent, self.env, self._key = copy((agent, env, as_key(key)))
+        self._buffer, self.batch_size = as_shared(buffer), as_count(batch_size, "batch_size")
+        self._source, self._steps_done, self._steps_requested = _NoSource(), Counter(), Counter()
+
+    @property
+    def buffer(self) -> Tree:
+        """The recorded steps. In a population, only priorities have the member axes."""
+        return unshared(self._buffer)
+
+    def _split_sizes(self) -> dict[str, int]:
+        return {"`batch_size`": self.batch_size}
+
+    def _learn(
+        self, collect: Collect, key: Key, lockstep: bool
+    ) -> tuple[Self, Tree, Array, Metrics]:
+        agent, dataset, metrics = update(
+            self.agent, Dataset(self.buffer), self.batch_size, True, key
+        )
+        run = replace(self, agent=agent, _buffer=reshared(dataset.data, self._buffer))
+        return run, collect(agent)[1], jnp.int32(1), metrics
+
+
+@eqx.filter_jit
+def _observe_all(agent: AbstractAgent, ring: Ring) -> AbstractAgent:
+    """Shows `agent` every step, oldest first, a block at a time so that none is copied whole."""
+
+    def observe(count: int, carry: tuple[AbstractAgent, Array]) -> tuple[AbstractAgent, Array]:
+        agent, start = carry
+        steps = ring.read((start + jnp.arange(count, dtype=jnp.int32)) % ring.capacity, None)[0]
+        return agent.observe(steps), start + count
+
+    rows = ring.size // ring.width
+    carry = agent, (ring.cursor - rows * ring.width) % ring.capacity
+    for size, count in (_ROWS, rows // _ROWS), (1, rows % _ROWS):
+        carry = loop(count, functools.partial(observe, size * ring.width), carry)
+    return carry[0]

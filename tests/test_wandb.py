@@ -1,0 +1,50 @@
+"""The Weights & Biases logger, read back from the file of its offline mode."""
+
+import json
+import struct
+
+import equinox as eqx
+import numpy as np
+import pytest
+from wandb.proto import wandb_internal_pb2
+
+import eqx_rl as rl
+
+from .helpers import Count, dqn_run, keys, train
+
+
+def records(folder):
+    """The file is a LevelDB log: blocks of 32 KiB, in which each piece has a header of 7 bytes."""
+    content, at, found = next(folder.glob("wandb/offline-run-*/*.wandb")).read_bytes(), 7, []
+    while at + 7 <= len(content):
+        size, kind = struct.unpack_from("<HB", content, at + 4)
+        piece, at = content[at + 7 : at + 7 + size], at + 7 + size
+        found.append(piece if kind in (1, 2) else found.pop() + piece)
+        at += -at % 2**15 if -at % 2**15 < 7 else 0
+    return list(map(wandb_internal_pb2.Record.FromString, found))
+
+
+def values(items):
+    return {x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items}
+
+
+def test_each_record_is_logged_once_with_every_member_and_their_mean(tmp_path, monkeypatch):
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    first = eqx.filter_vmap(lambda key, pay: dqn_run(key, Count(reward=pay)))(
+        keys(2), np.array([1.0, 2.0])
+    )
+    with rl.WandbLogger(mode="offline", dir=tmp_path, labels={"pay": [1, 2]}) as logger:
+        runs, _ = train(first, 32, records=2, callbacks=logger)
+        _, history = train(runs, 32, records=2, callbacks=logger)
+        logger(None, history)
+        with pytest.warns(UserWarning, match="a `WandbLogger` of its own"):
+            train(first, 32, records=2, callbacks=logger)
+    found = records(tmp_path)
+    rows = [values(x.history.item) for x in found if x.HasField("history")]
+    assert [row["_step"] for row in rows] == [16, 32, 48, 64]
+    last = rows[-1]
+    assert [last[f"{x}episode_return"] for x in ("member-0/", "member-1/", "")] == [3, 6, 4.5]
+    assert last["member-1/loss"] == history.metrics["loss"][1, -1]
+    assert {"pay": [1, 2]} in [values(x.config.update) for x in found if x.HasField("config")]
