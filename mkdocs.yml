@@ -16,6 +16,9 @@ nav:
       - guides/populations.md
       - guides/buffers.md
       - guides/files.md
+      - guides/datasets.md
+      - guides/goals.md
+      - guides/export.md
       - guides/sweeps.md
       - guides/reporting.md
       - guides/machines.md
@@ -29,6 +32,7 @@ nav:
       - guides/physics.md
       - guides/teams.md
       - guides/games.md
+      - guides/switching.md
       - guides/errors.md
   - Algorithms:
       - algorithms/index.md
@@ -39,6 +43,7 @@ nav:
       - algorithms/sac.md
       - algorithms/xqc.md
       - algorithms/td3.md
+      - algorithms/offline.md
       - algorithms/ppo.md
       - algorithms/pqn.md
       - algorithms/pathwise.md

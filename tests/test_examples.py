@@ -24,6 +24,7 @@ def as_script(monkeypatch, tmp_path, without_type_checks):
     JAX keeps its devices.
     """
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     monkeypatch.setattr(rl, "use_cpu_cores", lambda n=None: None)
     # gymnax, brax and users' own code broadcast across ranks.
     with jax.numpy_rank_promotion("allow"):
@@ -62,6 +63,12 @@ def test_every_example_has_a_test_that_runs_by_default():
         assert test, f"Write `test_{path.stem}`, which runs {path.name} at a small size."
         assert "slow" not in [mark.name for mark in getattr(test, "pytestmark", [])]
         assert 'jax.config.update("jax_compilation_cache_dir"' in path.read_text()
+
+
+def test_offline_to_onnx(example):
+    output = example("offline_to_onnx", "--members 1 --updates 100")
+    assert "40,000 steps" in output and "{'obs': ['batch', 3]}" in output
+    assert len(returns(output)) == 2
 
 
 def test_own_parts(example):

@@ -16,7 +16,7 @@ from eqx_rl.core._backend import tracing_for
 from eqx_rl.core._world import agent_axes
 from eqx_rl.networks._layers import Linear
 
-from .helpers import KEY, Count, assert_close, assert_same, differ, keys
+from .helpers import KEY, Count, assert_close, assert_same, differ, keys, recorded
 from .test_contract import PRESETS
 
 IMAGES = rl.Box(0, 1, (6, 6, 2))
@@ -110,6 +110,7 @@ def test_every_preset_that_convolves_hands_both_options_to_every_convolution(nam
     preset = getattr(rl.presets, name, rl.presets.dqn)
     sizes = sizes | {"recurrent": True, "capacity": 200} if name == "recurrent" else sizes
     options = {"conv_norm": True, "weight_init": noted, "hidden": (4,)}
+    sizes = sizes | {"buffer": recorded(Pictured(env()))} if "buffer" in sizes else sizes
     run = eqx.filter_eval_shape(preset, Pictured(env()), **sizes, **options, key=KEY)
     encoders = nodes(rl.Encoder, run.agent)
     convs = [[part.conv for part in x._parts if part.conv is not None] for x in encoders]

@@ -106,7 +106,7 @@ def test_every_keyword_of_a_preset_reaches_a_part(name, monkeypatch):
 
     build = Preset.build
     taken = {"env", "normalize", "prioritized", "recurrent", "capacity", "num_heads"}
-    taken |= {"actor_hidden", "scale_rewards", "steps", "agent_index"}
+    taken |= {"actor_hidden", "scale_rewards", "steps", "agent_index", "hindsight"}
 
     def watched(self, kind, *args, **fixed):
         taken.update(inspect.signature(kind.__init__).parameters)

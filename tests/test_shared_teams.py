@@ -59,7 +59,9 @@ def test_pooling_makes_each_agent_an_environment_for_which_leaving_is_a_terminat
     np.testing.assert_array_equal(pooled.next_obs["obs"][:, 4], steps.next_obs[:, 1, 1])
 
 
-@pytest.mark.parametrize("name", sorted({*PRESETS, *RECURRENT} - {"apg", "shac", "alphazero"}))
+@pytest.mark.parametrize(
+    "name", sorted({*PRESETS, *RECURRENT} - {"apg", "shac", "alphazero", "bc", "iql", "td3_bc"})
+)
 def test_every_preset_plays_for_a_whole_team(name):
     run = eqx.filter_eval_shape(small, name, relay_for(name))
     assert isinstance(run.agent, rl.SharedTeam)

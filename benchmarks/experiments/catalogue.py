@@ -12,7 +12,7 @@ import jax.random as jr
 import eqx_rl as rl
 from eqx_rl import presets
 
-from . import games, protocols
+from . import games, goals, offline, protocols
 
 
 @dataclasses.dataclass
@@ -241,6 +241,14 @@ EXPERIMENTS = {
     "alphazero-connect-four": experiment(
         "AlphaZero", games.connect_four, 750_000, task="connect_four"
     ),
+    "hindsight-bits": experiment(
+        "DQN", goals.with_and_without, presets.dqn, 160_000, task="Flipping 15 bits"
+    ),
+    "hindsight-reaching": experiment(
+        "SAC", goals.with_and_without, presets.sac, 15_000, task="Reaching"
+    ),
+    "offline-pendulum": experiment("Offline", offline.half_random, task="Pendulum-v1"),
+    "offline-hopper": experiment("Offline", offline.half_trained, task="Hopper-v4"),
     "shac-pendulum": final("SHAC", presets.shac, "Pendulum-v1", 300_000, 8),
     "ppo-pole": final("PPO", presets.ppo, "inverted_pendulum", 400_000, 8, episodes=16, shift=3),
     "ppo-reacher": final("PPO", presets.ppo, "reacher", [100_000, 500_000], 4),
