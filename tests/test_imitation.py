@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import eqx_rl as rl
+from eqx_rl.networks._distribution_actor import with_method
 
 from .helpers import KEY, Aim, Lock, assert_close, batch_of, keys, recorded, train, window
 
@@ -54,6 +55,13 @@ def test_cloning_actions_at_the_bounds_moves_towards_them(kind):
     before, after = (x.act(OBS, key=KEY, explore=False) for x in (agent, new))
     assert np.isfinite(info.loss) and ((after - before) * action > 0).all()
     assert space.contains(new.act(OBS, key=KEY))
+
+
+def test_a_distribution_far_from_0_has_a_finite_density_at_its_bounds():
+    def actor(obs):
+        return distrax.Transformed(Squashed(jnp.zeros(2))(obs), distrax.ScalarAffine(1050.0, 50.0))
+
+    assert np.isfinite(with_method(actor, "log_prob").log_prob(OBS, jnp.array([1000.0, 1100.0])))
 
 
 class Constant(eqx.Module):

@@ -12,7 +12,7 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, Count, assert_same, keys, train
+from .helpers import KEY, Count, Lock, assert_same, keys, recorded, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 SPACES = {
@@ -113,3 +113,17 @@ def test_rollouts_come_back_exactly_images_included():
     with pytest.raises(ValueError, match="time as the last leading axis"):
         rl.to_minari("count-v1", jax.tree.map(lambda x: x.swapaxes(0, 1), steps), env)
     assert list(minari.list_local_datasets()) == ["count-v0"]
+
+
+def test_masks_come_back_and_a_failed_write_leaves_nothing():
+    steps = recorded(Lock(), 4)._ring.items
+    with pytest.raises(AssertionError):
+        rl.to_minari("lock-v0", steps, Lock(), author=3)
+    data = rl.to_minari("lock-v1", steps, rl.to_minari("lock-v0", steps, Lock()))
+    assert_same((buffer := rl.from_minari(data))._ring.items.obs, steps.obs)
+    assert isinstance(rl.presets.bc(data, buffer, key=KEY).env.observation_space, rl.Masked)
+
+
+def test_actions_are_clipped_on_request():
+    data = dataset(episode(actions=np.float32([[1.5], [0]])))
+    assert rl.from_minari(data, clip_actions=True)._ring.items.action.tolist() == [[1], [0]]

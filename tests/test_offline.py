@@ -109,7 +109,7 @@ def test_statistics_are_those_of_all_the_data():
     steps = rl.rollout(lambda obs, key: obs, Aim(), steps=3_500, key=KEY)[0]
     data = rl.ReplayBuffer(rl.example_transition(Aim()), 2_500).extend(steps)
     kept = np.asarray(steps.obs[-2_500:])
-    normalized = bc(data, KEY).agent.normalize(jnp.ones(1))
+    normalized = train(eqx.filter_jit(lambda: bc(data, KEY))(), 4)[0].agent.normalize(jnp.ones(1))
     np.testing.assert_allclose(normalized, (1 - kept.mean()) / kept.std(), rtol=1e-4)
 
 
@@ -145,6 +145,18 @@ def test_bad_data_is_refused_with_its_place():
         rl.presets.bc(
             Lock(), rl.ReplayBuffer(rl.example_transition(Lock()), 2).extend(steps), key=KEY
         )
+    with pytest.raises(ValueError, match=r"`action` is float32\[1\], but this run needs int32"):
+        rl.OfflineRun(agent, recorded(Aim()), key=KEY)
+    with pytest.raises(ValueError, match=r"`action\[1\]` at step 0 .* forbids"):
+        legal = rl.Masked(0.0, np.array([[True, True], [True, False]]))
+        step = rl.Transition(legal, (1, 1), 0.0, legal, False, False)
+        seen = rl.Masked(rl.Box(0, 1, ()), rl.Box(0, 1, (2, 2), bool))
+        actor = rl.CompositeActor(seen, (rl.Discrete(2),) * 2, key=KEY)
+        rl.OfflineRun(rl.BC(actor), rl.ReplayBuffer(step, 1).add(step), key=KEY)
+    with pytest.raises(ValueError, match="recorded data has been donated"):
+        run = bc(gone := recorded(Aim()), KEY)
+        gone._ring.items.obs.delete()
+        train(run, 1)
     with pytest.raises(TypeError, match="Only a replay agent"):
         rl.OfflineRun(rl.presets.pqn(env, key=KEY).agent, recorded(env), key=KEY)
     with pytest.raises(TypeError, match="from_minari"):

@@ -39,8 +39,10 @@ def test_each_record_is_logged_once_with_every_member_and_their_mean(tmp_path, m
         runs, _ = train(first, 32, records=2, callbacks=logger)
         _, history = train(runs, 32, records=2, callbacks=logger)
         logger(None, history)
-        with pytest.warns(UserWarning, match="a `WandbLogger` of its own"):
+        with pytest.warns(UserWarning, match="a W&B run of its own"):
             train(first, 32, records=2, callbacks=logger)
+        with pytest.warns(UserWarning, match="a W&B run of its own"):
+            rl.WandbLogger(logger.run)(None, history)
     found = records(tmp_path)
     rows = [values(x.history.item) for x in found if x.HasField("history")]
     assert [row["_step"] for row in rows] == [16, 32, 48, 64]

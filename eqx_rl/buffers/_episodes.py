@@ -34,7 +34,11 @@ class EpisodeIndex(AbstractStorage):
         if (size := concrete_values(ring.size)).any() or not size.size:
             slots = (ring.cursor - numbers + jnp.arange(numbers)) % ring.capacity
             vars(self).update(
-                vars(self.add(ring, (ring.items.terminated | ring.items.truncated)[slots]))
+                vars(
+                    self.add(
+                        ring, jnp.logical_or(ring.items.terminated, ring.items.truncated)[slots]
+                    )
+                )
             )
 
     def add(self, ring: Ring, ends: Bool[Array, " written"]) -> "EpisodeIndex":

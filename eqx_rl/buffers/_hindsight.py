@@ -79,7 +79,7 @@ class HindsightBuffer(AbstractBuffer):
 
     def _write(self, items: Tree) -> "HindsightBuffer":
         buffer = self.buffer._write(items)
-        index = self._index.add(buffer._ring, items.terminated | items.truncated)
+        index = self._index.add(buffer._ring, jnp.logical_or(items.terminated, items.truncated))
         return replace(self, buffer=buffer, _index=index)
 
     def _end_episodes(self, where: ArrayLike = True) -> "HindsightBuffer":
@@ -153,6 +153,8 @@ def _goal_of(ring: Ring) -> Tree:
                 *difference
             )
         )
+    if not jnp.issubdtype(example.reward.dtype, jnp.floating):
+        raise TypeError("The buffer's rewards are integers: build it with a reward such as `0.0`.")
     if isinstance(example.extras, StoredMemory):
         raise ValueError(
             "A stored memory has seen the old goal, so hindsight cannot go with a recurrent agent. "

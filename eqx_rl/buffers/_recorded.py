@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core._data import Transition
+from ..core._masks import choices, masks_of
 from ..core._processes import to_host
 from ..core._spaces import Discrete, Space, is_leaf_space, unmask
 from ..core._tracing import is_traced
@@ -72,16 +73,28 @@ def _faults(steps: Transition, action_space: Space | None) -> Iterator[Fault]:
     if action_space is None:
         return
     parts = jax.tree.leaves_with_path(action_space, is_leaf_space)
-    for (path, part), x in zip(parts, jax.tree.leaves(steps.action), strict=True):
+    masks = _masks(unmask(steps.obs)[1], action_space)
+    for (path, part), x, legal in zip(parts, jax.tree.leaves(steps.action), masks, strict=True):
         low, high = (0, part.n - 1) if isinstance(part, Discrete) else (part.low, part.high)
         if found := _first((x < np.asarray(low)) | (x > np.asarray(high)), x):
             remedy = "renumber" if isinstance(part, Discrete) else "rescale or clip"
             cause = f"holds {found[1]!s}, outside the bounds {low} to {high}: {remedy} the actions"
             yield "action", path, found[0], cause
-    if isinstance(action_space, Discrete) and (legal := unmask(steps.obs)[1]) is not None:
-        actions = steps.action
-        if found := _first(~legal[np.arange(len(actions)), actions].astype(bool), actions):
-            yield "action", (), found[0], f"is {found[1]}, which `obs.legal` forbids: mend the mask"
+        if legal is not None:
+            values = (x - choices(part)[0]).astype(int)[..., None]
+            if found := _first(~np.take_along_axis(legal, values, -1)[..., 0].astype(bool), x):
+                yield (
+                    "action",
+                    path,
+                    found[0],
+                    f"is {found[1]}, which `obs.legal` forbids: mend the mask",
+                )
+
+
+def _masks(legal: Tree, action_space: Space) -> list[np.ndarray | None]:
+    """Each part's mask, with its axis of steps. One array may have a row for each part."""
+    steps_last = jax.tree.map(lambda x: np.moveaxis(x, 0, -1), legal)
+    return [x if x is None else np.moveaxis(x, -1, 0) for x in masks_of(steps_last, action_space)]
 
 
 def _first(is_wrong: np.ndarray, values: np.ndarray) -> tuple[int, Tree] | None:

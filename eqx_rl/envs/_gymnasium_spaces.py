@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from ..core._spaces import Box, Discrete, Space
+from ..core._env import HasSpaces, Spaces
+from ..core._spaces import Box, Discrete, Masked, Space, is_leaf_space
 from ..core._structure import describe
 from ..core._types import Tree
 
@@ -49,13 +50,21 @@ def to_gymnasium(space: Space) -> Any:
     if isinstance(space, Box):
         dtype: Any = space.dtype
         return spaces.Box(np.asarray(space.low), np.asarray(space.high), space.shape, dtype)
+    if space is None:
+        raise TypeError("Gymnasium has no space for `None`: give every part of the action a mask.")
     children = jax.tree.leaves_with_path(space, is_leaf=lambda x: x is not space)
-    parts = {
-        jax.tree_util.keystr(path, simple=True): to_gymnasium(x)
-        for path, x in children
-        if x is not None
-    }
+    parts = {jax.tree_util.keystr(path, simple=True): to_gymnasium(x) for path, x in children}
     return spaces.Tuple(parts.values()) if isinstance(space, tuple | list) else spaces.Dict(parts)
+
+
+def recorded_spaces(owner: HasSpaces) -> Spaces:
+    """The spaces of a dataset, ours or Gymnasium's. It holds a `Masked` observation as a dict."""
+    spaces = owner.observation_space, owner.action_space
+    if all(map(is_leaf_space, jax.tree.leaves(spaces, is_leaf=is_leaf_space))):
+        return Spaces(*spaces)
+    seen, actions = map(convert, spaces)
+    has_mask = isinstance(seen, dict) and seen.keys() == {"obs", "legal"}
+    return Spaces(Masked(**seen) if has_mask else seen, actions)
 
 
 def with_layout(space: Space, layout: str | Mapping[str, Any] | None) -> Space:

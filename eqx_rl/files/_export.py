@@ -1,5 +1,6 @@
 """Writing a trained policy for programs without eqx_rl, and running such a file."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from ..core._policy import AbstractPolicy, Decision, Memory, Policy, as_policy, check_single
 from ..core._processes import is_main_process, raise_in_all
 from ..core._spaces import Space
-from ..core._structure import conform, is_shaped
+from ..core._structure import conform
 from ..core._tracing import is_traced
 from ..core._types import Action, Key, Obs, Tree
 from ._greedy import Greedy, plain
@@ -112,7 +113,11 @@ class ExportedPolicy(AbstractPolicy):
     ) -> Decision:
         """It is greedy, whatever `key` and `explore` are."""
         like = self._inputs[0]
-        obs = np.asarray(obs) if is_shaped(like) and isinstance(obs, list) else plain(obs)
+        obs = plain(obs)
+        with contextlib.suppress(TypeError, ValueError):  # `conform` says what does not fit.
+            obs = jax.tree.map(
+                lambda _, x: jnp.asarray(x) if isinstance(x, tuple) else x, like, obs
+            )
         shape, axes = np.shape(jax.tree.leaves(obs)[0]), jax.tree.leaves(like)[0].ndim
         leading = shape[: max(len(shape) - axes, 0)]
         obs = conform(obs, like, "obs", leading)

@@ -1,6 +1,7 @@
 """Reading and writing Minari's datasets, through its own package."""
 
 import itertools
+import shutil
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -16,10 +17,11 @@ from ..core._extras import import_extra
 from ..core._memory import check_fits, tree_bytes
 from ..core._processes import to_host
 from ..core._rollout import example_transition
+from ..core._spaces import Masked, is_continuous
 from ..core._structure import conform, describe
 from ..core._types import Tree
 from ..envs._gymnasium import GymnasiumEnv, adapt
-from ..envs._gymnasium_spaces import convert, decode, encode, to_gymnasium
+from ..envs._gymnasium_spaces import decode, encode, recorded_spaces, to_gymnasium
 from ._greedy import plain
 
 
@@ -27,7 +29,7 @@ def _minari(user: str) -> ModuleType:
     return import_extra("minari", "minari", f"`{user}`")
 
 
-def from_minari(dataset: Any) -> ReplayBuffer:
+def from_minari(dataset: Any, *, clip_actions: bool = False) -> ReplayBuffer:
     """A full buffer with every step of a Minari dataset, in order. It needs the extra `minari`.
 
     Values are converted as `GymnasiumEnv` converts them. An episode whose last step is neither
@@ -35,6 +37,8 @@ def from_minari(dataset: Any) -> ReplayBuffer:
 
     Args:
         dataset: A `minari.MinariDataset`, or the id of one that is on this machine.
+        clip_actions: Whether to clip continuous actions to their bounds, as many environments do
+            themselves, and not refuse the dataset.
 
     Raises:
         ValueError: For a wrong shape, a number that is not finite, or an action out of bounds. It
@@ -44,11 +48,19 @@ def from_minari(dataset: Any) -> ReplayBuffer:
     dataset = minari.load_dataset(dataset) if isinstance(dataset, str) else dataset
     if not isinstance(dataset, minari.MinariDataset):
         raise TypeError(f"`dataset` must be a Minari dataset or its id, got {describe(dataset)}.")
-    spaces = Spaces(convert(dataset.observation_space), convert(dataset.action_space))
+    try:
+        spaces = recorded_spaces(dataset)
+    except TypeError as error:
+        error.add_note(
+            "For a dataset, `fill` a buffer with the parts of its episodes that you need."
+        )
+        raise
     example = example_transition(spaces)
     remedy = "take some episodes, with `dataset.filter_episodes`"
     check_fits(2 * int(dataset.total_steps) * tree_bytes(example), "Reading this dataset", remedy)
-    episodes = [_read(dataset, x, spaces) for x in dataset.iterate_episodes() if len(x)]
+    episodes = [
+        _read(dataset, x, spaces, clip_actions) for x in dataset.iterate_episodes() if len(x)
+    ]
     if not episodes:
         raise ValueError(f"The dataset {dataset.id} has no steps.")
     steps = jax.tree.map(lambda *parts: np.concatenate(parts), *episodes)
@@ -61,7 +73,7 @@ def _filled(example: Transition, steps: Transition) -> ReplayBuffer:
     return ReplayBuffer(example, len(steps.reward)).extend(steps)
 
 
-def _read(dataset: Any, episode: Any, spaces: Spaces) -> Transition:
+def _read(dataset: Any, episode: Any, spaces: Spaces, clips: bool) -> Transition:
     count, where = len(episode), f"episode {episode.id} of {dataset.id}"
 
     def misfit(name: str, given: str, space: object) -> ValueError:
@@ -81,6 +93,9 @@ def _read(dataset: Any, episode: Any, spaces: Spaces) -> Transition:
         dataset.observation_space, episode.observations, (count + 1,), "observations", misfit
     )
     action = encode(dataset.action_space, episode.actions, (count,), "actions", misfit)
+    seen = Masked(**seen) if isinstance(spaces.observation_space, Masked) else seen
+    if clips:
+        action = jax.tree.map(_clipped, action, spaces.action_space)
     terminated, truncated = (column(x).astype(bool) for x in ("terminations", "truncations"))
     truncated[-1] |= ~terminated[-1]
     with np.errstate(over="ignore"):
@@ -99,11 +114,15 @@ def _read(dataset: Any, episode: Any, spaces: Spaces) -> Transition:
     return steps
 
 
+def _clipped(action: np.ndarray, part: Tree) -> np.ndarray:
+    return np.clip(action, part.low, part.high) if is_continuous(part) else action
+
+
 def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metadata: Any) -> Any:
     """Writes steps as a new Minari dataset, and returns that. It needs the extra `minari`.
 
     Images are stored without loss. Extras and infos are left out, and a `Masked` observation
-    becomes a dict.
+    becomes a dict, which `from_minari` reads as one again.
 
     Args:
         dataset_id: Such as `"pendulum/expert-v0"`. Minari keeps it under `MINARI_DATASETS_PATH`.
@@ -124,6 +143,7 @@ def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metada
         seen, actions = env._codec.observation_space, env._codec.action_space
         metadata = {"env": env._spec} | metadata
     else:
+        env = recorded_spaces(env)
         seen, actions = to_gymnasium(env.observation_space), to_gymnasium(env.action_space)
     episodes = [
         minari.data_collector.EpisodeBuffer(
@@ -140,9 +160,15 @@ def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metada
         for i, x in enumerate(_episodes(transitions, env))
     ]
     spaces = {"observation_space": seen, "action_space": actions}
-    return minari.create_dataset_from_buffers(
-        dataset_id, episodes, **spaces, **{"jpeg_encoding": False} | metadata
-    )
+    metadata = {"jpeg_encoding": False} | metadata
+    folder = minari.storage.get_dataset_path(dataset_id)
+    is_new = not folder.exists()
+    try:
+        return minari.create_dataset_from_buffers(dataset_id, episodes, **spaces, **metadata)
+    except BaseException:
+        if is_new:  # Half a dataset would block its id.
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def _episodes(transitions: Transition, env: HasSpaces) -> Iterator[Transition]:

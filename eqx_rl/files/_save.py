@@ -228,7 +228,9 @@ class SavedTree:
             return other == name or other.startswith(f"{name}.")
 
         if not name or not any(map(is_inside, names)):
-            fields = sorted({x.split(".")[0] for x in names} - {""})
+            near = [x for x in names if x.startswith(name[: name.rfind(".") + 1])]
+            depth = name.count(".") + 1 if near else 1
+            fields = sorted({".".join(x.split(".")[:depth]) for x in near or names} - {""})
             raise ValueError(
                 f"{self.path} has no part {name!r}. Leave `part` out, or take one of {fields}."
             )

@@ -73,8 +73,8 @@ class CategoricalActor(AbstractNetwork):
 
     def log_prob(self, obs: Obs, action: ArrayLike, *, key: Key | None = None) -> Scalar:
         """The log-probability of a given action. A key turns dropout on."""
-        action = conform(action, jnp.zeros((), jnp.int32), "action")
-        return densities.of_category(self.log_probs(obs, key=key), action)
+        index = conform(action, jnp.zeros((), jnp.int32), "action")
+        return densities.of_category(self.log_probs(obs, key=key), index)
 
     def log_probs(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " actions"]:
         """The log-probability of each action."""

@@ -69,10 +69,10 @@ class Bounds(eqx.Module):
         joined = jnp.concatenate([x.ravel() for x in parts])
         return (2 * joined - low - high) / jnp.where(high > low, high - low, 1)
 
-    def _known_actions(self) -> Space | None:
-        """The space, unless its bounds are traced."""
+    def _known_actions(self) -> Space:
+        """The space. Bounds that are traced are left open."""
         if is_traced(self._bits):
-            return None
+            return self._as_action([Box(-np.inf, np.inf, x.shape, x.dtype) for x in self._parts])
         ends = np.cumsum([math.prod(x.shape) for x in self._parts[:-1]], dtype=int)
         pairs = zip(np.split(np.asarray(self._bits).view(self.dtype), ends, 1), self._parts)
         return self._as_action(

@@ -123,11 +123,8 @@ class CompositeActor(AbstractNetwork):
     def _choices(self, obs: Obs) -> list[int | None]:
         return [None if part is None else part.n for part in self._parts]
 
-    def _known_actions(self) -> Space | None:
-        boxes = [] if self._bounds is None else self._bounds._known_actions()
-        if boxes is None:
-            return None
-        boxes = iter(boxes)
+    def _known_actions(self) -> Space:
+        boxes = iter(() if self._bounds is None else self._bounds._known_actions())
         return self._structure.unflatten(
             next(boxes) if x is None else Box(x.least, x.least + x.n - 1, x.shape, x.dtype)
             for x in self._parts

@@ -106,7 +106,8 @@ class _Part(NamedTuple):
     def of_action(self, x: Array) -> Scalar:
         """`log_prob` with finite inverses. An action at a bound is taken just inside it."""
         if self.bijectors:
-            x = x + _MARGIN * (jax.lax.stop_gradient(self.forward(jnp.zeros_like(x))[0]) - x)
+            inwards = jax.lax.stop_gradient(self.forward(jnp.zeros_like(x))[0]) - x
+            x = x + _MARGIN * jnp.sign(inwards) * jnp.maximum(jnp.abs(inwards), jnp.abs(x))
         return self.log_prob(x)
 
     def entropy(self, key: Key) -> Scalar:

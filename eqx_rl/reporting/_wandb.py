@@ -40,7 +40,8 @@ class WandbLogger(AbstractLogger):
             )
         if run is None and is_main_process():
             run = wandb.init(**{"reinit": "create_new"} | settings)
-        self.run, self._labels = run if is_main_process() else None, dict(labels or {})
+        self.run: Any = run if is_main_process() else None
+        self._labels = dict(labels or {})
         self._next = 0 if self.run is None else self.run.step
         self._last: dict[str, float] = {}
 
@@ -61,17 +62,12 @@ class WandbLogger(AbstractLogger):
 
     def _check_continues(self, scalars: dict[str, np.ndarray], steps: np.ndarray) -> None:
         """W&B's steps only rise, so the records of a run that starts again would vanish unseen."""
-        earlier = np.flatnonzero(steps < self._next)
-        is_first_or_last = len(steps) == 1 or steps[-1] == self._next - 1
-        if (
-            self._last
-            and earlier.size
-            and is_first_or_last
-            and _row(scalars, earlier[-1]) != self._last
-        ):
+        if not (earlier := np.flatnonzero(steps < self._next)).size:
+            return
+        if _row(scalars, earlier[-1]) != self._last if self._last else not self.run.resumed:
             warnings.warn(
-                f"The W&B run has reached step {self._next - 1:,}, so it ignores records up to "
-                "there. Give another training run a `WandbLogger` of its own.",
+                "The W&B run has later steps than these records, which it ignores. Give each "
+                "training run a W&B run of its own.",
                 stacklevel=2,
             )
 

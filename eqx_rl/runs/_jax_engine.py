@@ -54,7 +54,8 @@ def advance(
             put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
             return i + 1, run, put(totals, sums), put(infinities, count_infinities(run.agent))
 
-        _, *carry = loop(jnp.sum(counts >= 0), stretch, (jnp.int32(0), *carry))
+        run = reshared(substitute(carry[0], data)._begin(), carry[0])
+        _, *carry = loop(jnp.sum(counts >= 0), stretch, (jnp.int32(0), run, *carry[1:]))
         return eqx.filter(tuple(carry), eqx.is_array)
 
     carry = run, totals, jnp.zeros(totals.shape[:-2], jnp.float32)
@@ -94,7 +95,7 @@ def _refuse_callbacks(shapes: AbstractRun, data: Tree, layout: Layout, lockstep:
 
     def step(arrays: Tree, data: Tree) -> Tree:
         run = eqx.combine(arrays, static)
-        return layout.map(lambda *x: eqx.filter(_step(*x, lockstep), eqx.is_array), run, data)
+        return layout.map(lambda x, y: eqx.filter(_step(x, y, lockstep), eqx.is_array), run, data)
 
     try:
         jax.jit(for_our_devices(step)).lower(arrays, data)

@@ -5,7 +5,7 @@ from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from ..agents._base import AbstractAgent, Collect
 from ..agents._scaled_rewards import check_scaled_envs
@@ -16,8 +16,8 @@ from ..core._data import Transition
 from ..core._env import HasSpaces
 from ..core._shared import reshared, unshared
 from ..core._sums import Counter
-from ..core._tree import copy, loop, replace
-from ..core._types import Count, Key, Self, Tree, default_float
+from ..core._tree import any_member, copy, loop, replace, select
+from ..core._types import Count, Flag, Key, Self, Tree, default_float
 from ._dataset import Dataset, as_shared
 from ._jax_engine import JaxEngine
 from ._replay import update
@@ -32,6 +32,9 @@ _ROWS = 1_024  # The steps of each environment that `observe` is given at once.
 class _NoSource(AbstractSource):
     engine = JaxEngine
 
+    def __init__(self):
+        """It has no state."""
+
     def collect(self, *_: object) -> tuple[Transition, "_NoSource"]:
         none = jnp.zeros((0, 0), bool)
         return Transition(None, None, none.astype(default_float()), None, none, none), self
@@ -44,8 +47,8 @@ class _NoSource(AbstractSource):
 class OfflineRun(AbstractRun):
     """An agent and a fixed buffer, ready for `train`, whose `steps` then count updates.
 
-    No episodes are played, so follow its progress with `train(..., evaluate=...)`. The agent is
-    first shown all the steps through `observe`, which sets the statistics of a `Normalized`.
+    No episodes are played, so follow its progress with `train(..., evaluate=...)`. Before its
+    first update the agent is given all the steps to `observe`, as a `Normalized` needs.
 
     The steps are not copied, and all members of a population share them, unless `buffer` is traced
     by `jit` or `vmap`. A checkpoint holds only their SHA-256, so keep the data itself.
@@ -69,6 +72,7 @@ class OfflineRun(AbstractRun):
     """
 
     _buffer: Tree
+    _has_observed: Bool[Array, "*members"]
     batch_size: int = eqx.field(static=True)
     steps_per_iteration = _horizon = 1
     _is_on_policy = False
@@ -85,8 +89,7 @@ class OfflineRun(AbstractRun):
         env = None if env is None else as_env_or_spaces(env)
         check_data(agent, env, buffer, "buffer")
         check_scaled_envs(agent, buffer.num_envs or 1)
-        if type(agent).observe is not AbstractAgent.observe:
-            agent = _observe_all(agent, buffer._ring)
+        self._has_observed = jnp.array(False)
         self.agent, self.env, self._key = copy((agent, env, as_key(key)))
         self._buffer, self.batch_size = as_shared(buffer), as_count(batch_size, "batch_size")
         self._source, self._steps_done, self._steps_requested = _NoSource(), Counter(), Counter()
@@ -95,6 +98,14 @@ class OfflineRun(AbstractRun):
     def buffer(self) -> Tree:
         """The recorded steps. In a population, only priorities have the member axes."""
         return unshared(self._buffer)
+
+    def _begin(self) -> Self:
+        """A constructor under `jit` would compile the data in, so observing waits until here."""
+        if type(self.agent).observe is AbstractAgent.observe:
+            return self
+        agent = _observe_all(self.agent, self.buffer._ring, any_member(~self._has_observed))
+        agent = select(self._has_observed, self.agent, agent)
+        return replace(self, agent=agent, _has_observed=jnp.ones_like(self._has_observed))
 
     def _split_sizes(self) -> dict[str, int]:
         return {"`batch_size`": self.batch_size}
@@ -109,8 +120,7 @@ class OfflineRun(AbstractRun):
         return run, collect(agent)[1], jnp.int32(1), metrics
 
 
-@eqx.filter_jit
-def _observe_all(agent: AbstractAgent, ring: Ring) -> AbstractAgent:
+def _observe_all(agent: AbstractAgent, ring: Ring, is_due: Flag) -> AbstractAgent:
     """Shows `agent` every step, oldest first, a block at a time so that none is copied whole."""
 
     def observe(count: int, carry: tuple[AbstractAgent, Array]) -> tuple[AbstractAgent, Array]:
@@ -118,7 +128,7 @@ def _observe_all(agent: AbstractAgent, ring: Ring) -> AbstractAgent:
         steps = ring.read((start + jnp.arange(count, dtype=jnp.int32)) % ring.capacity, None)[0]
         return agent.observe(steps), start + count
 
-    rows = ring.size // ring.width
+    rows = jnp.where(is_due, ring.size // ring.width, 0)
     carry = agent, (ring.cursor - rows * ring.width) % ring.capacity
     for size, count in (_ROWS, rows // _ROWS), (1, rows % _ROWS):
         carry = loop(count, functools.partial(observe, size * ring.width), carry)

@@ -1,6 +1,9 @@
 """Checking that an agent, its environment and its buffers fit together."""
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
+import jax.random as jr
 
 from ..agents._base import AbstractReplayAgent
 from ..agents._teams import Teams, by_team
@@ -12,10 +15,10 @@ from ..core._env import AbstractEnv, HasSpaces
 from ..core._memory import check_fits, tree_bytes
 from ..core._population import refuse_list
 from ..core._rollout import example_transition
-from ..core._spaces import Discrete, Space
+from ..core._spaces import Discrete, Space, zeros
 from ..core._structure import conform, describe, first_difference
 from ..core._tracing import concrete_values, is_traced
-from ..core._types import Tree
+from ..core._types import Tree, default_float
 from ..envs._gymnasium import GymnasiumEnv
 from ..networks._actors import CategoricalActor
 from ..networks._bounds import Bounds
@@ -80,12 +83,21 @@ def check_data(
             "`rl.from_minari(dataset)`, or `rl.ReplayBuffer(example, capacity).fill(transitions)`."
         )
     data._ring.check_single()
-    example = data._ring.example
-    if env is not None:
-        agent.check_spaces(env.observation_space, env.action_space)
-        wanted = example_transition(env) if online is None else online._ring.example
+    example, actions = data._ring.example, _known_actions(learner)
+    if env is None:
+        nothing = jnp.zeros((), default_float()), jnp.array(False)
+        action = example.action if actions is None else zeros(actions)
+        wanted = Transition(example.obs, action, nothing[0], example.obs, nothing[1], nothing[1])
         _check_same_form(example, wanted, name)
-    check_stored(data._ring, _known_actions(learner) if env is None else env.action_space, name)
+        eqx.filter_eval_shape(
+            lambda obs, key: agent.step(obs, agent.start(key=key), key=key), example.obs, jr.key(0)
+        )
+    else:
+        agent.check_spaces(env.observation_space, actions := env.action_space)
+        _check_same_form(
+            example, example_transition(env) if online is None else online._ring.example, name
+        )
+    check_stored(data._ring, actions, name)
 
 
 def _check_same_form(example: Transition, wanted: Transition, name: str) -> None:
@@ -96,8 +108,9 @@ def _check_same_form(example: Transition, wanted: Transition, name: str) -> None
         if difference := first_difference(getattr(example, field), getattr(wanted, field)):
             path, given, expected = difference
             raise ValueError(
-                f"In `{name}`, each step's `{field}{path}` is {given}, but this environment's is "
-                f"{expected}. Build the buffer from `rl.example_transition(env)`."
+                f"In `{name}`, each step's `{field}{path}` is {given}, but this run needs "
+                f"{expected}. Build {'both buffers' if name == 'data' else 'it'} from "
+                "`rl.example_transition(env)`, with the same arguments."
             )
 
 

@@ -91,7 +91,11 @@ class AbstractRun(eqx.Module):
             sums of their last `info`, the `updates` made, and the sums of their `metrics`.
         """
         check_single(self.agent, "step")
-        return for_any_backend(lambda run: run._step(lockstep=False), self)
+        return for_any_backend(lambda run: run._begin()._step(lockstep=False), self)
+
+    def _begin(self) -> Self:
+        """Does what must precede the first iteration. Later calls change nothing."""
+        return self
 
     def _step(self, *, lockstep: bool) -> tuple[Self, Report]:
         """With `lockstep`, no member needs its updates held back while the others learn."""

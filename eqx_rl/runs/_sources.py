@@ -30,7 +30,7 @@ from ..core._tree import copy
 from ..core._types import Key, Obs, Tree
 from ..core._world import agent_axes, by_side
 from ..envs._gymnasium import GymnasiumEnv, adapt
-from ..envs._gymnasium_spaces import convert
+from ..envs._gymnasium_spaces import recorded_spaces
 from ._host_engine import HostSource
 from ._jax_source import JaxSource
 from ._run import AbstractSource
@@ -51,9 +51,7 @@ def as_env_or_spaces(env: object) -> AbstractEnv | GymnasiumEnv | Spaces:
     env = adapt(env)
     if isinstance(env, AbstractEnv | GymnasiumEnv) or not isinstance(env, HasSpaces):
         return as_env(env)
-    spaces = env.observation_space, env.action_space
-    are_ours = all(map(is_leaf_space, jax.tree.leaves(spaces, is_leaf=is_leaf_space)))
-    return Spaces(*(spaces if are_ours else map(convert, spaces)))
+    return recorded_spaces(env)
 
 
 def learners_in(agent: object, run: str) -> list[object]:

@@ -15,6 +15,7 @@ from ..core._learner import Learner
 from ..core._population import check_population, refuse_list
 from ..core._processes import is_single_process, to_host
 from ..core._schedules import value_at
+from ..core._shared import shared_in
 from ..core._structure import check_coefficients, describe, first_difference
 from ..core._tracing import is_traced
 from ..core._types import Flag, Leaf, Tree
@@ -40,6 +41,16 @@ def check_run(run: object) -> AbstractRun:
             )
         if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise ValueError("This run has been donated: go on with the one that `train` returned.")
+    if any(
+        x.is_deleted()
+        for shared in shared_in(run)
+        for x in jax.tree.leaves(shared.value)
+        if isinstance(x, jax.Array)
+    ):
+        raise ValueError(
+            "This run's recorded data has been donated with another run that held it. Build this "
+            "one on a copy, `jax.tree.map(jnp.copy, buffer)`, or train that without `donate`."
+        )
     check_population(run, run.population_shape, "run")
     check_coefficients(run, "run")
     run = _with_jax_dtypes(run)
