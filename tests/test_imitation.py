@@ -110,6 +110,10 @@ def test_the_loss_of_td3_with_cloning_by_hand():
     new, info = agent.update_actor(two_steps(), key=KEY)
     assert_close(info.loss, np.float32((0.5**2 + 2.5**2) / 2 - 2.5))
     assert_close(new.actor.value, np.float32(0.5 - 0.1 * (2 * (0.5 + 0.5) - 2.5 * 4 / 2)))
+    settings = {"bc_alpha": 2.5, "learning_rate": 0.1, "optimizer": optax.sgd}
+    agent = rl.TD3(agent.actor, agent.critics, **settings, normalize_bc=True)
+    new, _ = agent.update_actor(two_steps(), key=KEY)
+    assert_close(new.actor.value, np.float32(0.5 - 0.1 * (2 / 3.25 - 2.5 * 4 / 2)))
 
 
 def test_a_clone_keeps_to_the_mask():

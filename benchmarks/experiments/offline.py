@@ -43,13 +43,13 @@ def half_random(task, updates=30_000):
     return [row(None, play(expert, env, EPISODES).mean(), "the expert, which made the rest"), *rows]
 
 
-def half_trained_sac(env, key, goal=1_500):
-    """SAC as of the first of its evaluations, 5,000 steps apart, that reaches `goal`."""
+def half_trained_sac(env, key, goal=1_100):
+    """SAC when it first has a third of an expert's return. It is evaluated every 2,000 steps."""
     run = rl.presets.sac(
         env, hidden=(128, 128), n_steps=3, normalize=True, learning_rate=1e-3, key=key
     )
     while rl.evaluate(run.agent, env, episodes=5, key=key).mean() < goal:
-        run, _ = train(run, 5_000, records=1)
+        run, _ = train(run, 2_000, records=1)
     return run.agent
 
 

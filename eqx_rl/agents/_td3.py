@@ -54,6 +54,8 @@ class TD3(AbstractActorCritic):
         noise_clip: The largest size of the latter noise.
         bc_alpha: If given, it is TD3+BC (Fujimoto and Gu, 2021), for recorded data: the actor
             minimises `(pi(s) - a)**2 - bc_alpha * Q(s, pi(s)) / mean |Q|`. The paper has 2.5.
+        normalize_bc: Whether the squared error is divided by its mean too, so that the actor keeps
+            closer to data whose actions vary less. `bc_alpha` should then be about 50.
 
     The other arguments are those of `SAC`.
     """
@@ -64,6 +66,7 @@ class TD3(AbstractActorCritic):
     target_noise: Coefficient
     noise_clip: Coefficient
     bc_alpha: Coefficient | None = eqx.field(metadata=SINCE_VERSION_2)
+    normalize_bc: bool = eqx.field(static=True, metadata=SINCE_VERSION_2)
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class TD3(AbstractActorCritic):
         target_noise: Number = 0.2,
         noise_clip: Number = 0.5,
         bc_alpha: Number | None = None,
+        normalize_bc: bool = False,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
@@ -94,6 +98,9 @@ class TD3(AbstractActorCritic):
         self.target_noise = as_coefficient(target_noise, "target_noise")
         self.noise_clip = as_coefficient(noise_clip, "noise_clip")
         self.bc_alpha = None if bc_alpha is None else as_coefficient(bc_alpha, "bc_alpha")
+        if normalize_bc and bc_alpha is None:
+            raise ValueError("`normalize_bc` is for TD3+BC: give `bc_alpha` too.")
+        self.normalize_bc = normalize_bc
 
     @property
     def target_actor(self) -> Tree:
@@ -127,9 +134,9 @@ class TD3(AbstractActorCritic):
             value = call(self.critics, step.obs, action, key=key)[0]
             if self.bc_alpha is None:
                 return ActorInfo(-value)
-            size = jax.lax.pmean(jnp.abs(jax.lax.stop_gradient(value)), BATCH_AXIS)
             distance = squared_distance(actor, action, step.action)
-            return ActorInfo(distance - self.bc_alpha * value / jnp.maximum(size, 1e-8))
+            distance = _relative(distance) if self.normalize_bc else distance
+            return ActorInfo(distance - self.bc_alpha * _relative(value))
 
         agent, info = self._step_actor(sample_loss, batch, key)
         old = self._target_actor, self._target_remainders
@@ -138,6 +145,12 @@ class TD3(AbstractActorCritic):
 
     def _delayed_update(self, batch: Batch, key: Key) -> "TD3":
         return self.update_actor(batch, key=key)[0]
+
+
+def _relative(term: Scalar) -> Scalar:
+    """One sample's `term` over its mean size in the batch, which gets no gradient."""
+    size = jax.lax.pmean(jnp.abs(jax.lax.stop_gradient(term)), BATCH_AXIS)
+    return term / jnp.maximum(size, 1e-8)
 
 
 def _noise(action: Action, key: Key) -> Array:

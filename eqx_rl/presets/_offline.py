@@ -59,17 +59,17 @@ def iql(
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 1,
+    n_steps: Counts = 3,
     tau: Number = 0.005,
     expectile: Number = 0.7,
     beta: Number = 3.0,
     min_std: Number = 0.05,
-    layer_norm: bool = False,
+    layer_norm: bool = True,
     normalize: bool | str = "floats",
     batch_size: Count = 256,
     key: Key,
 ) -> OfflineRun:
-    """IQL. For tasks the size of MuJoCo's, widen `hidden` to 256."""
+    """IQL, with a Gaussian actor, so that it explores if it goes on online."""
     preset, (actor_key, critic_key, value_key, run_key) = Preset(locals()), split(key, 4)
     continuous_parts(preset.spaces[1], "IQL")
     actor = preset.build(GaussianActor, *preset.spaces, key=actor_key)
@@ -93,13 +93,14 @@ def td3_bc(
     n_steps: Counts = 1,
     tau: Number = 0.005,
     actor_period: Number = 2,
-    bc_alpha: Number = 2.5,
-    layer_norm: bool = False,
+    bc_alpha: Number = 50.0,
+    normalize_bc: bool = True,
+    layer_norm: bool = True,
     normalize: bool | str = "floats",
     batch_size: Count = 256,
     key: Key,
 ) -> OfflineRun:
-    """TD3+BC. For tasks the size of MuJoCo's, widen `hidden` to 256."""
+    """TD3+BC. The paper's loss is `bc_alpha=2.5, normalize_bc=False`."""
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
     continuous_parts(preset.spaces[1], "TD3+BC")
     actor = preset.build(DeterministicActor, *preset.spaces, key=actor_key)
