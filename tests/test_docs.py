@@ -45,7 +45,8 @@ def briefly(monkeypatch, as_script):  # noqa: F811
     train, sweep = rl.train, rl.sweep
 
     def short_train(run, steps, **settings):
-        return train(run, min(steps, MOST_STEPS), **{"records": 3} | settings)
+        has_data = isinstance(run, rl.OfflineRun) or getattr(run, "data", None) is not None
+        return train(run, min(steps, 10 if has_data else MOST_STEPS), **{"records": 3} | settings)
 
     def short_sweep(make, values, steps, **settings):
         return sweep(make, values, min(steps, MOST_STEPS), **{"records": 3} | settings)

@@ -125,7 +125,9 @@ NAMES = sorted({*PRESETS, *RECURRENT, "team", "sides", "wrapped"} - SEARCHING)
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(2))
 def test_every_agent_without_a_search(part, tmp_path):
-    build = eqx.filter_jit(lambda name: make(name, 0.1, KEY))
+    def build(name):  # Under `jit`, a wrapper's bounds on integer actions would be traced.
+        return (make if name == "wrapped" else eqx.filter_jit(make))(name, 0.1, KEY)
+
     check_elsewhere({name: of_run(build(name)) for name in NAMES[part::2]}, tmp_path)
 
 
@@ -162,6 +164,7 @@ def test_a_loaded_policy_takes_any_axes_and_evaluates_as_its_agent(suffix, tmp_p
     env, path = rl.TimeLimit(Aim(), 3), tmp_path / f"new/policy.{suffix}"
     agent = disturbed(rl.presets.sac(env, hidden=(4,), capacity=4, normalize=True, key=KEY).agent)
     rl.export(path, agent, env.observation_space)
+    assert jnp.cumsum.__module__.startswith("jax.")  # jax2onnx replaces it.
     policy = rl.load_policy(path)
     expected = agent.act(jnp.full(1, 2.0), key=KEY, explore=False)
     assert_close(policy([2.0]), expected, 1e-5)

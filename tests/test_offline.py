@@ -99,7 +99,8 @@ AGENTS = "dqn", "bootstrapped_dqn", "recurrent dqn", "rainbow", "sac", "xqc", "p
 @pytest.mark.parametrize("name", slow_for(AGENTS, lambda name: name not in AGENTS[:2]))
 def test_any_replay_agent_learns_from_steps_without_its_extras(name):
     online = make(name, 1e-2, KEY)
-    data = recorded(online.env, kind=rl.PrioritizedReplayBuffer)
+    data = rl.PrioritizedReplayBuffer(rl.example_transition(online.env), 32, num_envs=2)
+    data = data.fill(recorded(online.env)._ring.items)
     run, history = train(rl.OfflineRun(online.agent, data, batch_size=4, key=KEY), 3)
     assert differ(run.agent, online.agent) and not history.diverged.any()
     assert differ(run.buffer._tree, data._tree)

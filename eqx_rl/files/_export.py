@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,7 @@ from ..core._processes import is_main_process, raise_in_all
 from ..core._spaces import Space
 from ..core._structure import conform
 from ..core._tracing import is_traced
+from ..core._tree import TreeDef
 from ..core._types import Action, Key, Obs, Tree
 from ._greedy import Greedy, plain
 from ._onnx import from_onnx, to_onnx
@@ -99,7 +101,16 @@ class ExportedPolicy(AbstractPolicy):
     """`_function` takes a batch of `_inputs`: an observation, and a memory if there is one."""
 
     _function: Callable[..., Tree]
-    _inputs: tuple[Tree, ...]
+    _structure: TreeDef = eqx.field(static=True)
+    _shapes: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
+
+    def __init__(self, function: Callable[..., Tree], inputs: tuple[Tree, ...]):
+        shapes, structure = jax.tree.flatten(inputs)
+        self._function, self._structure, self._shapes = function, TreeDef(structure), tuple(shapes)
+
+    @property
+    def _inputs(self) -> tuple[Tree, ...]:
+        return self._structure.unflatten(self._shapes)
 
     def start(self, *, key: Key | None = None) -> Memory:
         return self._first_memory(())

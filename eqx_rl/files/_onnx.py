@@ -1,7 +1,9 @@
 """A greedy policy as an ONNX model."""
 
+import contextlib
 import json
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -37,7 +39,7 @@ def to_onnx(greedy: Greedy) -> bytes:
         else _named("action", greedy.outputs)
     )
     shapes = jax.tree.leaves(greedy.inputs)
-    with lenient():
+    with lenient(), _undoing_patches():
         model = convert(
             lambda *xs: jax.tree.leaves(greedy.batched(*structure.unflatten(xs))),
             [jax.ShapeDtypeStruct(("batch", *x.shape), x.dtype) for x in shapes],
@@ -54,6 +56,17 @@ def to_onnx(greedy: Greedy) -> bytes:
     signature = {"inputs": inputs, "outputs": outputs, "arrays": arrays}
     model.metadata_props.add(key=_SIGNATURE, value=json.dumps(signature))
     return model.SerializeToString()
+
+
+@contextlib.contextmanager
+def _undoing_patches() -> Iterator[None]:
+    """jax2onnx leaves a `jnp.cumsum` that takes fewer arguments, and a root log handler."""
+    functions, handlers = dict(vars(jnp)), list(logging.root.handlers)
+    try:
+        yield
+    finally:
+        vars(jnp).update(functions)
+        logging.root.handlers[:] = handlers
 
 
 def _named(root: str, tree: Tree) -> Tree:

@@ -22,9 +22,11 @@ from ..core._calls import extra_key
 from ..core._central import critic_space
 from ..core._random import split
 from ..core._rollout import example_transition
-from ..core._spaces import Space
+from ..core._spaces import Discrete, Space, flatten_space, is_continuous
 from ..core._types import Count, Key, T, Tree
 from ..envs._gymnasium import GymnasiumEnv
+from ..networks._actors import CategoricalActor
+from ..networks._composite_actor import CompositeActor
 from ..networks._encoder import Encoder
 from ..networks._network import DefaultWidths
 from ..networks._recurrent import RecurrentEncoder
@@ -152,6 +154,13 @@ class Preset:
         if isinstance(fixed.get("encoder"), RecurrentEncoder):
             names -= {"conv_norm"}  # The memory's own encoder has it.
         return kind(*args, **{name: self._keywords[name] for name in names} | fixed)
+
+    def actor(self, if_continuous: type, **fixed: Tree) -> Tree:
+        """An actor of the kind that the actions need."""
+        actions = self.spaces[1]
+        kind = CategoricalActor if isinstance(actions, Discrete) else CompositeActor
+        kind = if_continuous if all(map(is_continuous, flatten_space(actions)[0])) else kind
+        return self.build(kind, *self.spaces, **fixed)
 
     def memory(self, key: Key) -> RecurrentEncoder | None:
         """The encoder that `recurrent` asks for."""

@@ -12,10 +12,9 @@ from ..buffers._base import AbstractBuffer
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import Discrete, continuous_parts, flatten_space, is_continuous
+from ..core._spaces import continuous_parts
 from ..core._types import ComputeDtype, Count, Counts, Initializer, Key, Number
-from ..networks._actors import CategoricalActor, DeterministicActor, GaussianActor
-from ..networks._composite_actor import CompositeActor
+from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..networks._values import ValueNetwork
 from ..runs._offline import OfflineRun
@@ -40,10 +39,7 @@ def bc(
 ) -> OfflineRun:
     """Behaviour cloning: by squared error if all actions are continuous, else by likelihood."""
     preset, (actor_key, run_key) = Preset(locals()), split(key)
-    actions = preset.spaces[1]
-    kind = CategoricalActor if isinstance(actions, Discrete) else CompositeActor
-    kind = DeterministicActor if all(map(is_continuous, flatten_space(actions)[0])) else kind
-    actor = preset.build(kind, *preset.spaces, key=actor_key)
+    actor = preset.actor(DeterministicActor, key=actor_key)
     return preset.offline_run(preset.build(BC, actor), run_key)
 
 

@@ -10,10 +10,9 @@ from ..agents._shac import SHAC
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import Discrete, flatten_space, is_continuous, refuse_composite
+from ..core._spaces import refuse_composite
 from ..core._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
-from ..networks._actors import CategoricalActor, GaussianActor
-from ..networks._composite_actor import CompositeActor
+from ..networks._actors import GaussianActor
 from ..networks._network import DefaultWidths
 from ..networks._recurrent import RecurrentEncoder
 from ..networks._roles import Cell
@@ -86,9 +85,7 @@ def _ppo(preset: Preset, key: Key) -> PPO:
 
 
 def ppo_actor(preset: Preset, memory: RecurrentEncoder | None, key: Key) -> Tree:
-    kind = CategoricalActor if isinstance(preset.spaces[1], Discrete) else CompositeActor
-    kind = GaussianActor if all(map(is_continuous, flatten_space(preset.spaces[1])[0])) else kind
-    return preset.build(kind, *preset.spaces, encoder=memory, key=key)
+    return preset.actor(GaussianActor, encoder=memory, key=key)
 
 
 def pqn(
