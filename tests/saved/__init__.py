@@ -1,4 +1,4 @@
-"""Files of format version 1, which every later release must open. Never rewrite or delete one.
+"""Files that every later release must open. Never rewrite or delete one.
 
 To add a module, add its builder and run `python -m tests.saved`, which writes what is missing.
 Builders spell their sizes out, since those of the presets may change.
@@ -97,6 +97,46 @@ def parts(key):
     }
 
 
+def xqc(key):
+    layers = {"hidden": (3,), "batch_norm": True, "weight_norm": True, "key": key}
+    actor = rl.GaussianActor(OBS, PUSH, **layers)
+    agent = rl.XQC(actor, rl.CriticEnsemble(OBS, PUSH, num_atoms=3, **layers))
+    return rl.ScaledRewards(agent, num_envs=1)
+
+
+def iql(key):
+    actor = rl.GaussianActor(OBS, PUSH, hidden=(3,), key=key)
+    return rl.IQL(actor, critics(key), rl.ValueNetwork(OBS, hidden=(3,), key=key))
+
+
+def alphazero(key):
+    return rl.AlphaZero(rl.PolicyValueNetwork(OBS, TWO, hidden=(3,), key=key), rl.TreeSearch(TWO))
+
+
+def shaped_parts(key):
+    """Networks with parts of one's choice, teams, wrappers, and buffers of another shape."""
+    sizes, env = {"hidden": (3,), "key": key}, rl.GymnaxEnv("Pendulum-v1")
+    image, both = rl.Box(0, 1, (3, 3, 1)), {"gear": TWO, "push": PUSH}
+    memory = rl.RecurrentEncoder(OBS, rl.MinGRUCell, size=3, key=key)
+    actor = rl.CompositeActor(OBS, both, encoder=rl.Frozen(rl.Encoder(OBS, key=key)), **sizes)
+    team = rl.SharedTeam(rl.PPO(actor, rl.ValueNetwork(OBS, **sizes)), 2)
+    stacked = rl.FrameStack(rl.ActionRepeat(env, 2), 2)
+    goals = dict.fromkeys(["observation", "achieved_goal", "desired_goal"], OBS)
+    reaching = rl.MapObs(env, lambda obs: dict.fromkeys(goals, obs), goals)
+    buffer = rl.ReplayBuffer(rl.example_transition(reaching), 4)
+    return {
+        "cloned": rl.BC(rl.DeterministicActor(OBS, PUSH, compute_dtype=jnp.bfloat16, **sizes)),
+        "recurrent": rl.DQN(network(key, encoder=memory)),
+        "conv_norm": rl.Encoder(image, conv_norm=True, key=key),
+        "teams": rl.Teams({"cats": team}),
+        "wrappers": rl.ObservePrevious(rl.MapReward(rl.MapAction(env, jnp.sin, PUSH), jnp.sign)),
+        "randomized": rl.Randomized(env, lambda env, key: env),
+        "frames": rl.ReplayBuffer(rl.example_transition(stacked), 8, frame_axis=0),
+        "hindsight": rl.HindsightBuffer(buffer, lambda achieved, desired: (0.0, False)),
+        "search": rl.SearchPolicy(rl.TreeSearch(TWO)),
+    }
+
+
 BUILDERS = {
     "sac": sac,
     "td3": td3,
@@ -110,6 +150,11 @@ BUILDERS = {
     "shac": shac,
     "muzero": muzero,
     "more_parts": more_parts,
+    # From here on, the files are in version 2 of the format.
+    "xqc": xqc,
+    "iql": iql,
+    "alphazero": alphazero,
+    "shaped_parts": shaped_parts,
 }
 
 
@@ -122,7 +167,11 @@ def behaviour(tree):
         return agent.prediction(agent.dynamics(agent.representation(obs), obs[:1])[0])[0]
     if isinstance(agent, dict) and "brax" in agent:
         return agent["categorical"].log_probs(obs) * agent["brax"].params["actuator.gear"]
-    if isinstance(agent, rl.TD3 | rl.SHAC | rl.Normalized):
+    if isinstance(agent, dict) and "teams" in agent:
+        return agent["teams"].teams["cats"].agent.value(obs)
+    if isinstance(agent, rl.AlphaZero):
+        return agent.network(obs)[0]
+    if isinstance(agent, rl.TD3 | rl.SHAC | rl.Normalized | rl.XQC | rl.IQL):
         return agent.act(obs, key=jr.key(0), explore=False)
     return tree["team"].agents.gamma if isinstance(tree, dict) else agent.q_values(obs)
 

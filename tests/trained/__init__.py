@@ -25,13 +25,17 @@ def behaviour(agent, env):
     """What the first member does in three observations, and the weights of its targets."""
     if agent.population_shape:
         agent = rl.member(agent, (0,) * len(agent.population_shape))
-    shape = (agent.num_agents,) if isinstance(agent, rl.Team) else ()
-    shape += env.observation_space.shape
-    observations = np.sin(np.arange(3 * np.prod(shape), dtype=np.float32)).reshape(3, *shape)
-    if env.observation_space.dtype == np.int32:
-        observations = (2 * observations + 2).astype(np.int32)
+    agents = (agent.num_agents,) if isinstance(agent, rl.Team | rl.SharedTeam) else ()
+
+    def three_of(box):
+        shape = 3, *agents, *box.shape
+        numbers = np.sin(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)
+        return (2 * numbers + 2).astype(np.int32) if box.dtype == np.int32 else numbers
+
+    space = env.observation_space
+    observations = jax.tree.map(three_of, space, is_leaf=lambda x: isinstance(x, rl.Box))
     found = _behave(agent, observations)
-    inner = agent.agent if isinstance(agent, rl.Normalized) else agent
+    inner = agent.agent if isinstance(agent, rl.AbstractAgentWrapper) else agent
     found |= {name: getattr(inner, name) for name in TARGETS if hasattr(inner, name)}
     return {name: _numbers(x) for name, x in found.items()}
 
@@ -40,8 +44,10 @@ def behaviour(agent, env):
 @eqx.filter_vmap(in_axes=(None, 0))
 def _behave(agent, obs):
     key = jr.key(0)
-    action, _, extras = agent.step(obs, agent.start(key=key), key=key)
+    action, memory, extras = agent.step(obs, agent.start(key=key), key=key)
     found = {"action": action, "extras": extras}
+    if isinstance(agent, rl.Normalized) and jax.tree.leaves(memory):
+        return found | {"memory": memory}
     if isinstance(agent, rl.Team):
         return found | {"each": eqx.filter_vmap(_values)(agent.agents, obs)}
     return found | {"values": _values(agent, obs)}

@@ -9,6 +9,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import numpy as np
 import optax
 
 import eqx_rl as rl
@@ -174,6 +175,63 @@ def rprop(folder):
     return train(rl.OnPolicyRun(agent, env, num_envs=2, horizon=4, key=jr.key(2)), folder)
 
 
+def random_play(env):
+    """Not from `rl.rollout`, whose keys are no part of what a checkpoint promises."""
+    numbers = np.sin(np.arange(16 * 8, dtype=np.float32)).reshape(16, 8)
+    obs, action, reward, next_obs = np.split(numbers, [3, 4, 5], 1)
+    steps = rl.Transition(obs, action, reward[:, 0], next_obs, np.zeros(16, bool), action[:, 0] > 0)
+    return rl.ReplayBuffer(rl.example_transition(env), 16).fill(steps)
+
+
+def offline(folder):
+    sizes = {"hidden": (4,), "batch_size": 4, "learning_rate": 0.02, "tau": 0.1}
+    return train(
+        rl.presets.iql(pendulum(), random_play(pendulum()), **sizes, key=jr.key(1)), folder
+    )
+
+
+def with_data(folder):
+    env = pendulum()
+    data = random_play(env)
+    agent = rl.presets.td3_bc(env, data, hidden=(4,), batch_size=4, key=jr.key(1)).agent
+    buffer = rl.ReplayBuffer(rl.example_transition(env), 24, num_envs=2)
+    sizes = {"batch_size": 4, "warmup_steps": 8}
+    return train(rl.OffPolicyRun(agent, env, buffer, **sizes, data=data, key=jr.key(2)), folder)
+
+
+def nearness(achieved, desired):
+    return -abs(achieved - desired), False
+
+
+def with_goals(obs):
+    return {"observation": obs, "achieved_goal": obs[0], "desired_goal": obs[2]}
+
+
+def goal_cartpole():
+    obs, place = rl.Box(-9, 9, (4,)), rl.Box(-9, 9, ())
+    space = {"observation": obs, "achieved_goal": place, "desired_goal": place}
+    return rl.MapObs(cartpole(), with_goals, space)
+
+
+def stacked_cartpole():
+    return rl.FrameStack(cartpole(), 3)
+
+
+class Stones(rl.AbstractEnv):
+    """Each player takes one or two stones, and whoever takes the last wins."""
+
+    takes_turns = True
+    observation_space = property(lambda self: rl.Box(-1, 7, (1,)))
+    action_space = property(lambda self: rl.Discrete(2))
+
+    def reset(self, *, key):
+        return jnp.array([7.0]), jnp.array([7.0])
+
+    def step(self, state, action, *, key):
+        left = state - 1 - action
+        return left, rl.Step(left, 1.0 * (left[0] <= 0), left[0] <= 0, False)
+
+
 PLANNING = {"horizon": 2, "num_samples": 10, "num_elites": 3, "num_iterations": 1}
 SCRIPTS = {
     "dqn": logged_population,
@@ -201,4 +259,13 @@ SCRIPTS = {
     "own_optimizer": own_optimizer,
     "bfloat16": bfloat16,
     "rprop": rprop,
+    # From here on, the folders are in version 2 of the format.
+    "xqc": preset("xqc", pendulum, **REPLAY, num_atoms=5, tau=0.1),
+    "offline": offline,
+    "with_data": with_data,
+    "hindsight": preset("dqn", goal_cartpole, **REPLAY, target_period=5, hindsight=nearness),
+    "frames": preset("dqn", stacked_cartpole, **REPLAY, frame_axis=0, spare_frames=0.5),
+    "recurrent_ppo": preset("ppo", cartpole, **ON_POLICY, **MINIBATCHES, recurrent=True),
+    "mappo": preset("mappo", pair, **ON_POLICY, **MINIBATCHES),
+    "alphazero": preset("alphazero", Stones, **ON_POLICY, **MINIBATCHES, num_simulations=2),
 }
