@@ -1,6 +1,6 @@
 """Trains a network by differentiating through brax's physics, under `scan`, `vmap` and `grad`.
 
-Plots the returns, and writes a page on which to watch the result.
+Plots the returns, and writes a page on which to watch the result. It needs the extra `brax`.
 """
 
 import argparse

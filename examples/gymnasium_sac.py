@@ -1,4 +1,4 @@
-"""SAC on a Gymnasium environment. MuJoCo tasks need `pip install "gymnasium[mujoco]"`."""
+"""SAC on a Gymnasium environment, with that extra. MuJoCo tasks need `gymnasium[mujoco]`."""
 
 import argparse
 from pathlib import Path

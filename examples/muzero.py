@@ -1,6 +1,7 @@
 """Trains MuZero online, with acting, search, replay and learning all in one compiled loop.
 
-Prints each member's return with and without its search, and plots the curves.
+Prints each member's return with and without its search, and plots the curves. It needs the extra
+`mctx`.
 """
 
 import argparse

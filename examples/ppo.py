@@ -1,4 +1,4 @@
-"""Trains a population of PPO agents on a gymnax or brax task, and plots their curves."""
+"""Trains a population of PPO agents on a gymnax task or, with that extra, a brax one."""
 
 import argparse
 from pathlib import Path

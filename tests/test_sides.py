@@ -46,7 +46,7 @@ def test_a_world_with_sides_joins_its_rewards_in_the_order_of_their_names():
 def test_each_side_gets_its_own_steps():
     teams = preset_run("mappo")(KEY).agent
     steps, _ = rl.rollout(teams, Chase(), steps=5, key=KEY)
-    mice = teams.split(steps)["mice"]
+    mice = teams._by_side(steps)["mice"]
     np.testing.assert_allclose(mice.reward, -abs(mice.action - mice.obs)[..., 0])
     assert_same(mice.critic_obs["world"]["mice"][:, 1], mice.obs)
     assert mice.critic_obs["world"]["cats"].shape == (5, 2, 1, 3)

@@ -91,7 +91,7 @@ class Teams(AbstractAgent):
         action, new, extras = unzip(by_team(step, self, obs, memories, self._keys(key)))
         return action, None if memory is None else new, extras
 
-    def split(self, transitions: Transition) -> dict[str, Transition]:
+    def _by_side(self, transitions: Transition) -> dict[str, Transition]:
         """Each side's part of a world's steps, as a world of that side alone would give it."""
         sides, start = {}, 0
         for name, team in sorted(self.teams.items()):
@@ -108,10 +108,10 @@ class Teams(AbstractAgent):
         return sides
 
     def _experience(self, steps: Transition) -> dict[str, Transition]:
-        return by_team(lambda team, own: team._experience(own), self, self.split(steps))
+        return by_team(lambda team, own: team._experience(own), self, self._by_side(steps))
 
     def observe(self, transitions: Transition) -> "Teams":
-        teams = by_team(lambda team, own: team.observe(own), self, self.split(transitions))
+        teams = by_team(lambda team, own: team.observe(own), self, self._by_side(transitions))
         return replace(self, teams=teams)
 
     def update(self, experience: Mapping[str, Tree], *, key: Key) -> tuple["Teams", Tree]:

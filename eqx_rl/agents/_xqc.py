@@ -35,7 +35,7 @@ class XQC(AbstractSoftActorCritic):
     It is `SAC`, except that `(s, a)` and `(s_n, a')` pass through the critics as one batch, and
     through their targets too, so that batch norm treats both alike. Critics with atoms learn, by
     `categorical_loss`, the distribution of the target that has the lowest mean. Put the agent in
-    `ScaledRewards`, so that its returns fit the atoms.
+    `ScaledRewards`, with the critics' `max_value` as `max_return`, so that returns fit the atoms.
 
     Args:
         actor: As for `SAC`. XQC's has `batch_norm` and `weight_norm`.

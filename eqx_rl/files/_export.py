@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from ..core._policy import AbstractPolicy, Decision, Memory, Policy, as_policy, check_single
+from ..core._policy import AbstractPolicy, Decision, Memory, Policy, as_policy
 from ..core._processes import is_main_process, raise_in_all
 from ..core._spaces import Space
 from ..core._structure import conform
@@ -47,7 +47,11 @@ def export(path: PathLike, agent: Policy, observation_space: Space) -> None:
         ```
     """
     path, policy = as_path(path), as_policy(agent, "export")
-    check_single(policy, "export")
+    if shape := policy.population_shape:
+        raise ValueError(
+            f"`export` is for one member, got a population of shape {shape}. Pick one with "
+            "`rl.member`."
+        )
     if is_traced(policy):
         raise TypeError("`agent` is traced: call `export` outside `jit` and `vmap`.")
     greedy = Greedy.of(policy, observation_space)

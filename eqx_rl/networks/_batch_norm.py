@@ -24,7 +24,7 @@ class BatchNorm(eqx.Module):
     Args:
         size: The length of the last axis. Other axes, such as an image's, count as more samples.
         momentum: The share of the running statistics that each gradient step keeps.
-        epsilon: Added to the variance.
+        eps: Added to the variance.
 
     Example:
         ```python
@@ -37,14 +37,14 @@ class BatchNorm(eqx.Module):
     bias: Float[Array, "*members size"]
     statistics: RunningStatistics
     size: int = eqx.field(static=True)
-    epsilon: float = eqx.field(static=True)
+    eps: float = eqx.field(static=True)
 
-    def __init__(self, size: Count, *, momentum: Number = 0.99, epsilon: Number = 1e-3):
+    def __init__(self, size: Count, *, momentum: Number = 0.99, eps: Number = 1e-3):
         self.size = n = as_count(size, "size")
         self.weight, self.bias = jnp.ones(n), jnp.zeros(n)
         momentum = as_coefficient(momentum, "momentum", high=1.0)
         self.statistics = RunningStatistics(jnp.zeros(n), jnp.ones(n), jnp.zeros(()), momentum)
-        self.epsilon = as_constant(epsilon, "epsilon", 1e-30, 1e30)
+        self.eps = as_constant(eps, "eps", 1e-30, 1e30)
 
     def __call__(self, x: Array, *, key: Key | None = None) -> Float[Array, "... size"]:
         if x.shape[-1:] != (self.size,):
@@ -59,7 +59,7 @@ class BatchNorm(eqx.Module):
 
     def _normalize(self, x: Array, mean: Array, variance: Array) -> Array:
         with jax.numpy_rank_promotion("allow"):
-            y = (x - mean) * (self.weight * jax.lax.rsqrt(variance + self.epsilon)) + self.bias
+            y = (x - mean) * (self.weight * jax.lax.rsqrt(variance + self.eps)) + self.bias
         return y.astype(jnp.result_type(x, self.weight))
 
 

@@ -82,7 +82,8 @@ class CriticEnsemble(eqx.Module):
             replay must then share a batch, as they do in `XQC`.
         num_atoms: If given, each critic predicts a distribution over this many evenly spaced
             returns, and its value is the mean.
-        max_value: The atoms reach from minus this to this; by default 5, for `ScaledRewards`.
+        max_value: The atoms reach from minus this to this; by default 5. Give the agent's
+            `ScaledRewards` the same number as `max_return`.
         activation: Applied after each hidden layer.
         conv_norm: As for `QNetwork`, and so are `weight_init` and `compute_dtype`.
         key: For the initial weights.
