@@ -46,8 +46,7 @@ METHOD = """\
 A seed's score is its mean return over greedy episodes at the end of training, with no choice of a
 best checkpoint. "In training" is the mean return of the episodes that ended in the last twentieth
 of the steps, exploration included. Intervals and bands are percentile bootstraps of the mean over
-the seeds; with so few they are little more than the range, and a row with none has one seed.
-A cross marks a published figure.
+the seeds; with so few they are little more than the range. A cross marks a published figure.
 Times are for one seed, with compilation and without the evaluations. The cores were shared with
 other work, which can double a time.
 
