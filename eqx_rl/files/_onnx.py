@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -45,7 +44,6 @@ def to_onnx(greedy: Greedy) -> bytes:
             [jax.ShapeDtypeStruct(("batch", *x.shape), x.dtype) for x in shapes],
             model_name="policy",
             opset=_OPSET,
-            enable_double_precision=bool(jax.config.read("jax_enable_x64")),
             input_names=jax.tree.leaves(inputs),
             output_names=jax.tree.leaves(outputs),
         )
@@ -60,13 +58,12 @@ def to_onnx(greedy: Greedy) -> bytes:
 
 @contextlib.contextmanager
 def _undoing_patches() -> Iterator[None]:
-    """jax2onnx leaves a `jnp.cumsum` that takes fewer arguments, and a root log handler."""
-    functions, handlers = dict(vars(jnp)), list(logging.root.handlers)
+    """jax2onnx leaves a `jnp.cumsum` that takes fewer arguments."""
+    functions = dict(vars(jnp))
     try:
         yield
     finally:
         vars(jnp).update(functions)
-        logging.root.handlers[:] = handlers
 
 
 def _named(root: str, tree: Tree) -> Tree:
