@@ -80,9 +80,9 @@ def checkpoints(written, tmp_path):
     return rl.Checkpoints(shutil.copytree(written, tmp_path / "copy"))
 
 
-def negated_weights():
+def with_weights(change):
     where = lambda run: run.agent.q_network.mlp.layers[0].weight  # noqa: E731
-    return eqx.tree_at(where, experiment(), replace_fn=jnp.negative)
+    return eqx.tree_at(where, experiment(), replace_fn=change)
 
 
 EDITS = {
@@ -93,7 +93,9 @@ EDITS = {
     "gamma` was 0.9999, but this run has 0.99999": lambda: experiment(gamma=0.99999),
     "buffer.ring.items.reward": lambda: experiment(demonstrated=-1.0),
     "learning_rate.end_value": lambda: experiment(rate=optax.linear_schedule(1e-3, 0, 100)),
-    "layers.0.weight": negated_weights,
+    "layers.0.weight": lambda: with_weights(jnp.negative),
+    "0.weight": lambda: with_weights(jnp.flip),
+    "weight": lambda: with_weights(lambda x: x.at[0, 0].add(1e-3)),
 }
 
 
@@ -104,7 +106,12 @@ def test_one_edit_is_refused_by_name(named, checkpoints):
     assert checkpoints.latest().name.endswith("04.safetensors")
 
 
-def test_so_is_an_edit_to_the_users_code_or_to_what_it_reads(checkpoints, monkeypatch):
+def test_first_weights_that_another_processor_rounds_differently_resume(checkpoints):
+    rounded = with_weights(lambda x: jnp.nextafter(x, jnp.inf))
+    assert_same(train(rounded, 8, checkpoints=checkpoints)[0], train(experiment(), 8)[0])
+
+
+def test_an_edit_to_the_users_code_or_to_what_it_reads_is_refused(checkpoints, monkeypatch):
     for edit, named in [
         (lambda patch: patch.setitem(globals(), "BONUS", 1.0), "BONUS` was 0.0"),
         (lambda patch: patch.setattr(ARGS, "scale", 2.0), "ARGS.scale` was 1.0"),

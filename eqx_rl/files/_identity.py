@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import final
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 
 from ..core._processes import is_main_process
 from ..core._types import Tree
 from ._describe import Description, describe_array, describe_rest, describe_value
 from ._names import outline
+from ._save import pieces
+
+_ROUNDING, _SMALLEST_NORM = 1e-5, 0.01
+_GOLDEN_RATIO, _BLOCK = 1.618033988749895, 2**16
 
 
 @final
@@ -25,18 +30,21 @@ class Identity:
         arrays: Every array of the run, exactly.
         settings: All else that training depends on: the rest of the run, and PBT.
         evaluate: The function that scores the records.
+        sketches: A `_sketch` of each array that another processor may round differently.
     """
 
     arrays: Description
     settings: Description
     evaluate: Description
+    sketches: dict[str, list[float] | None] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(run: Tree, pbt: object, evaluate: object, *, arrays: bool = True) -> "Identity":
         leaves = outline(run).leaves if arrays else {}
         described = {name: describe_array(x) for name, x in leaves.items() if eqx.is_array(x)}
         settings = describe_rest(run) | describe_value(pbt, "pbt")
-        return Identity(described, settings, describe_value(evaluate, "evaluate"))
+        sketches = {name: _sketch(x) for name, x in leaves.items() if _is_drawn(name, x, run)}
+        return Identity(described, settings, describe_value(evaluate, "evaluate"), sketches)
 
     @staticmethod
     def from_bytes(data: np.ndarray) -> "Identity":
@@ -55,7 +63,8 @@ class Identity:
             return {name: x for name, x in own.items() if old.get(name) == new.get(name)}
 
         settings = kept(self.settings, before.settings, after.settings)
-        return Identity(self.arrays, settings, kept(self.evaluate, before.evaluate, after.evaluate))
+        evaluate = kept(self.evaluate, before.evaluate, after.evaluate)
+        return dataclasses.replace(self, settings=settings, evaluate=evaluate)
 
     def has_settings_of(self, other: "Identity") -> bool:
         return not any(_differences(self.settings, other.settings))
@@ -64,12 +73,42 @@ class Identity:
         """Raises unless `given` is this experiment, which the checkpoint at `path` belongs to."""
         # Only the main process compares settings: another's may include its process index.
         settings = _differences(self.settings, given.settings) if is_main_process() else ()
-        if differences := [*settings, *_differences(self.arrays, given.arrays)]:
+        arrays = {name: x for name, x in self.arrays.items() if not self._is_near(given, name)}
+        if differences := [*settings, *_differences(arrays, given.arrays)]:
             raise mismatch_error(path, differences)
         changed = next(_differences(self.evaluate, given.evaluate), None)
         if changed and is_main_process():
             message = f"The earlier records in {path} were scored by another `evaluate`: {changed}."
             warnings.warn(message, stacklevel=2)
+
+    def _is_near(self, given: "Identity", name: str) -> bool:
+        old, new = self.sketches.get(name), given.sketches.get(name)
+        if old is None or new is None:
+            return False
+        return np.allclose(old, new, rtol=0, atol=_ROUNDING * max(old[0], _SMALLEST_NORM))
+
+
+def _is_drawn(name: str, leaf: Tree, run: Tree) -> bool:
+    """Whether it may hold first weights or first states, which are computed from a key."""
+    if not eqx.is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        return False
+    is_coefficient = leaf.shape == run.population_shape
+    return name.startswith("carry.") or (name.startswith("agent.") and not is_coefficient)
+
+
+def _sketch(array: Tree) -> list[float] | None:
+    """Its norm and one projection. Rounding hardly moves them, while almost any edit does."""
+    squares, projection, done = 0.0, 0.0, 0
+    for piece in pieces(array):
+        for block in np.array_split(piece.ravel(), 1 + piece.size // _BLOCK):
+            if not np.isfinite(block).all():
+                return None
+            if block.any():
+                items = block.astype(float)
+                direction = np.arange(done, done + block.size) * _GOLDEN_RATIO % 2 - 1
+                squares, projection = squares + items @ items, projection + items @ direction
+            done += block.size
+    return [float(squares**0.5), float(projection)]
 
 
 def _differences(saved: Description, given: Description) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Checking a run against a checkpoint of format version 1, which has no exact `Identity`.
+"""Checking a run against a checkpoint of format version 1, which has no `Identity`.
 
 Its notes hold the initial run's per-member scalars, and the mean magnitude of the agent's other
 arrays. Values that training never changes are read from the run in the file.

@@ -175,6 +175,11 @@ def rprop(folder):
     return train(rl.OnPolicyRun(agent, env, num_envs=2, horizon=4, key=jr.key(2)), folder)
 
 
+def damped_adam(rate):
+    """A bias before a batch norm has rounding errors for a gradient, which Adam would follow."""
+    return optax.adam(rate, eps=1e-2)
+
+
 def random_play(env):
     """Not from `rl.rollout`, whose keys are no part of what a checkpoint promises."""
     numbers = np.sin(np.arange(16 * 8, dtype=np.float32)).reshape(16, 8)
@@ -260,7 +265,7 @@ SCRIPTS = {
     "bfloat16": bfloat16,
     "rprop": rprop,
     # From here on, the folders are in version 2 of the format.
-    "xqc": preset("xqc", pendulum, **REPLAY, num_atoms=5, tau=0.1),
+    "xqc": preset("xqc", pendulum, **REPLAY, num_atoms=5, tau=0.1, optimizer=damped_adam),
     "offline": offline,
     "with_data": with_data,
     "hindsight": preset("dqn", goal_cartpole, **REPLAY, target_period=5, hindsight=nearness),
