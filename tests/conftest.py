@@ -40,9 +40,13 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def _shared_compilations(tmp_path_factory, worker_id):
-    """Equal programs compile once, whichever test and worker meets them first."""
+    """Equal programs compile once, whichever test and worker meets them first.
+
+    Runs that are given one `TEST_COMPILATIONS` folder share them too.
+    """
     folder = tmp_path_factory.getbasetemp()
     folder = (folder if worker_id == "master" else folder.parent) / "compiled"
+    folder = os.environ.get("TEST_COMPILATIONS", folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     compilation_cache.reset_cache()  # Collecting the tests has compiled, and so found no folder.

@@ -200,6 +200,10 @@ def slow_for(cases, is_slow):
     return [pytest.param(x, marks=pytest.mark.slow) if is_slow(x) else x for x in cases]
 
 
+def slow_or_exhaustive(is_in_ci):
+    return pytest.mark.slow if is_in_ci else pytest.mark.exhaustive
+
+
 def train(run, steps, **settings):
     return rl.train(run, steps, progress=False, **settings)
 

@@ -13,7 +13,7 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, assert_close, differ
+from .helpers import KEY, assert_close, differ, slow_or_exhaustive
 from .parameters import accepted, effective, program
 from .test_envs import NAMES
 
@@ -90,18 +90,17 @@ def test_every_option_of_gymnax_counts_or_is_refused(name):
     assert_each_counts_or_is_refused(lambda options: rl.GymnaxEnv(name, options=options), kind)
 
 
-# Each task with the back end on which CI tries it. Swimmer does not run with this JAX.
-BRAX = {
+# Swimmer does not run with this JAX.
+BRAX = (
+    *("ant", "halfcheetah", "hopper", "humanoid", "humanoidstandup", "inverted_double_pendulum"),
+    *("inverted_pendulum", "pusher", "reacher", "walker2d"),
+)
+# CI tries each back end on one task.
+IN_CI = {
     "ant": "spring",
-    "halfcheetah": "positional",
     "hopper": "positional",
-    "humanoid": "spring",
-    "humanoidstandup": "spring",
-    "inverted_double_pendulum": "generalized",
     "inverted_pendulum": "mjx",
-    "pusher": "spring",
     "reacher": "generalized",
-    "walker2d": "spring",
 }
 BACKENDS = "generalized", "mjx", "positional", "spring"
 # These are read, but count only on an occasion that a short random play may not bring about.
@@ -124,8 +123,8 @@ def test_no_task_of_brax_is_left_out():
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        pytest.param(name, x, marks=pytest.mark.slow if x == usual else pytest.mark.exhaustive)
-        for name, usual in BRAX.items()
+        pytest.param(name, x, marks=slow_or_exhaustive(IN_CI.get(name) == x))
+        for name in BRAX
         for x in BACKENDS
     ],
 )
@@ -144,8 +143,9 @@ def test_every_parameter_that_brax_accepts_counts(name, backend):
     assert sorted(idle - set(" ".join(WAITING.values()).split())) == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", BRAX)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=slow_or_exhaustive(x in IN_CI)) for x in BRAX]
+)
 def test_every_option_of_brax_counts_or_is_refused(name):
     import brax.envs
 

@@ -17,7 +17,7 @@ from mujoco_playground import dm_control_suite, registry
 import eqx_rl as rl
 from eqx_rl.core._policy import random_action
 
-from .helpers import KEY, assert_close, keys, train
+from .helpers import KEY, assert_close, keys, slow_or_exhaustive, train
 
 
 @pytest.fixture(autouse=True)
@@ -180,10 +180,7 @@ IN_CI = "ReacherEasy", "minatar-freeway", "FlatPack-v0", "MultiCVRP-v0", "overco
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(x, marks=pytest.mark.slow if x in IN_CI else pytest.mark.exhaustive)
-        for x in TASKS
-    ],
+    [pytest.param(x, marks=slow_or_exhaustive(x in IN_CI)) for x in TASKS],
 )
 def test_every_task_that_loads_offline_passes_the_check(name):
     rl.check_env(TASKS[name](name), steps=50)

@@ -63,7 +63,7 @@ def _undoing_patches() -> Iterator[None]:
     try:
         yield
     finally:
-        vars(jnp).update(functions)
+        jnp.__dict__.update(functions)
 
 
 def _named(root: str, tree: Tree) -> Tree:
