@@ -249,6 +249,12 @@ EXPERIMENTS = {
     ),
     "offline-pendulum": experiment("Offline", offline.half_random, task="Pendulum-v1"),
     "offline-hopper": experiment("Offline", offline.half_trained, task="Hopper-v4"),
+    "offline-hopper-far": experiment(
+        "Offline, own settings",
+        offline.half_trained,
+        task="Hopper-v4",
+        presets={"IQL": offline.far_sighted_iql},
+    ),
     "shac-pendulum": final("SHAC", presets.shac, "Pendulum-v1", 300_000, 8),
     "ppo-pole": final("PPO", presets.ppo, "inverted_pendulum", 400_000, 8, episodes=16, shift=3),
     "ppo-reacher": final("PPO", presets.ppo, "reacher", [100_000, 500_000], 4),

@@ -16,9 +16,15 @@ from .protocols import EPISODES, TRAIN_SEED, play, population, row, train
 PRESETS = {"BC": rl.presets.bc, "IQL": rl.presets.iql, "TD3+BC": rl.presets.td3_bc}
 
 
-def learn_from(data, env, updates, seeds, episodes, note):
+def far_sighted_iql(env, data, *, key):
+    """With a discount of 0.99, a fast run that ends in a fall is worth more than a steady one."""
+    rate = rl.LinearSchedule(1e-3, 0.0, 60_000)
+    return rl.presets.iql(env, data, gamma=0.999, beta=1.0, learning_rate=rate, key=key)
+
+
+def learn_from(data, env, updates, seeds, episodes, note, presets=PRESETS):
     rows = []
-    for name, preset in PRESETS.items():
+    for name, preset in presets.items():
         runs = population(lambda key, preset=preset: preset(env, data, key=key), seeds)
         returns = play(train(runs, updates)[0].agent, env, episodes)
         rows.append(row(updates, returns.mean(1), f"{name}{note}"))
@@ -75,14 +81,13 @@ def through_minari(steps, env):
         return rl.from_minari("medium-v0")
 
 
-def half_trained(task, steps=200_000, updates=60_000, episodes=20):
+def half_trained(task, steps=200_000, updates=60_000, episodes=20, presets=PRESETS):
     env, keys = rl.GymnasiumEnv(task), jr.split(jr.key(TRAIN_SEED + 9))
     agent = half_trained_sac(env, keys[0])
     made = collect(agent, env, steps, keys[1])
     ends = np.flatnonzero(made.terminated | made.truncated)
     mean = made.reward[: ends[-1] + 1].sum() / len(ends)
     note = f"the policy that collected {steps:,} steps, whose episodes there have {mean:,.0f}"
-    rows = learn_from(
-        through_minari(made, env), env, updates, 3, episodes, f"; {episodes} episodes"
-    )
+    data = through_minari(made, env)
+    rows = learn_from(data, env, updates, 3, episodes, f"; {episodes} episodes", presets)
     return [row(None, play(agent, env, episodes).mean(), note), *rows]
