@@ -37,6 +37,15 @@ class Distributions(eqx.Module):
         return jax.nn.softmax(self.logits(obs)) @ self.atoms
 
 
+class Scalars(eqx.Module):
+    """Critics that show only the means of their distributions."""
+
+    critics: Distributions
+
+    def __call__(self, obs, action):
+        return self.critics(obs, action)
+
+
 def tabled(probs):
     return Distributions(Table(np.log(probs)))
 
@@ -62,6 +71,32 @@ def test_both_critics_learn_the_distribution_of_the_lower_target(ends, target):
     np.testing.assert_allclose(change, [3 * (target - now) / 2, np.zeros((2, 3))], atol=1e-6)
     errors = np.array([0.6, -0.8]) - 0.25  # The lower mean, -0.5, cancels the entropy's bonus.
     np.testing.assert_allclose(info.priorities, [np.abs(errors).mean()], 1e-5)
+
+
+def test_pessimism_weighs_the_lowest_target_against_the_mean_of_all():
+    now, later = [[0.2, 0.3, 0.5]] * 3, [[0.1, 0.1, 0.8], [0.7, 0.2, 0.1], [0.1, 0.6, 0.3]]
+    # These move no atom, so the target is the mixture itself.
+    settings = FIXED | {"gamma": 1.0, "temperature": 0.0}
+    batch = batch_of(window([0.0], action=[0.0]))
+
+    def report(pessimism, critics):
+        agent = rl.XQC(Steady(), critics, pessimism=pessimism, **settings)
+        return agent.update_critics(batch, key=KEY)[1]
+
+    each, pessimisms = eqx.filter_vmap(report, in_axes=(0, None)), jnp.array([0, 0.4, 1])
+    targets = [[0.3, 0.3, 0.4], [0.46, 0.26, 0.28], [0.7, 0.2, 0.1]]
+    errors = 0.6 - np.array([0.2, -0.36, -1.2])
+    info = each(pessimisms, tabled([now, later]))
+    np.testing.assert_allclose(info.loss, special.rel_entr(targets, now[0]).sum(1), 1e-4)
+    np.testing.assert_allclose(info.priorities[:, 0], errors, 1e-5)
+    info = each(pessimisms, Scalars(tabled([now, later])))
+    np.testing.assert_allclose(info.loss, errors**2 / 2, 1e-5)
+
+
+@pytest.mark.parametrize("pessimism", [-0.1, 1.1])
+def test_a_pessimism_that_is_no_weight_is_refused(pessimism):
+    with pytest.raises(ValueError, match="pessimism"):
+        rl.presets.xqc(Aim(), pessimism=pessimism, key=KEY)
 
 
 class Standardized(eqx.Module):

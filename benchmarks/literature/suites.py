@@ -74,9 +74,11 @@ MUJOCO_REPLAY = """\
 Gymnasium's v4 tasks, with one environment, and 10 episodes an evaluation.
 
 The published figures are read at 50,000 steps from the curves released with
-[XQC](https://arxiv.org/abs/2509.25174) (Palenicek et al., 2025), whose runs go on for longer. Its
-networks are far larger than our presets': [the differences](../../docs/algorithms/xqc.md) are
-listed. SBX has its own defaults, among them critics of 1,024 by 1,024."""
+[XQC](https://arxiv.org/abs/2509.25174) (Palenicek et al., 2025), whose runs go on to a million.
+XQC's are means of 10 seeds, which lie far apart: from 5,483 to 8,930 on HalfCheetah, and from 1,111
+to 3,241 on Hopper. The paper's networks are far larger than our presets':
+[the differences](../../docs/algorithms/xqc.md) are listed. SBX has its own defaults, among them
+critics of 1,024 by 1,024."""
 
 GAMES = tuple(f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders"))
 BODIES = "HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"

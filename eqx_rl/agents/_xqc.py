@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch
 from ..core._data import Transition, first_steps
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._target import Target
-from ..core._types import Action, Counts, Key, Number, Obs, Scalar, Tree
+from ..core._types import Action, Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ..core._unlearned import in_training
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep, multi_n_step
-from ..losses._td import take_action, td_target
+from ..losses._td import td_target
 from ..networks._critics import values_of
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts
@@ -33,15 +34,17 @@ class XQC(AbstractSoftActorCritic):
     """XQC (Palenicek et al., 2025), of which CrossQ (Bhatt et al., 2024) is a setting.
 
     It is `SAC`, except that `(s, a)` and `(s_n, a')` pass through the critics as one batch, and
-    through their targets too, so that batch norm treats both alike. Critics with atoms learn, by
-    `categorical_loss`, the distribution of the target that has the lowest mean. Put the agent in
-    `ScaledRewards`, with the critics' `max_value` as `max_return`, so that returns fit the atoms.
+    through their targets too, so that batch norm treats both alike. Critics with atoms learn the
+    targets' distribution, by `categorical_loss`. Put the agent in `ScaledRewards`, with the
+    critics' `max_value` as `max_return`, so that returns fit the atoms.
 
     Args:
         actor: As for `SAC`. XQC's has `batch_norm` and `weight_norm`.
         critics: As for `SAC`. XQC's have `batch_norm`, `weight_norm` and `num_atoms`, and CrossQ's
             only the first. Your own may have `atoms`, and logits from `outputs(obs, action)`.
         tau: As for `SAC`, or `None` for no target critics, as in CrossQ.
+        pessimism: At 1 the critics learn from the target with the lowest mean, at 0 from the
+            average of the targets, and in between from a mixture of the two.
         target_entropy: By default half of `SAC`'s, for actions scaled to [-1, 1].
 
     The other arguments are those of `SAC`.
@@ -53,6 +56,8 @@ class XQC(AbstractSoftActorCritic):
         agent = rl.XQC(rl.GaussianActor(*spaces, **norms, key=key), critics)
         ```
     """
+
+    pessimism: Coefficient
 
     _is_branchless = True
 
@@ -66,6 +71,7 @@ class XQC(AbstractSoftActorCritic):
         n_steps: Counts = 1,
         actor_period: Number = 3,
         tau: Number | None = 0.005,
+        pessimism: Number = 1.0,
         temperature: Number = 0.01,
         learn_temperature: bool = True,
         target_entropy: Number | None = None,
@@ -80,6 +86,7 @@ class XQC(AbstractSoftActorCritic):
         self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
         self._set_targets(gamma, n_steps, None if tau is None else Target(self.critics, tau=tau))
         self._set_temperature(temperature, learn_temperature, target_entropy, per_action=-0.5)
+        self.pessimism = as_coefficient(pessimism, "pessimism", high=1.0)
         self.pessimistic_actor = pessimistic_actor
 
     def _critic_terms(
@@ -109,10 +116,13 @@ class XQC(AbstractSoftActorCritic):
         """Each critic's loss, TD error and value, for one sample and one length of return."""
         atoms, bonus = getattr(self.critics, "atoms", None), -self.temperature * log_prob
         values, next_values = values_of(outputs, atoms), values_of(next_outputs, atoms)
-        errors = values - td_target(ahead.reward, ahead.discount, next_values.min() + bonus)
+        lowest = jax.nn.one_hot(jnp.argmin(next_values), len(next_values))
+        weights = self.pessimism * lowest + (1 - self.pessimism) / len(next_values)
+        next_value = jnp.sum(weights * next_values)
+        errors = values - td_target(ahead.reward, ahead.discount, next_value + bonus)
         if atoms is None:
             return errors**2 / 2, errors, values
-        probs = jax.nn.softmax(take_action(next_outputs, jnp.argmin(next_values)))
+        probs = jnp.sum(weights[:, None] * jax.nn.softmax(next_outputs), 0)
         returns = td_target(ahead.reward, ahead.discount, atoms + bonus)
         losses = jax.vmap(lambda logits: categorical_loss(logits, atoms, probs, returns))(outputs)
         return losses, errors, values

@@ -100,8 +100,9 @@ def xqc(
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 3,
+    n_steps: Counts = 2,
     tau: Number | None = 0.01,
+    pessimism: Number = 0.3,
     actor_period: Number = 3,
     temperature: Number = 0.01,
     target_entropy: Number | None = None,
@@ -126,8 +127,8 @@ def xqc(
 
     The default rate falls from 0.002 to 0.0002 over 96,000 updates, which end at step 50,000, and
     then stays. The actor's layers are by default the critics', but at most 256 wide. So
-    `hidden=(512,) * 4` gives the paper's networks, which go with `learning_rate=3e-4`, `tau=0.005`
-    and `n_steps=1`.
+    `hidden=(512,) * 4` gives the paper's networks, which go with `learning_rate=3e-4`, `tau=0.005`,
+    `n_steps=1` and `pessimism=1`.
     """
     if learning_rate is None:
         learning_rate = LinearSchedule(2e-3, 2e-4, 96_000)
@@ -148,6 +149,7 @@ _CROSSQ: dict[str, Tree] = {
     "optimizer": functools.partial(optax.adam, b1=0.5),
     "n_steps": 1,
     "tau": None,
+    "pessimism": 1.0,
     "temperature": 1.0,
     "num_atoms": None,
     "weight_norm": False,
