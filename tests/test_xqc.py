@@ -175,11 +175,12 @@ class Far(rl.AbstractEnv):
 @pytest.mark.slow
 def test_a_population_learns_from_unscaled_dicts_with_priorities(optimized):
     sizes = {"hidden": (32, 32), "batch_size": 32, "warmup_steps": 200, "capacity": 4_000}
-    sizes |= {"num_envs": 2, "updates_per_step": 1, "actor_period": 1, "learning_rate": 3e-3}
+    sizes |= {"num_envs": 2, "updates_per_step": 1, "actor_period": 1}
+    sizes |= {"learning_rate": rl.LinearSchedule(3e-3, 1e-4, 1_900)}  # It ends with the run.
     make = eqx.filter_vmap(lambda key: rl.presets.xqc(Far(), **sizes, prioritized=True, key=key))
     runs, _ = train(eqx.filter_jit(make)(keys(4)), 4_000, donate=True)
     # The best constant action gets -500.
-    assert rl.evaluate(runs.agent, Far(), episodes=64, key=KEY).mean(1).min() > -200
+    assert rl.evaluate(runs.agent, Far(), episodes=64, key=KEY).mean(1).min() > -100
 
 
 def test_the_mean_of_a_distribution_has_the_derivatives_of_the_plain_formula():

@@ -93,6 +93,7 @@ def draw(suite, cells):
             if along == "steps" and task in agent.published:
                 axes.plot(suite.steps, agent.published[task], "x", color=f"C{i}")
         axes.set(title=task, xlabel=AXES[along], xlim=(0, None))
+        axes.locator_params(axis="x", nbins=4)
     figure.axes[0].set(ylabel="greedy return")
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
     named = [lines[agent.label] for agent in suite.agents.values() if agent.label in lines]
