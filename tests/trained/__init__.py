@@ -4,6 +4,7 @@ Each folder also has `expected.json`: what the code that wrote it did with the c
 """
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -25,15 +26,27 @@ def behaviour(agent, env):
     """What the first member does in three observations, and the weights of its targets."""
     if agent.population_shape:
         agent = rl.member(agent, (0,) * len(agent.population_shape))
+    if isinstance(agent, rl.Teams):
+        spaces = {
+            side: SimpleNamespace(observation_space=x) for side, x in env.observation_space.items()
+        }
+        sides = {side: behaviour(team, spaces[side]) for side, team in agent.teams.items()}
+        return {f"{side}.{name}": x for side in sides for name, x in sides[side].items()}
     agents = (agent.num_agents,) if isinstance(agent, rl.Team | rl.SharedTeam) else ()
 
     def three_of(box):
+        if isinstance(box, rl.Discrete):
+            return np.arange(3, dtype=np.int32) + getattr(box, "start", 0)
         shape = 3, *agents, *box.shape
         numbers = np.sin(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)
+        if box.dtype == np.int8:
+            return (numbers > 0).astype(np.int8)
         return (2 * numbers + 2).astype(np.int32) if box.dtype == np.int32 else numbers
 
     space = env.observation_space
-    observations = jax.tree.map(three_of, space, is_leaf=lambda x: isinstance(x, rl.Box))
+    observations = jax.tree.map(
+        three_of, space, is_leaf=lambda x: isinstance(x, rl.Box | rl.Discrete)
+    )
     found = _behave(agent, observations)
     inner = agent.agent if isinstance(agent, rl.AbstractAgentWrapper) else agent
     found |= {name: getattr(inner, name) for name in TARGETS if hasattr(inner, name)}
@@ -46,7 +59,7 @@ def _behave(agent, obs):
     key = jr.key(0)
     action, memory, extras = agent.step(obs, agent.start(key=key), key=key)
     found = {"action": action, "extras": extras}
-    if isinstance(agent, rl.Normalized) and jax.tree.leaves(memory):
+    if isinstance(agent, rl.Normalized | rl.DQN) and jax.tree.leaves(memory):
         return found | {"memory": memory}
     if isinstance(agent, rl.Team):
         return found | {"each": eqx.filter_vmap(_values)(agent.agents, obs)}

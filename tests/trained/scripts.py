@@ -274,3 +274,115 @@ SCRIPTS = {
     "mappo": preset("mappo", pair, **ON_POLICY, **MINIBATCHES),
     "alphazero": preset("alphazero", Stones, **ON_POLICY, **MINIBATCHES, num_simulations=2),
 }
+
+
+class Sides(rl.AbstractEnv):
+    """Two cats that choose, and a mouse that steers."""
+
+    has_sides = True
+    observation_space = property(
+        lambda self: {"cats": rl.Box(-9, 9, (1,)), "mice": rl.Box(-9, 9, (2,))}
+    )
+    action_space = property(lambda self: {"cats": rl.Discrete(2), "mice": rl.Box(-1, 1, (1,))})
+
+    def reset(self, *, key):
+        places = jr.uniform(key, (2,))
+        return places, {"cats": places[:, None], "mice": places[None]}
+
+    def step(self, state, action, *, key):
+        places = state + 0.25 * (2 * action["cats"] - 1) - 0.1 * action["mice"][0, 0]
+        obs = {"cats": places[:, None], "mice": places[None]}
+        reward = {"cats": -abs(places), "mice": abs(places).sum()[None]}
+        return places, rl.Step(obs, reward, False, False)
+
+
+class Doors(gymnasium.Env):
+    """One of three doors is locked, which the info says."""
+
+    observation_space = gymnasium.spaces.Box(-9, 9, (2,))
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def show(self):
+        mask = (np.arange(3) != self.time % 3).astype(np.int8)
+        return np.float32([self.time, self.time % 3]), {"action_mask": mask}
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.show()
+
+    def step(self, action):
+        self.time += 1
+        obs, info = self.show()
+        return obs, float(action), False, self.time == 7, info
+
+
+class ShownDoors(Doors):
+    """The observation says it."""
+
+    observation_space = gymnasium.spaces.Dict(
+        {"observation": Doors.observation_space, "action_mask": gymnasium.spaces.MultiBinary(3)}
+    )
+
+    def show(self):
+        obs, info = Doors.show(self)
+        return {"observation": obs} | info, {}
+
+
+class Dial(gymnasium.Env):
+    """Its positions are 1 to 3, and its actions -1 to 1."""
+
+    observation_space = gymnasium.spaces.Discrete(3, start=1)
+    action_space = gymnasium.spaces.Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        self.position, self.time = 2, 0
+        return self.position, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.position, self.time = int(np.clip(self.position + action, 1, 3)), self.time + 1
+        return self.position, float(self.position), False, self.time == 7, {}
+
+
+def population_on_gymnasium(folder):
+    env = rl.GymnasiumEnv("CartPole-v1", num_envs=2, options={"max_episode_steps": 7})
+    make = eqx.filter_vmap(lambda key: rl.presets.ppo(env, **ON_POLICY, **MINIBATCHES, key=key))
+    return train(make(jr.split(jr.key(1))), folder)
+
+
+def hosted(make):
+    return lambda: rl.GymnasiumEnv(make, num_envs=2)
+
+
+def normalized_cartpole():
+    env = gymnasium.make("CartPole-v1", max_episode_steps=7)
+    return gymnasium.wrappers.NormalizeObservation(env)
+
+
+def cast_torso(folder):
+    """The networks are given one torso, and are then changed."""
+    env = cartpole()
+    torso = rl.MLP(4, 3, hidden=(), key=jr.key(0))
+    sizes = {"encoder": torso, "hidden": (), "key": jr.key(1)}
+    actor = rl.CategoricalActor(env.observation_space, env.action_space, **sizes)
+    critic = rl.ValueNetwork(env.observation_space, **sizes)
+    agent = rl.PPO(*jax.tree.map(lambda x: 2 * x, (actor, critic)), **MINIBATCHES)
+    return train(rl.OnPolicyRun(agent, env, num_envs=2, horizon=4, key=jr.key(2)), folder)
+
+
+SEQUENCES = {"recurrent": lambda size, _, key: eqx.nn.GRUCell(size, 3, key=key), "burn_in": 1}
+SCRIPTS |= {
+    "sweep_2": sweep,
+    "pbt_2": pbt,
+    "log_2": logged_population,
+    "gymnasium_population": population_on_gymnasium,
+    "teams": preset("ppo", lambda: rl.TimeLimit(Sides(), 7), **ON_POLICY, **MINIBATCHES),
+    "recurrent_dqn": preset("dqn", cartpole, **REPLAY, **SEQUENCES, sequence_length=2),
+    "unmasked": preset("dqn", hosted(Doors), **REPLAY, target_period=5, normalize=True),
+    "mask_as_input": preset("ppo", hosted(ShownDoors), **ON_POLICY, **MINIBATCHES),
+    "shifted": preset("dqn", hosted(Dial), **REPLAY, target_period=5),
+    "wrapper_statistics": preset("dqn", hosted(normalized_cartpole), **REPLAY, target_period=5),
+    "counts": preset("ppo", lambda: rl.TimeLimit(Counts(), 7), **ON_POLICY, **MINIBATCHES),
+    "cast_torso": cast_torso,
+    "spent_schedule": preset("ppo_mujoco", pendulum, steps=16, **ON_POLICY, **MINIBATCHES),
+}
