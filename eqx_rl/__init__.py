@@ -67,6 +67,7 @@ from .envs._randomized import Randomized as Randomized
 from .envs._render import render as render
 from .envs._time_limit import TimeLimit as TimeLimit
 from .envs._wrapper import AbstractWrapper as AbstractWrapper
+from .files._arrays import from_arrays as from_arrays
 from .files._checkpoints import Checkpoints as Checkpoints
 from .files._export import export as export, load_policy as load_policy
 from .files._minari import from_minari as from_minari, to_minari as to_minari
@@ -123,6 +124,7 @@ from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate
 from .training._history import History as History
 from .training._match import match as match
+from .training._notes import load_history as load_history
 from .training._train import train as train
 from .tuning._pbt import PBT as PBT
 from .tuning._sweep import grid as grid, random_draw as random_draw, sweep as sweep

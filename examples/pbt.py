@@ -57,8 +57,6 @@ except (MemoryError, TypeError, ValueError) as error:
 histories = {}
 for name, method in {"fixed": None, "PBT": pbt}.items():
     runs, histories[name] = rl.train(start, args.steps, records=20, evaluate=score, pbt=method)
-    if histories[name].interrupted:
-        raise SystemExit(130)
     best = histories[name].evaluation[:, -1].argmax()  # Scored again, on episodes it has not met.
     rate, returns = runs.agent.learning_rate[best], score(runs, test_key)[best]
     print(f"{name}: member {best} is best, with return {returns.mean():.2f} at rate {rate:.1e}")

@@ -58,8 +58,6 @@ try:
     )
 except (MemoryError, OSError, TypeError, ValueError) as error:
     parser.error(str(error))
-if history.interrupted:
-    raise SystemExit(130)
 
 scores = history.evaluation[..., -1]  # [settings, seeds]
 means = rl.interquartile_mean(scores, 1)

@@ -208,6 +208,13 @@ def train(run, steps, **settings):
     return rl.train(run, steps, progress=False, **settings)
 
 
+def stopped_by(kind, call, *args, **kwargs):
+    """The run and the history that a call carries out in the exception that a signal becomes."""
+    with pytest.raises(kind) as caught:
+        call(*args, **kwargs)
+    return caught.value.run, caught.value.history
+
+
 def recorded(env, steps=32, *, seed=0, kind=rl.ReplayBuffer):
     """A full buffer of random legal play."""
     return kind(rl.example_transition(env), steps).extend(_random_play(env, steps, jr.key(seed)))

@@ -158,7 +158,7 @@ def test_fill_keeps_every_step_and_joins_none_that_were_apart(make, num_envs):
     )
     assert ahead.reward.tolist() == [sum(range(start, end)) for start, end in spans]
     assert max(end - start for start, end in spans) == 4 and all(a < b for a, b in spans)
-    with pytest.raises(ValueError, match="buffer of 30 with 31 steps"):
+    with pytest.raises(ValueError, match=r"buffer of 30, which holds \d+, with 31 steps"):
         buffer.fill(demonstrations(31))
 
 

@@ -64,5 +64,6 @@ def test_a_change_that_cannot_be_followed_is_refused_and_loses_nothing(tmp_path)
     assert train(make(), 32, records=2, callbacks=longer)[0].env.length == 5
     with pytest.raises(ValueError, match="other members, steps"):
         train(make(), 12, callbacks=lambda run, _: dqn_run(KEY, Count()))
-    with pytest.warns(UserWarning, match="returned an agent"):
-        train(make(), 4, callbacks=lambda run, _: run.agent)
+    for answer in [lambda x: x.agent, lambda x: (x, True), lambda x: x.env, lambda x: {"run": x}]:
+        with pytest.raises(TypeError, match=r"cannot be applied.*the whole run"):
+            train(make(), 4, callbacks=lambda run, _, answer=answer: answer(run))

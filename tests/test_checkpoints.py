@@ -10,7 +10,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.training._history import columns_of
 
-from .helpers import KEY, assert_same, dqn_run, keys, train
+from .helpers import KEY, assert_same, dqn_run, keys, stopped_by, train
 
 
 class Crash(Exception):
@@ -94,9 +94,10 @@ def test_ctrl_c_saves_and_leaves_no_trace_in_the_resumed_history(runs, tmp_path,
         replace(*paths)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Interrupted"):
+    with monkeypatch.context() as patch:
         patch.setattr(os, "replace", interrupted)
-        _, history = train(runs, 100, records=2, checkpoints=checkpoints)
+        settings = {"records": 2, "checkpoints": checkpoints}
+        _, history = stopped_by(KeyboardInterrupt, train, runs, 100, **settings)
     signal.signal(signal.SIGINT, before)
     assert history.steps[0].tolist() == steps_saved(tmp_path) == [24]
     resumed = train(runs, 100, records=2, checkpoints=checkpoints)

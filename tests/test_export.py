@@ -3,17 +3,20 @@
 import pickle
 
 import equinox as eqx
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+import onnx
 import pytest
 
 import eqx_rl as rl
 from eqx_rl.core._spaces import sample
 from eqx_rl.files._greedy import plain
+from eqx_rl.files._seal import sealed
 
-from .helpers import KEY, Aim, Count, assert_close, keys, run_code
+from .helpers import KEY, ROOT, Aim, Count, assert_close, keys, run_code
 from .test_contract import PRESETS, RECURRENT, make
 
 FORMATS = "stablehlo", "onnx"
@@ -202,3 +205,48 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(tmp_path):
     with pytest.raises(ValueError, match="shape"):
         rl.export(tmp_path / "policy", run.agent, rl.Box(0, 1, (3,)))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_flipped_bit_anywhere_is_refused(suffix, tmp_path):
+    path = tmp_path / f"policy.{suffix}"
+    rl.export(path, lambda obs, key: 1.5 * obs, rl.Box(0, 1, (2,)))
+    whole = path.read_bytes()
+    for i in range(len(whole)):
+        path.write_bytes(whole[:i] + bytes([whole[i] ^ 1 << i % 8]) + whole[i + 1 :])
+        with pytest.raises(ValueError, match="fails its checksum"):
+            rl.load_policy(path)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_gymnasiums_spaces_and_integer_keys_go_through(suffix, tmp_path):
+    path = tmp_path / f"policy.{suffix}"
+    space = gym.spaces.Dict(place=gym.spaces.Box(0, 1, (1,)))
+    rl.export(path, lambda obs, key: {2: obs["place"], 10: {"7": -obs["place"]}}, space)
+    assert rl.load_policy(path)({"place": np.ones(1)}) == {2: 1, 10: {"7": -1}}
+
+
+def test_a_whole_file_that_this_jax_cannot_read_names_both_versions(tmp_path):
+    (path := tmp_path / "policy").write_bytes(
+        sealed(b"new ops", {"jax": "9.9", "integer_keys": [], "env_statistics": {}})
+    )
+    with pytest.raises(ValueError, match=f"JAX 9.9 wrote it, and this JAX {jax.__version__}"):
+        rl.load_policy(path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: "{}",
+        lambda text: "[" * 100_000,
+        lambda text: text.replace("[3]", f"[{10**10}]"),
+        lambda text: text.replace("float32", "object"),
+    ],
+)
+def test_a_bad_signature_is_refused(change, tmp_path):
+    model = onnx.load(ROOT / "tests" / "exported" / "recurrent.onnx")
+    (signature,) = [x for x in model.metadata_props if x.key == "eqx_rl.signature"]
+    signature.value = change(signature.value)
+    onnx.save(model, tmp_path / "policy.onnx")
+    with pytest.raises(ValueError, match="is damaged"):
+        rl.load_policy(tmp_path / "policy.onnx")

@@ -89,7 +89,7 @@ def test_other_programs_can_read_it_by_the_documented_format(path):
     data = np.asarray(weights).tobytes()
     expected = f"{zlib.crc32(data[: 2**20]):08x}{zlib.crc32(data[2**20 :]):08x}"
     assert json.loads(metadata["crc32"])["learner.model"] == expected
-    assert (metadata["format"], metadata["version"]) == ("eqx_rl", "2")
+    assert (metadata["format"], metadata["version"]) == ("eqx_rl", "3")
     assert json.loads(metadata["tree"])["static"]["learner.optimizer"] == "adam"
     safetensors.numpy.save_file(arrays, path, metadata)
     assert_same(
@@ -268,7 +268,7 @@ def test_a_flipped_bit_anywhere_is_refused(path):
 def test_foreign_and_newer_files_are_refused(path):
     rl.save(path, SMALL)
     for content, message in [
-        (path.read_bytes().replace(b'"version":"2"', b'"version":"3"'), "version 3.*Upgrade"),
+        (path.read_bytes().replace(b'"version":"3"', b'"version":"4"'), "version 4.*Upgrade"),
         (pickle.dumps([1, 2, 3]), "not a safetensors file"),
         (safetensors.numpy.save({"first": np.ones(3)}), "that `rl.save` did not write"),
     ]:

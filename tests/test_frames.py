@@ -1,7 +1,5 @@
 """Replay that stores each frame once must give the batches of replay that does not."""
 
-import warnings
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -71,7 +69,7 @@ def test_the_batches_are_the_same_across_episodes_and_laps(kind, axis, data, spa
 @pytest.mark.parametrize("axis, least_lost", [(-1, 30), (0, 100)])
 def test_when_frames_run_out_the_oldest_items_go_and_the_rest_are_right(axis, least_lost):
     steps = stacked_steps(150, 3, length=2)  # With axis 0, they are no stacks at all.
-    buffer = filled(rl.PrioritizedReplayBuffer, steps, 200, frame_axis=axis)
+    buffer = filled(rl.PrioritizedReplayBuffer, steps, 200, frame_axis=axis, spare_frames=0.1)
     batch, lost = drawn(buffer), int(buffer.num_lost)
     numbers = np.asarray(batch.items.action)
     assert_same(batch.items, jax.tree.map(lambda x: x[numbers // 3, numbers % 3], steps))
@@ -79,11 +77,23 @@ def test_when_frames_run_out_the_oldest_items_go_and_the_rest_are_right(axis, le
     assert len(np.unique(numbers[:, 0])) > 0.7 * (200 - lost) and numbers.min() >= 250 + lost - 6
 
 
+@pytest.mark.parametrize("length", [1, 3])
+def test_by_default_short_episodes_lose_nothing_and_too_little_room_is_refused(length):
+    steps = stacked_steps(150, 3, length=length, zeros=True)
+    buffer = filled(rl.ReplayBuffer, steps, 200, frame_axis=-1)
+    assert buffer.num_lost == 0
+    assert_same(drawn(buffer), drawn(filled(rl.ReplayBuffer, steps, 200)))
+    example = jax.tree.map(lambda x: x[0, 0], steps)
+    with pytest.raises(ValueError, match=r"would lose their frames.*`spare_frames`"):
+        rl.ReplayBuffer(example, 200, num_envs=3, frame_axis=-1, spare_frames=0.1).extend(steps)
+
+
 def test_fill_keeps_all_recorded_steps_or_refuses_them():
     steps = jax.tree.map(lambda x: x[:, 0], stacked_steps(100, 1, length=25))
     example = jax.tree.map(lambda x: x[0], steps)
     buffer, plain = (rl.ReplayBuffer(example, 100, num_envs=2, frame_axis=x) for x in (-1, None))
     assert_same(drawn(buffer.fill(steps)), drawn(plain.fill(steps)))
+    buffer = rl.ReplayBuffer(example, 100, num_envs=2, frame_axis=-1, spare_frames=0.1)
     with pytest.raises(ValueError, match="would lose their frames"):
         buffer.fill(jax.tree.map(lambda x: x[::-1], steps))
 
@@ -147,10 +157,9 @@ def test_a_population_trains_as_without_and_resumes(tmp_path):
     train(population(frame_axis=-1), 150, **settings)
     runs, _ = train(population(frame_axis=-1), 300, **settings)
     assert_close(runs.agent, train(population(), 300)[0].agent)
-    with warnings.catch_warnings(), pytest.raises(UserWarning, match="lost their frames") as caught:
-        warnings.filterwarnings("error", ".*lost their frames")
+    with pytest.raises(ValueError, match=r"lost their frames.*`frame_axis`") as caught:
         train(population(frame_axis=0), 300, donate=True)
-    assert caught.value.run.steps.tolist() == [300, 300]
+    assert 0 < caught.value.run.steps[0] <= 300
 
 
 def test_a_step_needs_no_scratch_memory_that_grows_with_the_buffer():

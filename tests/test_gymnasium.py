@@ -94,7 +94,7 @@ def test_a_native_vector_environment_stores_only_real_physics():
 
 def test_an_episode_that_was_disturbed_is_ended_as_truncated():
     run, _ = train(counting_run(Counting(5)), 2)
-    rl.evaluate(run.agent, run.env, episodes=1, key=KEY)
+    train(counting_run(run.env), 1)
     run, history = train(run, 5, records=1)
     assert stored(run).obs["count"].ravel().tolist() == [0, 1, 0, 1, 2, 3, 4]
     assert np.flatnonzero(stored(run).truncated).tolist() == [1] and history.episode_return == 5
@@ -197,15 +197,12 @@ def test_bad_setups_are_named(monkeypatch):
         rl.GymnasiumEnv("CartPole-v1")
 
 
-@pytest.mark.parametrize("intruder", ["evaluate", "twin"])
+@pytest.mark.parametrize("intruder", ["adapter", "twin"])
 def test_use_through_another_adapter_or_by_an_equal_run_is_noticed(intruder):
     env = Counting(5)
     run = counting_run(env)
     twin = eqx.tree_at(lambda run: run.agent.gamma, run, replace_fn=lambda gamma: gamma / 2)
     run, _ = train(run, 2)
-    if intruder == "twin":
-        train(twin, 2)
-    else:
-        rl.evaluate(run.agent, env, episodes=1, key=KEY)
+    train(twin if intruder == "twin" else counting_run(env), 2)
     rows = stored(train(run, 2)[0])
     assert rows.obs["count"].ravel().tolist() == [0, 1, 0, 1] and rows.truncated[1, 0]

@@ -1,7 +1,6 @@
 """Gymnasium environments as people write them: masks, odd spaces, and slips in the interface."""
 
 import dataclasses
-import warnings
 
 import gymnasium as gym
 import jax
@@ -71,11 +70,10 @@ def taxi():
 
 
 @pytest.mark.parametrize("where", ["info", "observation"])
-def test_a_mask_that_is_not_applied_is_pointed_out_unless_it_was_turned_off(where):
-    with pytest.warns(UserWarning, match=f"`action_mask` in its {where}.*action_mask=True"):
-        train(counting_run(Dial(where)), 2)
-    with warnings.catch_warnings(action="error"):
-        train(counting_run(rl.GymnasiumEnv(Dial(where), action_mask=False)), 2)
+def test_a_mask_is_applied_unless_it_was_turned_off(where):
+    assert isinstance(rl.GymnasiumEnv(Dial(where)).observation_space, rl.Masked)
+    env = rl.GymnasiumEnv(Dial(where), action_mask=False)
+    assert not isinstance(stored(train(counting_run(env), 2)[0]).obs, rl.Masked)
 
 
 def test_a_mask_that_is_asked_for_must_be_there():
@@ -124,17 +122,14 @@ def test_without_shared_memory_only_steps_that_happened_are_stored():
     assert (rows.reward == 1).all() and (rows.next_obs["count"] == rows.obs["count"] + 1).all()
 
 
-def test_observations_that_do_not_start_at_zero_are_converted_or_refused():
+def test_an_observation_outside_a_space_that_does_not_start_at_zero_is_refused():
     raw = Counting()
     raw.observation_space = spaces.Discrete(3, start=10)
     env = rl.GymnasiumEnv(raw)
     agent = counting_run(env).agent
-    with pytest.raises(ValueError, match=r"11 is not in `Discrete\(3\)`.*env\.encode"):
-        agent.act(11, key=KEY)
-    assert env.encode(11) == 1 and env.decode(agent.act(env.encode(11), key=KEY)) in (5, 6)
-    raw.observation_space = spaces.Discrete(3, start=1)
-    with pytest.warns(UserWarning, match=r"shifted to start at 0.*env\.encode"):
-        rl.GymnasiumEnv(raw)
+    with pytest.raises(ValueError, match=r"1 is not in its `Discrete` space, which has 10 to 12"):
+        agent.act(1, key=KEY)
+    assert env.encode(11) == 11 and agent.act(11, key=KEY) in (5, 6)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, keys, train
+from .helpers import KEY, keys, recorded, train
 
 
 def reward_of(achieved, desired):
@@ -169,3 +169,13 @@ def test_dqn_flips_ten_bits_with_it(optimized):
     runs = eqx.filter_vmap(lambda key: rl.presets.dqn(env, hindsight=all_equal, key=key))(keys(2))
     runs, _ = train(runs, 40_000)
     assert ((rl.evaluate(runs.agent, env, episodes=100, key=KEY) > -10).mean(1) > 0.9).all()
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_reward_that_lacks_a_term_of_the_environments_is_refused(is_offline):
+    env = rl.MapReward(rl.TimeLimit(Bits(), 10), lambda reward: reward - 0.5)
+    run = rl.presets.dqn(env, hidden=(), capacity=64, hindsight=all_equal, key=KEY)
+    if is_offline:
+        run = rl.OfflineRun(run.agent, rl.HindsightBuffer(recorded(env), all_equal), key=KEY)
+    with pytest.raises(ValueError, match=r"`reward_of` disagrees with 100%.*cost of the action"):
+        train(run, 10**6)

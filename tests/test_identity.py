@@ -3,6 +3,8 @@
 import argparse
 import functools
 import shutil
+import tempfile
+import time
 import warnings
 
 import equinox as eqx
@@ -166,7 +168,7 @@ def test_a_numpy_float64_that_was_put_in_resumes(tmp_path):
     assert call(8).steps.tolist() == [4, 8]
 
 
-def test_pbt_is_part_of_the_experiment_and_another_evaluation_is_pointed_out(tmp_path):
+def test_pbt_is_part_of_the_experiment(tmp_path):
     def call(high=0.1, every_steps=400, key=KEY, evaluate=lambda run: run.agent.gamma):
         pbt = rl.PBT({"agent.learning_rate": (1e-4, high)}, every_steps=every_steps, key=key)
         runs = eqx.filter_vmap(dqn_run)(keys(2))
@@ -176,8 +178,57 @@ def test_pbt_is_part_of_the_experiment_and_another_evaluation_is_pointed_out(tmp
     for edit in [{"high": 0.2}, {"every_steps": 500}, {"key": keys(2)[1]}]:
         with pytest.raises(ValueError, match=r"another experiment.*`pbt\."):
             call(**edit)
-    with pytest.warns(UserWarning, match="scored by another `evaluate`"):
-        call(evaluate=lambda run: run.agent.tau)
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_the_scores_of_two_evaluations_never_share_a_curve(from_the_start, tmp_path):
+    def call(run, steps, score):
+        evaluate = {"kept": lambda run: 7.0, "edited": lambda run: (score, {"won": score})}
+        return train(run, steps, records=1, evaluate=evaluate, checkpoints=rl.Checkpoints(tmp_path))
+
+    run, _ = call(experiment(), 4, 1.0)
+    with pytest.warns(UserWarning, match=r"another `evaluate`.*'edited-earlier-1'"):
+        run, _ = call(*((experiment(), 8) if from_the_start else (run, 4)), 2.0)
+    _, history = call(experiment(), 12, 2.0)
+    curves = {"kept": [7, 7, 7], "edited": [np.nan, 2, 2], "edited-earlier-1": [1, np.nan, np.nan]}
+    np.testing.assert_equal(history.evaluations, curves)
+    np.testing.assert_equal(history.evaluation_info["edited.won"], curves["edited"])
+
+
+def test_variables_may_be_renamed_but_not_changed_on_the_way(tmp_path):
+    def first(size):
+        def shaping(reward):
+            net = reward - size
+            return net
+
+        return shaping
+
+    def second(cost):
+        def shaping(gain):
+            rest = gain - cost
+            return rest
+
+        return shaping
+
+    def call(shaping, steps):
+        run = experiment(Task(shaping=shaping))
+        return train(run, steps, records=1, checkpoints=rl.Checkpoints(tmp_path))[1].steps.tolist()
+
+    call(first(0.5), 4)
+    with pytest.raises(ValueError, match=r"shaping .*was 0\.5, but this run has 0\.75"):
+        call(second(0.75), 8)
+    assert call(second(0.5), 8) == [4, 8]
+
+
+def test_the_name_of_a_temporary_file_is_no_setting(tmp_path):
+    def call(steps):
+        env = pendulum()
+        env.unwrapped.model_file = f"{tempfile.gettempdir()}/maze{time.time()}.xml"
+        run = rl.presets.sac(env, **SMALL, key=KEY)
+        return train(run, steps, records=1, checkpoints=rl.Checkpoints(tmp_path))[1]
+
+    call(4)
+    assert call(6).steps.tolist() == [4, 6]
 
 
 def test_a_sweep_whose_setting_goes_into_a_vector_is_refused(tmp_path):

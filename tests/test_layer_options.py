@@ -59,7 +59,8 @@ def test_hes_weights_let_a_sparse_image_outweigh_the_biases():
         features = jax.vmap(encoder)(images)
         return features.var(0).sum() / (features**2).mean(0).sum()
 
-    assert varying_share(initializers.he_normal()) > 1.3 * varying_share(None)
+    assert varying_share(None) == varying_share(initializers.he_normal())
+    assert varying_share(None) > 1.3 * 0.045  # The share with `eqx.nn.Conv2d`'s draws.
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

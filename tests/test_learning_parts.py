@@ -1,5 +1,3 @@
-import warnings
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -115,9 +113,27 @@ def test_an_optimizer_that_needs_the_loss_is_refused_at_once(optimizer):
 @pytest.mark.parametrize(
     "schedule", [rl.LinearSchedule(0.1, 0, 5), optax.cosine_decay_schedule(0.1, 5)]
 )
-def test_training_on_with_a_rate_that_has_reached_zero_warns(schedule):
-    with warnings.catch_warnings(action="error"):
-        run, _ = train(dqn_run(KEY, learning_rate=schedule), 24)
-        run, _ = train(run, 40)
-    with pytest.warns(UserWarning, match="schedule has reached 0.*a new `learning_rate`"):
-        train(run, 8)
+def test_a_call_that_would_outlast_its_schedule_is_refused_at_once(schedule):
+    """The first update comes with step 16, and each further one after 4."""
+    with pytest.raises(ValueError, match=r"schedule is at 0.*a new `learning_rate`") as caught:
+        train(dqn_run(KEY, learning_rate=schedule), 100)
+    assert not hasattr(caught.value, "run")
+    run, _ = train(dqn_run(KEY, learning_rate=schedule), 32)
+    assert run.agent.updates == 5
+    with pytest.raises(ValueError, match="schedule is at 0"):
+        train(run, 4)
+
+
+def test_a_recipe_is_refused_more_steps_than_it_was_built_for():
+    run = rl.presets.ppo_mujoco(rl.GymnaxEnv("Pendulum-v1"), key=KEY)
+    with pytest.raises(ValueError, match=r"ends at update 1,465.*takes `steps=`"):
+        train(run, 3_000_000)
+
+
+def test_a_network_that_was_cast_after_its_agent_was_built_is_refused():
+    def to_16_bits(network):
+        return jax.tree.map(lambda x: x.astype(jnp.bfloat16), network)
+
+    run = eqx.tree_at(lambda run: run.agent.q_network, dqn_run(KEY), replace_fn=to_16_bits)
+    with pytest.raises(TypeError, match="Cast the network first"):
+        train(run, 4)

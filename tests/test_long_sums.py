@@ -132,7 +132,7 @@ def test_so_do_td3s_target_actor_and_the_weights_that_learn():
     assert bias(agent.target_actor).item() == pytest.approx(0.95, abs=0.005)
 
 
-def test_casting_a_finished_agent_is_pointed_out():
+def test_casting_a_finished_agent_is_refused():
     target = eqx.tree_at(lambda x: x.model, rl.Target(jnp.ones(2)), jnp.ones(2, jnp.bfloat16))
-    with pytest.warns(UserWarning, match="Cast the network first"):
+    with pytest.raises(TypeError, match="Cast the network first"):
         target.track(target.model)

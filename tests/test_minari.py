@@ -50,7 +50,7 @@ def test_dict_observations_and_every_kind_of_end():
     steps = buffer._ring.items
     assert buffer.size == buffer.capacity == 6
     assert (
-        steps.obs["floor"].tolist() == [0, 1] * 3 and steps.next_obs["floor"].tolist() == [1, 2] * 3
+        steps.obs["floor"].tolist() == [5, 6] * 3 and steps.next_obs["floor"].tolist() == [6, 7] * 3
     )
     assert steps.next_obs["place"][1].tolist() == [4, 5] and steps.reward.tolist() == [1, 2] * 3
     assert steps.terminated.tolist() == [0, 1, 0, 0, 0, 0]
@@ -127,3 +127,28 @@ def test_masks_come_back_and_a_failed_write_leaves_nothing():
 def test_actions_are_clipped_on_request():
     data = dataset(episode(actions=np.float32([[1.5], [0]])))
     assert rl.from_minari(data, clip_actions=True)._ring.items.action.tolist() == [[1], [0]]
+
+
+class Planes(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (4, 4, 4), np.uint8)
+    action_space = gymnasium.spaces.Discrete(3, start=-1)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_layout_the_numbers_of_actions_and_a_wrapper_of_ones_own_survive(is_wrapped):
+    class Plain(gymnasium.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+
+    raw = gymnasium.make(gymnasium.envs.registration.EnvSpec("Planes-v0", Planes))
+    env = rl.GymnasiumEnv(Plain(raw) if is_wrapped else raw, layout="CHW", action_mask=False)
+    frames = np.arange(256, dtype=np.uint8).reshape(4, 4, 4, 4)
+    ends = np.arange(3) == 2
+    steps = rl.Transition(
+        frames[:-1], np.int32([-1, 0, 1]), np.ones(3, "f"), frames[1:], ends, ends
+    )
+    written = rl.to_minari("planes-v0", steps, env)
+    data = rl.from_minari("planes-v0")
+    assert_same(data._ring.items, steps)
+    runs = [rl.presets.bc(x, data, hidden=(), key=KEY) for x in (written, env)]
+    assert eqx.tree_equal(runs[0].agent, runs[1].agent)

@@ -8,7 +8,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.networks._conv import Conv
 
-from .helpers import KEY, assert_close, keys
+from .helpers import KEY, Aim, Count, assert_close, assert_same, differ, keys
 
 
 def test_mlp_agrees_with_numpy():
@@ -116,9 +116,58 @@ def test_an_image_is_convolved_as_its_layout_says(layout, shape):
     plain = plain.reshape(*plain.shape[:2], -1)
     given = rl.Encoder(rl.Box(0, 1, shape, layout=layout), key=KEY)
     assert_close(given(image), rl.Encoder(rl.Box(0, 1, plain.shape), key=KEY)(plain))
-    with pytest.warns(UserWarning, match=f"may be an image.*layout='{layout}'"):
-        rl.Encoder(rl.Box(0, 1, shape), key=KEY)
+    assert_close(rl.Encoder(rl.Box(0, 1, shape), key=KEY)(image), given(image))
     assert rl.Encoder(rl.Box(0, 1, shape, layout="flat"), key=KEY).size == image.size
+
+
+LIKELIER = {
+    "CHW": [(4, 10, 10), (17, 8, 8), (119, 8, 8), (2, 6, 7), (3, 210, 160), (1, 5, 9)],
+    "HWC": [(10, 10, 4), (8, 8, 17), (6, 7, 2), (6, 7, 17), (210, 160, 3), (3, 3, 1), (20, 10, 7)],
+    "HW": [(84, 84), (28, 28)],
+    "THWC": [(4, 64, 64, 3), (4, 10, 10, 6)],
+    "flat": [(17,), (4, 17), (5, 5), (4, 2, 30), (2, 30, 2)],
+}
+
+
+@pytest.mark.parametrize("layout", LIKELIER)
+def test_a_shape_gets_its_likelier_reading(layout):
+    for shape in LIKELIER[layout]:
+        spaces = rl.Box(0, 1, shape), rl.Box(0, 1, shape, layout=layout)
+        guessed, told = (eqx.filter_eval_shape(rl.Encoder, x, key=KEY) for x in spaces)
+        assert eqx.tree_equal(guessed, told), shape
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 8), (8, 5, 8), (4, 6, 6, 6)])
+def test_a_shape_with_no_likelier_reading_is_refused(shape):
+    with pytest.raises(ValueError, match=r"channels first or last.*layout="):
+        rl.Encoder(rl.Box(0, 1, shape), key=KEY)
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo", "recurrent", "sac"])
+def test_a_network_that_convolves_has_hes_weights(name):
+    class Screen(Aim if name == "sac" else Count):
+        observation_space = property(lambda self: rl.Box(0, 1, (4, 4, 2)))
+
+        def reset(self, *, key):
+            return 0, jnp.zeros((4, 4, 2))
+
+    def agent(**settings):
+        settings |= {"capacity": 64} if name in ("dqn", "sac") else {}
+        settings |= {"recurrent": True} if name == "recurrent" else {}
+        preset = getattr(rl.presets, name, rl.presets.ppo)
+        return eqx.filter_jit(lambda: preset(Screen(), hidden=(4,), **settings, key=KEY).agent)()
+
+    assert_same(agent(), agent(weight_init=jax.nn.initializers.he_normal()))
+
+
+def test_only_a_critic_sees_a_privileged_part():
+    space = {"state": rl.Box(0, 1, (2,)), "secret": rl.Box(0, 1, (3,), privileged=True)}
+    push, sizes = rl.Box(-1, 1, (1,)), {"hidden": (8,), "key": KEY}
+    actor, critics = rl.GaussianActor(space, push, **sizes), rl.CriticEnsemble(space, push, **sizes)
+    pair = [{"state": jnp.ones(2), "secret": jnp.full(3, x)} for x in (0.0, 1.0)]
+    assert not differ(*map(actor, pair))
+    assert differ(*map(rl.ValueNetwork(space, **sizes), pair))
+    assert differ(*(critics(obs, jnp.zeros(1)) for obs in pair))
 
 
 @pytest.mark.parametrize("layout", ["HW", "HHC", "NHW", "chw"])

@@ -61,12 +61,11 @@ def test_integer_boxes_are_normalised_on_request_and_large_ones_are_pointed_out(
     agent = rl.DQN(rl.QNetwork(COUNTS, rl.Discrete(2), hidden=(), key=KEY))
     obs = {"stock": jnp.array([[1000], [5000]]), "pixels": jnp.array([[1], [9]], jnp.uint8)}
     steps = eqx.tree_at(lambda t: t.obs, window([0, 0], next_obs=obs), obs)
-    whole = rl.Normalized(agent, COUNTS, parts="all").observe(steps)
+    whole = rl.Normalized(agent, COUNTS).observe(steps)
     seen = whole.normalize(rl.member(obs, 1))
     assert seen["stock"] == pytest.approx(1) and seen["pixels"] == 9
     assert whole.act(rl.member(obs, 1), key=KEY) == agent.act(seen, key=KEY)
-    with pytest.warns(UserWarning, match='up to 1,000,000 is not normalised.*parts="all"'):
-        floats = rl.Normalized(agent, COUNTS).observe(steps)
+    floats = rl.Normalized(agent, COUNTS, parts="floats").observe(steps)
     assert floats.normalize(rl.member(obs, 1))["stock"] == 5000
 
 
@@ -81,7 +80,7 @@ def test_a_preset_trains_on_normalised_counts():
             return state + 1000, rl.Step(state + 1000, 1.0, state[0] == 3000, False)
 
     settings = {"hidden": (4,), "capacity": 100, "num_envs": 2, "warmup_steps": 10}
-    run, _ = train(rl.presets.dqn(Stock(), normalize="all", **settings, key=KEY), 60)
+    run, _ = train(rl.presets.dqn(Stock(), normalize=True, **settings, key=KEY), 60)
     assert run.agent.normalize(jnp.array([3000])) == pytest.approx(1.5**0.5, 1e-4)
 
 

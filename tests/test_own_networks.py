@@ -260,3 +260,24 @@ def test_the_statistics_of_a_16_bit_network_keep_moving():
         )
     assert learner.model.statistics.mean == pytest.approx(10, abs=0.01)
     assert outputs.dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, eqx.filter_jit], ids=["eager", "jit"])
+def test_a_torso_stays_shared_when_its_networks_are_mapped_over_or_edited(transform):
+    obs, actions = rl.Box(0, 1, (2,)), rl.Discrete(2)
+
+    def pair(key):
+        sizes = {"encoder": eqx.nn.Linear(2, 3, key=key), "hidden": (), "key": key}
+        return rl.CategoricalActor(obs, actions, **sizes), rl.ValueNetwork(obs, **sizes)
+
+    @transform
+    def agents(key):
+        actor, critic = pair(key)
+        edited = eqx.tree_at(lambda x: x.mlp.layers[0].bias, actor, jnp.ones(2))
+        halved = jax.tree.map(lambda x: x / 2, (actor, critic))
+        return rl.PPO(*halved), rl.PPO(edited, critic), rl.PPO(actor, pair(key)[1])
+
+    assert [x.critic.encoder is x.actor.encoder for x in agents(KEY)] == [True, True, False]
+    actor, critic = pair(KEY)
+    with pytest.raises(ValueError, match=r"changed in only one.*share_encoder"):
+        rl.PPO(jax.tree.map(jnp.negative, actor), critic)

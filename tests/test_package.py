@@ -1,6 +1,9 @@
 import ast
+import inspect
 
 import pytest
+
+import eqx_rl as rl
 
 from .helpers import ROOT, run_code
 
@@ -56,3 +59,11 @@ def test_the_default_paths_import_no_distrax_and_no_plotting_until_it_is_used():
         assert pong.sns.color_palette is seaborn.color_palette and seaborn.__file__
     """
     run_code(code)
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    for module in (rl, rl.presets):
+        for name, x in inspect.getmembers(module, lambda x: not inspect.ismodule(x)):
+            assert name.startswith("_") or (x.__doc__ and not x.__doc__.startswith(f"{name}(")), (
+                name
+            )

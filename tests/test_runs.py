@@ -155,5 +155,7 @@ def test_a_run_does_not_join_its_first_steps_to_those_already_stored():
 def test_recorded_actions_outside_the_space_are_refused():
     run, steps = counting_run(warmup_steps=0), jnp.zeros((2, 1))
     buffer = run.buffer.fill(window([0, 0], obs=steps[0], action=2, next_obs=steps))
-    with pytest.raises(ValueError, match="action 2, but the environment's are 0 to 1"):
+    with pytest.raises(
+        ValueError, match=r"`action` at step 0 .* holds 2, outside the bounds 0 to 1"
+    ):
         rl.OffPolicyRun(run.agent, run.env, buffer, batch_size=4, warmup_steps=0, key=KEY)

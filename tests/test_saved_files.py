@@ -1,4 +1,4 @@
-"""If one of these fails after a refactoring, give the field or class its old `saved_as` name."""
+"""If one of these fails after a refactoring, give the format a migration."""
 
 import json
 import shutil
@@ -6,10 +6,10 @@ import shutil
 import equinox as eqx
 import numpy as np
 import pytest
-import safetensors
 
 import eqx_rl as rl
 from eqx_rl.files._names import outline
+from eqx_rl.files._saved_tree import opened
 
 from .helpers import KEY
 from .saved import BUILDERS, FOLDER, behaviour, train_dqn
@@ -19,12 +19,8 @@ CHECKPOINT = FOLDER / "step-000000000006.safetensors"
 
 def assert_checks_all_static_fields(path, tree):
     """`load` passes over a static field whose name it no longer knows, so it would not tell."""
-    with safetensors.safe_open(path, "numpy") as file:
-        saved = json.loads(file.metadata()["tree"])["static"]
-    # An agent's rate used to be kept beside its learner, which had a `None` in its place.
-    placeholders = (".learning_rate", ".max_grad_norm")
-    saved = {k: x for k, x in saved.items() if x != "None" or not k.endswith(placeholders)}
-    assert saved.keys() - outline(tree).static.keys() == set()
+    with opened(path) as file:
+        assert file.table.static.keys() - outline(tree).static.keys() == set()
 
 
 def test_every_file_has_a_test():

@@ -13,7 +13,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.runs import _jax_engine
 
-from .helpers import KEY, QUICK, ROOT, assert_same, dqn_run, keys, train
+from .helpers import KEY, QUICK, ROOT, assert_same, dqn_run, keys, stopped_by, train
 from .test_checkpoints import Crash, assert_same_course, crash_at, steps_saved
 from .test_gymnasium import Counting, counting_run
 from .test_logs import logged
@@ -58,8 +58,8 @@ def test_a_signal_between_records_saves_and_logs_and_the_rerun_ends_as_if_it_had
 
     signal_at(1, *numbers)
     seen = []
-    with pytest.warns(UserWarning, match="Interrupted"):
-        _, history = call(lambda run, history: seen.append((run.steps[0], history.interrupted)))
+    kind = KeyboardInterrupt if signal.SIGINT in numbers else SystemExit
+    _, history = stopped_by(kind, call, lambda run, x: seen.append((run.steps[0], x.interrupted)))
     assert history.interrupted and history.steps[0].tolist() == [4] and seen == [(4, True)]
     assert steps_saved(tmp_path / "saved") == [4] and logged(tmp_path / "log.csv") == [[4]] * 2
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
@@ -68,14 +68,33 @@ def test_a_signal_between_records_saves_and_logs_and_the_rerun_ends_as_if_it_had
     assert logged(tmp_path / "log.csv") == [[200, 400]] * 2
 
 
+@pytest.mark.parametrize("iterations", [1, 40], ids=["early", "in the last chunk"])
+def test_a_stopped_script_goes_no_further_and_its_rerun_ends_as_an_unbroken_one(
+    runs, tmp_path, signal_at, iterations
+):
+    def script(folder):
+        run = runs
+        for stage in "abc":
+            run, _ = train(run, 160, records=2, checkpoints=rl.Checkpoints(folder / stage))
+        return run
+
+    signal_at(iterations, signal.SIGTERM)
+    with pytest.raises(SystemExit) as caught:
+        script(tmp_path / "stopped")
+    assert caught.value.code == 143 and os.listdir(tmp_path / "stopped") == ["a"]
+    assert steps_saved(tmp_path / "stopped" / "a") == [4 * iterations]
+    assert_same(script(tmp_path / "stopped"), script(tmp_path / "whole"))
+
+
 def test_no_steps_in_the_middle_of_a_record_leave_the_run_as_it_is(
     runs, tmp_path, signal_at, monkeypatch
 ):
     checkpoints = rl.Checkpoints(tmp_path)
     monkeypatch.setattr(_jax_engine.JaxEngine, "chunk_seconds", 0)
     signal_at(51, signal.SIGINT)
-    with pytest.warns(UserWarning, match="Interrupted"):
-        stopped, _ = train(runs, 4000, records=20, checkpoints=checkpoints)
+    stopped, _ = stopped_by(
+        KeyboardInterrupt, train, runs, 4000, records=20, checkpoints=checkpoints
+    )
     assert stopped.steps[0] % 200
     same, history = train(stopped, 0, checkpoints=checkpoints)
     assert_same(same, stopped)
@@ -92,8 +111,9 @@ def test_a_signal_that_lands_in_a_finaliser_is_not_lost(runs):
         assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL, "It would be killed."
         Doomed()
 
-    with pytest.warns(UserWarning, match="Interrupted"):
-        assert train(runs, 400, records=10, callbacks=callback)[0].steps.max() <= 80
+    assert (
+        stopped_by(SystemExit, train, runs, 400, records=10, callbacks=callback)[0].steps[0] <= 80
+    )
 
 
 def test_a_chunk_that_was_sized_in_warm_up_does_not_run_on_into_learning(runs, monkeypatch):
@@ -162,8 +182,10 @@ def announce(run, history):
 for _ in range(2):
     checkpoints = rl.Checkpoints(sys.argv[1])
     settings = {"records": 1e5, "checkpoints": checkpoints, "callbacks": announce}
-    run, history = train(dqn_run(KEY), 4e7, **settings)
-    print(history.interrupted, run.steps, flush=True)
+    try:
+        train(dqn_run(KEY), 4e7, **settings)
+    except SystemExit as stop:
+        print(stop.history.interrupted, stop.run.steps, flush=True)
     sys.stdin.readline()
 """
 

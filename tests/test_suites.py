@@ -222,7 +222,6 @@ def test_adapters_stack_and_name_an_unknown_task_or_a_missing_extra(extra, monke
             "hides how episodes end",
         ),
         (lambda: rl.PlaygroundEnv("PointMass", options={"dt": 1}), r"the options \['dt'\]"),
-        (lambda: rl.PlaygroundEnv("PointMass", options={"episode_length": 5}), "`max_steps`"),
         (lambda: rl.GymnasiumEnv("CartPole-v1", vectorization="ale"), "ALE/Pong-v5"),
     ],
 )
@@ -266,9 +265,9 @@ def test_options_reach_a_gymnasium_constructor_and_identify_the_experiment(tmp_p
         options = {"episodic_life": lives, "img_height": 8, "img_width": 8}
         env = rl.GymnasiumEnv("ALE/Breakout-v5", vectorization="ale", options=options)
         run = rl.presets.dqn(env, hidden=(), capacity=64, frame_axis=0, spare_frames=1, key=KEY)
-        return train(run, 60, checkpoints=rl.Checkpoints(tmp_path))[1]
+        return train(run, 60, checkpoints=rl.Checkpoints(tmp_path))[0]
 
-    assert go(True).info["lives"][-1] > 0
+    assert go(True).buffer._ring.items.terminated.any()  # A whole game takes longer.
     with pytest.raises(ValueError, match="episodic_life"):
         go(False)
     assert rl.GymnasiumEnv("Pendulum-v1", options={"g": 2.0}).env.unwrapped.g == 2
@@ -285,3 +284,25 @@ def test_smax_gives_its_world_state_and_loses_its_dead():
     theirs = jaxmarl.make("HeuristicEnemySMAX").reset(KEY)[0]["world_state"]
     assert_close(env.world_state(state), theirs)
     assert steps.critic_obs["world"].shape == (60, env.num_agents, len(theirs))
+
+
+@pytest.mark.parametrize("tells", [True, False])
+def test_a_riddle_that_is_answered_on_its_last_day_terminates(tells):
+    env = rl.JaxMARLEnv("switch_riddle")
+    state = env.reset(key=KEY)[0].replace(step=jnp.int32(5), has_been=jnp.ones(3, int))
+    _, step = env.step(state, jnp.full(3, 2 * tells), key=KEY)
+    assert (step.terminated, step.truncated, step.reward[0]) == (tells, not tells, tells)
+
+
+def test_playgrounds_episode_length_takes_effect_and_its_privileged_state_is_marked():
+    from mujoco_playground import dm_control_suite
+
+    assert rl.PlaygroundEnv("CartpoleBalance", options={"episode_length": 7}).max_steps == 7
+
+    class Asymmetric(dm_control_suite.cartpole.Balance):
+        def _get_obs(self, data, info):
+            return {"state": data.qpos, "privileged_state": data.qvel}
+
+    task = Asymmetric(swing_up=False, sparse=False, config_overrides={"impl": "jax"})
+    space = rl.PlaygroundEnv(task).observation_space
+    assert space["privileged_state"].privileged and not space["state"].privileged

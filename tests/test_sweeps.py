@@ -87,11 +87,11 @@ def test_ctrl_c_keeps_all_so_far_and_the_same_call_resumes(tmp_path):
         return runs.steps
 
     options = {"evaluate": score, "checkpoints": rl.Checkpoints(tmp_path)}
-    with pytest.warns(UserWarning, match="Interrupted"):
-        _, history = sweep(block_size=2, **options)
-    assert history.interrupted
-    assert history.steps[:, 0].tolist() == [[20, 40, 60], [20, 40, 40], [0, 0, 0]]
-    assert np.isnan(history.metrics["loss"][:, 0]).sum(1).tolist() == [0, 1, 3]
+    with pytest.raises(KeyboardInterrupt) as caught:
+        sweep(block_size=2, **options)
+    ((_, finished),), history = caught.value.finished, caught.value.history
+    assert finished.steps[0].tolist() == [20, 40, 60] and not finished.interrupted
+    assert history.steps[0].tolist() == [20, 40] and history.interrupted
     agents, history = sweep(**options)
     assert len(calls) == 5 + 2 + 3
     expected, whole = sweep(block_size=2, evaluate=score)

@@ -13,7 +13,7 @@ from eqx_rl.core._sums import Counter
 from eqx_rl.runs import _jax_engine
 from eqx_rl.training._history import columns_of
 
-from .helpers import KEY, Count, assert_same, dqn_run, keys, train
+from .helpers import KEY, Count, assert_same, dqn_run, keys, stopped_by, train
 
 
 @pytest.fixture(scope="module")
@@ -106,8 +106,7 @@ def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal,
 
     fresh = train(runs, 0)[0]
     monkeypatch.setattr(_jax_engine, "tuned_jit", lambda *args, **kwargs: interrupted)
-    with pytest.warns(UserWarning, match="Interrupted"):
-        stopped, history = train(fresh, 1e5, donate=donate)
+    stopped, history = stopped_by(KeyboardInterrupt, train, fresh, 1e5, donate=donate)
     made = int(stopped.steps[0])
     assert history.interrupted and 0 < made == history.steps[0, -1] < 1e3
     assert_same(train(stopped, 8)[0], train(runs, made + 8)[0])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
+from eqx_rl.planners._tree_search import _with_noise
 
 from .helpers import KEY, Lock, keys
 
@@ -103,3 +104,13 @@ def test_gumbel_search_tries_every_action_that_it_has_a_simulation_for(paid):
         return jax.jit(lambda: search.optimize(step, 0, 0, explore=False, key=KEY).action)()
 
     assert best() == paid and best(num_candidates=16) == 0
+
+
+def test_the_root_noise_of_puct_is_its_share_of_the_legal_actions_prior():
+    """All of the prior is on one of 20 legal moves, so 19 twentieths of the noise go elsewhere."""
+    legal = jnp.arange(4_672) < 20
+    logits = jnp.where(jnp.arange(4_672) == 0, 50.0, 0.0)
+    priors = jax.vmap(lambda key: _with_noise(logits, legal, jnp.float32(0.25), key))(keys(200))
+    priors = jax.nn.softmax(priors)
+    assert priors[:, 1:20].sum(1).mean() == pytest.approx(0.25 * 19 / 20, abs=0.01)
+    assert priors[:, 20:].sum() < 1e-20

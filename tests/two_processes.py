@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import eqx_rl as rl
 from eqx_rl.core._processes import to_host
 
-from .helpers import KEY, Count, differ, dqn_run, keys, train
+from .helpers import KEY, Count, differ, dqn_run, keys, stopped_by, train
 
 
 def make(key, learning_rate):
@@ -84,7 +84,9 @@ def main(folder):
     rl.save(path, runs)
     loaded = [rl.load(path, like) for like in (runs, eqx.filter_eval_shape(population))]
     stopped, _ = train(population(), 100, records=5, callbacks=lambda *_: is_second)
-    interrupted, _ = train(population(), 1000, records=50, callbacks=press)
+    interrupted, _ = stopped_by(
+        KeyboardInterrupt, train, population(), 1000, records=50, callbacks=press
+    )
     settings = {"learning_rate": [0.125, 0.25, 0.5]}
     agents, _ = rl.sweep(make, settings, 8, seeds=2, key=KEY, block_size=4, progress=False)
     for devices, run in large_agents().items():

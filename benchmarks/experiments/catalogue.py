@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 
@@ -95,7 +94,6 @@ def falling(rate, updates):
 
 
 POSITIONS, CHAIN = "CartPole-v1 without velocities", "MemoryChain of length 10"
-HE = jax.nn.initializers.he_normal()
 LENGTHS = 30, 50, 100, 200, 400
 POND = "The pond of `swimmers.py`"
 SPREAD, LIKE_MAPPO = "MPE_simple_spread_v3", {"learning_rate": 1e-3, "num_minibatches": 4}
@@ -207,7 +205,6 @@ EXPERIMENTS = {
         **PPO_BREAKOUT,
     ),
     "ppo-conv": stall("PPO", "Breakout-MinAtar"),
-    "ppo-conv-he": stall("PPO with He's weights", "Breakout-MinAtar", weight_init=HE),
     "ppo-conv-flat": stall("PPO", "flat Breakout-MinAtar"),
     "ppo-playground": final("PPO", presets.ppo, "CartpoleBalance", 800_000, 4, episodes=32),
     "ppo-jumanji": experiment(

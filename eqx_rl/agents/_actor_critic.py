@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Integer
 from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
+from ..core._gradients import detach
 from ..core._learner import Learner
 from ..core._policy import check_single
 from ..core._random import split
@@ -22,10 +23,10 @@ from ..core._target import Target
 from ..core._tree import repeat_if, replace, select
 from ..core._types import Action, Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..losses._n_step import multi_n_step
-from ..losses._td import td_target
+from ..losses._td import bootstrapped
 from ..networks._parts import with_parts
 from ._base import AbstractReplayAgent
-from ._learning import AbstractLearningAgent, UpdateMetrics, saved_apart
+from ._learning import AbstractLearningAgent, UpdateMetrics
 
 NextValue: TypeAlias = Callable[[Obs, Key], Scalar]
 _PerTarget: TypeAlias = Float[Array, "batch lengths critics"]
@@ -61,8 +62,6 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
 
     A subclass says what the critics learn, and how its actor does.
     """
-
-    __saved_names__ = saved_apart("critics")
 
     _actor: Learner
     _target: Target | None
@@ -163,10 +162,10 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         first = jax.tree.map(lambda x: x[0], window)
         values = values_from(critics, first.obs, first.action, key)
         targets = [
-            td_target(ahead.reward, ahead.discount, next_value(ahead.next_obs, k))
+            bootstrapped(ahead.reward, ahead.discount, next_value(ahead.next_obs, k))
             for ahead, k in zip(multi_n_step(window, self.gamma, mask, self.n_steps), next_keys)
         ]
-        return jnp.stack([values - target for target in targets]), values
+        return jnp.stack([values - target for target in detach(targets, beside=values)]), values
 
     def _step_actor(
         self, sample_loss: Callable[..., ActorInfo], batch: Batch, key: Key, *more: Array

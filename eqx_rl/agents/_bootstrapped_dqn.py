@@ -21,7 +21,7 @@ from ..core._spaces import unmask
 from ..core._tree import copy
 from ..core._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ..losses._n_step import NStep
-from ..losses._td import double_q_value, greedy, td_loss, td_target
+from ..losses._td import bootstrapped, double_q_value, greedy, td_loss
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
 from ..networks._recall import has_memory
@@ -130,6 +130,6 @@ class BootstrappedDQN(AbstractQAgent):
                 f"Each transition's `extras` must be a mask of the {self.num_heads} heads: build "
                 "the buffer from `rl.example_transition(env, agent)`, and store what `step` gives."
             )
-        targets = td_target(ahead.reward, ahead.discount, next_output)
+        targets = bootstrapped(ahead.reward, ahead.discount, next_output)
         losses = jax.vmap(td_loss, (0, 0, None))(output, targets, self.huber_delta)
         return jnp.where(extras, losses, 0).mean()

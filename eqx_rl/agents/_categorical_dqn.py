@@ -16,7 +16,7 @@ from ..core._tracing import concrete_values
 from ..core._types import Coefficient, Count, Counts, Number, Scalar
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep
-from ..losses._td import td_target
+from ..losses._td import bootstrapped
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent
@@ -91,5 +91,5 @@ class CategoricalDQN(AbstractQAgent):
         atoms = self._atoms(output)
         # After a termination every atom lands on the reward, whatever the next logits are.
         probs = jax.nn.softmax(jnp.where(ahead.discount == 0, 0, next_output))
-        targets = td_target(ahead.reward, ahead.discount, atoms)
+        targets = bootstrapped(ahead.reward, ahead.discount, atoms)
         return categorical_loss(output, atoms, probs, targets)

@@ -11,7 +11,7 @@ from ..core._learner import Optimizer
 from ..core._schedules import Schedule
 from ..core._types import Coefficient, Count, Counts, Number, Scalar
 from ..losses._n_step import NStep
-from ..losses._td import td_loss, td_target
+from ..losses._td import bootstrapped, td_loss
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent
@@ -92,5 +92,5 @@ class DQN(AbstractQAgent):
         return output
 
     def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
-        target = td_target(ahead.reward, ahead.discount, next_output)
+        target = bootstrapped(ahead.reward, ahead.discount, next_output)
         return td_loss(output, target, self.huber_delta)

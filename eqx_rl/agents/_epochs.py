@@ -16,7 +16,7 @@ from ..core._data_axis import replicate, spread
 from ..core._learner import Learner
 from ..core._random import shuffled, split
 from ..core._tree import repeat_if, replace, scan_over, select
-from ..core._types import SINCE_VERSION_2, Coefficient, Count, Flag, Key, Number, Scalar, Tree
+from ..core._types import Coefficient, Count, Flag, Key, Number, Scalar, Tree
 from ..losses._lambda_returns import check_rollout
 from ..networks._recall import has_memory, refuse_without_memory, replay
 from ._learning import AbstractRolloutAgent
@@ -29,7 +29,7 @@ class AbstractEpochAgent(AbstractRolloutAgent):
     lambda_: Coefficient
     num_epochs: int = eqx.field(static=True)
     num_minibatches: int = eqx.field(static=True)
-    sequence_length: int | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    sequence_length: int | None = eqx.field(static=True)
 
     def _set_epochs(
         self,

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from ..core._calls import call
 from ..core._data import Step
+from ..core._gradients import detach
 from ..core._random import split
 from ..core._types import Action, Key, Obs, Scalar, Tree
 from ..losses._two_hot import from_two_hot
@@ -52,7 +53,7 @@ class LatentModel(eqx.Module):
 
         def step(latent: Array, given: tuple[Action, Key]) -> tuple[Array, tuple[Array, Array]]:
             latent, reward = self.advance(latent, *given)
-            return (latent + jax.lax.stop_gradient(latent)) / 2, (latent, reward)
+            return (latent + detach(latent)) / 2, (latent, reward)
 
         keys = split(key, (2, len(actions) + 1))
         first = self.encode(obs, keys[0, 0])

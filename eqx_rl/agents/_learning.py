@@ -32,11 +32,6 @@ AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
 """`aux_loss(networks, transitions, key)`: a scalar, for transitions with a leading batch axis."""
 
 
-def saved_apart(learner: str = "learner") -> dict[str, str]:
-    """The `__saved_names__` of an agent whose files have its rate beside its `learner`."""
-    return {"learner": learner} | {f"{learner}.{x}": x for x in ("learning_rate", "max_grad_norm")}
-
-
 class UpdateMetrics(eqx.Module):
     """The base of an update's report. `aux_loss` is the value of that loss, if there is one."""
 
@@ -121,7 +116,7 @@ class AbstractLearningAgent(AbstractAgent):
     ) -> tuple[Scalar, Info]:
         if self.aux_loss is None:
             return loss, info
-        extra = self.aux_loss(networks, as_data(transitions), extra_key(key, 2))
+        extra = self.aux_loss(networks, as_data(transitions, networks), extra_key(key, 2))
         if not eqx.is_array_like(extra) or jnp.shape(extra) != ():
             raise ValueError(
                 f"`aux_loss` must give one number, got {describe(extra)}: take the mean over the "
@@ -170,8 +165,6 @@ class AbstractLearningAgent(AbstractAgent):
 
 class AbstractRolloutAgent(AbstractLearningAgent):
     """An agent that counts its own updates, since one may make many gradient steps, or none."""
-
-    __saved_names__ = saved_apart()
 
     _updates: Integer[Array, "*members"]
     gamma: Coefficient

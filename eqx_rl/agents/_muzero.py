@@ -30,7 +30,7 @@ from ..networks._roles import DynamicsFunction, EncoderFunction, PredictionFunct
 from ..planners._tree_search import SearchResult, TreeSearch, check_branches, check_is_search
 from ._base import AbstractReplayAgent
 from ._latent_model import LatentModel
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, saved_apart
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics
 
 
 @final
@@ -84,8 +84,6 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         aux_loss: `aux_loss(networks, transitions, key)` is added to the loss. It is given
             the three networks as a tuple.
     """
-
-    __saved_names__ = saved_apart()
 
     search: TreeSearch
     _target: Target

@@ -1,6 +1,5 @@
 """Observation statistics that travel with an agent."""
 
-import warnings
 from typing import final
 
 import equinox as eqx
@@ -14,11 +13,12 @@ from ..core._data import Transition
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import LinearSchedule
 from ..core._spaces import Box, Discrete, Space, flatten_space, zeros
-from ..core._structure import conform
+from ..core._structure import conform, holds
 from ..core._sums import Moments
-from ..core._tracing import concrete_values
+from ..core._tracing import is_traced
 from ..core._tree import TreeDef, copy, replace
-from ..core._types import SINCE_VERSION_2, Coefficient, Key, Number, Obs, Tree
+from ..core._types import Coefficient, Key, Number, Obs, Tree
+from ..networks._encoder import Encoder
 from ._base import AbstractAgent
 from ._wrapper import AbstractAgentWrapper
 
@@ -66,9 +66,10 @@ class Normalized(AbstractAgentWrapper):
             `gamma`, are attributes of this module too.
         observation_space: The space of its observations.
         obs_clip: Normalised values are kept within `[-obs_clip, obs_clip]`.
-        parts: `"floats"` normalises floating-point parts alone, and `"all"` integer `Box`es too.
-            `Discrete` parts, bytes and booleans always pass through. By default it is `"floats"`,
-            with a warning if that leaves integers that may exceed 255.
+        parts: `"all"` normalises `Box`es of floats and of integers, and `"floats"` only the first.
+            `Discrete` parts, bytes and booleans always pass through. By default it is `"all"`,
+            except that a network without an `Encoder`, which may use them as indices, gets
+            integers that stay within 255 as they are.
         critic_space: For an agent with a central critic, the space of that, `critic_space(env)`.
 
     Example:
@@ -78,9 +79,9 @@ class Normalized(AbstractAgentWrapper):
         ```
     """
 
-    obs_clip: Coefficient = eqx.field(metadata={"saved_as": "clip"})
-    _obs: _Statistics = eqx.field(metadata={"saved_as": ""})
-    _critic_obs: _Statistics | None = eqx.field(metadata=SINCE_VERSION_2)
+    obs_clip: Coefficient
+    _obs: _Statistics
+    _critic_obs: _Statistics | None
 
     def __init__(
         self,
@@ -104,6 +105,8 @@ class Normalized(AbstractAgentWrapper):
                 "Give `Normalized` `critic_space=rl.critic_space(env)` if its agent has a central "
                 "critic, and only then."
             )
+        if parts is None and holds(agent, Encoder):
+            parts = "all"
         self._obs = _Statistics(observation_space, parts, agent._team_shape)
         self._critic_obs = critic_space and _Statistics(critic_space, parts, agent._team_shape)
 
@@ -149,14 +152,8 @@ class Normalized(AbstractAgentWrapper):
 def _is_chosen(space: Box | Discrete, parts: str | None) -> bool:
     if isinstance(space, Discrete) or space.dtype in (np.uint8, bool):
         return False
-    if jnp.issubdtype(space.dtype, jnp.inexact) or parts == "all":
+    if parts == "all" or jnp.issubdtype(space.dtype, jnp.inexact):
         return True
-    bounds = np.concatenate([concrete_values(space.low), concrete_values(space.high)], dtype=float)
-    if parts is None and (largest := np.abs(bounds).max(initial=0)) > 255:
-        warnings.warn(
-            f"An integer `Box` with values up to {largest:,.0f} is not normalised. To normalise "
-            'it, give `Normalized` `parts="all"`, or a preset `normalize="all"`. To leave it, give '
-            '"floats".',
-            stacklevel=2,
-        )
-    return False
+    if parts == "floats":
+        return False
+    return is_traced(space) or bool(np.abs(np.array([space.low, space.high], float)).max() > 255)

@@ -3,13 +3,13 @@
 import abc
 from typing import final
 
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Integer
 
 from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
+from ..core._gradients import detach
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
@@ -20,7 +20,7 @@ from ..core._unlearned import has_statistics
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._roles import ReparameterizedActor
 from ._base import AbstractPathwiseAgent, Collect, check_method
-from ._learning import AbstractRolloutAgent, AuxLoss, UpdateMetrics, saved_apart
+from ._learning import AbstractRolloutAgent, AuxLoss, UpdateMetrics
 
 
 @final
@@ -44,8 +44,6 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
     Attributes:
         skipped: How many updates of the actor were skipped, because the gradient was not finite.
     """
-
-    __saved_names__ = saved_apart("actor")
 
     skipped: Integer[Array, "*members"]
 
@@ -74,7 +72,7 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
             starts = jnp.concatenate([jnp.ones_like(done[:1]), done[:-1]])
             total, steps = -jnp.where(starts, returns, 0).mean(), flatten_steps(transitions)
             if has_statistics(actor):  # Acting records none, so add a pass of weight 0 that does.
-                obs = jax.lax.stop_gradient(steps.obs)
+                obs = detach(steps.obs)
                 total += 0 * map_batch(lambda obs, _: call(actor, obs), obs, key=key).sum()
             total, info = self._with_aux_loss(total, UpdateMetrics(), agent._networks, steps, key)
             return total, (transitions, rest, info.aux_loss)

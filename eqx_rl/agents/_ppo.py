@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch, map_steps
 from ..core._data import Transition
+from ..core._gradients import safe_sqrt
 from ..core._learner import Optimizer
 from ..core._masks import check_mask, choices
 from ..core._policy import Decision, Memory, check_single
@@ -19,7 +20,7 @@ from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, flatten_space, is_continuous, num_actions, zeros
 from ..core._sums import Moments, mean_where
 from ..core._tree import replace
-from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
@@ -106,9 +107,9 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     normalize_advantages: bool = eqx.field(static=True)
     normalize_values: bool = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
-    value_clip: Schedule | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
-    max_kl: Coefficient | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
-    central_critic: bool = eqx.field(default=False, static=True, metadata=SINCE_VERSION_2)
+    value_clip: Schedule | None = None
+    max_kl: Coefficient | None = None
+    central_critic: bool = eqx.field(default=False, static=True)
 
     def __init__(
         self,
@@ -223,7 +224,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         values = map_steps(value, seen.obs).ravel()
         advantages, active = returns - values, jax.tree.map(jnp.ravel, seen.active)
         if self.normalize_advantages:
-            mean, std = advantages.mean(where=active), advantages.std(where=active)
+            mean, std = advantages.mean(where=active), safe_sqrt(advantages.var(where=active))
             advantages = (advantages - mean) / (std + 1e-8)
         scale = self._scale.add(returns, active) if self.normalize_values else self._scale
         outputs = None if self.value_clip is None else self._scale.standardize(values)

@@ -20,7 +20,6 @@ from ..core._spaces import Space, num_actions, unmask, zeros
 from ..core._target import Target
 from ..core._tree import replace
 from ..core._types import (
-    SINCE_VERSION_2,
     Action,
     Coefficient,
     Counts,
@@ -71,7 +70,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     epsilon: Schedule
     n_steps: tuple[int, ...] = eqx.field(static=True)
     double: bool = eqx.field(static=True)
-    _sequences: SequenceReplay | None = eqx.field(metadata=SINCE_VERSION_2)
+    _sequences: SequenceReplay | None
     _axes: ClassVar[tuple[str, ...]] = ("actions",)
     _is_branchless = True
 

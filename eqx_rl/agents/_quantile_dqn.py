@@ -12,7 +12,7 @@ from ..core._schedules import Schedule
 from ..core._types import Coefficient, Count, Counts, Number, Scalar
 from ..losses._distributional import quantile_loss
 from ..losses._n_step import NStep
-from ..losses._td import td_target
+from ..losses._td import bootstrapped
 from ..networks._roles import ValueFunction
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent
@@ -69,5 +69,5 @@ class QuantileDQN(AbstractQAgent):
         return output.mean()
 
     def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
-        targets = td_target(ahead.reward, ahead.discount, next_output)
+        targets = bootstrapped(ahead.reward, ahead.discount, next_output)
         return quantile_loss(output, targets, self.huber_delta)

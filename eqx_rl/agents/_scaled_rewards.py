@@ -8,13 +8,14 @@ from jaxtyping import Array, Float
 
 from ..core._arguments import as_coefficient, as_count
 from ..core._data import Batch, Transition, flatten_steps
+from ..core._gradients import safe_sqrt
 from ..core._kernels import unroll
 from ..core._policy import check_single
 from ..core._sums import Moments
 from ..core._tree import copy, replace
-from ..core._types import Coefficient, Count, Key, Number, Tree
+from ..core._types import Coefficient, Count, Flag, Key, Number, Tree
 from ._base import AbstractAgent, Collect
-from ._wrapper import AbstractAgentWrapper
+from ._wrapper import AbstractAgentWrapper, wrapper_in
 
 
 @final
@@ -61,7 +62,7 @@ class ScaledRewards(AbstractAgentWrapper):
     @property
     def scale(self) -> Float[Array, "*members"]:
         """What the rewards are divided by: 1 until one of them has not been 0."""
-        scale = jnp.maximum(jnp.sqrt(self._moments.variance), self._largest / self.max_return)
+        scale = jnp.maximum(safe_sqrt(self._moments.variance), self._largest / self.max_return)
         return jnp.where(self._largest == 0, 1, scale)
 
     def transform(self, transitions: Transition) -> Transition:
@@ -106,3 +107,20 @@ def check_scaled_envs(agent: AbstractAgent, num_envs: int) -> None:
                 f"The agent learns from {num_envs} environments, but its `ScaledRewards` has "
                 f"{node.num_envs}: give it `num_envs={num_envs}`."
             )
+
+
+def with_episodes_ended(agent: AbstractAgent, where: Flag | bool = True) -> AbstractAgent:
+    """`agent` for steps that do not follow on from the last that it observed."""
+
+    def restart(node: Tree) -> Tree:
+        if not isinstance(node, ScaledRewards):
+            return node
+        return replace(node, _returns=jnp.where(where, 0, node._returns))
+
+    return jax.tree.map(restart, agent, is_leaf=lambda x: isinstance(x, ScaledRewards))
+
+
+def scaled_envs(agent: AbstractAgent) -> int | None:
+    """How many environments' steps `observe` expects side by side, if it minds."""
+    wrapper = wrapper_in(agent, ScaledRewards)
+    return None if wrapper is None else wrapper.num_envs

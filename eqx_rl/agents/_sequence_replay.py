@@ -11,9 +11,10 @@ from ..core._arguments import as_coefficient, as_count
 from ..core._calls import map_batch
 from ..core._data import StoredMemory, Transition, first_steps, flatten_steps
 from ..core._data_axis import spread
+from ..core._gradients import detach
 from ..core._policy import Memory
 from ..core._random import split
-from ..core._tree import map_arrays, replace
+from ..core._tree import replace
 from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..networks._layers import shares_noise
 from ..networks._recall import (
@@ -80,8 +81,9 @@ class SequenceReplay(eqx.Module):
     ) -> Losses:
         """The agent's own loss for each step. Its target network has a memory of its own."""
         online_key, target_key, next_key, step_key = split(key, 4)
-        network, steps = self._replay(network, windows, online_key)
-        target, target_steps = self._replay(agent.target_network, windows, target_key)
+        network, steps = self._replay(network, agent.q_network, windows, online_key)
+        target = agent.target_network
+        target, target_steps = self._replay(target, target, windows, target_key)
         chooser, shared = with_readers(agent.q_network), shares_noise(network)
 
         def bootstrap(obs: Obs, target_obs: Obs, key: Key) -> Array:
@@ -90,7 +92,7 @@ class SequenceReplay(eqx.Module):
         def step_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
             return agent._step_loss(network, window, mask, lambda output: output, key)
 
-        successors = jax.lax.stop_gradient(flatten_steps((steps.next_obs, target_steps.next_obs)))
+        successors = detach(flatten_steps((steps.next_obs, target_steps.next_obs)))
         outputs = map_batch(bootstrap, *spread(successors), key=next_key, shared_key=shared)
         outputs = outputs.reshape(steps.reward.shape + outputs.shape[1:])
         is_real = self._after_burn_in(mask if windows.active is None else mask & windows.active)
@@ -103,8 +105,13 @@ class SequenceReplay(eqx.Module):
         priorities = self._priorities(losses, mask[:, -1])
         return Losses(losses.mean(0), priorities, value, network, flatten_steps(steps))
 
-    def _replay(self, network: Tree, windows: Transition, key: Key) -> tuple[Tree, Transition]:
-        """`replay` of the steps after the burn-in, which makes the stored memory this network's."""
+    def _replay(
+        self, network: Tree, constant: Tree, windows: Transition, key: Key
+    ) -> tuple[Tree, Transition]:
+        """`replay` of the steps after the burn-in, which makes the stored memory this network's.
+
+        The burn-in uses `constant`, the same weights as the loss is not differentiated by.
+        """
         if not isinstance(windows.extras, StoredMemory):
             raise ValueError(
                 "An agent with a memory needs the `extras` of its own `step`: build the buffer "
@@ -113,7 +120,7 @@ class SequenceReplay(eqx.Module):
         memory = first_steps(windows.extras.memory)
         if self.burn_in:
             early = jax.tree.map(lambda x: x[:, : self.burn_in].swapaxes(0, 1), windows)
-            memory = memory_after(map_arrays(jax.lax.stop_gradient, network), early, memory)
+            memory = memory_after(constant, early, memory)
         return replay(network, self._after_burn_in(windows), memory, key)
 
     def _after_burn_in(self, windows: Tree) -> Tree:

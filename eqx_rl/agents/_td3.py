@@ -12,6 +12,7 @@ from jaxtyping import Array
 from ..core._arguments import as_coefficient
 from ..core._calls import BATCH_AXIS, call, extra_key
 from ..core._data import Batch, Transition
+from ..core._gradients import detach
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory
 from ..core._precision import Remainders, zero_remainders
@@ -20,7 +21,6 @@ from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._target import Target, polyak
 from ..core._tree import copy, replace
 from ..core._types import (
-    SINCE_VERSION_2,
     Action,
     Coefficient,
     Counts,
@@ -61,12 +61,12 @@ class TD3(AbstractActorCritic):
     """
 
     _target_actor: Tree
-    _target_remainders: Remainders = eqx.field(metadata=SINCE_VERSION_2)
+    _target_remainders: Remainders
     exploration_noise: Schedule
     target_noise: Coefficient
     noise_clip: Coefficient
-    bc_alpha: Coefficient | None = eqx.field(metadata=SINCE_VERSION_2)
-    normalize_bc: bool = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    bc_alpha: Coefficient | None
+    normalize_bc: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class TD3(AbstractActorCritic):
 
 def _relative(term: Scalar) -> Scalar:
     """One sample's `term` over its mean size in the batch, which gets no gradient."""
-    size = jax.lax.pmean(jnp.abs(jax.lax.stop_gradient(term)), BATCH_AXIS)
+    size = jax.lax.pmean(jnp.abs(detach(term)), BATCH_AXIS)
     return term / jnp.maximum(size, 1e-8)
 
 

@@ -8,7 +8,7 @@ from ..core._policy import Decision, Memory
 from ..core._spaces import Space
 from ..core._structure import describe
 from ..core._tree import replace
-from ..core._types import Key, Obs, Self, Tree
+from ..core._types import Key, Obs, Self, T, Tree
 from ._base import AbstractAgent, Collect
 
 
@@ -116,3 +116,12 @@ class AbstractAgentWrapper(AbstractAgent):
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         self.agent.check_spaces(observation_space, action_space)
+
+
+def wrapper_in(agent: AbstractAgent, kind: type[T]) -> T | None:
+    """The wrapper of this kind among those around `agent`, if there is one."""
+    while isinstance(agent, AbstractAgentWrapper):
+        if isinstance(agent, kind):
+            return agent
+        agent = agent.agent
+    return None

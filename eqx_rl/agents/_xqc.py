@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from ..core._arguments import as_coefficient
 from ..core._calls import call, map_batch
 from ..core._data import Transition, first_steps
+from ..core._gradients import detach
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
@@ -19,7 +20,7 @@ from ..core._types import Action, Coefficient, Counts, Key, Number, Obs, Scalar,
 from ..core._unlearned import in_training
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep, multi_n_step
-from ..losses._td import td_target
+from ..losses._td import bootstrapped
 from ..networks._critics import values_of
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts
@@ -100,7 +101,7 @@ class XQC(AbstractSoftActorCritic):
         pairs = _concatenate((first.obs, first.action), (ahead.next_obs, next_actions))
         outputs = targets = map_batch(functools.partial(_outputs, critics), *pairs, key=key)
         if self._target is not None:
-            predict = functools.partial(_outputs, in_training(self.target_critics))
+            predict = functools.partial(_outputs, in_training(self.target_critics, records=False))
             targets = map_batch(predict, *pairs, key=target_key)
         size = len(mask)
         later = jax.tree.map(
@@ -119,11 +120,12 @@ class XQC(AbstractSoftActorCritic):
         lowest = jax.nn.one_hot(jnp.argmin(next_values), len(next_values))
         weights = self.pessimism * lowest + (1 - self.pessimism) / len(next_values)
         next_value = jnp.sum(weights * next_values)
-        errors = values - td_target(ahead.reward, ahead.discount, next_value + bonus)
+        target = bootstrapped(ahead.reward, ahead.discount, next_value + bonus)
+        errors = values - detach(target, beside=values)
         if atoms is None:
             return errors**2 / 2, errors, values
         probs = jnp.sum(weights[:, None] * jax.nn.softmax(next_outputs), 0)
-        returns = td_target(ahead.reward, ahead.discount, atoms + bonus)
+        returns = bootstrapped(ahead.reward, ahead.discount, atoms + bonus)
         losses = jax.vmap(lambda logits: categorical_loss(logits, atoms, probs, returns))(outputs)
         return losses, errors, values
 

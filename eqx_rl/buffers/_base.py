@@ -5,19 +5,23 @@ from collections.abc import Sequence
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32
 
 from ..core._arguments import as_count, as_optional_count
-from ..core._data import Batch, StoredMemory, Transition, stand_ins
+from ..core._data import Batch, StoredMemory, Transition, flatten_steps, stand_ins
+from ..core._memory import tree_bytes
 from ..core._tracing import concrete_values, is_traced
-from ..core._tree import replace
-from ..core._types import Count, Key, Leaf, Self, Tree
+from ..core._tree import bounded_loop, replace
+from ..core._types import Count, Key, Leaf, Self, T, Tree
+from ._breaks import ring_with_breaks, with_breaks
 from ._ring import Ids, Ring
 
 Errors = ArrayLike | Sequence[ArrayLike]
 SlotsAndWeights = tuple[Int32[Array, " batch"], Float[Array, " batch"]]
+_MOST_LOOPED_BYTES = 2**18
 
 
 class AbstractBuffer(eqx.Module):
@@ -52,43 +56,70 @@ class AbstractBuffer(eqx.Module):
         """Stores many steps: like `add`, with one more leading axis, time."""
         leaves = jax.tree.leaves(items)
         steps = np.shape(leaves[0])[:1] if leaves else ()
-        return self._write(self._ring.flatten(items, steps or (1,), "items"))
+        extended = self._write(self._ring.flatten(items, steps or (1,), "items"))
+        extended._check_has_all_frames()
+        return extended
+
+    def _check_has_all_frames(self) -> None:
+        if self._has_frames and not is_traced(self) and (lost := int(self.num_lost)):
+            raise ValueError(
+                f"{lost:,} of the buffer's steps would lose their frames. Give the steps in the "
+                "order they were taken, check `frame_axis`, or raise `spare_frames`."
+            )
 
     def fill(self, transitions: Transition) -> Self:
         """Stores recorded experience, such as demonstrations in NumPy arrays.
 
         Args:
-            transitions: Steps in the order they were taken, along one leading axis. The last one
-                counts as the end of an episode. A buffer of several environments splits them into
-                one sequence for each, and repeats the first few steps to make the lengths equal.
+            transitions: Steps along one leading axis. An episode also ends with the last of them,
+                and wherever `next_obs` is not the next step's `obs`. A buffer of several
+                environments splits them into one sequence for each, and repeats the first few
+                steps to make the lengths equal.
+
+        Raises:
+            ValueError: If they do not fit beside what the buffer holds.
         """
         if not isinstance(transitions, Transition):
             raise TypeError(f"`fill` takes an `rl.Transition`, got a {type(transitions).__name__}.")
-        ring, steps = self._ring, np.shape(transitions.reward)[:1] or (1,)
+        ring, (count,) = self._ring, np.shape(transitions.reward)[:1] or (1,)
         ring.check_single()
+        # NumPy spares a compilation for each number of steps.
+        xp = jnp if is_traced(transitions) else np
         kept = getattr(ring.example, "extras", None)
         if transitions.extras is None and isinstance(kept, StoredMemory):
-            blank = jax.tree.map(lambda x: jnp.zeros(steps + x.shape, x.dtype), kept)
+            blank = jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), kept)
             transitions = replace(transitions, extras=blank)
-        transitions = ring.checked(transitions, "transitions", steps)
-        rows = -(-steps[0] // ring.width)
-        if not 0 < rows * ring.width <= ring.capacity:
+        steps = ring.checked(transitions, "transitions", (count,), xp)
+        rows, held = -(-count // ring.width), int(concrete_values(ring.size).max(initial=0))
+        if not 0 < rows * ring.width <= ring.capacity - held:
             raise ValueError(
-                f"Cannot fill a buffer of {ring.capacity:,} with {steps[0]:,} steps: give at least "
-                "one, and raise `capacity` to hold them all."
+                f"Cannot fill a buffer of {ring.capacity:,}, which holds {held:,}, with {count:,} "
+                "steps: give at least one, and raise `capacity` to hold them all. `extend` "
+                "overwrites the oldest."
             )
-        transitions = replace(transitions, truncated=transitions.truncated.at[-1].set(True))
-        order = np.arange(rows * ring.width).reshape(ring.width, rows).T.ravel() % steps[0]
-        items = jax.tree.map(lambda x: x[order], transitions)
-        filled = self._end_episodes()._write(items)._end_episodes()
-        if self._has_frames and not is_traced(filled):
-            older = int(filled.size) - rows * ring.width
-            if (lost := int(filled.num_lost) - older) > 0:
-                raise ValueError(
-                    f"{lost:,} of the {steps[0]:,} steps would lose their frames. Give the steps "
-                    "in the order they were taken, check `frame_axis`, or raise `spare_frames`."
-                )
+        steps, mended = with_breaks(steps)
+        steps = replace(steps, truncated=steps.truncated | (np.arange(count) == count - 1))
+        order = np.arange(rows * ring.width).reshape(ring.width, rows).T % count
+        # Few steps are padded to one size, and written in a loop, so that one program serves all.
+        block = min(_MOST_LOOPED_BYTES // tree_bytes(ring.example), ring.capacity) // ring.width
+        is_looped = rows <= block
+        if is_looped:
+            order = np.pad(order, ((0, block - rows), (0, 0)))
+        items = jax.tree.map(lambda x: x[order], steps)
+        filled = _filled(self, items, np.int32(rows) if is_looped else None, mended)
+        filled._check_has_all_frames()
         return filled
+
+    def _with_ring(self, ring: Ring) -> Self:
+        """This buffer with other flags or steps in the same slots."""
+        return replace(self, _ring=ring)
+
+    def _with_breaks(self) -> Self:
+        """This buffer with the breaks that `fill` finds, for steps that came in another way."""
+        if is_traced(self._ring) or (ring := ring_with_breaks(self._ring)) is self._ring:
+            return self
+        with jax.core.eval_context():
+            return self._with_ring(ring)
 
     def _end_episodes(self, where: ArrayLike = True) -> Self:
         """Marks the newest steps as truncated, so that no n-step sum runs on into later ones."""
@@ -166,3 +197,22 @@ class AbstractBuffer(eqx.Module):
     def _prioritize(self, ids: Ids, errors: Array, where: Array) -> Self:
         """Implements `update_priorities` for checked arguments. By default it does nothing."""
         return self
+
+
+@eqx.filter_jit
+def _filled(buffer: T, items: Tree, rows: Tree, mended: Tree) -> T:
+    """Writes the first `rows` of `items`, `[rows, envs]`, or for `None` all, as whole episodes."""
+
+    def write_row(carry: Tree) -> Tree:
+        buffer, row = carry
+        return buffer._write(jax.tree.map(lambda x: x[row], items)), row + 1
+
+    filled: Tree = buffer
+    filled = filled._end_episodes()
+    if rows is None:
+        filled = filled._write(flatten_steps(items))
+    else:
+        most = len(items.reward)
+        filled = bounded_loop(rows, most, write_row, (filled, jnp.int32(0)))[0]
+    filled = filled._end_episodes()
+    return eqx.tree_at(lambda x: x._ring.num_mended, filled, filled._ring.num_mended + mended)

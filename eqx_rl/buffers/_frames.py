@@ -15,7 +15,10 @@ from ..core._structure import describe
 from ..core._tree import replace
 from ..core._types import Count, Tree
 
-SPARE_FRAMES = 0.1
+# The room for the first frames of episodes, as a share of the capacity: what episodes of one step
+# need, or else as much as is cheap, which a buffer's or an item's bytes decide.
+_LEAST_SPARE, _MOST_SPARE = 0.1, 2.0
+_CHEAP_BYTES, _CHEAP_BYTES_PER_ITEM = 2**23, 768
 Numbers = UInt32[Array, "..."]
 
 
@@ -38,9 +41,13 @@ class Frames(eqx.Module):
     latest: UInt32[Array, "*members envs stack"]
     axis: int = eqx.field(static=True)
 
-    def __init__(self, image: Array, axis: int, capacity: int, width: int, spare: float):
+    def __init__(self, image: Array, axis: int, capacity: int, width: int, spare: float | None):
         self.axis, stack = axis % image.ndim, image.shape[axis]
         frame = image.shape[: self.axis] + image.shape[self.axis + 1 :]
+        if spare is None:
+            cheap = max(_CHEAP_BYTES / capacity, _CHEAP_BYTES_PER_ITEM)
+            spare = cheap / (math.prod(frame) * image.dtype.itemsize)
+            spare = min(max(spare, _LEAST_SPARE), _MOST_SPARE)
         size = max(capacity + math.ceil(spare * capacity) + stack * width, 4 * stack * width)
         self.pixels = jnp.zeros((size, *frame), image.dtype)
         self.cursor, self.written = jnp.zeros((), jnp.int32), jnp.full((), size, jnp.uint32)
@@ -89,6 +96,8 @@ def _write_step(frames: Frames, both: Array) -> tuple[Frames, Numbers]:
     # an episode, padding repeats. The newest frame is always stored, so that none is used for long.
     is_safe = frames._age(frames.latest) <= size - 2 * stack * width
     continues = is_safe & same(both[:, :stack], frames._get(frames.latest))
+    # Only whole stacks continue. Short episodes would hand one frame of padding on for ever.
+    continues = jnp.broadcast_to(continues.all(1, keepdims=True), continues.shape)
     shifts = same(both[:, stack:-1], both[:, 1:stack])
     repeats = same(both[:, 1:stack], both[:, : stack - 1])
     never = jnp.zeros((width, 1), bool)
@@ -118,7 +127,7 @@ Images = tuple[Frames | None, ...]
 
 
 def with_frames(
-    example: Tree, axis: Count, capacity: int, width: int, spare: float
+    example: Tree, axis: Count, capacity: int, width: int, spare: float | None
 ) -> tuple[Transition, Images]:
     """`example` with numbers in place of its images, and empty rings for their frames."""
     axis = as_count(axis, "frame_axis", minimum=-64)

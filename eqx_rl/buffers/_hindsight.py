@@ -1,5 +1,6 @@
 """Replay with other goals than those that were pursued."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TypeAlias, final
 
@@ -16,6 +17,7 @@ from ..core._functions import as_function
 from ..core._random import fused, random_index, split
 from ..core._spaces import remask, unmask
 from ..core._structure import conform, describe, first_difference
+from ..core._sums import mean_where
 from ..core._tree import replace, select
 from ..core._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractBuffer, SlotsAndWeights
@@ -26,6 +28,7 @@ RewardOf: TypeAlias = Callable[[Tree, Tree], Tree]
 """`reward_of(achieved, desired) -> (reward, terminated)`, for one step."""
 
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
+_COMPARED_STEPS = 512
 
 
 @final
@@ -41,6 +44,7 @@ class HindsightBuffer(AbstractBuffer):
         buffer: The uniform or prioritized buffer inside, which may hold steps already. Its
             observations are dicts with the keys `"achieved_goal"` and `"desired_goal"`.
         reward_of: `reward_of(achieved, desired) -> (reward, terminated)`, for one step, in JAX.
+            `train` refuses one that disagrees with the environment about the true goal.
         share: The probability that a sample is relabelled: `k / (k + 1)` for the paper's `k`.
 
     Example:
@@ -85,6 +89,27 @@ class HindsightBuffer(AbstractBuffer):
     def _end_episodes(self, where: ArrayLike = True) -> "HindsightBuffer":
         index = self._index.ended(jnp.asarray(where))
         return replace(self, buffer=self.buffer._end_episodes(where), _index=index)
+
+    def _with_ring(self, ring: Ring) -> "HindsightBuffer":
+        return replace(self, buffer=self.buffer._with_ring(ring), _index=EpisodeIndex(ring))
+
+    def _disagreement(self) -> tuple[Scalar, Array, Array]:
+        """Compares `reward_of`, for the true goal, with the newest steps.
+
+        Returns the share that differ, and the `[reward, terminated]` of each side for one of them.
+        """
+        ring = self._ring
+        ages = jnp.arange(min(_COMPARED_STEPS, ring.capacity), dtype=jnp.int32)
+        steps = ring.read((ring.cursor - 1 - ages) % ring.capacity, None)[0]
+        goals = unmask(steps.next_obs)[0][_ACHIEVED], unmask(steps.obs)[0][_DESIRED]
+        reward, is_reached = jax.vmap(functools.partial(_outcome, self.reward_of))(*goals)
+        # An end that is not at the goal, such as a fall, may have a penalty of its own.
+        counts = (ages < ring.size) & (is_reached | ~steps.terminated)
+        is_close = jnp.isclose(reward, steps.reward, rtol=1e-3, atol=1e-4)
+        differs = counts & (~is_close | (is_reached & ~steps.terminated))
+        sides = (reward, is_reached), (steps.reward, steps.terminated)
+        given, stored = (jnp.array([x[differs.argmax()] for x in side], float) for side in sides)
+        return mean_where(differs.astype(reward.dtype), counts), given, stored
 
     def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:
         return self.buffer._draw(batch_size, key)

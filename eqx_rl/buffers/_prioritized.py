@@ -4,14 +4,13 @@ from typing import final
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float, Int32
 
 from ..core._arguments import INT32_MAX, as_coefficient
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._tree import replace
 from ..core._types import Coefficient, Count, Key, Number, Tree, default_float
 from ._base import AbstractBuffer, SlotsAndWeights
-from ._frames import SPARE_FRAMES
 from ._ring import Ids, Ring
 from ._sum_tree import SumTree
 
@@ -46,7 +45,7 @@ class PrioritizedReplayBuffer(AbstractBuffer):
 
     _ring: Ring
     _tree: SumTree
-    _max_mass: Float32[Array, "*members"]
+    _max_mass: Float[Array, "*members"]
     _updates: Int32[Array, "*members"]
     num_nonfinite: Int32[Array, "*members"]
     alpha: Coefficient
@@ -63,14 +62,14 @@ class PrioritizedReplayBuffer(AbstractBuffer):
         beta: Schedule = 0.4,
         eps: Number = 1e-6,
         frame_axis: Count | None = None,
-        spare_frames: Number = SPARE_FRAMES,
+        spare_frames: Number | None = None,
     ):
         self.alpha = as_coefficient(alpha, "alpha")
         self.beta = as_schedule(beta, "beta", high=1.0)
         self.eps = as_coefficient(eps, "eps")
         self._ring = Ring(example, capacity, num_envs, frame_axis, spare_frames, overhead=5)
         self._tree = SumTree(self._ring.capacity)
-        self._max_mass = jnp.ones((), jnp.float32)
+        self._max_mass = jnp.ones((), default_float())
         self._updates = jnp.zeros((), jnp.int32)
         self.num_nonfinite = jnp.zeros((), jnp.int32)
 
@@ -95,7 +94,7 @@ class PrioritizedReplayBuffer(AbstractBuffer):
         finite = jnp.isfinite(errors)
         usable = where & finite & self._ring.still_stored(ids)
         priorities = (jnp.abs(errors) + self.eps) ** self.alpha
-        priorities = jnp.clip(priorities, _MIN_PRIORITY, _MAX_PRIORITY).astype(jnp.float32)
+        priorities = jnp.clip(priorities, _MIN_PRIORITY, _MAX_PRIORITY).astype(self._max_mass.dtype)
         ignored = jnp.sum(where & ~finite, dtype=jnp.int32)
         return replace(
             self,

@@ -1,5 +1,6 @@
 """Checking recorded steps, on the host, before anything learns from them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
@@ -8,35 +9,40 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core._data import Transition
-from ..core._masks import choices, masks_of
+from ..core._env import Spaces
+from ..core._masks import masks_of
 from ..core._processes import to_host
-from ..core._spaces import Discrete, Space, is_leaf_space, unmask
+from ..core._spaces import Box, Discrete, Space, is_leaf_space, unmask
 from ..core._tracing import is_traced
 from ..core._types import Tree
 from ._ring import Ring
 
+_FAR_OUTSIDE = 3  # Times the width of a `Box`.
 Fault: TypeAlias = tuple[str, tuple[object, ...], int, str]
 """A field, a path in it, the row of the step, and what is wrong there with the remedy."""
 
 
 def check_steps(
     steps: Transition,
-    action_space: Space | None,
+    spaces: Spaces,
     place: Callable[[int], str],
     names: Mapping[str, str] | None = None,
 ) -> None:
     """Refuses NumPy `steps` that no agent could learn from.
 
-    `place(row)` says where a step is, and `names` what the user calls its fields.
+    A space that is `None` is unknown. `place(row)` says where a step is, and `names` what the user
+    calls its fields.
     """
-    for field, path, row, cause in _faults(
-        steps, None if is_traced(action_space) else action_space
-    ):
+    seen, actions = (
+        None if is_traced(x) else x for x in (spaces.observation_space, spaces.action_space)
+    )
+    faults = itertools.chain(_faults(steps, actions), _observation_faults(steps, seen))
+    for field, path, row, cause in faults:
         name = (names or {}).get(field, field) + jax.tree_util.keystr(path)
         raise ValueError(f"`{name}` at {place(row)} {cause}.")
 
 
-def check_stored(ring: Ring, action_space: Space | None, name: str) -> None:
+def check_stored(ring: Ring, spaces: Spaces, name: str) -> None:
     """`check_steps` for a buffer's contents, whose episodes are counted from the oldest."""
     if is_traced(ring):
         return
@@ -61,7 +67,7 @@ def check_stored(ring: Ring, action_space: Space | None, name: str) -> None:
         own = f" of environment {env}" * (ring.width > 1)
         return f"step {step} of episode {len(ends)}{own} in `{name}`"
 
-    check_steps(steps, action_space, place)
+    check_steps(steps, spaces, place)
 
 
 def _faults(steps: Transition, action_space: Space | None) -> Iterator[Fault]:
@@ -75,13 +81,13 @@ def _faults(steps: Transition, action_space: Space | None) -> Iterator[Fault]:
     parts = jax.tree.leaves_with_path(action_space, is_leaf_space)
     masks = _masks(unmask(steps.obs)[1], action_space)
     for (path, part), x, legal in zip(parts, jax.tree.leaves(steps.action), masks, strict=True):
-        low, high = (0, part.n - 1) if isinstance(part, Discrete) else (part.low, part.high)
+        low, high = _bounds(part)
         if found := _first((x < np.asarray(low)) | (x > np.asarray(high)), x):
             remedy = "renumber" if isinstance(part, Discrete) else "rescale or clip"
             cause = f"holds {found[1]!s}, outside the bounds {low} to {high}: {remedy} the actions"
             yield "action", path, found[0], cause
         if legal is not None:
-            values = (x - choices(part)[0]).astype(int)[..., None]
+            values = (x - np.asarray(low).max()).astype(int)[..., None]
             if found := _first(~np.take_along_axis(legal, values, -1)[..., 0].astype(bool), x):
                 yield (
                     "action",
@@ -89,6 +95,32 @@ def _faults(steps: Transition, action_space: Space | None) -> Iterator[Fault]:
                     found[0],
                     f"is {found[1]}, which `obs.legal` forbids: mend the mask",
                 )
+
+
+def _observation_faults(steps: Transition, space: Space | None) -> Iterator[Fault]:
+    """Environments often stray a little from their `Box`. Far outside, the units are others."""
+    for field in ("obs", "next_obs") if space is not None else ():
+        parts = jax.tree.leaves_with_path(space, is_leaf_space)
+        for (path, part), x in zip(parts, jax.tree.leaves(getattr(steps, field)), strict=True):
+            if x.shape[1:] != part.shape:  # A buffer holds only the numbers of its frames.
+                continue
+            low, high = (np.asarray(bound, float) for bound in _bounds(part))
+            slack, remedy = 0, "renumber the observations"
+            if isinstance(part, Box):
+                slack = np.where(high > low, _FAR_OUTSIDE * (high - low), np.inf)
+                remedy = "give the observations in the environment's units, or correct its space"
+            is_wrong = (x < low - slack) | (x > high + slack)
+            if field == "next_obs":  # Nothing is learned from what follows a termination.
+                is_wrong[steps.terminated] = False
+            if found := _first(is_wrong, x):
+                bounds = "{} to {}".format(*_bounds(part))
+                yield field, path, found[0], f"holds {found[1]!s}, outside {bounds}: {remedy}"
+
+
+def _bounds(part: Box | Discrete) -> tuple[Tree, Tree]:
+    if isinstance(part, Discrete):
+        return part.start, part.start + part.n - 1
+    return part.low, part.high
 
 
 def _masks(legal: Tree, action_space: Space) -> list[np.ndarray | None]:

@@ -17,7 +17,7 @@ from ..core._structure import conform
 from ..core._tracing import known_members
 from ..core._tree import as_arrays, replace
 from ..core._types import Count, Number, Tree
-from ._frames import SPARE_FRAMES, Frames, Images, map_images, with_frames, write_images
+from ._frames import Frames, Images, map_images, with_frames, write_images
 
 _MAX_CAPACITY = 2**30  # The sum of two slot numbers must fit an int32.
 
@@ -47,6 +47,7 @@ class Ring(AbstractStorage):
     cursor: Int32[Array, "*members"]
     size: Int32[Array, "*members"]
     laps: UInt32[Array, "*members"]
+    num_mended: Int32[Array, "*members"]  # The recorded steps that are not stored as they came.
     capacity: int = eqx.field(static=True)
     num_envs: int | None = eqx.field(static=True)
     frames: Images | None = None
@@ -57,7 +58,7 @@ class Ring(AbstractStorage):
         capacity: Count,
         num_envs: Count | None,
         frame_axis: Count | None,
-        spare_frames: Number,
+        spare_frames: Number | None,
         overhead: int = 0,
     ):
         """`overhead` is the buffer's extra bytes per slot, which the memory check includes."""
@@ -69,9 +70,11 @@ class Ring(AbstractStorage):
                 f"`capacity` counts items over all environments, and must be between {self.width} "
                 f"(one step of each) and 2**30, got {self.capacity}."
             )
-        spare = as_constant(spare_frames, "spare_frames", 0.0, 100.0)
-        if frame_axis is None and spare != SPARE_FRAMES:
-            raise ValueError("`spare_frames` is for stacked frames: give `frame_axis` too.")
+        spare = None
+        if spare_frames is not None:
+            spare = as_constant(spare_frames, "spare_frames", 0.0, 100.0)
+            if frame_axis is None:
+                raise ValueError("`spare_frames` is for stacked frames: give `frame_axis` too.")
 
         def rows(count: int) -> Callable[[Array], Array]:
             return lambda x: jnp.zeros((count, *x.shape), x.dtype)
@@ -93,6 +96,7 @@ class Ring(AbstractStorage):
         self.cursor = jnp.zeros((), jnp.int32)
         self.size = jnp.zeros((), jnp.int32)
         self.laps = jnp.zeros((), jnp.uint32)
+        self.num_mended = jnp.zeros((), jnp.int32)
 
     @property
     def width(self) -> int:
@@ -134,10 +138,10 @@ class Ring(AbstractStorage):
     def stores_info(self) -> bool:
         return isinstance(self.items, Transition) and self.items.info is not None
 
-    def checked(self, items: Tree, name: str, leading: tuple[int, ...]) -> Tree:
+    def checked(self, items: Tree, name: str, leading: tuple[int, ...], xp: Tree = jnp) -> Tree:
         """`items` as they are stored: without their info, unless the example had one."""
         items = items if self.stores_info else without_info(items)
-        return conform(items, self.example, name, leading, exact=True)
+        return conform(items, self.example, name, leading, exact=True, xp=xp)
 
     def flatten(self, items: Tree, steps: tuple[int, ...], name: str) -> Tree:
         """Validates items with the leading axes `steps` and `num_envs`, and merges those axes."""

@@ -5,17 +5,17 @@ from typing import final
 
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, Float32, Int32, Integer
+from jaxtyping import Array, Float, Int32, Integer
 
 from ..core._random import fused
 from ..core._storage import AbstractStorage
 from ..core._tree import replace
-from ..core._types import Key
+from ..core._types import Key, default_float
 
 _BITS = 4
 _FANOUT = 2**_BITS
 Slots = Integer[Array, " batch"]
-Priorities = Float32[Array, " batch"]
+Priorities = Float[Array, " batch"]
 
 
 @final
@@ -27,13 +27,13 @@ class SumTree(AbstractStorage):
     rounding errors cannot build up, and an empty subtree sums to exactly 0.
     """
 
-    levels: tuple[Float32[Array, "*members _rows 16"], ...]
+    levels: tuple[Float[Array, "*members _rows 16"], ...]
 
     def __init__(self, capacity: int):
         rows = [-(-capacity // _FANOUT)]
         while rows[-1] > 1:
             rows.append(-(-rows[-1] // _FANOUT))
-        self.levels = tuple(jnp.zeros((count, _FANOUT), jnp.float32) for count in rows)
+        self.levels = tuple(jnp.zeros((count, _FANOUT), default_float()) for count in rows)
 
     def priorities(self, slots: Slots) -> Priorities:
         return self.levels[0].at[_row_and_column(slots)].get(mode="promise_in_bounds")
@@ -67,7 +67,7 @@ class SumTree(AbstractStorage):
         return nodes
 
 
-def choose(priorities: Float32[Array, "batch children"], fraction: Array) -> Int32[Array, " batch"]:
+def choose(priorities: Float[Array, "batch children"], fraction: Array) -> Int32[Array, " batch"]:
     """Inverts the cumulative sum of each row: returns the child at `fraction` of its total.
 
     A child of priority 0 is never chosen, even for a fraction of 0 or 1: the sums are added in

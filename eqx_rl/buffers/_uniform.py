@@ -8,7 +8,6 @@ from ..core._random import random_index
 from ..core._tree import replace
 from ..core._types import Count, Key, Number, Tree, default_float
 from ._base import AbstractBuffer, SlotsAndWeights
-from ._frames import SPARE_FRAMES
 from ._ring import Ring
 
 
@@ -24,7 +23,8 @@ class ReplayBuffer(AbstractBuffer):
         frame_axis: For transitions whose images are stacks of frames, oldest first: the axis of
             the stack in one image. Each frame is then stored once.
         spare_frames: With `frame_axis`, the room for the first frames of episodes, as a share of
-            `capacity`. If episodes are too short for it, the oldest items are lost early.
+            `capacity`. By default it is enough for any episodes where frames are small, and at
+            least 0.1. Steps that need more are refused.
 
     Example:
         ```python
@@ -42,7 +42,7 @@ class ReplayBuffer(AbstractBuffer):
         *,
         num_envs: Count | None = None,
         frame_axis: Count | None = None,
-        spare_frames: Number = SPARE_FRAMES,
+        spare_frames: Number | None = None,
     ):
         self._ring = Ring(example, capacity, num_envs, frame_axis, spare_frames)
 

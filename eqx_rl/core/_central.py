@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ._env import AbstractEnv, HasSpaces, State, check_is_env, checked_reset
-from ._images import stacked_box
+from ._images import layout_of, stacked_box
 from ._spaces import Box, Discrete, Space, is_leaf_space, unmask
 from ._tree import as_arrays
 from ._types import Obs, Tree, default_float
@@ -67,7 +67,7 @@ def _box(x: jax.ShapeDtypeStruct) -> Box:
 def _stacked_space(own: HasSpaces, obs: Obs) -> Space:
     def stacked(part: Box | Discrete) -> Box:
         box = Box(False, True, (part.n,), bool) if isinstance(part, Discrete) else part
-        if "T" in (box.layout or ""):
+        if "T" in layout_of(box):
             raise ValueError(
                 "A central critic cannot join observations that are stacks of images already: give "
                 "the environment a `world_state(state)`."

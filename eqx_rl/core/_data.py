@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
-from ._types import SINCE_VERSION_2, Action, Obs, Tree
+from ._types import Action, Obs, Tree
 
 Extras: TypeAlias = Tree
 
@@ -52,11 +52,11 @@ class Transition(eqx.Module):
     terminated: Any
     truncated: Any
     extras: Extras = None
-    info: Any = eqx.field(default=None, metadata=SINCE_VERSION_2)
-    active: Any = eqx.field(default=None, kw_only=True, metadata=SINCE_VERSION_2)
-    next_active: Any = eqx.field(default=None, kw_only=True, metadata=SINCE_VERSION_2)
-    critic_obs: Obs = eqx.field(default=None, kw_only=True, metadata=SINCE_VERSION_2)
-    next_critic_obs: Obs = eqx.field(default=None, kw_only=True, metadata=SINCE_VERSION_2)
+    info: Any = None
+    active: Any = eqx.field(default=None, kw_only=True)
+    next_active: Any = eqx.field(default=None, kw_only=True)
+    critic_obs: Obs = eqx.field(default=None, kw_only=True)
+    next_critic_obs: Obs = eqx.field(default=None, kw_only=True)
 
 
 @final

@@ -1,7 +1,5 @@
 """Which axes of a `Box` are an image's height, width, channels and frames."""
 
-import warnings
-
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,49 +8,60 @@ from ._tracing import is_traced
 from ._tree import replace
 
 SMALLEST_ATARI_SIDE = 36
-SMALLEST_SIDE, _SMALLEST_LIKELY_SIDE = 3, 5
-_MOST_LEADING_CHANNELS = 16
-
-
-def _is_channels_first(shape: tuple[int, ...]) -> bool:
-    """Whether `shape` can only be a few large frames, such as Atari's `(4, 84, 84)`."""
-    return shape[0] <= _MOST_LEADING_CHANNELS and min(shape[1:]) >= SMALLEST_ATARI_SIDE
+SMALLEST_SIDE = 3
+_SMALLEST_GREY_SIDE = 28  # A smaller matrix is as likely a table, or a stack of vectors.
+_NEARLY_SQUARE, _CLEARLY_SQUARER = 1.25, 1.4  # Ratios of sides, and a ratio of those.
 
 
 def layout_of(space: Box) -> str:
     """The layout that `space` declares, or else the one that its shape suggests."""
-    if space.layout is not None:
-        return space.layout
-    shape, layout = space.shape, "flat"
-    if len(shape) == 3 and _is_channels_first(shape):
-        return "CHW"
-    if len(shape) == 3 and min(shape[:2]) >= SMALLEST_SIDE:
-        layout = "HWC"
-    # Saved networks were built by the rule above, so a likelier reading can only be pointed out.
-    if likelier := _likelier_layout(shape):
-        reading = "is flattened" if layout == "flat" else "is read as [height, width, channels]"
-        warnings.warn(
-            f"An observation of shape {shape} {reading}, but may be an image with the axes "
-            f"{likelier}. Say which with `layout={likelier!r}` or `layout={layout!r}`, in its "
-            "`rl.Box` or in `rl.GymnasiumEnv`.",
-            stacklevel=2,
+    layout = space.layout or likely_layout(space.shape)
+    if layout is None:
+        stack = "T" * (len(space.shape) - 3)
+        raise ValueError(
+            f"An observation of shape {space.shape} may have its channels first or last. Say which "
+            f'with `layout="{stack}CHW"` or `layout="{stack}HWC"`, in its `rl.Box` or in '
+            '`rl.GymnasiumEnv`. If it is no image, pass `layout="flat"`.'
         )
     return layout
+
+
+def likely_layout(shape: tuple[int, ...]) -> str | None:
+    """The likelier reading of `shape`, or `None` if there is none."""
+    if len(shape) == 2 and min(shape) >= _SMALLEST_GREY_SIDE:
+        return "HW"
+    if len(shape) == 3:
+        return _likely_image(*shape)
+    if len(shape) == 4:
+        frame = _likely_image(*shape[1:])
+        return frame if frame in (None, "flat") else f"T{frame}"
+    return "flat"
+
+
+def _likely_image(first: int, middle: int, last: int) -> str | None:
+    """The middle axis is a side. Images are nearly square, or have fewer channels than pixels."""
+    if middle < SMALLEST_SIDE or max(first, last) < SMALLEST_SIDE:
+        return "flat"
+    if last < SMALLEST_SIDE or first == middle != last:
+        return "HWC"
+    if first < SMALLEST_SIDE or first != middle == last:
+        return "CHW"
+    leading, trailing = (max(side / middle, middle / side) for side in (first, last))
+    squarer = None
+    if max(leading, trailing) >= _CLEARLY_SQUARER * min(leading, trailing):
+        squarer = "HWC" if leading < trailing else "CHW"
+    if squarer and min(leading, trailing) <= _NEARLY_SQUARE:
+        return squarer
+    if last < min(first, middle):
+        return "HWC"
+    if first < min(middle, last):
+        return "CHW"
+    return squarer
 
 
 def has_image(space: Space) -> bool:
     parts = flatten_space(unmask(space)[0])[0]
     return any(isinstance(part, Box) and layout_of(part) != "flat" for part in parts)
-
-
-def _likelier_layout(shape: tuple[int, ...]) -> str | None:
-    if len(shape) == 2 and min(shape) >= SMALLEST_ATARI_SIDE:
-        return "HW"
-    if len(shape) == 3 and shape[0] < min(shape[1:]) and min(shape[1:]) >= SMALLEST_SIDE:
-        return "CHW"
-    if len(shape) == 4 and sorted(shape)[-2] >= _SMALLEST_LIKELY_SIDE:
-        return "THWC" if shape[3] <= shape[1] else "TCHW"
-    return None
 
 
 def stacked_box(frame: Box, n: int) -> Box:
@@ -63,9 +72,7 @@ def stacked_box(frame: Box, n: int) -> Box:
 
 
 def _stacked_layout(frame: Box) -> str:
-    layout = frame.layout
-    if layout is None:  # A large matrix is taken for a grey image, which is what people stack.
-        layout = "HW" if _likelier_layout(frame.shape) == "HW" else layout_of(frame)
+    layout = layout_of(frame)
     if "T" in layout:
         raise ValueError(
             f"Observations with the layout {layout!r} are a stack already: raise its length."

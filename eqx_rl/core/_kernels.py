@@ -14,6 +14,7 @@ import optax
 from jaxtyping import Array, Float, Int32, Real
 
 from ._backend import on_cpu
+from ._gradients import safe_sqrt
 from ._types import Scalar, T, Tree
 
 # Each reduction is a kernel, but a few terms that are written out fuse with what surrounds them.
@@ -71,7 +72,18 @@ def materialize(tree: T) -> T:
     if on_cpu():
         return tree
     arrays, static = eqx.partition(tree, eqx.is_array)
-    return eqx.combine(jax.lax.optimization_barrier(arrays), static)
+    return eqx.combine(_barrier(arrays), static)
+
+
+@jax.custom_jvp
+def _barrier(arrays: Tree) -> Tree:
+    return jax.lax.optimization_barrier(arrays)
+
+
+@functools.partial(_barrier.defjvp, symbolic_zeros=True)
+def _barrier_jvp(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+    """JAX's own rule gives every array a tangent if one has any, also an environment's state."""
+    return _barrier(primals[0]), tangents[0]
 
 
 def row_major(grads: T) -> T:
@@ -88,9 +100,10 @@ def global_norm(grads: Tree) -> Scalar:
     """The small arrays are joined, so that they take one reduction and not one each."""
     small, large = eqx.partition(grads, lambda x: x.size <= _MOST_JOINED_WEIGHTS)
     if on_cpu() or not (small := jax.tree.leaves(small)):
-        return optax.tree.norm(grads)
+        return safe_sqrt(optax.tree.norm(grads, squared=True))
     with jax.numpy_dtype_promotion("standard"):
-        return optax.tree.norm((materialize(jnp.concatenate([x.ravel() for x in small])), large))
+        joined = materialize(jnp.concatenate([x.ravel() for x in small]))
+        return safe_sqrt(optax.tree.norm((joined, large), squared=True))
 
 
 def join(tree: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:

@@ -15,22 +15,23 @@ from ._functions import by_value
 from ._kernels import global_norm, row_major
 from ._precision import (
     Remainders,
+    check_not_cast_later,
     has_narrow_floats,
     narrow,
-    warn_if_cast_later,
     widen,
     zero_remainders,
 )
 from ._schedules import Schedule, as_schedule, value_at
 from ._tracing import unused_inputs
 from ._tree import copy, replace
-from ._types import SINCE_VERSION_2, Coefficient, Number, Scalar, Tree
+from ._types import Coefficient, Number, Scalar, Tree
 from ._unlearned import RunningStatistics, in_training, map_statistics, split_weights
 
 _CHANGED_STRUCTURE = (
     "If you have frozen, added or removed a part of a network, its optimiser's state no longer "
     "fits. Build a new agent from the changed networks, and put that in the run."
 )
+_LEAST_MOMENT = 1e-30
 Model = TypeVar("Model")
 
 Optimizer: TypeAlias = Callable[[Scalar], optax.GradientTransformation] | tuple
@@ -67,7 +68,7 @@ class Learner(eqx.Module, Generic[Model]):
     max_grad_norm: Coefficient | None
     updates: Integer[Array, "*members"]
     _state: Tree
-    _remainders: Remainders = eqx.field(metadata=SINCE_VERSION_2)
+    _remainders: Remainders
     optimizer: Callable[[Scalar], optax.GradientTransformation] = eqx.field(static=True)
 
     def __init__(
@@ -141,7 +142,7 @@ class Learner(eqx.Module, Generic[Model]):
     def _apply(self, grads: Tree, rate: Scalar, max_norm: Scalar | None) -> "Learner":
         stored, static = split_weights(map_statistics(RunningStatistics.updated, self.model, grads))
         grads = row_major(split_weights(grads)[0])
-        warn_if_cast_later(stored, self._remainders)
+        check_not_cast_later(stored, self._remainders)
         params, old_state = widen((stored, self._state), self._remainders)
         # Optax objects compare by identity and close over the rate, so one is never kept.
         transformation, finite = self.optimizer(rate), _finite(params)
@@ -151,10 +152,10 @@ class Learner(eqx.Module, Generic[Model]):
                 grads = jax.tree.map(lambda g, p: g.astype(p.dtype), grads, params)
             if max_norm is not None:
                 norm = global_norm(grads)
-                scale = jnp.where(norm > max_norm, max_norm / norm, 1)
+                scale = jnp.where(norm > max_norm, max_norm / jnp.where(norm > 0, norm, 1), 1)
                 grads = jax.tree.map(lambda g: g * scale.astype(g.dtype), grads)
             try:
-                changes, state = transformation.update(grads, state, finite)
+                changes, state = transformation.update(grads, _off_zero(state), finite)
             except ValueError as error:
                 error.add_note(_CHANGED_STRUCTURE)
                 raise
@@ -169,6 +170,24 @@ class Learner(eqx.Module, Generic[Model]):
 def _finite(params: Tree) -> Tree:
     """Replaces constant infinities, as in an attention mask, since weight decay makes them NaN."""
     return jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), params)
+
+
+def _off_zero(state: Tree) -> Tree:
+    """Lifts the second moments of Adam and its relatives off 0, by far less than their `eps`.
+
+    Their root has an infinite slope there, so that one dead unit would make any gradient through
+    the step NaN.
+    """
+
+    def has_moments(node: object) -> bool:
+        return "nu" in getattr(node, "_fields", ())
+
+    def lift(node: Tree) -> Tree:
+        if not has_moments(node):
+            return node
+        return node._replace(nu=jax.tree.map(lambda x: x + _LEAST_MOMENT, node.nu))
+
+    return jax.tree.map(lift, state, is_leaf=has_moments)
 
 
 def _with_current_rate(state: Tree, fresh: Callable[[], Tree]) -> Tree:

@@ -4,7 +4,6 @@ bfloat16 has 8 significant bits, so a Polyak step or a small gradient step round
 all. Beside each such array we keep a float32 remainder, and work on the sum of the two.
 """
 
-import warnings
 from typing import TypeAlias
 
 import equinox as eqx
@@ -61,12 +60,12 @@ def _round_with_remainder(exact: Array, dtype: np.dtype) -> tuple[Array, Array]:
     return rounded.astype(dtype), jnp.where(jnp.isfinite(rounded), exact - rounded, 0)
 
 
-def warn_if_cast_later(model: Tree, remainders: Remainders) -> None:
+def check_not_cast_later(model: Tree, remainders: Remainders) -> None:
     if remainders is None and has_narrow_floats(model):
-        warnings.warn(
+        raise TypeError(
             "This network was cast to 16 bits after its agent was built, so small changes to its "
-            "weights are rounded away. Cast the network first, and then build the agent from it.",
-            stacklevel=2,
+            "weights would be rounded away. Cast the network first, and build the agent from it; "
+            "or keep float32 weights, and pass `compute_dtype=jnp.bfloat16`."
         )
 
 

@@ -117,9 +117,15 @@ def rollout(
         key, begin_key = split(key)
         carry = begin(policy, env, begin_key)
     info = gives_info_unasked(env) if info is None else info
-    return collect_steps(
-        policy, env, as_arrays(carry), steps, key, explore=explore, remat=remat, info=info
+    first: Carry = as_arrays(carry)
+    transitions, last = collect_steps(
+        policy, env, first, steps, key, explore=explore, remat=remat, info=info
     )
+    if any(map(eqx.is_inexact_array, jax.tree.leaves(transitions.action))):
+        return transitions, last
+    outcomes = replace(transitions, extras=None), replace(last, memory=None)
+    outcomes = refuse_gradient(outcomes, weights_of(policy, first.obs), _DISCRETE)
+    return replace(outcomes[0], extras=transitions.extras), replace(outcomes[1], memory=last.memory)
 
 
 def collect_steps(
@@ -150,11 +156,7 @@ def collect_steps(
         last, transitions = scan_over(body, first, split(key, steps), joined=joined)
     if transitions.info:  # The step was traced once, and Python's own state may decide its keys.
         check_same_keys(transitions.info, example_info(env))
-    if any(map(eqx.is_inexact_array, jax.tree.leaves(transitions.action))):
-        return transitions, last
-    outcomes = replace(transitions, extras=None), replace(last, memory=None)
-    outcomes = refuse_gradient(outcomes, weights_of(policy, first.obs), _DISCRETE)
-    return replace(outcomes[0], extras=transitions.extras), replace(outcomes[1], memory=last.memory)
+    return transitions, last
 
 
 def take_step(

@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Integer, Shaped
 from ._arguments import INT32_MAX, as_count, as_counts
 from ._random import fused, random_index, split
 from ._tracing import concrete_values, is_traced
-from ._types import SINCE_VERSION_2, Count, Flag, Key, Obs, Tree
+from ._types import Count, Flag, Key, Obs, Tree
 
 Space: TypeAlias = Tree
 
@@ -33,7 +33,9 @@ class Box(eqx.Module):
         layout: For images, a letter for each axis, which tells `Encoder` how to convolve them:
             `H` and `W` for height and width, `C` for channels, and `T` for stacked frames. So
             `"CHW"` or `"THWC"`. `"flat"` says that it is no image. By default `Encoder` goes by
-            the shape, and warns where that is ambiguous.
+            the shape, and refuses one that is ambiguous.
+        privileged: Whether only critics may see this part of an observation, since a deployed
+            policy will not have it.
 
     Example:
         ```python
@@ -46,9 +48,10 @@ class Box(eqx.Module):
     high: Shaped[ArrayLike, "*shape"]
     shape: tuple[int, ...] = eqx.field(static=True)
     dtype: np.dtype = eqx.field(static=True)
-    layout: str | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    layout: str | None = eqx.field(static=True)
     # The largest upper bound of a uint8 box. An encoder needs it also where the bounds are traced.
-    _byte_limit: int | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    _byte_limit: int | None = eqx.field(static=True)
+    privileged: bool = eqx.field(static=True, default=False)
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class Box(eqx.Module):
         dtype: DTypeLike | None = jnp.float32,
         *,
         layout: str | None = None,
+        privileged: bool = False,
     ):
         if shape is None:
             shape = np.broadcast_shapes(np.shape(low), np.shape(high))
@@ -68,6 +72,7 @@ class Box(eqx.Module):
         if not concrete_values(self.low <= self.high).all():  # pyright: ignore[reportOperatorIssue]
             raise ValueError(f"`low` must not be above `high` or NaN, got {low} and {high}.")
         self.layout = _as_layout(layout, self.shape)
+        self.privileged = bool(privileged)
         is_known = self.dtype == np.uint8 and not is_traced(self.high)
         self._byte_limit = int(np.max(self.high)) if is_known else None
 
@@ -127,13 +132,18 @@ def _as_bound(bound: Tree, name: str, shape: tuple[int, ...], dtype: np.dtype) -
 
 @final
 class Discrete(eqx.Module):
-    """The integers from 0 to `n - 1`, as int32 scalars."""
+    """`n` consecutive integers, as int32 scalars.
+
+    They begin at 0. Only the spaces of a Gymnasium environment or dataset have another `start`.
+    """
 
     n: int = eqx.field(static=True)
+    start: int = eqx.field(static=True, default=0)
 
-    def __init__(self, n: Count):
+    def __init__(self, n: Count, *, start: Count = 0):
         self.n = as_count(n, "n")
-        if self.n > INT32_MAX:
+        self.start = as_count(start, "start", minimum=-INT32_MAX)
+        if self.n + max(self.start, 0) > INT32_MAX:
             raise ValueError(f"`n` must fit an int32, got {self.n:,}: use a tuple of spaces.")
 
     @property
@@ -146,14 +156,15 @@ class Discrete(eqx.Module):
 
     def sample(self, *, key: Key) -> Integer[Array, ""]:
         """A uniform draw."""
-        return random_index(key, self.n)
+        index = random_index(key, self.n)
+        return index + self.start if self.start else index
 
     def contains(self, value: ArrayLike) -> Flag:
         """Whether `value` is one of the integers."""
         value = jnp.asarray(value)
         if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
             return jnp.array(False)
-        return (value >= 0) & (value < self.n)
+        return (value >= self.start) & (value < self.start + self.n)
 
 
 @final
@@ -202,7 +213,22 @@ def flatten_space(space: Space) -> tuple[list[Box | Discrete], Any]:
 def zeros(space: Space) -> Tree:
     """A value with the structure, shapes and dtypes of `space`."""
     leaves, structure = flatten_space(space)
-    return structure.unflatten([jnp.zeros(leaf.shape, leaf.dtype) for leaf in leaves])
+    pairs = zip(leaves, starts_of(space))
+    return structure.unflatten([jnp.full(x.shape, start, x.dtype) for x, start in pairs])
+
+
+def starts_of(space: Space) -> tuple[int, ...]:
+    """For each part of `space`, the number that its values are counted from."""
+    return tuple(x.start if isinstance(x, Discrete) else 0 for x in flatten_space(space)[0])
+
+
+def shifted(value: Tree, starts: tuple[int, ...], sign: int) -> Tree:
+    """`value` with `sign` times the start of each part added to it."""
+    if not any(starts):
+        return value
+    leaves, structure = jax.tree.flatten(value)
+    pairs = zip(leaves, starts, strict=True)
+    return structure.unflatten(x + sign * start if start else x for x, start in pairs)
 
 
 def sample(space: Space, *, key: Key) -> Tree:

@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from ._tracing import concrete_values
 from ._tree import is_key
@@ -89,7 +88,13 @@ def check_coefficients(tree: Tree, path: str) -> None:
 
 
 def conform(
-    tree: Tree, like: Tree, name: str, leading: tuple[int, ...] = (), *, exact: bool = False
+    tree: Tree,
+    like: Tree,
+    name: str,
+    leading: tuple[int, ...] = (),
+    *,
+    exact: bool = False,
+    xp: Tree = jnp,
 ) -> Tree:
     """`tree` as JAX arrays with the dtypes of `like`, without a broadcast or a lossy cast.
 
@@ -100,15 +105,16 @@ def conform(
         leading: Axes that each leaf of `tree` has in front of those of `like`.
         exact: Whether to refuse values, where known, that a float dtype would make infinite, and
             integers that it would round.
+        xp: NumPy, to get its arrays for values that are not traced.
     """
     if jax.tree.structure(tree) != jax.tree.structure(like):
         whole = "", jax.tree.structure(tree), jax.tree.structure(like)
         path, given, expected = first_difference(tree, like, leaves=False) or whole
         raise ValueError(f"`{name}{path}` is {given}, but {expected} was expected.")
 
-    def leaf(path: tuple[object, ...], given: Leaf, expected: Leaf) -> Array:
+    def leaf(path: tuple[object, ...], given: Leaf, expected: Leaf) -> Leaf:
         where = name + jax.tree_util.keystr(path)
-        array = _conform_leaf(given, (*leading, *expected.shape), expected.dtype, where)
+        array = _conform_leaf(given, (*leading, *expected.shape), expected.dtype, where, xp)
         if exact:
             _check_holds(expected.dtype, given, where)
         return array
@@ -116,7 +122,7 @@ def conform(
     return jax.tree.map_with_path(leaf, tree, like)
 
 
-def _conform_leaf(given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str) -> Array:
+def _conform_leaf(given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str, xp: Tree) -> Leaf:
     array = given if isinstance(given, jax.Array) else np.asarray(given)
     if array.shape != shape:
         raise ValueError(
@@ -124,7 +130,7 @@ def _conform_leaf(given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str) -
             "reshape it."
         )
     if array.dtype == dtype:
-        return jnp.asarray(array)
+        return xp.asarray(array)
     weak = type(given) in (int, float) or getattr(given, "weak_type", False)
     if is_key(array) or not _casts_safely(array, dtype, weak):
         raise TypeError(
@@ -132,7 +138,7 @@ def _conform_leaf(given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str) -
             "cast it yourself if that is what you want."
         )
     with np.errstate(over="ignore"):
-        return jnp.asarray(array, dtype)
+        return xp.asarray(array, dtype)
 
 
 def _check_holds(dtype: Leaf, given: Leaf, name: str) -> None:

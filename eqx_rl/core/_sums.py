@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real, UInt32
 
 from ._processes import to_host
 from ._tree import replace, select
-from ._types import SINCE_VERSION_2, Flag, Tree
+from ._types import Flag, Tree
 
 
 def compensated_add(
@@ -68,9 +68,9 @@ class Moments(eqx.Module):
     mean: Float[Array, "..."]
     variance: Float[Array, "..."]
     count: Float[Array, "*members"]
-    _mean_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
-    _variance_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
-    _count_error: Float[Array, "*members"] = eqx.field(metadata=SINCE_VERSION_2)
+    _mean_error: Float[Array, "..."]
+    _variance_error: Float[Array, "..."]
+    _count_error: Float[Array, "*members"]
 
     def __init__(self, shape: tuple[int, ...]):
         self.mean, self.variance, self.count = jnp.zeros(shape), jnp.ones(shape), jnp.zeros(())

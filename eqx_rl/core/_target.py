@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Integer
 
 from ._arguments import as_coefficient, as_int32_leaf
-from ._precision import Remainders, narrow, warn_if_cast_later, widen, zero_remainders
+from ._precision import Remainders, check_not_cast_later, narrow, widen, zero_remainders
 from ._tree import copy, replace, select
-from ._types import SINCE_VERSION_2, Coefficient, Number, Tree
+from ._types import Coefficient, Number, Tree
 from ._unlearned import Frozen
 
 Model = TypeVar("Model")
@@ -28,7 +28,7 @@ class Target(eqx.Module, Generic[Model]):
     tau: Coefficient
     period: Integer[Array, "*members"]
     _since_move: Integer[Array, "*members"]
-    _remainders: Remainders = eqx.field(metadata=SINCE_VERSION_2)
+    _remainders: Remainders
 
     def __init__(self, model: Model, *, tau: Number = 1.0, period: Number = 1):
         self.model = copy(model)
@@ -56,6 +56,6 @@ def polyak(old: Model, remainders: Remainders, new: Model, tau: Array) -> tuple[
         # A constant infinity, as in an attention mask, would be multiplied by 0.
         return jnp.where(jnp.isinf(old), new, (1 - share) * old + share * new)
 
-    warn_if_cast_later(old, remainders)
+    check_not_cast_later(old, remainders)
     mixed = jax.tree.map(mix, widen(old, remainders), new, is_leaf=lambda x: isinstance(x, Frozen))
     return narrow(mixed, old, remainders)

@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, final
 
 import equinox as eqx
 import equinox.internal as eqxi
 import jax
+import jax.core
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Bool
 
 from ._arguments import as_count, to_jax_dtype
@@ -21,6 +24,16 @@ from ._tracing import is_traced
 from ._types import Count, Key, T, Tree
 
 _IS_BRANCHLESS = jax.make_user_context(False)
+_IS_OUTERMOST = jax.make_user_context(False)
+
+
+def outermost() -> contextlib.AbstractContextManager[None]:
+    """Marks the tracing of a program of ours that nothing differentiates as a whole."""
+    return _IS_OUTERMOST(True)
+
+
+def is_outermost() -> bool:
+    return _IS_OUTERMOST.value
 
 
 def map_arrays(f: Callable[..., Tree], tree: T, *rest: Tree) -> T:
@@ -88,6 +101,51 @@ def loop(count: ArrayLike, f: Callable[[T], T], carry: T) -> T:
     return eqx.combine(lax.fori_loop(0, count, body, arrays), static)
 
 
+def bounded_loop(count: ArrayLike, most: int, f: Callable[[T], T], carry: T) -> T:
+    """`loop` for a `count` of at most `most`, through which gradients can go backwards.
+
+    They cannot through a loop of unknown length, so they take a scan of `cond`s in its place.
+    """
+    if is_outermost():
+        return loop(count, f, carry)
+    arrays, static = eqx.partition(carry, eqx.is_array)
+
+    def turn(arrays: Tree) -> Tree:
+        return _carry_arrays(f(eqx.combine(arrays, static)), static)
+
+    traced = jax.make_jaxpr(turn)(arrays)
+    leaves, structure = jax.tree.flatten(arrays)
+
+    def flat_turn(constants: Tree, leaves: Tree) -> Tree:
+        return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
+
+    def by_loop(count: Array, constants: Tree, leaves: Tree) -> Tree:
+        return lax.fori_loop(0, count, lambda _, x: flat_turn(constants, x), leaves)
+
+    def by_scan(count: Array, constants: Tree, leaves: Tree) -> Tree:
+        def turn_if_due(leaves: Tree, i: Array) -> tuple[Tree, None]:
+            return lax.cond(i < count, functools.partial(flat_turn, constants), list, leaves), None
+
+        return lax.scan(turn_if_due, leaves, jnp.arange(most, dtype=count.dtype))[0]
+
+    either = jax.custom_jvp(by_loop)
+    either.defjvp(lambda primals, tangents: _sparse_jvp(by_scan, primals, tangents), True)
+    leaves = either(jnp.asarray(count), list(traced.consts), leaves)
+    return eqx.combine(structure.unflatten(leaves), static)
+
+
+def _sparse_jvp(f: Callable[..., list[Array]], primals: Tree, tangents: Tree) -> Tree:
+    """`jax.jvp` by only those inputs whose tangents are not symbolic zeros."""
+    inputs, structure = jax.tree.flatten(primals)
+    changes = structure.flatten_up_to(tangents)
+    moved = {i: x for i, x in enumerate(changes) if not isinstance(x, SymbolicZero)}
+
+    def of_moved(values: dict[int, Array]) -> list[Array]:
+        return f(*structure.unflatten(values.get(i, x) for i, x in enumerate(inputs)))
+
+    return jax.jvp(of_moved, ({i: inputs[i] for i in moved},), (moved,))
+
+
 def any_member(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
     """Whether `condition` holds in any member of any enclosing `vmap`.
 
@@ -103,7 +161,7 @@ def repeat_if(due: Bool[Array, ""], count: int, f: Callable[[T], T], carry: T) -
     """
     if _IS_BRANCHLESS.value and count == 1:
         return f(carry)
-    return loop(jnp.where(any_member(due), count, 0), f, carry)
+    return bounded_loop(jnp.where(any_member(due), count, 0), count, f, carry)
 
 
 def branchless(condition: bool) -> contextlib.AbstractContextManager[None]:

@@ -48,8 +48,8 @@ Tree: TypeAlias = Any
 Obs: TypeAlias = Any
 Action: TypeAlias = Any
 
-SINCE_VERSION_2 = {"since_version": 2}
-"""The metadata of a field that files of format version 1 lack. Its arrays load as zeros."""
+UNSAVED = {"saved": False}
+"""The metadata of a static field that says nothing about behaviour, and that files leave out."""
 
 
 def default_float() -> np.dtype:

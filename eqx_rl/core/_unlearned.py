@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ._calls import call
+from ._gradients import detach
 from ._tree import map_arrays, replace
 from ._types import Coefficient, Key, T, Tree
 
@@ -52,14 +53,21 @@ class RunningStatistics(eqx.Module):
     count: Coefficient
     momentum: Coefficient
     training: bool = eqx.field(static=True, default=False)
+    records: bool = eqx.field(static=True, default=True)
 
     def widened(self) -> "RunningStatistics":
         """In 16 bits, a small step of an average would be rounded away."""
         return jax.tree.map(lambda x: x.astype(jnp.float32) if x.itemsize < 4 else x, self)
 
+    def stored(self) -> "RunningStatistics":
+        """To normalise by. The loss that trains them must send them nothing but `record`'s sums."""
+        return detach(self) if self.training and self.records else self
+
     def record(self, output: Array, mean: Array, variance: Array) -> Array:
         """Returns `output`, and notes the statistics if the loss depends on it."""
-        mean, variance = jax.lax.stop_gradient((mean, variance))
+        if not self.records:
+            return output
+        mean, variance = detach((mean, variance), beside=self.mean)
         return _tie(output, jnp.sum(self.mean * mean + self.variance * variance) + self.count)
 
     def updated(self, sums: "RunningStatistics") -> "RunningStatistics":
@@ -107,6 +115,10 @@ def map_statistics(f: Callable[..., RunningStatistics], model: T, *rest: Tree) -
     return jax.tree.map(visit, model, *rest, is_leaf=_is_unlearned)
 
 
-def in_training(model: T) -> T:
-    """`model` with batch norms that normalise by the batch, and not by what they have stored."""
-    return map_statistics(lambda x: replace(x, training=True), model)
+def in_training(model: T, *, records: bool = True) -> T:
+    """`model` with batch norms that normalise by the batch, and not by what they have stored.
+
+    Only the model that a loss is differentiated by `records`. Any other would send its statistics
+    into a gradient through the whole step.
+    """
+    return map_statistics(lambda x: replace(x, training=True, records=records), model)

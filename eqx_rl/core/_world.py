@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from ._env import AbstractEnv, HasSpaces, Spaces, State
-from ._spaces import Box, Discrete, Space, flatten_space, zeros
+from ._spaces import Box, Discrete, Space, flatten_space, starts_of, zeros
 from ._structure import conform, describe
 from ._types import Action, Obs, Tree
 
@@ -63,6 +63,11 @@ def agent_axes(env: HasSpaces, obs: Obs) -> tuple[int, ...]:
 
 def checked_obs(env: HasSpaces, obs: Obs) -> Obs:
     def check(own: HasSpaces, obs: Obs) -> Obs:
+        if any(starts_of((own.observation_space, own.action_space))):
+            raise ValueError(
+                "The `Discrete` spaces of an `rl.AbstractEnv` begin at 0: leave `start` out, and "
+                "add it in your `step`."
+            )
         return conform(obs, zeros(own.observation_space), "obs", agent_axes(own, obs))
 
     return by_side(check, env, obs)

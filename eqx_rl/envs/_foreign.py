@@ -13,6 +13,7 @@ from jaxtyping import ArrayLike
 
 from ..core._arguments import as_key, to_jax_dtype
 from ..core._extras import lenient
+from ..core._images import SMALLEST_SIDE
 from ..core._info import Info, is_number, named_values
 from ..core._random import fused
 from ..core._spaces import Box
@@ -89,6 +90,13 @@ def as_features(obs: Tree) -> Tree:
 def unbounded_box(like: Tree, layout: str | None = None) -> Box:
     low = False if like.dtype == bool else -np.inf
     return Box(low, np.inf, like.shape, like.dtype, layout=layout)
+
+
+def channels_last(shape: tuple[int, ...]) -> str | None:
+    """The layout of an observation of a suite whose only images are `[height, width, channels]`."""
+    if len(shape) == 3 and min(shape[:2]) >= SMALLEST_SIDE:
+        return "HWC"
+    return "flat" if len(shape) > 1 else None
 
 
 def with_dtypes_of(old: Tree, new: Tree) -> Tree:

@@ -1,5 +1,9 @@
 """The adapter for Gymnasium, whose environments live on the host."""
 
+import copy
+import dataclasses
+import functools
+import multiprocessing
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, final
@@ -10,15 +14,30 @@ import numpy as np
 from ..core._arguments import as_count
 from ..core._env import HasSpaces
 from ..core._extras import import_extra
-from ..core._spaces import zeros
+from ..core._spaces import Space, zeros
 from ..core._structure import conform
 from ..core._types import Action, Count, Number, Obs, Tree
 from . import _gymnasium_masks as masks, _gymnasium_pools as pools
+from ._gymnasium_objects import (
+    LIFE_OPTIONS,
+    copy_of,
+    is_vector,
+    layers_of,
+    restarts_at_lost_life,
+    singles_in,
+)
 from ._gymnasium_settings import settings_of, snapshot
-from ._gymnasium_spaces import convert, decode, warn_if_shifted, with_layout
+from ._gymnasium_spaces import convert, decode, with_layout
+from ._gymnasium_statistics import read_statistics, statistics_shapes
 from ._observe_previous import first_action, space_with_previous
 
 _NATIVE = "envpool", "ale"
+# Options of the native vector environments that the adapter has to decide.
+_TAKEN_OPTIONS = {
+    "batch_size": "All environments are stepped together, and `num_envs=` says how many.",
+    "num_envs": "Pass `num_envs=` to `rl.GymnasiumEnv` itself.",
+    "seed": "The seeds come from the `key` of the run, or of `evaluate`.",
+}
 
 
 @final
@@ -39,9 +58,9 @@ class GymnasiumEnv:
             in ale-py's vector environment, which preprocesses and stacks an Atari game's frames.
         options: With a name, arguments of the environment's constructor. With `"ale"`, rewards are
             the game's score unless this has `reward_clipping`.
-        action_mask: Whether to make observations `Masked`, with the `action_mask` of the info or
-            of a dict observation, so that agents take only legal actions. By default it is off,
-            with a warning if the environment has one.
+        action_mask: Whether to make observations `Masked`, so that agents take only legal actions.
+            By default they are if the environment has an `action_mask` in its info or its dict
+            observation, or a method `action_masks()`. Finding that out may reset it once.
         layout: The `layout` of the `Box` of an image observation, such as `"CHW"`. For a dict
             observation, a dict of them by key.
         observe_previous: Whether observations also show the previous action and reward, as those
@@ -51,7 +70,8 @@ class GymnasiumEnv:
         observation_space: One environment's, converted.
         action_space: Likewise.
         num_envs: How many environments a member steps together.
-        env: The Gymnasium object, which a lone run steps.
+        env: The Gymnasium object, which a lone run steps. While a run has episodes under way in it,
+            `evaluate` plays in a copy.
 
     Example:
         ```python
@@ -79,6 +99,8 @@ class GymnasiumEnv:
         if options and not isinstance(env, str):
             raise TypeError(f"{sorted(options)} go with a name: pass them to your own constructor.")
         self._options = dict(options or {})
+        for name in self._options.keys() & _TAKEN_OPTIONS if vectorization in _NATIVE else ():
+            raise ValueError(f"Leave `{name}` out of `options`. {_TAKEN_OPTIONS[name]}")
         count = as_count(1 if num_envs is None else num_envs, "num_envs")
         self.env: Any = self._make(count) if is_maker else env
         if not isinstance(self.env, kinds):
@@ -91,25 +113,40 @@ class GymnasiumEnv:
                 "`num_envs` and `vectorization` go with a name, or with a function that makes one "
                 "environment. Pass one of those, or leave them out."
             )
-        prefix = "single_" if pools.is_vector(self.env) else ""
+        if any(type(layer).__name__ == "DictInfoToList" for layer in layers_of(self.env)):
+            raise TypeError(
+                "`DictInfoToList` hides the dict in which a vector environment gives its last "
+                "observations and its masks: leave that wrapper out."
+            )
+        if vectorization not in _NATIVE and restarts_at_lost_life(self.env):
+            raise ValueError(
+                "This vector environment ends the game at each lost life, so returns would not be "
+                'those of whole games. Use `rl.GymnasiumEnv(name, vectorization="ale", options='
+                '{"episodic_life": True})`, or `vectorization="sync"` with your own wrappers.'
+            )
+        prefix = "single_" if is_vector(self.env) else ""
         spaces = [getattr(self.env, f"{prefix}{x}_space") for x in ("observation", "action")]
         self.num_envs: int = self.env.num_envs if prefix else 1
+        self._is_given_layout = layout is not None
         if vectorization == "ale" and layout is None:
             layout = "THWC"[: len(spaces[0].shape)]
-        self.observation_space = with_layout(convert(spaces[0]), layout)
+        self._plain_space = with_layout(convert(spaces[0]), layout)
         self.action_space = convert(spaces[1])
-        warn_if_shifted(spaces[0])
-        self._codec = codec = pools.Codec(spaces[0], spaces[1], None, action_mask is None)
-        if action_mask:
-            codec.masks = masks.Masks(self.observation_space, self.action_space)
-            self.observation_space = codec.masks.space
-        elif action_mask is None and masks.is_in_observation(self.observation_space):
-            codec.warns_of_masks = False
-            masks.hint("observation")
+        self._codec = codec = pools.Codec(spaces[0], spaces[1], None, False)
+        if vectorization in _NATIVE:
+            codec.ends_at_lost_life = any(map(self._options.get, LIFE_OPTIONS))
         if observe_previous:
-            self.observation_space = space_with_previous(self.observation_space, self.action_space)
             with jax.ensure_compile_time_eval():
                 codec.first_action = jax.device_get(first_action(self.action_space))
+        self._finds_masks = action_mask is None
+        if action_mask is None and masks.can_be_masked(self.action_space):
+            action_mask = self._has_masks()
+            codec.expects_no_mask = not action_mask
+        if action_mask:
+            by_method = masks.has_method(self.env)
+            codec.masks = masks.Masks(self._plain_space, self.action_space, by_method=by_method)
+        self._statistics_shapes = statistics_shapes(self.env)
+        self._first_statistics = read_statistics(self.env, self._statistics_shapes, 1)
         self._pools: dict[str, pools.AbstractPool] = {}
         self._as_made = snapshot(self._settings()) if is_maker else None
         if is_maker and isinstance(self.env, gymnasium.vector.AsyncVectorEnv):
@@ -117,6 +154,30 @@ class GymnasiumEnv:
         written = repr(sorted(self._options.items()))  # Arrays among them would not compare.
         shown = bool(action_mask), layout, bool(observe_previous)
         self._arguments = self.num_envs, vectorization, *shown, written
+
+    def _has_masks(self) -> bool:
+        if masks.is_in_observation(self._plain_space):
+            return True
+        is_native = self._vectorization in _NATIVE
+        return not is_native and (masks.has_method(self.env) or masks.is_in_info(self.env))
+
+    @functools.cached_property
+    def observation_space(self) -> Space:
+        codec = self._codec
+        space = self._plain_space if codec.masks is None else codec.masks.space
+        if codec.first_action is None:
+            return space
+        return space_with_previous(space, self.action_space)
+
+    @functools.cached_property
+    def _without_masks(self) -> "GymnasiumEnv":
+        """The same environments as `action_mask=False` shows them."""
+        twin = copy.copy(self)
+        vars(twin).pop("observation_space", None)
+        twin._codec = dataclasses.replace(self._codec, masks=None, expects_no_mask=False)
+        twin._arguments = *self._arguments, "without masks"
+        twin._finds_masks = False
+        return twin
 
     def __repr__(self) -> str:
         name = getattr(self._maker, "__name__", None) or repr(self._maker or self.env.unwrapped)
@@ -136,7 +197,7 @@ class GymnasiumEnv:
         """One observation of the Gymnasium object, as an agent takes it.
 
         Args:
-            obs: The observation. `Discrete` values in it are shifted to start at 0.
+            obs: The observation.
             info: The info that came with it, if the mask of legal actions is there.
             previous: With `observe_previous`, the agent's action and the reward that led to it, or
                 `None` at an episode's start.
@@ -144,7 +205,11 @@ class GymnasiumEnv:
         codec = self._codec
         if previous is not None and codec.first_action is None:
             raise TypeError("`previous` is for `observe_previous=True`: leave it out.")
-        obs = codec.encode(obs, info or {}, np.array(True))
+        if codec.masks and codec.masks.by_method and masks.KEY not in (info or {}):
+            if self._maker is not None or is_vector(self.env):  # Which one gave `obs` is unknown.
+                raise ValueError('Pass the mask: `info={"action_mask": env.action_masks()}`.')
+            info = {masks.KEY: masks.from_method(self.env)[0]}
+        obs = codec.encode(obs, {} if codec.masks is None else info or {}, np.array(True))
         action, reward = (codec.first_action, 0) if previous is None else previous
         return codec.with_previous(obs, action, reward, np.array(False))
 
@@ -170,7 +235,7 @@ class GymnasiumEnv:
     def _spec(self) -> Any:
         """Gymnasium's recipe for one such environment, if it has one."""
         first = getattr(self.env, "envs", [self.env])[0]
-        return None if pools.is_vector(first) else first.spec
+        return None if is_vector(first) else first.spec
 
     @property
     def _recipe(self) -> object:
@@ -178,15 +243,28 @@ class GymnasiumEnv:
         return self if self._why_no_copies() else (self._maker, *self._arguments)
 
     def _make(self, count: int) -> Any:
+        try:
+            return self._call_maker(count)
+        except (ConnectionError, EOFError) as error:
+            if self._vectorization != "async" or multiprocessing.get_start_method() == "fork":
+                raise
+            raise RuntimeError(
+                "A worker process ended as it started. Here each one imports your script again, so "
+                'put all that the script does under `if __name__ == "__main__":`, or use '
+                '`vectorization="sync"`. The worker\'s own error is printed above.'
+            ) from error
+
+    def _call_maker(self, count: int) -> Any:
         import gymnasium
 
         maker, mode = self._maker, self._vectorization
+        native = {name: x for name, x in self._options.items() if name not in LIFE_OPTIONS}
         if mode == "envpool":
-            return pools.make_envpool(maker, count, self._options)
+            return pools.make_envpool(maker, count, native)
         if mode == "ale" or (isinstance(maker, str) and maker.startswith("ALE/")):
             import_extra("ale_py", "atari", "An Atari game")  # It registers them.
         if mode == "ale":
-            options: Any = {"reward_clipping": False} | self._options
+            options: Any = {"reward_clipping": False} | native
             return gymnasium.make_vec(maker, count, "vector_entry_point", **options)
         is_lone = count == 1 and mode == "sync"
         if isinstance(maker, str):
@@ -196,7 +274,7 @@ class GymnasiumEnv:
                 return gymnasium.make(maker, **quick)
             return gymnasium.make_vec(maker, count, mode, **quick)
         first = maker()
-        if pools.is_vector(first) and not self._makes_vectors:
+        if is_vector(first) and not self._makes_vectors:
             self._makes_vectors = True
             return first
         if is_lone or not isinstance(first, gymnasium.Env | gymnasium.vector.VectorEnv):
@@ -238,9 +316,7 @@ class GymnasiumEnv:
             )
 
     def _pool(self, members: int, evaluation: bool = False) -> pools.AbstractPool:
-        """The environments of all members. A population has separate ones for evaluation."""
-        from gymnasium.vector import SyncVectorEnv
-
+        """The environments of all members."""
         name = "evaluation" if evaluation else "own" if members == 1 else "training"
         pool, size = self._pools.get(name), members * self.num_envs
         if name == "own" and self._vectorization == "async" and pools.has_lost_a_worker(self.env):
@@ -250,12 +326,30 @@ class GymnasiumEnv:
             return pool
         if pool and name != "own":
             self._pools.pop(name).close()
-        env = self.env if name == "own" else self._make(size)
-        is_plain = type(env) is SyncVectorEnv or not pools.is_vector(env)
-        kind = pools.SequentialPool if is_plain else pools.VectorPool
-        kind = pools.EnvPool if self._vectorization == "envpool" else kind
-        self._pools[name] = kind(env, self._codec)
+        self._pools[name] = self._as_pool(self.env if name == "own" else self._make(size))
         return self._pools[name]
+
+    def _as_pool(self, env: Any) -> pools.AbstractPool:
+        from gymnasium.vector import SyncVectorEnv
+
+        if self._vectorization == "envpool":
+            return pools.EnvPool(env, self._codec)
+        if type(env) is SyncVectorEnv or not is_vector(env):
+            return pools.SequentialPool(env, self._codec)
+        return pools.VectorPool(env, self._codec)
+
+    def _lone_evaluation_pool(self) -> pools.AbstractPool:
+        """The Gymnasium object itself, unless a run has episodes under way in it."""
+        own = self._pool(1)
+        if not own.is_in_use:
+            return own
+        if self._why_no_copies() is None:
+            pool = self._pool(1, evaluation=True)
+            if singles_in(pool.env)[0] is not singles_in(self.env)[0]:
+                return pool
+            del self._pools["evaluation"]  # The function gives one object again and again.
+        twin = copy_of(self.env)
+        return own if twin is None else self._as_pool(twin)
 
     def _paused(self, members: int) -> Any:
         """The episodes under way for so many members, unless anything has reset them since."""

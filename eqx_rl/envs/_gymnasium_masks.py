@@ -1,7 +1,10 @@
-"""Gymnasium's conventions for legal actions: an `action_mask` in the info or the observation."""
+"""Gymnasium's conventions for legal actions.
 
+They are an `action_mask` in the info or the observation, or sb3-contrib's method `action_masks()`.
+"""
+
+import contextlib
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, final
 
@@ -9,21 +12,55 @@ import jax
 import numpy as np
 
 from ..core._masks import mask_shape
-from ..core._spaces import Box, Discrete, Masked, Space, is_continuous, is_leaf_space
+from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, is_continuous, is_leaf_space
 from ..core._tree import TreeDef
 from ..core._types import Obs
+from ._gymnasium_objects import copy_of, each_has, is_vector, layers_of
 from ._gymnasium_spaces import row_of
 
-KEY = "action_mask"
+KEY, METHOD = "action_mask", "action_masks"
 
 
-def hint(where: str) -> None:
-    warnings.warn(
-        f"This environment has an `{KEY}` in its {where}, which is not being applied, so agents "
-        "will take illegal actions. Use `rl.GymnasiumEnv(env, action_mask=True)`, or pass "
-        "`action_mask=False` if that is what you want.",
-        stacklevel=3,
+def unnoticed_mask() -> ValueError:
+    return ValueError(
+        f"This environment has an `{KEY}` in the info of a step, but not of its first `reset`. "
+        "Give one at every `reset` too, so that agents take only legal actions; or pass "
+        "`action_mask=False` to `rl.GymnasiumEnv`."
     )
+
+
+def can_be_masked(action_space: Space) -> bool:
+    return not all(map(is_continuous, flatten_space(action_space)[0]))
+
+
+def from_method(env: Any) -> list[Any]:
+    """The present mask of each environment in `env`."""
+    if not is_vector(env):
+        return [_called(env.get_wrapper_attr(METHOD))]
+    if hasattr(env.unwrapped, METHOD):
+        return list(_called(getattr(env.unwrapped, METHOD)))
+    return list(env.unwrapped.call(METHOD))
+
+
+def _called(method: Any) -> Any:
+    """It may also be a plain attribute, as for a vector environment's `call`."""
+    return method() if callable(method) else method
+
+
+def has_method(env: Any) -> bool:
+    return (is_vector(env) and hasattr(env.unwrapped, METHOD)) or each_has(env, METHOD)
+
+
+def is_in_info(env: Any) -> bool:
+    """Whether a `reset` gives a mask. The answer is kept, as `env` may later be in mid-episode."""
+    known = vars(env.unwrapped).setdefault("_eqx_rl_masks", {})
+    layers = tuple(type(layer).__name__ for layer in layers_of(env))  # A wrapper may add the mask.
+    if layers not in known:
+        known[layers] = False
+        with contextlib.suppress(Exception):  # Training reports a `reset` that fails, by name.
+            first = getattr(env, "envs", [env])[0]
+            known[layers] = (copy_of(first) or first).reset()[1].get(KEY) is not None
+    return known[layers]
 
 
 def is_in_observation(space: Space) -> bool:
@@ -39,15 +76,20 @@ def _mask_space(action_space: Space) -> Space:
 
 @final
 class Masks:
-    """Makes an environment's observations `Masked`."""
+    """Makes an environment's observations `Masked`.
 
-    def __init__(self, observation_space: Space, action_space: Space):
+    Attributes:
+        by_method: Whether the pool has to call `action_masks()`, and put the result in the info.
+    """
+
+    def __init__(self, observation_space: Space, action_space: Space, *, by_method: bool):
         legal = _mask_space(action_space)
         self._parts, structure = jax.tree.flatten(legal, is_leaf=is_leaf_space)
         self._structure = TreeDef(structure)
         if not self._parts:
             raise TypeError("`action_mask=True` needs a `Discrete` action space: leave it out.")
         self.in_observation = is_in_observation(observation_space)
+        self.by_method = by_method and not self.in_observation
         self.space = Masked(self._rest(observation_space), legal)
 
     def _rest(self, obs: Obs) -> Obs:
@@ -60,7 +102,7 @@ class Masks:
         if (needed & ~given).any():
             raise ValueError(
                 f"The environment gave no `{KEY}` in its info. Give one at every `reset` and "
-                "`step`, or leave `action_mask=True` out."
+                "`step`, or pass `action_mask=False` to `rl.GymnasiumEnv`."
             )
         legal = [np.ones(needed.shape + part.shape, bool) for part in self._parts]
         for i in (i for i in np.ndindex(needed.shape) if given[i]):

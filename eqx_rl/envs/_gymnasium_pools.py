@@ -17,6 +17,7 @@ from ..core._structure import describe
 from ..core._types import Action, Obs, Tree, default_float
 from . import _gymnasium_masks as masks
 from ._gymnasium_masks import Masks
+from ._gymnasium_objects import is_vector
 from ._gymnasium_spaces import decode, encode, encode_each, row_of
 from ._observe_previous import with_previous
 
@@ -30,19 +31,21 @@ class Codec:
     """One environment's Gymnasium spaces, and how its legal actions are read.
 
     Attributes:
+        expects_no_mask: Whether masks were looked for and not found, so that one is a fault.
+        ends_at_lost_life: Whether a lost life terminates, while the game goes on.
         first_action: If observations show the previous action and reward, the action at a start.
     """
 
     observation_space: Any
     action_space: Any
     masks: Masks | None
-    warns_of_masks: bool
+    expects_no_mask: bool
+    ends_at_lost_life: bool = False
     first_action: Action | None = None
 
     def with_mask(self, obs: Obs, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
-        if self.warns_of_masks and masks.KEY in info:
-            self.warns_of_masks = False
-            masks.hint("info")
+        if self.expects_no_mask and any(x is not None for x in info.get(masks.KEY, ())):
+            raise masks.unnoticed_mask()
         return obs if self.masks is None else self.masks.apply(obs, info, needed)
 
     def encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
@@ -70,10 +73,12 @@ class _Usage:
     Attributes:
         resetting: The environments whose next step will be a reset.
         latest_reset: A mark, by which a pool sees that another has reset them since it did.
+        is_paused: Whether a run has had episodes under way since then.
     """
 
     resetting: np.ndarray
     latest_reset: object = None
+    is_paused: bool = False
 
 
 class AbstractPool(abc.ABC):
@@ -81,7 +86,10 @@ class AbstractPool(abc.ABC):
 
     Attributes:
         paused: The episodes that a run has under way here, if any. A reset forgets them.
+        plays_on: The environments whose last step terminated with a life, and not with the game.
     """
+
+    _infos: Any
 
     def __init__(self, env: Any, codec: Codec):
         self.env, self._codec, self._is_vector = env, codec, is_vector(env)
@@ -89,6 +97,15 @@ class AbstractPool(abc.ABC):
         usage = _Usage(np.zeros(self.size, bool))
         self._usage: _Usage = vars(env.unwrapped).setdefault("_eqx_rl_usage", usage)
         self._own_reset, self.paused = object(), None
+        self.plays_on, self._lives = np.zeros(self.size, bool), np.zeros(self.size, int)
+
+    def pause(self, episodes: Any) -> None:
+        self.paused, self._usage.is_paused = episodes, True
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a run, of this pool or of another, would lose its episodes at a reset."""
+        return self._usage.is_paused
 
     @property
     def is_undisturbed(self) -> bool:
@@ -104,6 +121,7 @@ class AbstractPool(abc.ABC):
         """Each seed is for one member's environments, which get it and the numbers after it."""
         self._own_reset = self._usage.latest_reset = object()
         self.paused, each = None, self.size // len(seeds)
+        self._usage.is_paused, self._lives = False, np.zeros(self.size, int)
         obs = self._reset([seed + i for seed in seeds for i in range(each)], len(seeds) == 1)
         return self._codec.with_previous(obs, self._codec.first_action, 0, np.ones(self.size, bool))
 
@@ -116,13 +134,22 @@ class AbstractPool(abc.ABC):
         `obs` is what to act on next. `real` says which environments stepped rather than reset, and
         is `None` if all did.
         """
-        if self._codec.first_action is None:
-            return self._step(actions)
         final, reward, terminated, truncated, real, obs = self._step(actions)
+        if self._codec.ends_at_lost_life:
+            terminated = terminated | self._note_lives(np.logical_or(terminated, truncated))
+        if self._codec.first_action is None:
+            return final, reward, terminated, truncated, real, obs
         is_first = terminated | truncated | (False if real is None else ~real)
         final = self._codec.with_previous(final, actions, reward, np.zeros(self.size, bool))
         obs = self._codec.with_previous(obs, actions, reward, is_first)
         return final, reward, terminated, truncated, real, obs
+
+    def _note_lives(self, is_over: np.ndarray) -> np.ndarray:
+        """The libraries' own options for this restart the game, or spend a step on a reset."""
+        lives = np.array(self._infos["lives"])
+        self.plays_on = ~is_over & (lives > 0) & (lives < self._lives)
+        self._lives = np.where(is_over, 0, lives)
+        return self.plays_on
 
     @abc.abstractmethod
     def _step(self, actions: Action) -> tuple[Tree, ...]: ...
@@ -143,30 +170,45 @@ class SequentialPool(AbstractPool):
     def _envs(self) -> Sequence[Any]:
         return self.env.envs if self._is_vector else [self.env]
 
-    def _encode(self, obs: Sequence[Tree], infos: Sequence[Any], needed: np.ndarray) -> Obs:
+    @functools.cached_property
+    def _plays_atari(self) -> bool:
+        return is_atari(self._envs[0])
+
+    def _encode(
+        self, envs: Sequence[Any], obs: Sequence[Tree], infos: Sequence[Any], needed: np.ndarray
+    ) -> Obs:
         codec, info = self._codec, {}
-        if codec.masks or (codec.warns_of_masks and masks.KEY in infos[0]):
+        if codec.masks and codec.masks.by_method:
+            info = {masks.KEY: [masks.from_method(env)[0] for env in envs]}
+        elif codec.masks or (codec.expects_no_mask and masks.KEY in infos[0]):
             info = {masks.KEY: [x.get(masks.KEY) for x in infos]}
             info[f"_{masks.KEY}"] = [masks.KEY in x for x in infos]
         return codec.with_mask(encode_each(codec.observation_space, obs), info, needed)
 
-    def _encode_resets(self, results: list[Any]) -> Obs:
+    def _encode_resets(self, envs: Sequence[Any], results: list[Any]) -> Obs:
         obs, infos = zip(*map(_reset_result, results))
-        return self._encode(obs, infos, np.ones(len(obs), bool))
+        return self._encode(envs, obs, infos, np.ones(len(obs), bool))
 
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
-        return self._encode_resets([env.reset(seed=x) for env, x in zip(self._envs, seeds)])
+        results = [env.reset(seed=x) for env, x in zip(self._envs, seeds)]
+        return self._encode_resets(self._envs, results)
 
     def _step(self, actions: Action) -> tuple[Tree, ...]:
         envs, space = self._envs, self._codec.action_space
         results = [env.step(x) for env, x in zip(envs, _unbatch(decode(space, actions)))]
         obs, (reward, terminated, truncated), infos = _columns(results)
         terminated, truncated = terminated != 0, truncated != 0
-        obs = final = self._encode(obs, infos, ~terminated)
-        self._infos = infos
-        if (ended := (terminated | truncated).nonzero()[0]).size:
+        obs = final = self._encode(envs, obs, infos, ~terminated)
+        self._infos, is_over = infos, terminated | truncated
+        if self._plays_atari:  # A wrapper such as `AtariPreprocessing` may terminate at each life.
+            is_alive = [not env.unwrapped.ale.game_over() for env in envs]
+            lives = np.array([env.unwrapped.ale.lives() for env in envs])
+            self.plays_on = terminated & ~truncated & is_alive & (lives < self._lives)
+            self._lives, is_over = lives, is_over & ~self.plays_on
+        if (ended := is_over.nonzero()[0]).size:
             self._infos = list(map(copy.copy, infos))  # A reset may empty the same dict.
-            obs = _with_rows(obs, ended, self._encode_resets([envs[i].reset() for i in ended]))
+            over = [envs[i] for i in ended]
+            obs = _with_rows(obs, ended, self._encode_resets(over, [env.reset() for env in over]))
         return final, reward, terminated, truncated, None, obs
 
     def _info_of(self, i: int) -> Mapping[str, Any]:
@@ -185,7 +227,12 @@ class VectorPool(AbstractPool):
         self._settle()
         each = np.array(seeds) if is_atari(self.env) else seeds
         obs, info = _reset_result(self.env.reset(seed=seeds[0] if are_consecutive else each))
-        return self._codec.encode(obs, info, np.ones(self.size, bool))
+        return self._encode(obs, info, np.ones(self.size, bool))
+
+    def _encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
+        if self._codec.masks and self._codec.masks.by_method:
+            info = {masks.KEY: masks.from_method(self.env)}
+        return self._codec.encode(obs, info, needed)
 
     def _settle(self) -> None:
         """Gets automatic resets that are due out of the way, if `reset` does not cancel them."""
@@ -203,7 +250,7 @@ class VectorPool(AbstractPool):
         obs, reward, terminated, truncated, info = _step_result(result, self.size)
         done, real = terminated | truncated, ~self._usage.resetting
         self._infos, self._was_reset = info, done & (mode == "same step")
-        obs = final = codec.encode(obs, info, ~terminated | (mode == "same step"))
+        obs = final = self._encode(obs, info, ~terminated | (mode == "same step"))
         ended = done.nonzero()[0]
         if mode == "next step":
             self._usage.resetting = done
@@ -213,7 +260,7 @@ class VectorPool(AbstractPool):
         elif ended.size:
             fresh = _reset_result(self.env.reset(options={"reset_mask": done.copy()}))
             obs = _with_rows(
-                obs, ended, jax.tree.map(lambda x: x[ended], codec.encode(*fresh, done))
+                obs, ended, jax.tree.map(lambda x: x[ended], self._encode(*fresh, done))
             )
         return final, reward, terminated, truncated, None if real.all() else real, obs
 
@@ -223,7 +270,11 @@ class VectorPool(AbstractPool):
     def _final(self, info: Mapping[str, Any], i: np.integer, terminated: np.bool_) -> Obs:
         codec = self._codec
         obs = encode(codec.observation_space, info["final_obs"][i], (), "final_obs")
-        return codec.with_mask(obs, self._info_of(int(i)), np.asarray(~terminated))
+        if codec.masks is None:
+            return obs
+        # After such a reset, a method can no longer tell the last mask. All actions then count.
+        is_needed = np.asarray(~terminated & (not codec.masks.by_method))
+        return codec.with_mask(obs, self._info_of(int(i)), is_needed)
 
 
 @final
@@ -232,7 +283,8 @@ class EnvPool(AbstractPool):
 
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
         self._seeded = make_envpool(*self.env.recipe, seed=seeds)
-        return self._codec.encode(self._seeded.reset()[0], {}, np.ones(self.size, bool))
+        obs, info = self._seeded.reset()
+        return self._codec.encode(obs, info, np.ones(self.size, bool))
 
     def _step(self, actions: Action) -> tuple[Tree, ...]:
         codec, env = self._codec, self._seeded
@@ -280,12 +332,6 @@ def has_lost_a_worker(env: Any) -> bool:
 
 def is_atari(env: Any) -> bool:
     return type(env.unwrapped).__module__.startswith("ale_py.")
-
-
-def is_vector(env: object) -> bool:
-    from gymnasium.vector import VectorEnv
-
-    return isinstance(env, VectorEnv)
 
 
 def _unbatch(values: Tree) -> Iterable[Tree]:

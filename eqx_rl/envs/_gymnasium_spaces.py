@@ -1,7 +1,8 @@
 """Translating Gymnasium's spaces, and values in them. Gymnasium is imported by the caller."""
 
 import contextlib
-import warnings
+import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,35 +10,40 @@ import jax
 import numpy as np
 
 from ..core._env import HasSpaces, Spaces
-from ..core._spaces import Box, Discrete, Masked, Space, is_leaf_space
+from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, is_leaf_space
 from ..core._structure import describe
 from ..core._types import Tree
 
+LAYOUTS = "eqx_rl_layouts"
+"""In a dataset's metadata: as JSON, the `layout` of each part of the observation."""
 Misfit: TypeAlias = Callable[[str, str, Any], ValueError]
 """Makes the error for a value's name, what is wrong with it, and its space."""
 
 
-def convert(space: Any) -> Space:
-    """Our form of a Gymnasium space. Discrete values are shifted to start at 0."""
+def convert(space: Any, name: str = "The space") -> Space:
+    """Our form of a Gymnasium space."""
     from gymnasium import spaces
 
     match space:
         case spaces.Box():
             return Box(space.low, space.high, space.shape, space.dtype)
         case spaces.Discrete():
-            return Discrete(space.n)
+            return Discrete(space.n, start=space.start)
         case spaces.MultiBinary():
             return Box(0, 1, space.shape, space.dtype)
         case spaces.MultiDiscrete():
-            return tuple(Discrete(n) for n in space.nvec.ravel())
+            pairs = zip(space.nvec.ravel(), space.start.ravel())
+            return tuple(Discrete(n, start=start) for n, start in pairs)
         case spaces.Dict():
-            return {name: convert(part) for name, part in space.items()}
+            return {key: convert(x, f"Its part {key!r}") for key, x in space.items()}
         case spaces.Tuple():
-            return tuple(map(convert, space))
+            return tuple(convert(x, f"Its part {i}") for i, x in enumerate(space))
     raise TypeError(
-        f"Gymnasium's {type(space).__name__} space is not supported, since its values are not "
-        "arrays of one shape. Wrap the environment so that it uses Box, Discrete, MultiDiscrete, "
-        "MultiBinary, Dict or Tuple."
+        f"Gymnasium's {type(space).__name__} space is not supported, since its values, such as "
+        f"text, are not arrays of one shape. {name} is {space}. Drop that part with "
+        "`gymnasium.wrappers.FilterObservation` (for MiniGrid, keep `image` and `direction`), or "
+        "wrap the environment so that it uses Box, Discrete, MultiDiscrete, MultiBinary, Dict or "
+        "Tuple."
     )
 
 
@@ -46,7 +52,7 @@ def to_gymnasium(space: Space) -> Any:
     from gymnasium import spaces
 
     if isinstance(space, Discrete):
-        return spaces.Discrete(space.n)
+        return spaces.Discrete(space.n, start=space.start)
     if isinstance(space, Box):
         dtype: Any = space.dtype
         return spaces.Box(np.asarray(space.low), np.asarray(space.high), space.shape, dtype)
@@ -59,12 +65,23 @@ def to_gymnasium(space: Space) -> Any:
 
 def recorded_spaces(owner: HasSpaces) -> Spaces:
     """The spaces of a dataset, ours or Gymnasium's. It holds a `Masked` observation as a dict."""
-    spaces = owner.observation_space, owner.action_space
-    if all(map(is_leaf_space, jax.tree.leaves(spaces, is_leaf=is_leaf_space))):
-        return Spaces(*spaces)
-    seen, actions = map(convert, spaces)
-    has_mask = isinstance(seen, dict) and seen.keys() == {"obs", "legal"}
-    return Spaces(Masked(**seen) if has_mask else seen, actions)
+    seen = recorded_space(owner.observation_space)
+    storage = getattr(owner, "storage", None)  # A Minari dataset's.
+    if layouts := storage and storage.metadata.get(LAYOUTS):
+        parts, structure = flatten_space(seen)
+        seen = structure.unflatten(map(with_layout, parts, json.loads(layouts)))
+    return Spaces(seen, recorded_space(owner.action_space))
+
+
+def recorded_space(space: Any) -> Space:
+    """`space` in our form, whether it is ours or Gymnasium's."""
+    leaves = jax.tree.leaves(space, is_leaf=is_leaf_space)
+    gymnasium = sys.modules.get("gymnasium")
+    if gymnasium is None or not all(isinstance(x, gymnasium.Space) for x in leaves):
+        return space
+    space = convert(space)
+    has_mask = isinstance(space, dict) and space.keys() == {"obs", "legal"}
+    return Masked(**space) if has_mask else space
 
 
 def with_layout(space: Space, layout: str | Mapping[str, Any] | None) -> Space:
@@ -79,23 +96,6 @@ def with_layout(space: Space, layout: str | Mapping[str, Any] | None) -> Space:
         f"`layout` must be a text for a `Box`, or a dict with some of the keys of a `Dict`. Got "
         f"{layout!r} for {describe(space)}."
     )
-
-
-def warn_if_shifted(space: Any) -> None:
-    """Where raw and shifted values overlap, an agent cannot tell that it was given a raw one."""
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for part in space.values() if isinstance(space, spaces.Dict) else space:
-            warn_if_shifted(part)
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        if np.any((space.start != 0) & (np.abs(space.start) < sizes)):
-            warnings.warn(
-                f"Agents see observations of {space} shifted to start at 0. `train` and `evaluate` "
-                "do that for you; in a loop of your own, call `agent.act(env.encode(obs), ...)`.",
-                stacklevel=3,
-            )
 
 
 def _misfit(name: str, given: str, space: Any) -> ValueError:
@@ -160,7 +160,7 @@ def _encode_discrete(
     sizes = space.nvec if space.shape else space.n
     if given.dtype.kind not in "iub" or not np.all((shifted >= 0) & (shifted < sizes)):
         raise misfit(name, f"the value {np.array2string(given, threshold=20)}", space)
-    array = shifted.astype(np.int32)
+    array = given.astype(np.int32)
     return tuple(np.moveaxis(array.reshape(*leading, -1), -1, 0)) if space.shape else array
 
 
@@ -175,9 +175,9 @@ def decode(space: Any, value: Tree) -> Any:
             return tuple(map(decode, space, value))
         case spaces.MultiDiscrete():
             joined = np.stack(value, -1)
-            return joined.reshape(*joined.shape[:-1], *space.shape) + space.start
+            return joined.reshape(*joined.shape[:-1], *space.shape).astype(space.dtype)
         case spaces.Discrete():
-            return np.asarray(value) + space.start
+            return np.asarray(value, space.dtype)[()]
         case spaces.Box() if space.dtype != value.dtype and space.dtype.kind == "f":
             # Our bounds are the space's, rounded to 32 bits, which may have moved them outwards.
             value = np.asarray(value)

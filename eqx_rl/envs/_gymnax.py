@@ -22,10 +22,11 @@ from ..core._spaces import Box, Discrete, Space, zeros
 from ..core._structure import conform
 from ..core._tracing import concrete_values, unused_inputs
 from ..core._tree import as_arrays, map_arrays, replace
-from ..core._types import SINCE_VERSION_2, Action, Key, Obs, Tree, default_float
+from ..core._types import Action, Key, Obs, Tree, default_float
 from ._foreign import (
     Options,
     as_array,
+    channels_last,
     check_one_env,
     freeze,
     key_for,
@@ -88,8 +89,8 @@ class GymnaxEnv(AbstractEnv):
     name: str = eqx.field(static=True)
     _options: Options = eqx.field(static=True)
     _obs_dtypes: tuple[np.dtype, ...] = eqx.field(static=True)
-    _instance: Environment | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
-    _checks_params: bool = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    _instance: Environment | None = eqx.field(static=True)
+    _checks_params: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -148,7 +149,10 @@ class GymnaxEnv(AbstractEnv):
         with jax.ensure_compile_time_eval(), lenient():
             env, params = self._env_and_params()
             dtypes = self._obs_dtypes if which == "observation_space" else ()
-            return _convert_space(getattr(env, which)(params), iter(dtypes))
+            space = _convert_space(getattr(env, which)(params), iter(dtypes))
+        if self._instance is None and dtypes and isinstance(space, Box):
+            return replace(space, layout=channels_last(space.shape))
+        return space
 
     @property
     def observation_space(self) -> Space:
@@ -234,6 +238,25 @@ def _construct(name: str, options: dict[str, object]) -> Environment:
     return _differentiable(env)
 
 
+def state_classes(name: str) -> list[type]:
+    """The classes in a state of one of gymnax's own tasks. Any other name has none."""
+    if name.startswith("MNIST"):  # Its constructor downloads data.
+        return []
+    try:
+        env = _construct_once(name, (), default_float())
+    except ValueError:
+        return []
+    with lenient():
+        state = jax.eval_shape(lambda key: env.reset_env(key, env.default_params)[1], jr.key(0))
+    return _dataclasses_in(state)
+
+
+def _dataclasses_in(node: Tree) -> list[type]:
+    children = jax.tree.leaves(node, is_leaf=lambda x: x is not node)
+    inside = [kind for x in children if x is not node for kind in _dataclasses_in(x)]
+    return [type(node), *inside] if dataclasses.is_dataclass(node) else inside
+
+
 def _differentiable(env: Environment) -> Environment:
     return env.with_transition_gradients() if env.supports_transition_gradients else env
 
@@ -244,7 +267,13 @@ def _as_instance(env: object, options: Mapping[str, object]) -> Environment:
     if not isinstance(env, environment.Environment):
         remedy = " Of what `gymnax.make` gives, pass the first." * isinstance(env, tuple)
         raise TypeError(
-            f"`name` must be a name or a gymnax `Environment`, got a {type(env).__name__}.{remedy}"
+            f"`name` must be a name or a subclass of gymnax's `Environment`, got a "
+            f"{type(env).__name__}.{remedy} Put any other environment in an `rl.AbstractEnv`."
+        )
+    if type(env).step_env is environment.Environment.step_env:
+        raise TypeError(
+            f"{type(env).__name__} has no `step_env`, and gymnax's `step` hides the last "
+            "observation of an episode. Put the environment in an `rl.AbstractEnv` instead."
         )
     if options:
         raise ValueError(f"{sorted(options)} go with a name: pass them to your own constructor.")

@@ -39,8 +39,8 @@ class JaxMARLEnv(AbstractEnv):
 
     It needs the extra `jaxmarl`. Observations, actions and rewards have a leading axis, in the
     order of `agents`. Observations are floats, and `Masked` if the task says which actions are
-    available. JaxMARL has one flag for an episode's end, which counts as truncation if the time
-    is up, and otherwise as termination. The state is the task's own.
+    available. JaxMARL has one flag for an episode's end, which counts as truncation if only
+    the time is up, and otherwise as termination. The state is the task's own.
 
     Args:
         name: Its registered name, such as `"MPE_simple_spread_v3"`, or an instance of

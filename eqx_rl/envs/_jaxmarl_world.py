@@ -20,7 +20,7 @@ from ..core._spaces import Box, Discrete, Masked, Space, is_leaf_space
 from ..core._structure import describe
 from ..core._tree import as_arrays
 from ..core._types import Action, Flag, Key, Obs, Tree, default_float
-from ._foreign import as_features, numbers_in, unbounded_box, with_dtypes_of
+from ._foreign import as_features, channels_last, numbers_in, unbounded_box, with_dtypes_of
 
 Names: TypeAlias = tuple[str, ...]
 
@@ -87,7 +87,7 @@ def _obs_shapes(env: Any, agents: Names, precision: np.dtype) -> Obs:
 def observation_space(env: Any, agents: Names) -> Space:
     def box(x: Tree) -> Box:
         own = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
-        return unbounded_box(own, "HWC" if own.ndim == 3 else None)
+        return unbounded_box(own, channels_last(own.shape))
 
     return jax.tree.map(box, _obs_shapes(env, agents, default_float()))
 
@@ -135,6 +135,18 @@ def _as_obs(env: Any, agents: Names, obs: Tree, state: State) -> Obs:
     return obs if (legal := _legal(env, agents, state)) is None else Masked(obs, legal)
 
 
+def _is_decided(env: Any, state: State, rewards: Tree) -> Flag:
+    """Whether the task has ended by its own rules, which it can do at its very last step too."""
+    if "SMAX" in env.name:
+        alive = getattr(state, "state", state).unit_alive
+        return ~alive[: env.num_allies].any() | ~alive[env.num_allies :].any()
+    if type(env).__name__ == "SwitchRiddle":  # Only an answer, right or wrong, has a reward.
+        return rewards[env.agents[0]] != 0
+    if type(env).__name__ == "JaxNav":
+        return jnp.stack([state.term, state.move_term, state.goal_reached]).any(0).all()
+    return jnp.array(False)
+
+
 def _is_time_up(env: Any, state: State, info: Tree) -> Flag:
     if "truncation" in info:  # The tasks on brax.
         return info["truncation"] != 0
@@ -179,7 +191,8 @@ def step(env: Any, has_sides: bool, state: State, action: Action, key: Key) -> t
         def reward(agents: Names) -> Array:
             return jnp.array(_of_agents(env, agents, rewards), default_float())
 
-        done, is_time_up = jnp.asarray(dones["__all__"], bool), _is_time_up(env, new, info)
+        done = jnp.asarray(dones["__all__"], bool)
+        is_time_up = _is_time_up(env, new, info) & ~_is_decided(env, new, rewards)
         info = _stack_by_agent(in_order(env, has_sides), info)
         return with_dtypes_of(state, new), Step(
             for_sides(lambda x: _as_obs(env, x, obs, new), env, has_sides),

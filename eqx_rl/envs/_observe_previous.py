@@ -66,7 +66,7 @@ def space_with_previous(observation_space: Space, action_space: Space) -> Space:
 
 def first_action(action_space: Space) -> Action:
     def nearest(part: Box | Discrete) -> Tree:
-        zero = jnp.zeros(part.shape, part.dtype)
+        zero = zeros(part)
         return zero if isinstance(part, Discrete) else jnp.clip(zero, part.low, part.high)
 
     return jax.tree.map(nearest, action_space, is_leaf=is_leaf_space)

@@ -16,7 +16,7 @@ from ..core._spaces import Box, Discrete, Masked, Space, zeros
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays
 from ..core._types import Action, Key, Obs, default_float
-from ._foreign import constructing, suggest, unbounded_box, with_dtypes_of
+from ._foreign import channels_last, constructing, suggest, unbounded_box, with_dtypes_of
 
 if TYPE_CHECKING:
     from pgx import Env
@@ -74,7 +74,7 @@ class PgxEnv(AbstractEnv):
     @property
     def observation_space(self) -> Space:
         state = _state_shapes(self._env)
-        image = unbounded_box(state.observation, "HWC" if state.observation.ndim == 3 else None)
+        image = unbounded_box(state.observation, channels_last(state.observation.shape))
         return Masked(image, Box(False, True, state.legal_action_mask.shape, bool))
 
     @property

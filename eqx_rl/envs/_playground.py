@@ -18,7 +18,7 @@ from ..core._env import State
 from ..core._extras import import_extra, lenient
 from ..core._spaces import Space
 from ..core._structure import describe
-from ..core._tree import as_arrays
+from ..core._tree import as_arrays, replace
 from ..core._types import Key, Number, Obs, Tree, default_float
 from ._foreign import (
     Options,
@@ -40,8 +40,7 @@ _ITERATIVE_SOLVER = (
     "This task solves constraints in a `while_loop`, which gives no reverse-mode gradients. Use an "
     "agent that needs none, such as `rl.PPO`."
 )
-# Entries of a task's configuration that only Playground's training wrappers read.
-_NOT_OPTIONS = {"episode_length": "pass `max_steps`", "action_repeat": "use `rl.ActionRepeat`"}
+_PRIVILEGED = "privileged_state"
 
 
 @final
@@ -49,7 +48,8 @@ class PlaygroundEnv(AbstractPhysicsEnv):
     """A [MuJoCo Playground](https://playground.mujoco.org) task, with a time limit.
 
     It needs the extra `playground`. Actions lie in [-1, 1], and the info holds the task's
-    `metrics`. The state is `(Playground's State, steps taken)`.
+    `metrics`. Only critics see a `privileged_state`. The state is `(Playground's State,
+    steps taken)`.
 
     Args:
         name: Its registered name, such as `"CartpoleBalance"`, or an instance of `MjxEnv` without
@@ -79,7 +79,9 @@ class PlaygroundEnv(AbstractPhysicsEnv):
         env = self._env
         given = (params or {}).items()
         self.params = {path: as_param(env.mjx_model, "MJX's model", path, x) for path, x in given}
+        # Some tasks overwrite the option, and others end their episodes by it themselves.
         length = env.unwrapped._config.get("episode_length", 1_000)
+        length = dict(self._options).get("episode_length", length)
         self.max_steps = as_int32_leaf(length if max_steps is None else max_steps, "max_steps")
         if self.params and (unread := sorted(self.params.keys() & _unread(env, default_float()))):
             raise ValueError(f"This task never reads {unread[0]!r}: leave it out of `params`.")
@@ -97,7 +99,10 @@ class PlaygroundEnv(AbstractPhysicsEnv):
 
     @property
     def observation_space(self) -> Space:
-        return jax.tree.map(unbounded_box, _obs_shapes(self._env, default_float()))
+        space = jax.tree.map(unbounded_box, _obs_shapes(self._env, default_float()))
+        if isinstance(space, dict) and _PRIVILEGED in space and len(space) > 1:
+            space[_PRIVILEGED] = replace(space[_PRIVILEGED], privileged=True)
+        return space
 
     def _reset_task(self, key: Key) -> State:
         return _reset(self._env, self.params, as_raw_key(key))
@@ -122,8 +127,10 @@ def _check_task(task: Any, options: dict[str, object]) -> None:
             f"Playground's {type(task).__name__} may hide how episodes end, or add an axis. Pass "
             "`env.unwrapped`, and use the library's wrappers."
         )
-    for name in options.keys() & _NOT_OPTIONS:
-        raise ValueError(f"The task itself never reads `{name}`: {_NOT_OPTIONS[name]}.")
+    if options.get("action_repeat", 1) != 1:
+        raise ValueError(
+            "Only Playground's training wrappers apply `action_repeat`: use `rl.ActionRepeat`."
+        )
 
 
 @functools.cache

@@ -5,9 +5,9 @@ import copy
 import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 import numpy as np
 
@@ -15,15 +15,16 @@ from ..core._arguments import as_count, as_optional_count
 from ..core._processes import all_gather, is_main_process, raise_in_all
 from ..core._types import Count, Tree
 from ._lock import locked
+from ._metadata import as_json
 from ._save import PathLike, as_path, save_with_notes
-from ._tensors import UNFINISHED
+from ._tensors import UNFINISHED, Json
 
 Notes: TypeAlias = dict[str, np.ndarray]
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 _DEFAULT_SECONDS = 300.0
 # The notes of each folder's failed checkpoint write. They let the run attached to the error resume
 # in that folder.
-_FAILED_WRITES: dict[Path, Notes] = {}
+_FAILED_WRITES: dict[Path, Any] = {}
 
 
 @final
@@ -40,6 +41,8 @@ class Checkpoints:
         every_seconds: Save this long after the last time. Without either, every 300 seconds.
             There is always a checkpoint at the end, at a Ctrl-C or SIGTERM, and at an error.
         keep: How many checkpoints to keep. Older ones are deleted once the newest is on disk.
+        metadata: Your own notes for each checkpoint, as for `save`. Without any, a resumed call
+            keeps those that it finds.
 
     Example:
         ```python
@@ -55,7 +58,9 @@ class Checkpoints:
         every_steps: Count | None = None,
         every_seconds: float | int | None = None,
         keep: Count = 3,
+        metadata: Mapping[str, Json] | None = None,
     ):
+        self._metadata = as_json(metadata)
         self.folder, self._keep = as_path(folder, "folder"), as_count(keep, "keep")
         self._steps = as_optional_count(every_steps, "every_steps")
         if every_seconds is None:
@@ -106,13 +111,15 @@ class Checkpoints:
             )
         return files
 
-    def _failed_write_notes(self) -> Notes | None:
+    def _failed_write_notes(self) -> Any:
         return _FAILED_WRITES.get(self.folder.resolve())
 
-    def _write(self, run: Tree, steps: int, notes: Notes) -> None:
+    def _write(self, run: Tree, steps: int, notes: Any) -> None:
+        """`notes` are the driver's `CheckpointNotes`."""
         path = self.folder / f"step-{steps:012d}.safetensors"
+        metadata = notes.metadata if self._metadata is None else self._metadata
         _FAILED_WRITES[self.folder.resolve()] = notes
-        save_with_notes(path, run, notes)
+        save_with_notes(path, run, notes.to_flat(), metadata, notes.built_by)
         del _FAILED_WRITES[self.folder.resolve()]
         with raise_in_all("Deleting old checkpoints"):
             for old in self._files()[self._keep :] if is_main_process() else ():

@@ -12,9 +12,11 @@ import functools
 import hashlib
 import inspect
 import os
+import re
 import site
 import sys
 import sysconfig
+import tempfile
 import types
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePath
@@ -34,7 +36,7 @@ from ..core._types import Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..envs._gymnasium_settings import settings_of
 from ._names import outline, spell
-from ._save import pieces
+from ._stored import pieces
 
 Description: TypeAlias = dict[str, str | list[str]]
 """A small array is the list of its items, and anything else one text."""
@@ -44,6 +46,9 @@ _SPELLED = jax.ShapeDtypeStruct | jax.tree_util.PyTreeDef | TreeDef | Shared
 _MOST_LISTED, _LONGEST_TEXT, _DEEPEST = 64, 200, 12
 # Bytecode changes with Python, and only names that both sides have are compared.
 _CODE = f" (code, Python {sys.version_info.major}.{sys.version_info.minor})"
+TEMPORARY_FILE = "a temporary file"
+_GENERATED_NAME = re.compile(r"^tmp|\d{6}|[0-9a-f]{12}")
+_BINDINGS = "MAKE_CELL", "LOAD_CLOSURE", "COPY_FREE_VARS"  # They come in the order of the names.
 _NOT_BEHAVIOUR = "draw", "render", "close"
 _LIBRARY_FOLDERS = tuple(
     str(folder) + os.sep
@@ -71,22 +76,23 @@ def describe_array(array: Tree) -> str | list[str]:
     return f"{describe(array)} with SHA-256 {digest.hexdigest()[:32]}"
 
 
-def describe_rest(tree: Tree) -> Description:
-    """All of `tree` but its array leaves."""
-    walk = _Walk()
+def describe_rest(tree: Tree, *, with_names: bool = False) -> Description:
+    """All of `tree` but its array leaves. `with_names`, code counts with its variables' names."""
+    walk = _Walk(with_names)
     walk.tree(tree, "", 0, arrays=False)
     return walk.found
 
 
-def describe_value(value: Any, name: str) -> Description:
-    walk = _Walk()
+def describe_value(value: Any, name: str, *, with_names: bool = False) -> Description:
+    walk = _Walk(with_names)
     walk.visit(value, name, 0)
     return walk.found
 
 
 @final
 class _Walk:
-    def __init__(self):
+    def __init__(self, with_names: bool):
+        self._with_names = with_names
         self.found: Description = {}
         self._seen: dict[int, Any] = {}  # It holds the values, so that no `id` is used again.
 
@@ -101,7 +107,7 @@ class _Walk:
         if eqx.is_array(value):
             self.found[name] = describe_array(value)
         elif isinstance(value, PurePath) or (isinstance(value, str) and os.path.isabs(value)):
-            self._note(name, f"the file {PurePath(value).name!a}")  # Its folder may move.
+            self._note(name, _file_title(PurePath(value)))
         elif isinstance(value, _PLAIN | _SPELLED):
             self._note(name, spell(value))
         elif isinstance(value, OptaxFunction):
@@ -143,12 +149,15 @@ class _Walk:
             self.visit(child, f"{name}.{part}", depth + 1)
 
     def _function(self, function: types.FunctionType, name: str, depth: int) -> None:
-        code, used = function.__code__, set(_words(function.__code__))
+        code, variables = function.__code__, None if self._with_names else {}
+        instructions = list(_instructions(code, variables))
+        used = {argument for _, argument in instructions if isinstance(argument, str)}
         cells = zip(code.co_freevars, function.__closure__ or ())
         read = {variable: cell.cell_contents for variable, cell in cells if _is_set(cell)}
         if _is_users(code.co_filename):
-            self.found[name + _CODE] = f"code with the digest {_hash(_bytecode(code))}"
-            names = sorted(set(_globals_read(code)) & function.__globals__.keys())
+            self.found[name + _CODE] = f"code with the digest {_hash(spell(instructions))}"
+            loaded = {argument for op, argument in instructions if op == "LOAD_GLOBAL"}
+            names = sorted(loaded & function.__globals__.keys())
             read |= {variable: function.__globals__[variable] for variable in names}
             read |= {"defaults": function.__defaults__} | (function.__kwdefaults__ or {})
         else:  # optax turns a captured `int` into a `float` when called, which is no change.
@@ -156,6 +165,19 @@ class _Walk:
         for variable, value in read.items():
             is_code = callable(value) and not dataclasses.is_dataclass(value)
             self.visit(value, f"{name}.{variable}", depth + 1, () if is_code else used)
+        # A variable that has been renamed is found by its place.
+        for variable in code.co_freevars if _is_users(code.co_filename) else ():
+            place, text = (variables or {}).get(variable), self.found.get(f"{name}.{variable}")
+            if place is not None and text is not None and not callable(read[variable]):
+                self.found[f"{name} (variable {place})"] = text
+
+
+def _file_title(path: PurePath) -> str:
+    """A file's folder may move, and a temporary one has another name each time."""
+    folder = Path(tempfile.gettempdir())
+    if path.is_relative_to(folder) and _GENERATED_NAME.search(path.name):
+        return TEMPORARY_FILE
+    return f"the file {path.name!a}"
 
 
 def _is_set(cell: types.CellType) -> bool:
@@ -216,25 +238,27 @@ def _is_users(filename: str) -> bool:
     return not filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
 
 
-def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
-    """Those of `code` and of the functions that it defines, without their places in the file."""
+def _instructions(
+    code: types.CodeType, variables: dict[str, int] | None
+) -> Iterator[tuple[str, Any]]:
+    """Those of `code` and of the functions that it defines, without their places in the file.
+
+    Unless `variables` is `None`, local variables are numbered in it as they come, and stand as
+    those numbers.
+    """
     for op in dis.get_instructions(code):
         if isinstance(op.argval, types.CodeType):
-            yield from _instructions(op.argval)
-        elif op.opname not in ("NOP", "EXTENDED_ARG"):
+            yield from _instructions(op.argval, variables)
+        elif op.opname in ("NOP", "EXTENDED_ARG"):
+            continue
+        elif variables is None or op.opcode not in (*dis.haslocal, *dis.hasfree):
             yield op.opname, op.argval
-
-
-def _bytecode(code: types.CodeType) -> str:
-    return spell(list(_instructions(code)))
-
-
-def _words(code: types.CodeType) -> Iterator[str]:
-    return (argument for _, argument in _instructions(code) if isinstance(argument, str))
-
-
-def _globals_read(code: types.CodeType) -> Iterator[str]:
-    return (argument for name, argument in _instructions(code) if name == "LOAD_GLOBAL")
+        elif op.opname not in _BINDINGS:
+            if not variables:  # Swapping two arguments is a change.
+                arguments = code.co_varnames[: code.co_argcount]
+                variables.update({name: i for i, name in enumerate(arguments)})
+            names = op.argval if isinstance(op.argval, tuple) else (op.argval,)
+            yield op.opname, [variables.setdefault(name, len(variables)) for name in names]
 
 
 def _hash(text: str) -> str:

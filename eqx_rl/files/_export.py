@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -12,22 +12,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
+from ..agents._env_statistics import env_statistics_of
+from ..agents._renumbered import with_own_actions
+from ..core._env import HasSpaces
 from ..core._policy import AbstractPolicy, Decision, Memory, Policy, as_policy
-from ..core._processes import is_main_process, raise_in_all
-from ..core._spaces import Space
+from ..core._processes import is_main_process, raise_in_all, to_host
+from ..core._spaces import shifted, starts_of
 from ..core._structure import conform
 from ..core._tracing import is_traced
-from ..core._tree import TreeDef
+from ..core._tree import TreeDef, replace
 from ..core._types import Action, Key, Obs, Tree
+from ..envs._gymnasium_spaces import recorded_space
 from ._greedy import Greedy, plain
 from ._onnx import from_onnx, to_onnx
 from ._save import PathLike, as_path
+from ._seal import read_notes, sealed
+from ._stablehlo import from_stablehlo, to_stablehlo
 from ._tensors import write_atomically
 
-_PLATFORMS = "cpu", "cuda", "rocm", "tpu"
 
-
-def export(path: PathLike, agent: Policy, observation_space: Space) -> None:
+def export(path: PathLike, agent: Policy, observation_space: Any) -> None:
     """Writes the greedy policy, with its normalisation and masks, for a batch of any size.
 
     The file's function is `obs -> action`. For an agent with a memory it is `(obs, memory) ->
@@ -38,7 +42,7 @@ def export(path: PathLike, agent: Policy, observation_space: Space) -> None:
         path: A name that ends in `.onnx` gives ONNX, which needs the extra `onnx`. Any other gives
             StableHLO, which `jax.export.deserialize` reads. The write is atomic.
         agent: One agent or team, or any other policy that draws no random numbers when greedy.
-        observation_space: That of its environment.
+        observation_space: That of its environment or dataset, ours or Gymnasium's.
 
     Example:
         ```python
@@ -54,8 +58,11 @@ def export(path: PathLike, agent: Policy, observation_space: Space) -> None:
         )
     if is_traced(policy):
         raise TypeError("`agent` is traced: call `export` outside `jit` and `vmap`.")
-    greedy = Greedy.of(policy, observation_space)
-    content = to_onnx(greedy) if _is_onnx(path) else _to_stablehlo(greedy)
+    greedy = Greedy.of(with_own_actions(policy), recorded_space(observation_space))
+    program = to_onnx(greedy) if _is_onnx(path) else to_stablehlo(greedy)
+    statistics = jax.tree.map(lambda x: to_host(x).tolist(), env_statistics_of(policy))
+    notes = {"jax": jax.__version__, "integer_keys": greedy.integer_keys}
+    content = sealed(program, notes | {"env_statistics": statistics})
     with raise_in_all("Exporting"):
         if is_main_process():
             write_atomically(path, content)
@@ -70,51 +77,82 @@ def load_policy(path: PathLike) -> "ExportedPolicy":
         policy.step(obs, memory)`, with `None` as the first memory of an episode.
     """
     path = as_path(path)
-    return ExportedPolicy(
-        *(from_onnx if _is_onnx(path) else _from_stablehlo)(path.read_bytes(), path)
-    )
+    content = path.read_bytes()
+    notes = read_notes(content, path)
+    if _is_onnx(path):
+        function, inputs = from_onnx(content, path)
+    else:
+        function, inputs = from_stablehlo(content, path, notes and notes["jax"])
+    if notes and notes["integer_keys"]:
+        function = _with_integer_keys(function, notes["integer_keys"], len(inputs) > 1)
+    statistics = notes["env_statistics"] if notes else {}
+    return ExportedPolicy(function, inputs, statistics, counts_from_zero=notes is None)
+
+
+def _with_integer_keys(
+    function: Callable[..., Tree], paths: list[list[str]], has_memory: bool
+) -> Callable[..., Tree]:
+    """Both formats have only text for keys."""
+
+    def restore(node: Tree, path: list[str]) -> Tree:
+        if isinstance(node, tuple):
+            return tuple(restore(x, [*path, str(i)]) for i, x in enumerate(node))
+        if not isinstance(node, dict):
+            return node
+        return {
+            int(key) if [*path, key] in paths else key: restore(x, [*path, key])
+            for key, x in node.items()
+        }
+
+    def restoring(*inputs: Tree) -> Tree:
+        outputs = function(*inputs)
+        return (restore(outputs[0], []), outputs[1]) if has_memory else restore(outputs, [])
+
+    return restoring
 
 
 def _is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-def _to_stablehlo(greedy: Greedy) -> bytes:
-    batch = jax.export.symbolic_shape("batch")
-    inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(batch + x.shape, x.dtype), greedy.inputs)
-    return bytes(
-        jax.export.export(jax.jit(greedy.batched), platforms=_PLATFORMS)(*inputs).serialize()
-    )
-
-
-def _from_stablehlo(content: bytes, path: Path) -> tuple[Callable[..., Tree], tuple[Tree, ...]]:
-    try:
-        exported = jax.export.deserialize(bytearray(content))
-        exported.mlir_module()
-    except Exception as error:  # What a parser raises depends on the bytes.
-        raise ValueError(
-            f"{path} is damaged, or is no StableHLO file of `rl.export`. The name of an ONNX file "
-            "must end in `.onnx`, and `rl.load` reads what `rl.save` wrote."
-        ) from error
-    shapes = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in exported.in_avals]
-    return jax.jit(exported.call), exported.in_tree.unflatten(shapes)[0]
-
-
 @final
 class ExportedPolicy(AbstractPolicy):
-    """`_function` takes a batch of `_inputs`: an observation, and a memory if there is one."""
+    """`_function` takes a batch of `_inputs`: an observation, and a memory if there is one.
+
+    `env_statistics` are those of the agent, for Gymnasium's wrappers to normalise by.
+    A file without notes `_counts_from_zero`, whatever the `start` of a `Discrete` space was.
+    """
 
     _function: Callable[..., Tree]
+    env_statistics: dict[str, Tree]
     _structure: TreeDef = eqx.field(static=True)
     _shapes: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
+    _counts_from_zero: bool = eqx.field(static=True)
+    _starts: tuple[tuple[int, ...], tuple[int, ...]] = eqx.field(static=True)
 
-    def __init__(self, function: Callable[..., Tree], inputs: tuple[Tree, ...]):
+    def __init__(
+        self,
+        function: Callable[..., Tree],
+        inputs: tuple[Tree, ...],
+        env_statistics: dict[str, Tree],
+        *,
+        counts_from_zero: bool,
+    ):
+        self.env_statistics = env_statistics
+        self._counts_from_zero, self._starts = counts_from_zero, ((), ())
         shapes, structure = jax.tree.flatten(inputs)
         self._function, self._structure, self._shapes = function, TreeDef(structure), tuple(shapes)
 
     @property
     def _inputs(self) -> tuple[Tree, ...]:
         return self._structure.unflatten(self._shapes)
+
+    def _renumbered(self, spaces: HasSpaces) -> "ExportedPolicy":
+        """This policy as it takes and gives the numbers of `spaces`."""
+        if not self._counts_from_zero:
+            return self
+        starts = starts_of(spaces.observation_space), starts_of(spaces.action_space)
+        return replace(self, _starts=starts)
 
     def start(self, *, key: Key | None = None) -> Memory:
         return self._first_memory(())
@@ -128,7 +166,7 @@ class ExportedPolicy(AbstractPolicy):
     ) -> Decision:
         """It is greedy, whatever `key` and `explore` are."""
         like = self._inputs[0]
-        obs = plain(obs)
+        obs = plain(shifted(obs, self._starts[0], -1))
         with contextlib.suppress(TypeError, ValueError):  # `conform` says what does not fit.
             obs = jax.tree.map(
                 lambda _, x: jnp.asarray(x) if isinstance(x, tuple) else x, like, obs
@@ -137,9 +175,11 @@ class ExportedPolicy(AbstractPolicy):
         leading = shape[: max(len(shape) - axes, 0)]
         obs = conform(obs, like, "obs", leading)
         if len(self._inputs) == 1:
-            return self._for_any_axes(obs), None, None
+            return shifted(self._for_any_axes(obs), self._starts[1], 1), None, None
         memory = self._first_memory(leading) if memory is None else memory
-        return *self._for_any_axes(obs, conform(memory, self._inputs[1], "memory", leading)), None
+        memory = conform(memory, self._inputs[1], "memory", leading)
+        action, memory = self._for_any_axes(obs, memory)
+        return shifted(action, self._starts[1], 1), memory, None
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Action:
         if len(self._inputs) > 1:

@@ -37,10 +37,12 @@ class Greedy:
         inputs: The shapes of its arguments for one sample, as plain dicts and tuples. A memory is
             a tuple of arrays, whose zeros begin an episode.
         outputs: Likewise.
+        integer_keys: The path of each key of the action that is an integer, and is text here.
     """
 
     inputs: tuple[Tree, ...]
     outputs: Tree
+    integer_keys: list[list[str]]
     _jaxpr: Jaxpr
     _consts: Sequence[Array]
 
@@ -50,7 +52,9 @@ class Greedy:
         if has_diverged(policy):
             raise ValueError("This agent has diverged, so it is not exported: take a checkpoint's.")
         with tracing_for("cpu"), jax.default_matmul_precision("highest"):
-            step, inputs = _plain_step(policy, _example_obs(policy, observation_space))
+            obs = _example_obs(policy, observation_space)
+            step, inputs = _plain_step(policy, obs)
+            keys = _integer_keys(policy, obs)
             traced, outputs = jax.make_jaxpr(step, return_shape=True)(jr.key(0), *inputs)
             flat = jax.make_jaxpr(lambda *xs: _inline(traced.jaxpr, traced.consts, *xs))
             traced = flat(jr.key(0), *jax.tree.leaves(inputs))
@@ -62,7 +66,7 @@ class Greedy:
                 "`explore=False`, as a planner does, so it cannot be exported. Export an actor "
                 "that `rl.BC` has cloned from it."
             )
-        return Greedy(jax.eval_shape(lambda: inputs), outputs, jaxpr, traced.consts)
+        return Greedy(jax.eval_shape(lambda: inputs), outputs, keys, jaxpr, traced.consts)
 
     def computes_in(self, dtype: Tree) -> bool:
         return any(x.aval.dtype == dtype for equation in self._jaxpr.eqns for x in equation.outvars)  # pyright: ignore
@@ -82,6 +86,19 @@ def plain(tree: Tree) -> Tree:
     return {jax.tree_util.keystr(path, simple=True): plain(x) for path, x in children}
 
 
+def _integer_keys(policy: AbstractPolicy, obs: Obs) -> list[list[str]]:
+    def act(key: Key) -> Tree:
+        return as_arrays(policy.step(obs, policy.start(key=key), key=key, explore=False)[0])
+
+    paths = {
+        tuple(jax.tree_util.keystr((x,), simple=True) for x in path[: i + 1])
+        for path, _ in jax.tree.leaves_with_path(jax.eval_shape(act, jr.key(0)))
+        for i, entry in enumerate(path)
+        if isinstance(entry, jax.tree_util.DictKey) and isinstance(entry.key, int)
+    }
+    return sorted(map(list, paths))
+
+
 def _from_plain(given: Tree, like: Tree) -> Tree:
     structure = jax.tree.structure(like)
     places = jax.tree.leaves(plain(structure.unflatten(range(structure.num_leaves))))
@@ -91,7 +108,7 @@ def _from_plain(given: Tree, like: Tree) -> Tree:
 
 def _example_obs(policy: AbstractPolicy, space: Space) -> Obs:
     def for_team(team: AbstractPolicy, space: Space) -> Obs:
-        return jax.tree.map(lambda x: jnp.zeros(team._team_shape + x.shape, x.dtype), zeros(space))
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, team._team_shape + x.shape), zeros(space))
 
     if isinstance(policy, Teams) and isinstance(space, Mapping):
         return by_team(for_team, policy, space)

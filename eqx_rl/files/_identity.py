@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import final
@@ -15,9 +14,11 @@ from ..core._processes import is_main_process
 from ..core._types import Tree
 from ._describe import Description, describe_array, describe_rest, describe_value
 from ._names import outline
-from ._save import pieces
+from ._stored import pieces
+from ._table import Difference
 
 _ROUNDING, _SMALLEST_NORM = 1e-5, 0.01
+_DEEPEST_NAME = 1_024
 _GOLDEN_RATIO, _BLOCK = 1.618033988749895, 2**16
 
 
@@ -39,16 +40,32 @@ class Identity:
     sketches: dict[str, list[float] | None] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(run: Tree, pbt: object, evaluate: object, *, arrays: bool = True) -> "Identity":
+    def of(
+        run: Tree, pbt: object, evaluate: object, *, arrays: bool = True, with_names: bool = False
+    ) -> "Identity":
         leaves = outline(run).leaves if arrays else {}
         described = {name: describe_array(x) for name, x in leaves.items() if eqx.is_array(x)}
-        settings = describe_rest(run) | describe_value(pbt, "pbt")
+        settings = describe_rest(run, with_names=with_names)
+        settings |= describe_value(pbt, "pbt", with_names=with_names)
+        scoring = describe_value(evaluate, "evaluate", with_names=with_names)
         sketches = {name: _sketch(x) for name, x in leaves.items() if _is_drawn(name, x, run)}
-        return Identity(described, settings, describe_value(evaluate, "evaluate"), sketches)
+        return Identity(described, settings, scoring, sketches)
 
     @staticmethod
     def from_bytes(data: np.ndarray) -> "Identity":
-        return Identity(**json.loads(data.tobytes()))
+        """Raises one of Python's own errors if `data` is malformed."""
+        identity = Identity(**json.loads(data.tobytes()))
+        for description in (identity.arrays, identity.settings, identity.evaluate):
+            for name, entry in description.items():
+                texts = entry if isinstance(entry, list) else [entry]
+                if name.count(".") > _DEEPEST_NAME or not all(
+                    isinstance(text, str) for text in texts
+                ):
+                    raise TypeError("A description is not text.")
+        for sketch in identity.sketches.values():
+            if sketch is not None and list(map(type, sketch)) != [float, float]:
+                raise TypeError("A sketch is not two numbers.")
+        return identity
 
     def to_bytes(self) -> np.ndarray:
         return np.frombuffer(json.dumps(vars(self)).encode(), np.uint8)
@@ -69,17 +86,21 @@ class Identity:
     def has_settings_of(self, other: "Identity") -> bool:
         return not any(_differences(self.settings, other.settings))
 
-    def check(self, given: "Identity", path: Path) -> None:
-        """Raises unless `given` is this experiment, which the checkpoint at `path` belongs to."""
+    def differences(self, given: "Identity") -> Iterator[Difference]:
+        """Where `given` is not this experiment. Its `evaluate` plays no part in training."""
         # Only the main process compares settings: another's may include its process index.
-        settings = _differences(self.settings, given.settings) if is_main_process() else ()
+        if is_main_process():
+            yield from _differences(self.settings, given.settings)
         arrays = {name: x for name, x in self.arrays.items() if not self._is_near(given, name)}
-        if differences := [*settings, *_differences(arrays, given.arrays)]:
-            raise mismatch_error(path, differences)
-        changed = next(_differences(self.evaluate, given.evaluate), None)
-        if changed and is_main_process():
-            message = f"The earlier records in {path} were scored by another `evaluate`: {changed}."
-            warnings.warn(message, stacklevel=2)
+        yield from _differences(arrays, given.arrays)
+
+    def evaluation_differences(self, given: "Identity") -> Iterator[Difference]:
+        """A run that a function captures, as for its `env`, is another after each call."""
+        runs = tuple(f"{k}." for k, x in self.evaluate.items() if str(x).endswith("Run"))
+        envs = tuple(f"{run}env" for run in runs)
+        for difference in _differences(self.evaluate, given.evaluate):
+            if not difference[0].startswith(runs) or difference[0].startswith(envs):
+                yield difference
 
     def _is_near(self, given: "Identity", name: str) -> bool:
         old, new = self.sketches.get(name), given.sketches.get(name)
@@ -93,7 +114,7 @@ def _is_drawn(name: str, leaf: Tree, run: Tree) -> bool:
     if not eqx.is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
         return False
     is_coefficient = leaf.shape == run.population_shape
-    return name.startswith("carry.") or (name.startswith("agent.") and not is_coefficient)
+    return name.startswith("source.carry.") or (name.startswith("agent.") and not is_coefficient)
 
 
 def _sketch(array: Tree) -> list[float] | None:
@@ -111,25 +132,26 @@ def _sketch(array: Tree) -> list[float] | None:
     return [float(squares**0.5), float(projection)]
 
 
-def _differences(saved: Description, given: Description) -> Iterator[str]:
-    """Describes each change. Only shared names count, so a class can gain or lose a field."""
+def _differences(saved: Description, given: Description) -> Iterator[Difference]:
+    """Yields each change. Only shared names count, so a class can gain or lose a field."""
     for name, old in saved.items():
         if (new := given.get(name, old)) == old:
             continue
         if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
             old, new = next((a, b) for a, b in zip(old, new) if a != b)
-        yield describe_change(name, old, new)
+        yield name, str(old), str(new)
 
 
-def describe_change(name: str, old: object, new: object) -> str:
-    return f"`{name}` was {old!s}, but this run has {new!s}"
+def describe_change(difference: Difference) -> str:
+    return "`{}` was {}, but this run has {}".format(*difference)
 
 
-def mismatch_error(path: Path, differences: list[str]) -> ValueError:
+def mismatch_error(path: Path, differences: list[Difference]) -> ValueError:
     # A new key or coefficient also changes the arrays derived from it, so list the root cause
     # first.
     first, *others = sorted(
-        differences, key=lambda x: (not x.startswith("`key`"), "SHA-" in x, x.startswith("`carry"))
+        map(describe_change, differences),
+        key=lambda x: (not x.startswith("`key`"), "SHA-" in x, x.startswith("`source")),
     )
     names = [other.split(" was ")[0] for other in others]
     also = f" Also different: {', '.join(names[:5])}{', and more' * (len(names) > 5)}."

@@ -1,6 +1,7 @@
 """Reading and writing Minari's datasets, through its own package."""
 
 import itertools
+import json
 import shutil
 from collections.abc import Iterator
 from types import ModuleType
@@ -17,11 +18,12 @@ from ..core._extras import import_extra
 from ..core._memory import check_fits, tree_bytes
 from ..core._processes import to_host
 from ..core._rollout import example_transition
-from ..core._spaces import Masked, is_continuous
+from ..core._spaces import Masked, flatten_space
 from ..core._structure import conform, describe
 from ..core._types import Tree
 from ..envs._gymnasium import GymnasiumEnv, adapt
-from ..envs._gymnasium_spaces import decode, encode, recorded_spaces, to_gymnasium
+from ..envs._gymnasium_spaces import LAYOUTS, decode, encode, recorded_spaces, to_gymnasium
+from ._arrays import clipped, full_buffer
 from ._greedy import plain
 
 
@@ -65,12 +67,7 @@ def from_minari(dataset: Any, *, clip_actions: bool = False) -> ReplayBuffer:
         raise ValueError(f"The dataset {dataset.id} has no steps.")
     steps = jax.tree.map(lambda *parts: np.concatenate(parts), *episodes)
     del episodes
-    return _filled(example, steps)
-
-
-@jax.jit  # So that the empty buffer never exists beside the full one.
-def _filled(example: Transition, steps: Transition) -> ReplayBuffer:
-    return ReplayBuffer(example, len(steps.reward)).extend(steps)
+    return full_buffer(example, steps)
 
 
 def _read(dataset: Any, episode: Any, spaces: Spaces, clips: bool) -> Transition:
@@ -95,7 +92,7 @@ def _read(dataset: Any, episode: Any, spaces: Spaces, clips: bool) -> Transition
     action = encode(dataset.action_space, episode.actions, (count,), "actions", misfit)
     seen = Masked(**seen) if isinstance(spaces.observation_space, Masked) else seen
     if clips:
-        action = jax.tree.map(_clipped, action, spaces.action_space)
+        action = jax.tree.map(clipped, action, spaces.action_space)
     terminated, truncated = (column(x).astype(bool) for x in ("terminations", "truncations"))
     truncated[-1] |= ~terminated[-1]
     with np.errstate(over="ignore"):
@@ -110,12 +107,8 @@ def _read(dataset: Any, episode: Any, spaces: Spaces, clips: bool) -> Transition
         "action": "actions",
         "reward": "rewards",
     }
-    check_steps(steps, spaces.action_space, lambda row: f"step {row} of {where}", names)
+    check_steps(steps, spaces, lambda row: f"step {row} of {where}", names)
     return steps
-
-
-def _clipped(action: np.ndarray, part: Tree) -> np.ndarray:
-    return np.clip(action, part.low, part.high) if is_continuous(part) else action
 
 
 def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metadata: Any) -> Any:
@@ -128,7 +121,8 @@ def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metada
         dataset_id: Such as `"pendulum/expert-v0"`. Minari keeps it under `MINARI_DATASETS_PATH`.
         transitions: Consecutive steps, `[steps]` as from `rollout`, or `[rollouts, steps]` as from
             its `vmap`. Each rollout's last episode, if it has not ended, counts as truncated.
-        env: Gives the spaces. Of a Gymnasium environment, Minari also notes how to make it.
+        env: Gives the spaces. Of a Gymnasium environment, Minari also notes how to make it,
+            unless a wrapper or an argument cannot be written down.
         **metadata: For `minari.create_dataset_from_buffers`, such as `author` and `description`.
     """
     minari, env = _minari("to_minari"), adapt(env)
@@ -141,7 +135,7 @@ def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metada
         raise TypeError(f"`env` must be an environment, got {describe(env)}.")
     if isinstance(env, GymnasiumEnv) and not env._codec.masks and env._codec.first_action is None:
         seen, actions = env._codec.observation_space, env._codec.action_space
-        metadata = {"env": env._spec} | metadata
+        metadata = {"env": _recipe(env)} | metadata
     else:
         env = recorded_spaces(env)
         seen, actions = to_gymnasium(env.observation_space), to_gymnasium(env.action_space)
@@ -164,11 +158,27 @@ def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metada
     folder = minari.storage.get_dataset_path(dataset_id)
     is_new = not folder.exists()
     try:
-        return minari.create_dataset_from_buffers(dataset_id, episodes, **spaces, **metadata)
+        dataset = minari.create_dataset_from_buffers(dataset_id, episodes, **spaces, **metadata)
+        layouts = [getattr(x, "layout", None) for x in flatten_space(env.observation_space)[0]]
+        if any(layouts):  # Gymnasium's spaces have no place for them.
+            dataset.storage.update_metadata({LAYOUTS: json.dumps(layouts)})
+        return dataset
     except BaseException:
         if is_new:  # Half a dataset would block its id.
             shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def _recipe(env: GymnasiumEnv) -> Any:
+    """Its spec, if Minari can store that and make the environment from it."""
+    spec = env._spec
+    if spec is None or any(wrapper.kwargs is None for wrapper in spec.additional_wrappers):
+        return None
+    try:
+        spec.to_json()
+    except (TypeError, ValueError):  # An argument is a function, or an array.
+        return None
+    return spec
 
 
 def _episodes(transitions: Transition, env: HasSpaces) -> Iterator[Transition]:
@@ -183,7 +193,9 @@ def _episodes(transitions: Transition, env: HasSpaces) -> Iterator[Transition]:
     ends[leading[-1] - 1 :: leading[-1]] = True
     for i, (start, stop) in enumerate(itertools.pairwise([0, *np.flatnonzero(ends) + 1])):
         episode = jax.tree.map(lambda x, rows=np.s_[start:stop]: x[rows], steps)
-        check_steps(episode, env.action_space, lambda row, i=i: f"step {row} of episode {i}")
+        check_steps(
+            episode, Spaces(None, env.action_space), lambda row, i=i: f"step {row} of episode {i}"
+        )
         _check_consecutive(episode.obs, episode.next_obs, i)
         yield episode
 

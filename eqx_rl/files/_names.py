@@ -8,6 +8,7 @@ import dis
 import enum
 import functools
 import json
+import re
 import types
 import zlib
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,7 @@ from ..core._tree import TreeDef
 from ..core._types import Tree
 
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | None
+_SEGMENT = re.compile(r'"(?:[^"\\]|\\.)*+"|[^.]+')
 _LIBRARIES = ("jax", "equinox", "optax")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
 
@@ -39,13 +41,13 @@ class Outline:
         leaves: Every leaf, in the order of `jax.tree.leaves`.
         static: The spelling of every static field, of every `None`, and of each module's class.
         objects: What `static` spells: the values of static fields, and the classes of nodes.
-        since: For each leaf, the first version of the format that has it.
+        containers: The class of each tuple, list and dict.
     """
 
     leaves: dict[str, Any] = dataclasses.field(default_factory=dict)
     static: dict[str, str] = dataclasses.field(default_factory=dict)
     objects: dict[str, Any] = dataclasses.field(default_factory=dict)
-    since: dict[str, int] = dataclasses.field(default_factory=dict)
+    containers: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def outline(tree: Tree, root: str = "") -> Outline:
@@ -54,7 +56,7 @@ def outline(tree: Tree, root: str = "") -> Outline:
     return found
 
 
-def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str], since: int = 1) -> None:
+def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str]) -> None:
     """`moved` has the `__saved_names__` of the modules above: each path's name in files."""
     name = moved.get(name, name)
     if node is None:
@@ -64,41 +66,50 @@ def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str], sinc
     if (data := structure.node_data()) is None:
         if name in found.leaves:
             raise ValueError(f"Two leaves are both named `{name}`: change a field's `saved_as`.")
-        found.leaves[name], found.since[name] = node, since
+        found.leaves[name] = node
         return
     keys = [path[0] for path, _ in children]
-    fields = _field_names(node)
-    if fields and all(isinstance(key, GetAttrKey) for key in keys):
-        found.static.setdefault(name, _class_name(type(node)))
+    fields = field_names(node)
+    if (fields or isinstance(node, eqx.Module)) and all(
+        isinstance(key, GetAttrKey) for key in keys
+    ):
+        found.static.setdefault(name, class_name(type(node)))
         found.objects.setdefault(name, type(node))
         for field in sorted(fields.keys() - {key.name for key in keys}):
-            place, value = _join(name, fields[field]), getattr(node, field, None)
+            place, value = join_names(name, fields[field]), getattr(node, field, None)
             found.static[place], found.objects[place] = spell(value), value
     elif not isinstance(node, tuple | list | Mapping):
-        found.static.setdefault(name, f"{_class_name(type(node))}({spell(data[1])})")
+        found.static.setdefault(name, f"{class_name(type(node))}({spell(data[1])})")
         found.objects.setdefault(name, (type(node), data[1]))
-    added, own = _added_fields(node), getattr(type(node), "__saved_names__", {})
-    moved = {**moved, **{_join(name, new): _join(name, old) for new, old in own.items()}}
+    else:
+        found.containers.setdefault(name, _container_kind(node))
+    own = getattr(type(node), "__saved_names__", {})
+    moved = {**moved, **{join_names(name, new): join_names(name, old) for new, old in own.items()}}
     for key, (_, child) in zip(keys, children):
-        version = max(since, added.get(key.name, 1)) if isinstance(key, GetAttrKey) else since
-        _visit(child, _join(name, _segment(key, fields)), found, moved, version)
+        _visit(child, join_names(name, segment_of(key, fields)), found, moved)
 
 
-def _added_fields(node: Tree) -> dict[str, int]:
-    """The version of the format that first has each field, where that is not the first."""
-    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
-    return {x.name: x.metadata["since_version"] for x in fields if "since_version" in x.metadata}
+def _container_kind(node: tuple | list | Mapping) -> str:
+    """With the keys `1` and `1.5`, the names under one cannot be told from those of the other."""
+    numbers = {spell(x) for x in node if not isinstance(x, str)} if type(node) is dict else set()
+    overlap = any("." in text and text.partition(".")[0] in numbers for text in numbers)
+    return "a dict with keys like 1 and 1.5" if overlap else type(node).__name__
 
 
-def _join(name: str, segment: str) -> str:
+def join_names(name: str, segment: str) -> str:
     return ".".join(filter(None, [name, segment]))
 
 
-def _field_names(node: Tree) -> dict[str, str]:
+def segments(name: str) -> list[str]:
+    """The inverse of `join_names`. A dict's key in quotes may hold dots."""
+    return _SEGMENT.findall(name)
+
+
+def field_names(node: Tree) -> dict[str, str]:
     """The saved name of each field: its `saved_as`, or else its own without leading underscores."""
     if not dataclasses.is_dataclass(node):
         return {}
-    fields = dataclasses.fields(node)
+    fields = [field for field in dataclasses.fields(node) if field.metadata.get("saved", True)]
     names = {field.name for field in fields}
 
     def default(name: str) -> str:
@@ -107,11 +118,11 @@ def _field_names(node: Tree) -> dict[str, str]:
     return {field.name: field.metadata.get("saved_as", default(field.name)) for field in fields}
 
 
-def _class_name(kind: type) -> str:
+def class_name(kind: type) -> str:
     return vars(kind).get("__saved_as__", kind.__name__.lstrip("_"))
 
 
-def _segment(key: Any, fields: dict[str, str]) -> str:
+def segment_of(key: Any, fields: dict[str, str]) -> str:
     if isinstance(key, GetAttrKey):
         name: str = key.name
         return fields.get(name, name)
@@ -126,7 +137,7 @@ def _segment(key: Any, fields: dict[str, str]) -> str:
 def spell(value: Any) -> str:
     """`value` as text that is the same in every process. Unknown objects give only their class."""
     if isinstance(value, enum.Enum):
-        return f"{_class_name(type(value))}.{value.name}"
+        return f"{class_name(type(value))}.{value.name}"
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, _PLAIN):
@@ -140,7 +151,7 @@ def spell(value: Any) -> str:
     if isinstance(value, np.dtype):
         return value.name
     if isinstance(value, type):
-        return _class_name(value)
+        return class_name(value)
     if isinstance(value, PyTreeDef):
         value = TreeDef(value)
     if isinstance(value, TreeDef):
@@ -159,17 +170,16 @@ def _spell_collection(value: Any) -> str | None:
         return "{" + ", ".join(sorted(map(spell, value))) + "}"
     if isinstance(value, tuple | list):
         return "(" + ", ".join(map(spell, value)) + ")"
-    if fields := _field_names(value):
-        fields = {name: x for name, x in fields.items() if name not in _added_fields(value)}
+    if fields := field_names(value):
         parts = [f"{saved}={spell(getattr(value, name, None))}" for name, saved in fields.items()]
-        return f"{_class_name(type(value))}({', '.join(sorted(parts))})"
+        return f"{class_name(type(value))}({', '.join(sorted(parts))})"
     return None
 
 
 def _bare_name(value: Any) -> str:
     """A function's name without its module, which may move; for other objects, their class."""
     name = getattr(value, "__name__", None) if callable(value) else None
-    return name if isinstance(name, str) else _class_name(type(value))
+    return name if isinstance(name, str) else class_name(type(value))
 
 
 def _spell_object(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,7 @@ from ..core._extras import import_extra, lenient
 from ..core._tracing import is_traced
 from ..core._types import Tree
 from ._greedy import Greedy
+from ._seal import PROGRAM_NAME
 
 _SIGNATURE = "eqx_rl.signature"  # In the model's metadata: how its inputs and outputs nest.
 _OPSET = 21
@@ -42,7 +44,7 @@ def to_onnx(greedy: Greedy) -> bytes:
         model = convert(
             lambda *xs: jax.tree.leaves(greedy.batched(*structure.unflatten(xs))),
             [jax.ShapeDtypeStruct(("batch", *x.shape), x.dtype) for x in shapes],
-            model_name="policy",
+            model_name=PROGRAM_NAME,
             opset=_OPSET,
             input_names=jax.tree.leaves(inputs),
             output_names=jax.tree.leaves(outputs),
@@ -79,16 +81,16 @@ def from_onnx(content: bytes, path: Path) -> tuple[Callable[..., Tree], tuple[Tr
     try:
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
         signature = json.loads(session.get_modelmeta().custom_metadata_map[_SIGNATURE])
+        inputs, outputs = (_with_tuples(signature[x]) for x in ("inputs", "outputs"))
+        arrays = _checked_arrays(signature["arrays"], session, inputs, outputs)
     except Exception as error:  # ONNX Runtime's errors have no other base.
         raise ValueError(
-            f"{path} is damaged, or `rl.export` did not write it: {error!r}"
+            f"{path} is damaged, or `rl.export` did not write it: {repr(error)[:300]}"
         ) from error
-    inputs, outputs = (_with_tuples(signature[x]) for x in ("inputs", "outputs"))
 
     def shapes(names: Tree, *leading: int) -> Tree:
-        arrays = signature["arrays"]
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((*leading, *arrays[x][0]), arrays[x][1]), names
+            lambda x: jax.ShapeDtypeStruct((*leading, *arrays[x].shape), arrays[x].dtype), names
         )
 
     def run(*args: Tree) -> Tree:
@@ -103,6 +105,25 @@ def from_onnx(content: bytes, path: Path) -> tuple[Callable[..., Tree], tuple[Tr
         return jax.pure_callback(run, shapes(outputs, len(jax.tree.leaves(args)[0])), *args)
 
     return call, shapes(inputs)
+
+
+def _checked_arrays(
+    arrays: Tree, session: Tree, inputs: Tree, outputs: Tree
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """The signature's shapes, if they are the model's. Memories are allocated by them."""
+    if not isinstance(inputs, tuple) or len(inputs) not in (1, 2):
+        raise ValueError("Its signature has no observation.")
+    declared = {x.name: x.shape[1:] for x in (*session.get_inputs(), *session.get_outputs())}
+    names, checked = jax.tree.leaves((inputs, outputs)), {}
+    if sorted(names) != sorted(declared):
+        raise ValueError("Its signature has other inputs or outputs than its model.")
+    for name in names:
+        shape, dtype = list(map(operator.index, arrays[name][0])), np.dtype(arrays[name][1])
+        sizes = zip(declared[name], shape, strict=True)
+        if dtype.kind not in "biuf" or any(isinstance(a, int) and a != b for a, b in sizes):
+            raise ValueError(f"Its signature contradicts its model on `{name}`.")
+        checked[name] = jax.ShapeDtypeStruct(shape, dtype)
+    return checked
 
 
 def _with_tuples(node: Tree) -> Tree:

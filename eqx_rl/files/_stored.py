@@ -11,7 +11,9 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._arguments import INT32_MAX
+from ..core._processes import is_global, to_host
 from ..core._tracing import is_traced
+from ..core._tree import is_key
 from ..core._types import Tree
 from ._tensors import Reader, Tensor
 
@@ -82,3 +84,12 @@ def shard_like(like: Tree, read: Callable[[slice, object], Array]) -> Array:
         is_whole = rows.shape == like.sharding.shard_shape(like.shape)
         shards.append(rows if is_whole else rows[(slice(None), *index[1:])])
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+
+def pieces(array: Tree) -> list[np.ndarray]:
+    """Returns `array` as consecutive blocks of rows. On a CPU these are views of its shards."""
+    if isinstance(array, jax.Array) and not is_key(array) and not is_global(array) and array.ndim:
+        shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+        if all(shard.shape[1:] == array.shape[1:] for shard in shards.values()):
+            return [np.asarray(shards[start]) for start in sorted(shards)]
+    return [to_host(array)]

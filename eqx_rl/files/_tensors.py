@@ -20,7 +20,8 @@ from typing import Any, NamedTuple, TypeAlias, final
 import numpy as np
 import safetensors
 
-FORMAT, VERSION = "eqx_rl", 2
+FORMAT, VERSION = "eqx_rl", 3
+RELEASE = "0.2.0"  # The package's version, which the build reads from here.
 UNFINISHED = ".unfinished"
 _BLOCK = 2**20  # The bytes under one checksum, which is 8 hexadecimal digits.
 _ALIGNMENT = 64  # A CPU device can read memory in place if it is aligned to this.

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Real
 
 from ..core._backend import on_cpu
+from ..core._gradients import detach
 from ..core._types import Number, Scalar, default_float
 from ._td import huber
 from ._two_hot import position_among, two_hot
@@ -29,8 +30,9 @@ def categorical_loss(
     """
     logits, atoms = _vectors("categorical_loss", logits, atoms)
     target_probs, target_atoms = _vectors("categorical_loss", target_probs, target_atoms)
-    target = _project(*jax.lax.stop_gradient((target_probs, target_atoms, atoms)))
-    return jnp.sum(jax.scipy.special.xlogy(target, target) - target * jax.nn.log_softmax(logits))
+    target = detach(_project(target_probs, target_atoms, atoms), beside=logits)
+    log_target = jnp.log(jnp.where(target > 0, target, 1))  # `xlogy` has no finite slope at 0.
+    return jnp.sum(target * (log_target - jax.nn.log_softmax(logits)))
 
 
 def _project(probs: Array, points: Array, atoms: Array) -> Array:
@@ -54,7 +56,7 @@ def quantile_loss(
     """
     quantiles, targets = _vectors("quantile_loss", quantiles, targets, same_length=False)
     levels = (jnp.arange(len(quantiles), dtype=quantiles.dtype)[:, None] + 0.5) / len(quantiles)
-    errors = jax.lax.stop_gradient(targets)[None, :] - quantiles[:, None]
+    errors = detach(targets, beside=quantiles)[None, :] - quantiles[:, None]
     delta = jnp.maximum(huber_delta, 1e-12)
     return (jnp.where(errors < 0, 1 - levels, levels) * huber(errors, delta)).mean(1).sum() / delta
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Integer, Real
 
+from ..core._gradients import detach
 from ..core._kernels import argmax, total
 from ..core._types import Number, Scalar, default_float
 
@@ -43,8 +44,12 @@ def td_target(reward: Number, discount: Number, next_value: ArrayLike) -> Array:
 
     With a discount of 0 the next value is ignored, even if it is not finite.
     """
-    future = jnp.where(discount == 0, 0, jnp.multiply(discount, next_value))
-    return jax.lax.stop_gradient(future + reward)
+    return jax.lax.stop_gradient(bootstrapped(reward, discount, next_value))
+
+
+def bootstrapped(reward: Number, discount: Number, next_value: ArrayLike) -> Array:
+    """`td_target` with its gradient, for a loss that detaches it."""
+    return jnp.multiply(discount, jnp.where(discount == 0, 0, next_value)) + reward
 
 
 def td_loss(prediction: Number, target: Number, huber_delta: Number = 1.0) -> Scalar:
@@ -57,8 +62,8 @@ def td_loss(prediction: Number, target: Number, huber_delta: Number = 1.0) -> Sc
             f"`td_loss` takes two scalars, got shapes {jnp.shape(prediction)} and "
             f"{jnp.shape(target)}. Map it over a batch with `jax.vmap`."
         )
-    error = jnp.asarray(prediction, default_float()) - jax.lax.stop_gradient(target)
-    return huber(error, huber_delta)
+    prediction = jnp.asarray(prediction, default_float())
+    return huber(prediction - detach(target, beside=prediction), huber_delta)
 
 
 def huber(error: Array, delta: Number) -> Array:

@@ -12,7 +12,7 @@ from ..core._data import Transition
 from ..core._tree import replace
 from ..core._types import Flag, Number, Obs, Scalar
 from ._n_step import n_step
-from ._td import td_target
+from ._td import bootstrapped
 
 
 @final
@@ -60,7 +60,7 @@ def unroll_targets(
         ahead = n_step(jax.tree.map(lambda x: x[span], steps), gamma, mask[span])
         obs, use_stored, stored = ahead.next_obs
         next_value = jnp.where(use_stored, stored, fresh_value(obs))
-        return td_target(ahead.reward, ahead.discount, next_value)
+        return bootstrapped(ahead.reward, ahead.discount, next_value)
 
     values = jax.vmap(value_from)(jnp.arange(positions)[:, None] + jnp.arange(n_steps)[None])
     real, absorbing, rewards = real[:positions], absorbing[:positions], window.reward[:positions]

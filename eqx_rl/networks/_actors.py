@@ -63,6 +63,7 @@ class CategoricalActor(AbstractNetwork):
         actions = num_actions(action_space, "CategoricalActor")
         layers = layer_options(locals())
         self._build(observation_space, actions, encoder, body, hidden, key, **layers)
+        self._note_starts(action_space)
         self.mlp = with_small_output(self.mlp)
 
     def _choices(self, obs: Obs) -> list[int | None]:

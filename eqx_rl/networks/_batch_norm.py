@@ -50,7 +50,7 @@ class BatchNorm(eqx.Module):
         if x.shape[-1:] != (self.size,):
             raise ValueError(f"`BatchNorm({self.size})` needs that last axis, got shape {x.shape}.")
         if not self.statistics.training or not _is_in_a_batch():
-            stored = jax.lax.stop_gradient(self.statistics)
+            stored = self.statistics.stored()
             return self._normalize(x, stored.mean, stored.variance)
         rows = x.reshape(-1, self.size).astype(self.statistics.mean.dtype)
         mean = jax.lax.pmean(rows.mean(0), BATCH_AXIS)

@@ -13,7 +13,7 @@ from ..core._spaces import Box, Space, continuous_parts, flatten_space
 from ..core._structure import conform
 from ..core._tracing import is_traced
 from ..core._tree import TreeDef
-from ..core._types import SINCE_VERSION_2, Action, Scalar, Tree, default_float
+from ..core._types import Action, Scalar, Tree, default_float
 
 
 @final
@@ -27,10 +27,10 @@ class Bounds(eqx.Module):
     """
 
     _bits: Integer[Array, "*members 2 size"]
-    shape: tuple[int, ...] = eqx.field(static=True)  # Files of version 1 are checked by it.
+    shape: tuple[int, ...] = eqx.field(static=True)
     dtype: np.dtype = eqx.field(static=True)
-    _parts: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True, metadata=SINCE_VERSION_2)
-    _structure: TreeDef | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    _parts: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
+    _structure: TreeDef | None = eqx.field(static=True)
 
     def __init__(self, action_space: Space, user: str):
         boxes, is_whole = continuous_parts(action_space, user), isinstance(action_space, Box)

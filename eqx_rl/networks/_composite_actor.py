@@ -102,7 +102,7 @@ class CompositeActor(AbstractNetwork):
     ):
         parts, structure = flatten_space(action_space)
         boxes = list(filter(is_continuous, parts))
-        self._bounds = bounds = Bounds(boxes, "CompositeActor") if boxes else None
+        self._bounds = bounds = Bounds(tuple(boxes), "CompositeActor") if boxes else None
         if std is not None and bounds is None:
             raise ValueError("`std` is for continuous actions, and there are none: leave it out.")
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
@@ -114,6 +114,7 @@ class CompositeActor(AbstractNetwork):
             bias = jnp.concatenate([bias, first])
         layers = layer_options(locals())
         self._build(observation_space, len(bias), encoder, body, hidden, key, **layers)
+        self._note_starts(action_space)
         self.mlp = with_small_output(self.mlp, bias)
 
     @property
@@ -168,7 +169,7 @@ class CompositeActor(AbstractNetwork):
         log_prob = _assess(log_probs, None, (indices, None))[0]
         if gaussian is None or self._bounds is None:
             return log_prob
-        unit = self._bounds.to_unit([x for x, part in pairs if part is None])
+        unit = self._bounds.to_unit(tuple(x for x, part in pairs if part is None))
         return log_prob + densities.of_squashed(*gaussian, unit)
 
     def propose(self, obs: Obs, *, key: Key) -> tuple[Action, Draw, Scalar]:

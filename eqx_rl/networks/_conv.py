@@ -13,13 +13,15 @@ from ..core._backend import for_any_backend, on_cpu
 from ..core._images import SMALLEST_ATARI_SIDE, SMALLEST_SIDE
 from ..core._precision import cast
 from ..core._random import split
+from ..core._structure import holds
 from ..core._tree import replace
-from ..core._types import SINCE_VERSION_2, Initializer, Key, default_float
+from ..core._types import Initializer, Key, Tree, default_float
 from ._layers import Linear
 
 # (channels, kernel, stride) of each layer.
 _ATARI = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
 _MINATAR = ((16, 3, 1),)  # Young and Tian, 2019
+HE_NORMAL = jax.nn.initializers.he_normal()
 
 
 @final
@@ -86,10 +88,9 @@ class ConvEncoder(eqx.Module):
 
     layers: tuple[Conv, ...]
     size: int = eqx.field(static=True)
-    channels_first: bool = eqx.field(static=True)  # Files of version 1 are checked against it.
-    layout: str = eqx.field(static=True, metadata=SINCE_VERSION_2)
-    compute_dtype: np.dtype | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
-    norms: tuple[eqx.nn.LayerNorm, ...] | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
+    layout: str = eqx.field(static=True)
+    compute_dtype: np.dtype | None = eqx.field(default=None, static=True)
+    norms: tuple[eqx.nn.LayerNorm, ...] | None = None
 
     def __init__(
         self,
@@ -102,7 +103,7 @@ class ConvEncoder(eqx.Module):
         key: Key,
     ):
         self.compute_dtype = compute_dtype
-        self.layout, self.channels_first = layout, layout == "CHW"
+        self.layout, weight_init = layout, weight_init or HE_NORMAL
         sides = [shape[layout.index(axis)] for axis in "HW"]
         channels = math.prod(shape) // math.prod(sides)
         if min(sides) < SMALLEST_SIDE:
@@ -127,6 +128,16 @@ class ConvEncoder(eqx.Module):
         layers = cast(layers, self.compute_dtype)
         features = for_any_backend(_convolve, layers, self.norms, cast(image, self.compute_dtype))
         return features.astype(jnp.result_type(image, self.layers[0].linear.weight))
+
+
+def init_after(encoder: Tree, weight_init: Initializer | None) -> Initializer | None:
+    """The initialiser of the layers after `encoder`: by default, He's if that convolves.
+
+    Equinox's draws shrink a signal at every layer, and a sparse image has little to begin with.
+    """
+    if weight_init is None and holds(encoder, ConvEncoder | eqx.nn.Conv):
+        return HE_NORMAL
+    return weight_init
 
 
 def _convolve(

@@ -14,7 +14,7 @@ from ..core._random import split
 from ..core._spaces import Space
 from ..core._tree import map_arrays
 from ..core._types import (
-    SINCE_VERSION_2,
+    UNSAVED,
     Action,
     Activation,
     ComputeDtype,
@@ -30,6 +30,7 @@ from ..core._types import (
 )
 from ..core._unlearned import Frozen
 from ._bounds import Bounds
+from ._conv import init_after
 from ._encoder import Encoder
 from ._mlp import MLP
 from ._network import (
@@ -40,7 +41,7 @@ from ._network import (
     layer_options,
     own_encoder,
 )
-from ._parts import encode
+from ._parts import Origins, encode
 from ._roles import BodyFunction, EncoderFunction
 
 
@@ -93,8 +94,9 @@ class CriticEnsemble(eqx.Module):
     _critics: _Critic
     _bounds: Bounds
     num_critics: int = eqx.field(static=True)
-    num_atoms: int | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
-    _max_value: Frozen | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
+    _origins: Origins = eqx.field(static=True, metadata=UNSAVED)
+    num_atoms: int | None = eqx.field(default=None, static=True)
+    _max_value: Frozen | None = None
 
     def __init__(
         self,
@@ -119,14 +121,17 @@ class CriticEnsemble(eqx.Module):
     ):
         self._bounds = bounds = Bounds(action_space, "CriticEnsemble")
         self.num_critics = as_count(num_critics, "num_critics")
-        self.encoder = encoder
+        self.encoder, self._origins = encoder, Origins(encoder=encoder)
         self.num_atoms, self._max_value = _as_support(num_atoms, max_value)
         layers = layer_options(locals())
         del layers["conv_norm"]
 
         def make(key: Key) -> _Critic:
             encoder_key, mlp_key = split(key)
-            own, size = own_encoder(observation_space, encoder, conv_norm, layers, encoder_key)
+            own, size = own_encoder(
+                observation_space, encoder, conv_norm, True, layers, encoder_key
+            )
+            layers["weight_init"] = init_after((own, encoder), weight_init)
             size, takes_action = _head_inputs(body, size, bounds.size)
             widths = after_body(hidden, layers) if takes_action else hidden
             mlp = MLP(size, self.num_atoms or 1, hidden=widths, **layers, key=mlp_key)

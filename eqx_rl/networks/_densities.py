@@ -8,6 +8,7 @@ import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
 from ..core._arguments import as_coefficient
+from ..core._gradients import detach
 from ..core._kernels import argmax, total
 from ..core._random import fused
 from ..core._tracing import concrete_values
@@ -58,7 +59,7 @@ def assess_gaussian(mean: Array, std: Array, draw: Array) -> tuple[Scalar, Scala
     """
     noise = (draw - mean) / std
     entropy = jnp.sum(jnp.log(std) + math.log(2 * math.pi * math.e) / 2)
-    _, log_slope = _tanh(mean + std * jax.lax.stop_gradient(noise))
+    _, log_slope = _tanh(mean + std * detach(noise))
     return _log_density(noise, std), entropy + log_slope
 
 

@@ -27,30 +27,44 @@ class _LeafEncoder(eqx.Module):
     shape: tuple[int, ...] = eqx.field(static=True)
     one_hot: bool = eqx.field(static=True)
     scale: float = eqx.field(static=True)
+    start: int = eqx.field(static=True, default=0)
 
-    def __init__(self, space: Box | Discrete, dtype: np.dtype | None, *, key: Key, **layers: Tree):
-        self.shape = space.shape
+    def __init__(
+        self,
+        space: Box | Discrete,
+        dtype: np.dtype | None,
+        *,
+        privileged: bool,
+        key: Key,
+        **layers: Tree,
+    ):
+        self.shape, self.conv, self.scale, self.start = space.shape, None, 1.0, 0
         self.one_hot = isinstance(space, Discrete)
-        layout = "flat" if isinstance(space, Discrete) else layout_of(space)
-        is_flat = layout == "flat"
-        self.conv = None if is_flat else ConvEncoder(space.shape, layout, dtype, **layers, key=key)
         if isinstance(space, Discrete):
-            self.size, self.scale = space.n, 1.0
-        else:
-            self.size = math.prod(space.shape) if self.conv is None else self.conv.size
-            self.scale = 1 / max(_byte_limit(space), 1) if space.dtype == np.uint8 else 1.0
+            self.size, self.start = space.n, space.start
+            return
+        if space.privileged and not privileged:
+            self.size = 0
+            return
+        if (layout := layout_of(space)) != "flat":
+            self.conv = ConvEncoder(space.shape, layout, dtype, **layers, key=key)
+        self.size = math.prod(space.shape) if self.conv is None else self.conv.size
+        if space.dtype == np.uint8:
+            self.scale = 1 / max(_byte_limit(space), 1)
 
     def expected(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, jnp.int32 if self.one_hot else default_float())
 
     def __call__(self, x: Array) -> Float[Array, " size"]:
+        if not self.size:
+            return jnp.zeros(0, default_float())
         if self.one_hot:
-            if not is_traced(x) and not 0 <= int(x) < self.size:
+            if not is_traced(x) and not 0 <= int(x) - self.start < self.size:
                 raise ValueError(
-                    f"The observation {int(x)} is not in `Discrete({self.size})`, which starts at "
-                    "0. Convert one that comes straight from Gymnasium with `env.encode(obs)`."
+                    f"The observation {int(x)} is not in its `Discrete` space, which has "
+                    f"{self.start} to {self.start + self.size - 1}."
                 )
-            return jax.nn.one_hot(x, self.size, dtype=default_float())
+            return jax.nn.one_hot(x - self.start, self.size, dtype=default_float())
         x = x * self.scale
         return x.ravel() if self.conv is None else self.conv(x)
 
@@ -72,10 +86,10 @@ class Encoder(eqx.Module):
     | Part | Encoding |
     |---|---|
     | `Discrete` | one-hot |
-    | `Box` of shape `[height, width, channels]`, at least 3 by 3 | convolutions |
-    | `Box` of up to 16 frames `[channels, height, width]`, at least 36 by 36 | convolutions |
     | `Box` with a `layout` | as that says; frames and channels are all input channels |
+    | `Box` whose shape is that of an image, or of a stack of them | convolutions |
     | any other `Box` | flattened |
+    | `Box` that is `privileged` | left out, unless `privileged=True`, as for a critic |
 
     uint8 values are first divided by their upper bound. Dicts are read in the order of their
     sorted keys. The legal actions of a `Masked` observation are left out. `conv_norm`,
@@ -92,12 +106,13 @@ class Encoder(eqx.Module):
         conv_norm: bool = False,
         weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
+        privileged: bool = False,
         key: Key,
     ):
         spaces, structure = flatten_space(unmask(observation_space)[0])
         self._structure = TreeDef(structure)
         keys, dtype = split(key, len(spaces)), as_compute_dtype(compute_dtype)
-        layers = {"conv_norm": conv_norm, "weight_init": weight_init}
+        layers = {"conv_norm": conv_norm, "weight_init": weight_init, "privileged": privileged}
         self._parts = tuple(_LeafEncoder(x, dtype, **layers, key=k) for x, k in zip(spaces, keys))
         if conv_norm and not self._convolves:
             raise ValueError("`conv_norm` is for images, and the space has none: leave it out.")
@@ -111,7 +126,20 @@ class Encoder(eqx.Module):
         """The length of the vector."""
         return sum(part.size for part in self._parts)
 
+    def _known_space(self) -> Space:
+        """The space, with its boxes left open."""
+        return self._structure.unflatten(
+            Discrete(x.size, start=x.start) if x.one_hot else Box(-math.inf, math.inf, x.shape)
+            for x in self._parts
+        )
+
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " size"]:
         expected = self._structure.unflatten([part.expected() for part in self._parts])
         leaves = jax.tree.leaves(conform(unmask(obs)[0], expected, "obs"))
         return jnp.concatenate([part(leaf) for part, leaf in zip(self._parts, leaves)])
+
+
+def reads_starts(networks: Tree) -> bool:
+    """Whether an encoder among `networks` counts a `Discrete` part from another number than 0."""
+    nodes = jax.tree.leaves(networks, is_leaf=lambda x: isinstance(x, _LeafEncoder))
+    return any(isinstance(node, _LeafEncoder) and node.start for node in nodes)

@@ -18,7 +18,7 @@ from ..core._random import fused, split
 from ..core._structure import describe, holds
 from ..core._tracing import is_traced
 from ..core._tree import replace
-from ..core._types import SINCE_VERSION_2, Initializer, Key, Leaf, Tree, default_float
+from ..core._types import Initializer, Key, Leaf, Tree, default_float
 from ._products import product
 
 
@@ -56,7 +56,7 @@ class Linear(AbstractConstrained):
     weight: Float[Array, "*members shorter longer"]
     bias: Leaf  # [*members, out_size], or `None` before a batch norm.
     narrows: bool = eqx.field(static=True)
-    weight_norm: bool = eqx.field(default=False, static=True, metadata=SINCE_VERSION_2)
+    weight_norm: bool = eqx.field(default=False, static=True)
 
     def __init__(
         self,

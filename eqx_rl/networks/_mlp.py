@@ -14,7 +14,6 @@ from ..core._arguments import as_count, as_counts
 from ..core._precision import as_compute_dtype, cast
 from ..core._random import split
 from ..core._types import (
-    SINCE_VERSION_2,
     Activation,
     ComputeDtype,
     Count,
@@ -62,8 +61,8 @@ class MLP(eqx.Module):
     _dropout: Dropout | None
     _norms: tuple[eqx.nn.LayerNorm | BatchNorm, ...] | None
     activation: Activation = eqx.field(static=True)
-    compute_dtype: np.dtype | None = eqx.field(default=None, static=True, metadata=SINCE_VERSION_2)
-    _input_norm: BatchNorm | None = eqx.field(default=None, metadata=SINCE_VERSION_2)
+    compute_dtype: np.dtype | None = eqx.field(default=None, static=True)
+    _input_norm: BatchNorm | None = None
 
     def __init__(
         self,

@@ -10,12 +10,13 @@ from jaxtyping import Array
 
 from ..core._calls import call, extra_key
 from ..core._random import split
-from ..core._spaces import Space, unmask, zeros
+from ..core._spaces import Space, starts_of, unmask, zeros
 from ..core._tree import replace
-from ..core._types import Counts, Key, Obs, Tree, default_float
+from ..core._types import UNSAVED, Counts, Key, Obs, Tree, default_float
+from ._conv import init_after
 from ._encoder import Encoder
 from ._mlp import MLP
-from ._parts import encode, output_size
+from ._parts import Origins, encode, output_size
 from ._recall import first_memory, recall
 from ._roles import BodyFunction, EncoderFunction
 
@@ -31,6 +32,9 @@ class AbstractNetwork(eqx.Module):
     encoder: Tree
     body: Tree
     mlp: MLP
+    _origins: Origins = eqx.field(static=True, metadata=UNSAVED)
+    _action_starts: tuple[int, ...] = eqx.field(static=True, default=(), kw_only=True)
+    """The `start` of each part of the action space, if any is not 0. Outputs count from 0."""
 
     def _build(
         self,
@@ -41,15 +45,22 @@ class AbstractNetwork(eqx.Module):
         hidden: Counts,
         key: Key,
         conv_norm: bool = False,
+        privileged: bool = False,
         **layers: Tree,
     ) -> None:
         encoder_key, mlp_key = split(key)
-        own, size = own_encoder(space, encoder, conv_norm, layers, encoder_key)
+        own, size = own_encoder(space, encoder, conv_norm, privileged, layers, encoder_key)
         self.encoder = encoder if own is None else own
+        self._origins, self._action_starts = Origins(encoder=encoder, body=body), ()
+        layers["weight_init"] = init_after(self.encoder, layers.get("weight_init"))
         if body is not None:
             size, hidden = body_size(body, size), after_body(hidden, layers)
         self.body, self.mlp = body, MLP(size, out_size, hidden=hidden, **layers, key=mlp_key)
         check_compute_dtype(self.mlp, own)
+
+    def _note_starts(self, action_space: Space) -> None:
+        starts = starts_of(action_space)
+        self._action_starts = starts if any(starts) else ()
 
     def _outputs(self, obs: Obs, key: Key | None) -> Array:
         features = encode(self.encoder, obs, key)
@@ -76,12 +87,17 @@ def layer_options(arguments: dict[str, Tree]) -> dict[str, Tree]:
 
 
 def own_encoder(
-    space: Space, given: EncoderFunction | None, conv_norm: bool, layers: dict[str, Tree], key: Key
+    space: Space,
+    given: EncoderFunction | None,
+    conv_norm: bool,
+    privileged: bool,
+    layers: dict[str, Tree],
+    key: Key,
 ) -> tuple[Encoder | None, int]:
     """An `Encoder`, unless the user has given one, and the number of features either way."""
     if given is None:
         shared = {name: layers.get(name) for name in ("compute_dtype", "weight_init")}
-        own = Encoder(space, conv_norm=conv_norm, **shared, key=key)
+        own = Encoder(space, conv_norm=conv_norm, privileged=privileged, **shared, key=key)
         return own, own.size
     if conv_norm:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,13 +11,37 @@ from jaxtyping import Array
 
 from ..core._calls import call, extra_key
 from ..core._spaces import unmask
-from ..core._structure import describe, holds
+from ..core._structure import describe, first_difference, holds
+from ..core._tracing import concrete_values
 from ..core._tree import replace
 from ..core._types import Key, Obs, T, Tree
 from ._encoder import Encoder
 
-# By `id`, the modules that were passed as `encoder=` or `body=`. Only those are shared unasked.
-_GIVEN: "weakref.WeakValueDictionary[int, eqx.Module]" = weakref.WeakValueDictionary()
+
+@final
+class Origins:
+    """Which modules a network was given as its parts, so that an agent can tell what two share.
+
+    Unlike the modules' own identities, this survives `jax.tree.map` and `eqx.tree_at`. It equals
+    any other, so that networks stack and share a compilation whatever they were given.
+    """
+
+    def __init__(self, **parts: Tree):
+        # A module has one weak reference, whose `id` no other has for as long as it is held.
+        self._held = {k: weakref.ref(x) for k, x in parts.items() if isinstance(x, eqx.Module)}
+        self.ids = {name: id(reference) for name, reference in self._held.items()}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origins)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __getstate__(self) -> dict[str, Tree]:
+        return {"_held": {}, "ids": self.ids}
+
+    def __repr__(self) -> str:
+        return "..."
 
 
 def inputs(obs: Obs) -> Obs:
@@ -50,8 +75,6 @@ def output_size(
             f"`{name}` must give one vector, of length `{name}.size` if it has one. Its `size` is "
             f"{size}, and it gave {describe(output)}: flatten the output, or correct `size`."
         )
-    if isinstance(part, eqx.Module):
-        _GIVEN[id(part)] = part
     return shape[0]
 
 
@@ -60,14 +83,45 @@ def shared_parts(owner: Tree, other: Tree, share_encoder: bool | None) -> tuple[
     # Only their own fields count: a `Frozen` network forwards attributes, but keeps to its copy.
     ours, theirs = (getattr(x, "__dict__", {}) for x in (owner, other))
     if share_encoder is None:
-        given = [name for name in ("encoder", "body") if id(ours.get(name)) in _GIVEN]
-        return tuple(name for name in given if ours[name] is theirs.get(name))
+        return tuple(name for name in ("encoder", "body") if _is_shared(name, ours, theirs))
     if share_encoder and (ours.get("encoder") is None or theirs.get("encoder") is None):
         raise TypeError(
             "`share_encoder=True` needs an attribute `encoder` on both networks: build each with "
             "`encoder=`."
         )
+    encoders = ours.get("encoder"), theirs.get("encoder")
+    if share_encoder and len({x.size for x in encoders if isinstance(x, Encoder)}) > 1:
+        raise ValueError(
+            "The two networks see different parts of the observation, as when one is `privileged`, "
+            "so they cannot share an encoder: leave `share_encoder` out."
+        )
     return ("encoder",) * share_encoder
+
+
+def _is_shared(name: str, ours: dict[str, Tree], theirs: dict[str, Tree]) -> bool:
+    first, second = (x.get("_origins", Origins()).ids.get(name) for x in (ours, theirs))
+    part, twin = ours.get(name), theirs.get(name)
+    if not isinstance(part, eqx.Module) or twin is None:
+        return False
+    if part is twin:  # Also where one network is the user's own, or both come from a file.
+        was_given = "_origins" in ours and not isinstance(part, Encoder)
+        return was_given or first is not None or second is not None
+    if first is None or first != second:
+        return False
+    if first_difference(part, twin) is None and not _differ_in_values(part, twin):
+        return True
+    raise ValueError(
+        f"The two networks were given one `{name}`, but it has since been changed in only one of "
+        "them, or in each differently. Change it before you build them, or say what you want with "
+        "`share_encoder=True` or `share_encoder=False`."
+    )
+
+
+def _differ_in_values(part: Tree, twin: Tree) -> bool:
+    """As far as the values are known, which under `jit` they are not."""
+    arrays = (filter(eqx.is_inexact_array, jax.tree.leaves(x)) for x in (part, twin))
+    values = [(concrete_values(a), concrete_values(b)) for a, b in zip(*arrays)]
+    return any(a.size == b.size and a.tobytes() != b.tobytes() for a, b in values)
 
 
 def with_parts(network: T, names: tuple[str, ...], owner: Tree) -> T:

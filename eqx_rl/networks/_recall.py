@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from ..core._calls import extra_key
 from ..core._data import Transition
+from ..core._gradients import detach
 from ..core._policy import Memory
 from ..core._spaces import remask, unmask
 from ..core._structure import conform, holds
@@ -125,11 +126,14 @@ def memory_after(networks: Tree, steps: Transition, memory: Memory) -> Memory:
     return jax.vmap(select, (0, None, 0))(has_ended, first_memory(networks), last)
 
 
-def as_data(steps: Transition) -> Transition:
-    """`steps` without gradients, except through the features that a memory gave them."""
-    is_recalled = lambda node: isinstance(node, Recalled)  # noqa: E731
-    stop = lambda x: x if is_recalled(x) else jax.lax.stop_gradient(x)  # noqa: E731
-    return jax.tree.map(stop, steps, is_leaf=is_recalled)
+def as_data(steps: Transition, networks: Tree) -> Transition:
+    """`steps` as constants to a loss of `networks`, except for the features from a memory."""
+    recalled, rest = eqx.partition(steps, _is_recalled, is_leaf=_is_recalled)
+    return eqx.combine(recalled, detach(rest, beside=networks), is_leaf=_is_recalled)
+
+
+def _is_recalled(node: object) -> bool:
+    return isinstance(node, Recalled)
 
 
 def seen_by(network: Tree, obs: Obs) -> Obs:

@@ -16,6 +16,7 @@ from ..core._spaces import Space, unmask, zeros
 from ..core._types import Count, Initializer, Key, Obs, Tree
 from ._cell_scans import scan_cell
 from ._cells import check_cell, first_state, is_cell_maker, make_cell, next_state
+from ._conv import init_after
 from ._encoder import Encoder
 from ._gated_cells import output_of
 from ._layers import Linear
@@ -82,6 +83,7 @@ class RecurrentEncoder(eqx.Module):
                 encoder,
                 output_size(encoder, "encoder", obs, "one observation"),
             )
+        weight_init = init_after(self.encoder, weight_init)
         self.linear = Linear(
             features, self.cell.input_size, weight_init=weight_init, key=linear_key
         )

@@ -46,8 +46,8 @@ class QNetwork(AbstractNetwork):
         activation: Applied after each hidden layer.
         conv_norm: Whether each convolution's channels get a layer norm.
         weight_init: One of `jax.nn.initializers`, for the convolutions and all dense layers; their
-            biases then start at 0. By default both are drawn as in `eqx.nn.Linear`, which
-            is too faint for sparse images: give those `he_normal()`.
+            biases then start at 0. By default a network that convolves has `he_normal()`, and any
+            other draws both as `eqx.nn.Linear` does.
         compute_dtype: With `jnp.bfloat16`, the convolutions and hidden layers compute in that.
             Weights, gradients and outputs stay in float32, and your own parts are not cast.
         key: For the initial weights.
@@ -87,6 +87,7 @@ class QNetwork(AbstractNetwork):
         size = (actions + dueling) * (self.num_atoms or 1)
         layers = layer_options(locals())
         self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        self._note_starts(action_space)
 
     def _known_actions(self) -> Discrete:
         return Discrete(self.mlp._out_size // (self.num_atoms or 1) - self.dueling)
@@ -129,7 +130,7 @@ class ValueNetwork(AbstractNetwork):
         key: Key,
     ):
         layers = layer_options(locals())
-        self._build(observation_space, 1, encoder, body, hidden, key, **layers)
+        self._build(observation_space, 1, encoder, body, hidden, key, privileged=True, **layers)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Scalar:
         return self._outputs(obs, key)[0]

@@ -6,25 +6,34 @@ from types import ModuleType
 from typing import final
 
 import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float
 
 from ..core._arguments import as_coefficient, as_count, as_optional_count
+from ..core._calls import extra_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State
 from ..core._extras import import_extra
+from ..core._masks import mask_logits
 from ..core._random import fused, split, unfused
 from ..core._spaces import Discrete, Space, unmask
 from ..core._structure import conform, describe
 from ..core._tree import as_arrays, select
-from ..core._types import SINCE_VERSION_2, Coefficient, Count, Key, Number, Obs, Tree
+from ..core._types import Coefficient, Count, Key, Number, Obs, Tree
 from ..envs._foreign import lenient
 from ..networks._bounds import Bounds
 from ._branches import AbstractBranches, AllActions, SampledBins
 
 Predict = Callable[[Obs], tuple[ArrayLike | Sequence[Tree], ArrayLike]]
 StepFunction = Callable[..., tuple[State, Step]]
+_DIRICHLET_ALPHA = 0.3
+_NO_GRADIENTS = (
+    "A tree search loops for as long as it needs, so it has no reverse-mode gradients. Use "
+    "`jax.jacfwd` or `jax.jvp` in place of `jax.grad`."
+)
 
 
 @final
@@ -79,8 +88,8 @@ class TreeSearch(eqx.Module):
     num_simulations: int = eqx.field(static=True)
     puct: bool = eqx.field(static=True)
     max_depth: int | None = eqx.field(static=True)
-    num_candidates: int | None = eqx.field(static=True, metadata=SINCE_VERSION_2)
-    _raw_values: bool = eqx.field(static=True, metadata=SINCE_VERSION_2)
+    num_candidates: int | None = eqx.field(static=True)
+    _raw_values: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -158,6 +167,8 @@ class TreeSearch(eqx.Module):
         logits, value = tree.predict_at(obs)
         legal = unmask(obs)[1]
         prior, table = self._branches.expand(logits, legal, root_key, explore)
+        if self.puct and explore:
+            prior = _with_noise(prior, legal, self.noise, extra_key(root_key))
         node = as_arrays((state, table, False))
         root = _mctx().RootFnOutput(prior_logits=prior, value=value, embedding=node)
         illegal = None if legal is None else jnp.logical_not(legal)
@@ -169,11 +180,12 @@ class TreeSearch(eqx.Module):
             summary = output.search_tree.summary()
         weights = output.action_weights[0].astype(value.dtype)
         tried = jnp.where(summary.visit_counts[0] > 0, weights + 1e-12, 0)
-        return SearchResult(
+        result = SearchResult(
             action=self._branches.action(table, output.action[0]),
             policy=self._branches.policy(table, weights, logits),
             value=jnp.sum(tried * summary.qvalues[0]) / tried.sum(),
         )
+        return eqxi.nondifferentiable_backward(result, msg=_NO_GRADIENTS)
 
     def _mctx_policy(self, explore: bool, branches: int) -> Callable[..., Tree]:
         mctx, simulations = _mctx(), self.num_simulations
@@ -184,7 +196,7 @@ class TreeSearch(eqx.Module):
                 mctx.muzero_policy,
                 **sizes,
                 pb_c_init=self.exploration,
-                dirichlet_fraction=self.noise if explore else 0.0,
+                dirichlet_fraction=0.0,  # Its noise would go to illegal actions too.
                 temperature=self.temperature if explore else 0.0,
             )
         values = mctx.qtransform_completed_by_mix_value
@@ -233,6 +245,14 @@ class _Tree(eqx.Module):
             value=jnp.where(done, 0, value),
         )
         return output, (select(done, state, conform(next_state, state, "state")), table, done)
+
+
+def _with_noise(logits: Array, legal: Tree, share: Coefficient, key: Key) -> Array:
+    """The logits of a prior of which `share` is Dirichlet noise over the legal actions."""
+    noise = jr.loggamma(key, _DIRICHLET_ALPHA, logits.shape, logits.dtype)
+    prior, noise = (jax.nn.softmax(mask_logits(x, legal)) for x in (logits, noise))
+    mixed = (1 - share) * prior + share * noise
+    return jnp.log(jnp.maximum(mixed, jnp.finfo(mixed.dtype).tiny))
 
 
 def check_is_search(search: object) -> None:

@@ -7,7 +7,6 @@ import optax
 from ..agents._sac import SAC
 from ..agents._td3 import TD3
 from ..agents._xqc import XQC
-from ..buffers._frames import SPARE_FRAMES
 from ..buffers._hindsight import RewardOf
 from ..core._arguments import as_counts
 from ..core._learner import Optimizer
@@ -46,7 +45,7 @@ def sac(
     hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
-    spare_frames: Number = SPARE_FRAMES,
+    spare_frames: Number | None = None,
     num_envs: Count = Default(1),
     batch_size: Count = 256,
     warmup_steps: Number = 200,
@@ -115,7 +114,7 @@ def xqc(
     prioritized: bool = False,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
-    spare_frames: Number = SPARE_FRAMES,
+    spare_frames: Number | None = None,
     num_envs: Count = Default(1),
     batch_size: Count = 256,
     warmup_steps: Number = 2_000,
@@ -127,8 +126,7 @@ def xqc(
 
     The default rate falls from 0.002 to 0.0002 over 96,000 updates, which end at step 50,000, and
     then stays. The actor's layers are by default the critics', but at most 256 wide. So
-    `hidden=(512,) * 4` gives the paper's networks, which go with `learning_rate=3e-4`, `tau=0.005`,
-    `n_steps=1` and `pessimism=1`.
+    `hidden=(512,) * 4` gives the paper's networks; XQC's page in the manual has its other settings.
     """
     if learning_rate is None:
         learning_rate = LinearSchedule(2e-3, 2e-4, 96_000)
@@ -187,7 +185,7 @@ def td3(
     hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
-    spare_frames: Number = SPARE_FRAMES,
+    spare_frames: Number | None = None,
     num_envs: Count = Default(1),
     batch_size: Count = 256,
     warmup_steps: Number = 1_000,

@@ -33,7 +33,7 @@ from ..networks._recurrent import RecurrentEncoder
 from ..runs._off_policy import GymnasiumRun, OffPolicyRun
 from ..runs._offline import OfflineRun
 from ..runs._on_policy import OnPolicyRun
-from ..runs._sources import as_env, as_env_or_spaces, check_num_envs, world_axes
+from ..runs._sources import as_env, as_env_of_data, check_num_envs, world_axes
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
 _USUAL_ENVS = 32  # What a default `horizon` goes with.
@@ -75,7 +75,10 @@ class Preset:
         self._cell: Tree = arguments.get("recurrent")
         if isinstance(self._cell, bool | np.bool_):
             self._cell = eqx.nn.GRUCell if self._cell else None
-        self._env = env = (as_env_or_spaces if "buffer" in arguments else as_env)(arguments["env"])
+        if "buffer" in arguments:
+            self._env = env = as_env_of_data(arguments["env"], arguments["buffer"])
+        else:
+            self._env = env = as_env(arguments["env"])
         self._agents, self._side = world_axes(env), None
         for defaults, apply in (with_memory, self._cell is not None), (in_team, self._agents):
             if defaults and apply:

@@ -33,7 +33,7 @@ def bc(
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
-    normalize: bool | str = "floats",
+    normalize: bool | str = True,
     batch_size: Count = 256,
     key: Key,
 ) -> OfflineRun:
@@ -61,7 +61,7 @@ def iql(
     beta: Number = 3.0,
     min_std: Number = 0.05,
     layer_norm: bool = True,
-    normalize: bool | str = "floats",
+    normalize: bool | str = True,
     batch_size: Count = 256,
     key: Key,
 ) -> OfflineRun:
@@ -92,7 +92,7 @@ def td3_bc(
     bc_alpha: Number = 50.0,
     normalize_bc: bool = True,
     layer_norm: bool = True,
-    normalize: bool | str = "floats",
+    normalize: bool | str = True,
     batch_size: Count = 256,
     key: Key,
 ) -> OfflineRun:

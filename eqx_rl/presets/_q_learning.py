@@ -7,7 +7,6 @@ from ..agents._bootstrapped_dqn import BootstrappedDQN
 from ..agents._categorical_dqn import CategoricalDQN
 from ..agents._dqn import DQN
 from ..agents._quantile_dqn import QuantileDQN
-from ..buffers._frames import SPARE_FRAMES
 from ..buffers._hindsight import RewardOf
 from ..core._arguments import as_count
 from ..core._learner import Optimizer
@@ -44,7 +43,7 @@ def dqn(
     hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
-    spare_frames: Number = SPARE_FRAMES,
+    spare_frames: Number | None = None,
     num_envs: Count = Default(8),
     batch_size: Count = Default(64),
     warmup_steps: Number = 1_000,
@@ -90,7 +89,7 @@ def rainbow(
     prioritized: bool = True,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
-    spare_frames: Number = SPARE_FRAMES,
+    spare_frames: Number | None = None,
     num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 1_000,
@@ -127,7 +126,7 @@ def quantile_dqn(
     prioritized: bool = True,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
-    spare_frames: Number = SPARE_FRAMES,
+    spare_frames: Number | None = None,
     num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 1_000,
@@ -162,7 +161,7 @@ def bootstrapped_dqn(
     prioritized: bool = False,
     capacity: Count = 50_000,
     frame_axis: Count | None = None,
-    spare_frames: Number = SPARE_FRAMES,
+    spare_frames: Number | None = None,
     num_envs: Count = Default(8),
     batch_size: Count = 64,
     warmup_steps: Number = 160,

@@ -72,7 +72,7 @@ def pqn_minatar(
     """PQN with its authors' settings for MinAtar, but three times their rate.
 
     It takes the keywords of `pqn`. Over `steps` steps, a `learning_rate` that is a number falls
-    linearly to 0, after which nothing is learned. Epsilon falls from 1 to 0.05 in the first tenth.
+    linearly to 0, and `train` refuses to go on. Epsilon falls from 1 to 0.05 in the first tenth.
     With fewer environments than the recipe's 128, the default `horizon` grows so that an update
     has as many steps.
     """

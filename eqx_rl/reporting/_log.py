@@ -147,7 +147,7 @@ class AbstractLog(abc.ABC):
     def _read_ledger(self) -> list[Row]:
         try:  # A process that was killed may have left part of a line at the end.
             return [Row(*json.loads(line)) for line in self._ledger.read_bytes().split(b"\n")[:-1]]
-        except (FileNotFoundError, TypeError, ValueError):
+        except (FileNotFoundError, RecursionError, TypeError, ValueError):
             return []
 
     def _extends_last_history(self, records: Records) -> bool:

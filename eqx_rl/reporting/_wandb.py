@@ -1,7 +1,10 @@
 """A callback of `train` that sends its history to Weights & Biases."""
 
-import warnings
+import hashlib
+import json
+import secrets
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, final
 
 import numpy as np
@@ -9,7 +12,7 @@ import numpy as np
 from ..core._extras import import_extra
 from ..core._processes import is_main_process
 from ..training._callbacks import AbstractLogger
-from ..training._history import History, short_columns, table
+from ..training._history import History, short_columns, span_of, table
 
 
 @final
@@ -18,7 +21,8 @@ class WandbLogger(AbstractLogger):
 
     For a population, `episode_return` is the mean over the members that have a value, and
     `member-0/episode_return` one member's. Each record is logged once: to resume the W&B run with
-    a checkpoint, pass `id=` and `resume="allow"`. Of several processes, only the first logs.
+    a checkpoint, pass `id=` and `resume="allow"`. For another training run, the logger starts a new
+    W&B run; if it was given one, it refuses. Of several processes, only the first logs.
 
     Args:
         run: What `wandb.init` returned. By default the logger starts a run of its own.
@@ -38,38 +42,66 @@ class WandbLogger(AbstractLogger):
                 "Give `WandbLogger` either what `wandb.init` returned, or keywords for it, as in "
                 '`rl.WandbLogger(project="mine")`.'
             )
-        if run is None and is_main_process():
-            run = wandb.init(**{"reinit": "create_new"} | settings)
-        self.run: Any = run if is_main_process() else None
-        self._labels = dict(labels or {})
-        self._next = 0 if self.run is None else self.run.step
-        self._last: dict[str, float] = {}
+        self._labels, self._settings = dict(labels or {}), settings if run is None else None
+        self.run: Any = None
+        if is_main_process():
+            self._attach(run or wandb.init(**{"reinit": "create_new"} | settings))
+
+    def _attach(self, run: Any) -> None:
+        self.run, self._has_labels = run, False
+        self._logged: dict[int, str | None] = {}  # By steps, a digest; `None` for a partial record.
+        # Offline, W&B forgets what a run of this id has logged. A ledger beside its runs does not.
+        self._ledger = Path(run.dir).parent.parent / f".{run.id}.ledger" if run.offline else None
+        if self._ledger is not None and self._ledger.exists():
+            lines = self._ledger.read_text().split("\n")[:-1]  # A kill may have cut the last short.
+            self._logged = dict(map(json.loads, lines))
+        self._next = max([run.step, *(steps + 1 for steps in self._logged)])
 
     def __call__(self, run: object, history: History) -> None:
         columns = table(history, self._labels)
         if self.run is None or not history.steps.size:
             return
-        count = history.steps.shape[-1]
-        if not self._last:
-            labels = {name: columns[name][..., 0].tolist() for name in self._labels}
-            self.run.config.update(labels, allow_val_change=True)
+        count, span = history.steps.shape[-1], span_of(history)
         scalars = {name: x.reshape(-1, count) for name, x in short_columns(history).items()}
         steps = scalars["steps"].max(0)
-        self._check_continues(scalars, steps)
+        start = int(span.start_steps.max()) if span else int(steps[0]) - 1
+        if not self._continues(start, int(steps[0]), _row(scalars, 0)):
+            self._start_another()
+        if steps[0] < self._next:  # An earlier process has logged it.
+            self._logged.setdefault(int(steps[0]), _digest(_row(scalars, 0)))
+        if not self._has_labels:
+            labels = {name: columns[name][..., 0].tolist() for name in self._labels}
+            self.run.config.update(labels, allow_val_change=True)
+            self._has_labels = True
         for record in np.flatnonzero(steps >= self._next):
-            self._last, self._next = _row(scalars, record), int(steps[record]) + 1
-            self.run.log(dict(self._last), step=self._next - 1, commit=True)
+            is_partial = span is not None and span.partial and record == count - 1
+            self._log(int(steps[record]), _row(scalars, record), is_partial)
 
-    def _check_continues(self, scalars: dict[str, np.ndarray], steps: np.ndarray) -> None:
+    def _continues(self, start: int, first: int, row: dict[str, float]) -> bool:
+        """Whether a history that begins at `start`, with `row` at `first`, is the logged run's."""
+        whole = {steps: digest for steps, digest in self._logged.items() if digest is not None}
+        if not self._logged:  # All that is known is how far W&B has come.
+            return self.run.resumed or first >= self._next
+        return start >= max(whole, default=0) or whole.get(first) == _digest(row)
+
+    def _start_another(self) -> None:
         """W&B's steps only rise, so the records of a run that starts again would vanish unseen."""
-        if not (earlier := np.flatnonzero(steps < self._next)).size:
-            return
-        if _row(scalars, earlier[-1]) != self._last if self._last else not self.run.resumed:
-            warnings.warn(
-                "The W&B run has later steps than these records, which it ignores. Give each "
-                "training run a W&B run of its own.",
-                stacklevel=2,
+        if self._settings is None:
+            raise ValueError(
+                "The W&B run holds the records of another training run, and would drop these. Give "
+                "each training run a W&B run of its own, or let `rl.WandbLogger` start them."
             )
+        self.run.finish()
+        settings = {k: x for k, x in self._settings.items() if k not in ("id", "resume")}
+        wandb = import_extra("wandb", "wandb", "`WandbLogger`")
+        self._attach(wandb.init(**{"reinit": "create_new", "id": secrets.token_hex(4)} | settings))
+
+    def _log(self, steps: int, row: dict[str, float], is_partial: bool) -> None:
+        self.run.log(dict(row), step=steps, commit=True)
+        self._logged[steps], self._next = None if is_partial else _digest(row), steps + 1
+        if self._ledger is not None:
+            with self._ledger.open("a") as ledger:
+                ledger.write(json.dumps([steps, self._logged[steps]]) + "\n")
 
     def finish(self) -> None:
         """Ends the W&B run, and waits until its records have been written."""
@@ -94,3 +126,9 @@ def _row(scalars: dict[str, np.ndarray], record: int | np.integer) -> dict[str, 
             digits = len(str(len(column) - 1))
             row |= {f"member-{i:0{digits}d}/{name}": x for i, x in values.items()}
     return row
+
+
+def _digest(row: dict[str, float]) -> str:
+    """Of the columns that never change: a later evaluation or info may add others."""
+    fixed = {k: x for k, x in row.items() if k.endswith(("episode_return", "episodes", "loss"))}
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:16]

@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 
 from ..core._backend import on_cpu, tracing_for
+from ..core._tree import outermost
 from ..core._types import Tree
 
 Options: TypeAlias = dict[str, int | str | bool]
@@ -49,7 +50,7 @@ def for_our_devices(f: Callable[..., Tree]) -> Callable[..., Tree]:
 
     @functools.wraps(f)
     def traced(*args: Tree) -> Tree:
-        with tracing_for("cpu" if on_cpu() else "gpu"):
+        with tracing_for("cpu" if on_cpu() else "gpu"), outermost():
             return f(*args)
 
     return traced

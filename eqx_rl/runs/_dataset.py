@@ -1,5 +1,6 @@
 """Replaying recorded steps, alone or mixed with a run's own."""
 
+import functools
 from typing import final
 
 import equinox as eqx
@@ -9,14 +10,17 @@ import jax.random as jr
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent
+from ..agents._scaled_rewards import scaled_envs, with_episodes_ended
 from ..buffers._base import AbstractBuffer
 from ..buffers._episodes import EpisodeIndex
 from ..buffers._ring import Ids, Ring
 from ..core._data import Batch, Transition
 from ..core._random import split
 from ..core._shared import share
-from ..core._tree import as_arrays, copy, replace, select
+from ..core._tree import as_arrays, bounded_loop, copy, replace, select
 from ..core._types import Coefficient, Flag, Key, Obs, Tree
+
+_ROWS = 1_024  # The steps of each sequence that `observe` is given at once.
 
 
 def as_shared(buffer: AbstractBuffer) -> AbstractBuffer:
@@ -25,7 +29,37 @@ def as_shared(buffer: AbstractBuffer) -> AbstractBuffer:
     def is_fixed(node: object) -> bool:
         return isinstance(node, Ring | EpisodeIndex)
 
+    buffer = buffer._with_breaks()
     return jax.tree.map(lambda x: share(x) if is_fixed(x) else copy(x), buffer, is_leaf=is_fixed)
+
+
+@eqx.filter_jit
+def observe_stored(agent: AbstractAgent, ring: Ring, is_due: Flag | bool) -> AbstractAgent:
+    """Shows `agent` every step, a block at a time so that none is copied whole.
+
+    The steps come in as many sequences side by side as the agent keeps returns for.
+    """
+    if type(agent).observe is AbstractAgent.observe:
+        return agent
+    lanes = scaled_envs(agent) or ring.width
+    length = jnp.maximum(ring.size // ring.width, 1)
+    count = length * ring.width
+    rows = jnp.where(is_due & (ring.size > 0), -(-count // lanes), 0)
+
+    def observe(size: int, carry: tuple[AbstractAgent, Array]) -> tuple[AbstractAgent, Array]:
+        agent, row = carry
+        lane, offset = jnp.meshgrid(*(jnp.arange(n, dtype=jnp.int32) for n in (lanes, size)))
+        env, time = jnp.divmod((lane * rows + row + offset).ravel() % count, length)
+        slots = (ring.cursor - count + time * ring.width + env) % ring.capacity
+        steps = ring.read(slots, None)[0]
+        steps = replace(steps, truncated=steps.truncated | (time == length - 1))
+        return agent.observe(steps), row + size
+
+    carry, most = (agent, jnp.int32(0)), -(-ring.capacity // lanes)
+    if most >= _ROWS:
+        carry = bounded_loop(rows // _ROWS, most // _ROWS, functools.partial(observe, _ROWS), carry)
+    carry = bounded_loop(rows % _ROWS, min(most, _ROWS), functools.partial(observe, 1), carry)
+    return with_episodes_ended(select(is_due, carry[0], agent), is_due)
 
 
 @final

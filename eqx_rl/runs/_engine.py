@@ -102,6 +102,10 @@ class AbstractEngine(abc.ABC):
         """The arrays `where(run)` in NumPy, without the cost of putting the whole run together."""
         return jax.tree.map(self._layout.to_host, where(self._run))
 
+    def inspect(self, f: Callable[[Tree], None]) -> None:
+        """Shows `f` the run as it lies on the devices, where some members may stand twice."""
+        f(self._run)
+
     def run(self, *, final: bool = False, keep_usable: bool = False) -> Tree:
         """The run so far. After a `final` call, the engine must not be used again.
 

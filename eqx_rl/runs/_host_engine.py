@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..agents._env_statistics import env_statistics_of
 from ..core._data import Transition
 from ..core._divergence import count_infinities
 from ..core._env import Spaces
@@ -22,10 +23,13 @@ from ..core._rollout import example_transition
 from ..core._shared import reshared, substitute, unshared
 from ..core._tree import any_member, loop, replace
 from ..core._types import Tree, default_float
+from ..envs._gymnasium import GymnasiumEnv
+from ..envs._gymnasium_pools import AbstractPool
+from ..envs._gymnasium_statistics import Statistics, read_statistics, write_statistics
 from ._compile import for_our_devices
 from ._engine import AbstractEngine
 from ._host_acting import Acting, Signature
-from ._host_episodes import EpisodeInfo, Episodes, Row, seed_of
+from ._host_episodes import EpisodeInfo, Episodes, seed_of
 from ._packing import Packing
 from ._run import AbstractRun, AbstractSource
 from ._totals import Report, Totals, add_report
@@ -112,6 +116,7 @@ class HostEngine(AbstractEngine):
     """One compiled call learns from an iteration's steps and chooses the next actions."""
 
     _was_shown: bool = False
+    _pool: AbstractPool | None = None  # That of the last chunk.
     _replaced: np.ndarray | bool = False  # The members that PBT has replaced since the last chunk.
 
     def _prepare(self, run: Tree) -> Report:
@@ -173,6 +178,19 @@ class HostEngine(AbstractEngine):
                 self._run = replace(eqx.combine(arrays, run), env=env)
                 self.totals = dataclasses.replace(self.totals, array=layout.to_host(totals))
                 self.infinities = layout.to_host(infinities)
+        if episodes:
+            self._keep_statistics()
+
+    def _keep_statistics(self) -> None:
+        """Copies the moments of the environments' wrappers into the agents."""
+        layout, env = self._layout, self._run.env
+        kept = env_statistics_of(self._run.agent)
+        if not (names := kept.keys() & env._statistics_shapes):
+            return
+        latest = read_statistics(env._pool(layout.members).env, names, layout.members)
+        latest = jax.tree.map(lambda x: x.reshape(layout.shape + x.shape[1:]), latest)
+        latest = kept | layout.place(latest, consume=False)
+        self._run = eqx.tree_at(lambda run: env_statistics_of(run.agent), self._run, latest)
 
     def _add_infos(self, infos: list[EpisodeInfo]) -> None:
         """Moves `infos` into the totals."""
@@ -189,10 +207,26 @@ class HostEngine(AbstractEngine):
         """The episodes to go on with, and the members whose stored steps they do not follow."""
         env, members = self._run.env, self._layout.members
         is_interrupted, self._replaced = self._replaced, False
-        if (episodes := self._episodes_of(self._mark, self._run.env)) is None:
+        pool, episodes = env._pool(members), self._episodes_of(self._mark, env)
+        if pool is self._pool and not pool.is_undisturbed:
+            raise ValueError(
+                "The run's environment has been reset in mid-training, as by an `evaluate`, which "
+                "would cut its episodes short at every record. It could not be copied, so give the "
+                "evaluation another one, or give `rl.GymnasiumEnv` a name or a function."
+            )
+        self._pool, is_interrupted = pool, is_interrupted | (episodes is None)
+        if np.any(is_interrupted):
+            statistics = statistics_on_host(self._run.agent, env, self._layout)
+            if episodes is None and pool.is_in_use:  # A new agent inherits none from another run.
+                first = jax.tree.map(lambda x: np.repeat(x, members, 0), env._first_statistics)
+                write_statistics(pool.env, first, np.ones(members, bool))
+            write_statistics(
+                pool.env, statistics, np.broadcast_to(np.ravel(is_interrupted), members)
+            )
+        if episodes is None:
             seeds = self._layout.to_host(jnp.vectorize(seed_of)(self._run._key))
-            pool, is_interrupted = env._pool(members), True
-            episodes = pool.paused = Episodes(pool, seeds, self._programs.acting)
+            episodes = Episodes(pool, seeds, self._programs.acting)
+            pool.pause(episodes)
         episodes.forget(is_interrupted)
         episodes.owners = []
         return episodes, is_interrupted
@@ -218,6 +252,17 @@ class HostEngine(AbstractEngine):
         return run
 
 
+def statistics_on_host(placed: Tree, env: GymnasiumEnv, layout: Layout) -> Statistics:
+    """Those that a placed policy keeps for the wrappers of `env`, with one axis of members."""
+
+    def flat(array: Array) -> np.ndarray:
+        host = layout.to_host(array)
+        return host.reshape(layout.members, *host.shape[len(layout.shape) :])
+
+    kept = env_statistics_of(placed)
+    return {name: jax.tree.map(flat, kept[name]) for name in kept.keys() & env._statistics_shapes}
+
+
 def _quietly(f: Callable[..., Tree], *args: Tree) -> Tree:
     """Packing donates for the large arrays' sake, and JAX would warn about the small ones."""
     with warnings.catch_warnings():
@@ -229,7 +274,7 @@ def _example(spaces: Spaces, outputs: Tree, steps: int) -> Tree:
     """Zeros with the shapes of one member's result of `Episodes.collect`."""
     one, envs = example_transition(spaces), len(jax.tree.leaves(outputs)[0])
     extras = jax.tree.map(lambda x: x[0], outputs[2])
-    row = Row(*(getattr(one, name) for name in Row._fields))._replace(extras=extras)
+    row = one.obs, one.action, one.reward, one.next_obs, one.terminated, one.truncated, extras
     row = jax.tree.map(lambda x: jnp.broadcast_to(x, (envs, steps, *x.shape)), row)
     return row, jnp.zeros((), jnp.int32), jnp.zeros((), default_float())
 
@@ -242,7 +287,7 @@ class HostSource(AbstractSource):
         token: Its identity tells the engine whether those episodes are this run's.
     """
 
-    token: Float[Array, "*members envs"] = eqx.field(metadata={"saved_as": "returns"})
+    token: Float[Array, "*members envs"]
     engine = HostEngine
 
     def __init__(self, num_envs: int):

@@ -16,7 +16,10 @@ from ._host_acting import Acting
 
 
 class Row(NamedTuple):
-    """A `Transition` in NumPy, for the environments of all members. It is cheaper to build."""
+    """A `Transition` in NumPy, for the environments of all members. It is cheaper to build.
+
+    `is_over` says where a return is complete: in a game with lives, not at every termination.
+    """
 
     obs: Tree
     action: Tree
@@ -25,6 +28,7 @@ class Row(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     extras: Tree
+    is_over: np.ndarray
 
 
 class EpisodeInfo(NamedTuple):
@@ -80,9 +84,10 @@ class Episodes:
         (actions, self._memory, extras), obs = outputs, self._obs
         next_obs, reward, terminated, truncated, real, self._obs = self._pool.step(actions)
         self._is_starting, self._count = np.logical_or(terminated, truncated), self._count + 1
+        is_over = self._is_starting & ~self._pool.plays_on
         if real is not None:
             self._is_starting |= ~real
-        return Row(obs, actions, reward, next_obs, terminated, truncated, extras), real
+        return Row(obs, actions, reward, next_obs, terminated, truncated, extras, is_over), real
 
     def collect(self, outputs: Tree, act: Callable[[], Tree], steps: int, on_policy: bool) -> Tree:
         """Real transitions `[envs, steps]`, and each member's ended episodes and total return.
@@ -112,18 +117,18 @@ class Episodes:
             self._add_rewards(row, None)
         ended, self._ended = self._ended, self._none_ended
         stacked = rows[0] if steps == 1 else jax.tree.map(lambda *xs: np.stack(xs, 1), *rows)
-        return stacked, ended[0], ended[1]
+        return stacked[:-1], ended[0], ended[1]
 
     def _note_infos(self, row: Row) -> None:
         if not self._has_stepped:
             self._has_stepped = True
             self.infos.append(EpisodeInfo(0, self._pool.numbers(0), False))
-        for i in (row.terminated | row.truncated).nonzero()[0].tolist():
+        for i in row.is_over.nonzero()[0].tolist():
             if numbers := self._pool.numbers(i):
                 self.infos.append(EpisodeInfo(i * self._members // self._pool.size, numbers, True))
 
     def _add_rewards(self, row: Row, real: np.ndarray | None) -> None:
-        reward, done = row.reward, row.terminated | row.truncated
+        reward, done = row.reward, row.is_over
         self._returns += reward if real is None else reward * real
         if np.count_nonzero(done):
             ended = np.array([done, done * self._returns]).reshape(2, self._members, -1)

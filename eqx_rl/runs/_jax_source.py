@@ -15,7 +15,7 @@ from ..core._policy import AbstractPolicy
 from ..core._random import split
 from ..core._rollout import Carry, begin, collect_steps, track_returns
 from ..core._tree import replace
-from ..core._types import SINCE_VERSION_2, Key, default_float
+from ..core._types import Key, default_float
 from ..core._world import agent_axes
 from ._jax_engine import JaxEngine
 from ._run import AbstractSource
@@ -27,7 +27,7 @@ class JaxSource(AbstractSource):
 
     _carry: Carry
     _returns: Float[Array, "..."]
-    _returns_error: Float[Array, "..."] = eqx.field(metadata=SINCE_VERSION_2)
+    _returns_error: Float[Array, "..."]
     engine = JaxEngine
 
     def __init__(self, policy: AbstractPolicy, env: AbstractEnv, num_envs: int, key: Key):

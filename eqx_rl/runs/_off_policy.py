@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Integer
 
 from ..agents._base import AbstractAgent, Collect
+from ..agents._scaled_rewards import with_episodes_ended
 from ..agents._teams import by_team, teams_of
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_coefficient, as_count, as_int32_leaf
@@ -24,9 +25,9 @@ from ..core._random import split
 from ..core._shared import reshared, unshared
 from ..core._structure import conform
 from ..core._sums import Counter
+from ..core._tracing import concrete_values
 from ..core._tree import any_member, as_arrays, branchless, copy, repeat_if, replace, select
 from ..core._types import (
-    SINCE_VERSION_2,
     Coefficient,
     Count,
     Flag,
@@ -38,11 +39,11 @@ from ..core._types import (
     default_float,
 )
 from ..envs._gymnasium import GymnasiumEnv
-from ._dataset import Dataset, as_shared
+from ._dataset import Dataset, as_shared, observe_stored
 from ._replay import for_each, update
 from ._replay_checks import check_data, check_replay_parts
 from ._run import AbstractRun, Metrics
-from ._sources import Env, as_env, start_source
+from ._sources import Env, as_env, fitted, start_source
 
 
 @final
@@ -82,8 +83,8 @@ class AbstractReplayRun(AbstractRun):
     batch_size: int = eqx.field(static=True)
     updates_per_step: int = eqx.field(static=True)
     update_period: int = eqx.field(static=True)
-    _data: Tree = eqx.field(metadata=SINCE_VERSION_2)
-    data_share: Coefficient | None = eqx.field(metadata=SINCE_VERSION_2)
+    _data: Tree
+    data_share: Coefficient | None
     _is_on_policy = False
 
     def __init__(
@@ -101,6 +102,7 @@ class AbstractReplayRun(AbstractRun):
         key: Key,
     ):
         env = self._as_env(env)
+        agent = fitted(agent, env)
         check_replay_parts(type(self).__name__, agent, env, buffer)
         self._data = self.data_share = None
         if data is not None:
@@ -112,6 +114,10 @@ class AbstractReplayRun(AbstractRun):
             )
         elif data_share is not None:
             raise ValueError("`data_share` is the share of `data` in each batch: give `data` too.")
+        agent = with_episodes_ended(agent)
+        # A team's steps are stored in another form than it observes them in.
+        if not agent._team_shape:
+            agent, buffer = _with_prefilled(agent, buffer)
         ended = by_team(lambda team, own: for_each(team, _ended)(own), agent, buffer)
         self.agent, self.env, self.buffer = copy((agent, env, ended))
         self.batch_size = as_count(batch_size, "batch_size")
@@ -151,6 +157,10 @@ class AbstractReplayRun(AbstractRun):
     def _warmup_steps(self) -> np.ndarray:
         return to_host(self.warmup_steps).astype(np.int64)
 
+    def _planned_updates(self, iterations: int) -> int:
+        waiting = max(int(np.max(self._warmup_steps() - self.steps)), 0) // self.steps_per_iteration
+        return max(iterations - waiting, 0) * self.updates_per_step
+
     def _in_lockstep(self) -> bool:
         return np.ptp(self.steps - np.asarray(self.warmup_steps)).item() == 0
 
@@ -158,7 +168,8 @@ class AbstractReplayRun(AbstractRun):
         return WarmingUp(self.agent, self.env, self._steps_done.reached(self.warmup_steps))
 
     def _end_episodes(self, where: Array) -> Self:
-        return replace(self, buffer=self.buffer._end_episodes(where))
+        agent = with_episodes_ended(self.agent, where)
+        return replace(self, agent=agent, buffer=self.buffer._end_episodes(where))
 
     def _learn(
         self, collect: Collect, key: Key, lockstep: bool
@@ -166,9 +177,14 @@ class AbstractReplayRun(AbstractRun):
         transitions, rest = collect(self._behaviour_policy())
         new = self.agent._experience(rest[0])
         buffer = by_team(lambda x, *own: for_each(x, _extended)(*own), self.agent, self.buffer, new)
-        agent = self.agent.observe(flatten_steps(transitions))
+        agent: Tree = self.agent
+        if self._data is not None:  # A constructor under `jit` would compile the data in.
+            agent = observe_stored(agent, self.data._ring, ~self._steps_done.reached(1))
+        agent = agent.observe(flatten_steps(transitions))
         due = self._steps_done.add(self.steps_per_iteration).reached(self.warmup_steps)
-        is_lone = self.updates_per_step == 1 and agent._innermost._is_branchless and not on_cpu()
+        is_lone = (
+            self.updates_per_step == 1 and self.agent._innermost._is_branchless and not on_cpu()
+        )
         gate = True if lockstep and not is_lone else due
 
         def once(carry: Tree) -> Tree:
@@ -202,7 +218,8 @@ class OffPolicyRun(AbstractReplayRun):
             `Team` or `Teams` of them.
         env: An `AbstractEnv`, of which as many copies are stepped as the buffer has `num_envs`; or
             a `GymnasiumEnv` with that many.
-        buffer: Built from `example_transition(env, agent)`. It may already hold experience.
+        buffer: Built from `example_transition(env, agent)`. It may already hold experience,
+            which the agent is then given to `observe`.
             A `SharedTeam` has one buffer, whose `num_envs` counts each agent of each environment. A
             `Team` has a stack with one for each agent, and `Teams` a dict by side.
         batch_size: The number of windows in one update.
@@ -211,7 +228,7 @@ class OffPolicyRun(AbstractReplayRun):
         updates_per_step: Updates in each iteration.
         update_period: Steps of all environments in each iteration.
         data: A buffer of recorded steps, which stays as it is and which a population shares, as in
-            `OfflineRun`.
+            `OfflineRun`. The agent observes them before its first step's update.
         data_share: The share of each batch that is drawn from `data`; by default a half.
         key: Seeds all of the run's randomness.
 
@@ -234,6 +251,14 @@ class GymnasiumRun(AbstractReplayRun):
 
     def _as_env(self, env: Tree) -> GymnasiumEnv:
         return env if isinstance(env, GymnasiumEnv) else GymnasiumEnv(env)
+
+
+def _with_prefilled(agent: AbstractAgent, buffer: Tree) -> tuple[AbstractAgent, AbstractBuffer]:
+    """Marks the breaks among the steps that `buffer` holds already, and shows them to `agent`."""
+    if not concrete_values(buffer.size).any():
+        return agent, buffer
+    buffer = buffer._with_breaks()
+    return observe_stored(agent, buffer._ring, True), buffer
 
 
 def _ended(buffer: AbstractBuffer) -> AbstractBuffer:

@@ -1,6 +1,5 @@
 """Learning from recorded steps alone."""
 
-import functools
 from typing import final
 
 import equinox as eqx
@@ -8,24 +7,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ..agents._base import AbstractAgent, Collect
+from ..agents._renumbered import with_own_actions
 from ..agents._scaled_rewards import check_scaled_envs
 from ..buffers._base import AbstractBuffer
-from ..buffers._ring import Ring
 from ..core._arguments import as_count, as_key
 from ..core._data import Transition
 from ..core._env import HasSpaces
 from ..core._shared import reshared, unshared
 from ..core._sums import Counter
-from ..core._tree import any_member, copy, loop, replace, select
-from ..core._types import Count, Flag, Key, Self, Tree, default_float
-from ._dataset import Dataset, as_shared
+from ..core._tree import copy, replace
+from ..core._types import Count, Key, Self, Tree, default_float
+from ._dataset import Dataset, as_shared, observe_stored
 from ._jax_engine import JaxEngine
 from ._replay import update
 from ._replay_checks import check_data
 from ._run import AbstractRun, AbstractSource, Metrics
-from ._sources import as_env_or_spaces
-
-_ROWS = 1_024  # The steps of each environment that `observe` is given at once.
+from ._sources import as_env_of_data, fitted
 
 
 @final
@@ -55,7 +52,7 @@ class OfflineRun(AbstractRun):
 
     Args:
         agent: An `AbstractReplayAgent`, such as `IQL` or `DQN`.
-        buffer: The recorded steps, as from `from_minari`. If they lack the `extras` that the
+        buffer: The recorded steps, as from `from_arrays`. If they lack the `extras` that the
             agent stores, its `step` makes them for each batch.
         batch_size: The number of windows in one update.
         env: Optional. The data is checked against its spaces, and `PBT` scores in it by default.
@@ -86,7 +83,8 @@ class OfflineRun(AbstractRun):
         env: HasSpaces | None = None,
         key: Key,
     ):
-        env = None if env is None else as_env_or_spaces(env)
+        env = None if env is None else as_env_of_data(env, buffer)
+        agent = with_own_actions(agent) if env is None else fitted(agent, env)
         check_data(agent, env, buffer, "buffer")
         check_scaled_envs(agent, buffer.num_envs or 1)
         self._has_observed = jnp.array(False)
@@ -101,10 +99,7 @@ class OfflineRun(AbstractRun):
 
     def _begin(self) -> Self:
         """A constructor under `jit` would compile the data in, so observing waits until here."""
-        if type(self.agent).observe is AbstractAgent.observe:
-            return self
-        agent = _observe_all(self.agent, self.buffer._ring, any_member(~self._has_observed))
-        agent = select(self._has_observed, self.agent, agent)
+        agent = observe_stored(self.agent, self.buffer._ring, ~self._has_observed)
         return replace(self, agent=agent, _has_observed=jnp.ones_like(self._has_observed))
 
     def _split_sizes(self) -> dict[str, int]:
@@ -118,18 +113,3 @@ class OfflineRun(AbstractRun):
         )
         run = replace(self, agent=agent, _buffer=reshared(dataset.data, self._buffer))
         return run, collect(agent)[1], jnp.int32(1), metrics
-
-
-def _observe_all(agent: AbstractAgent, ring: Ring, is_due: Flag) -> AbstractAgent:
-    """Shows `agent` every step, oldest first, a block at a time so that none is copied whole."""
-
-    def observe(count: int, carry: tuple[AbstractAgent, Array]) -> tuple[AbstractAgent, Array]:
-        agent, start = carry
-        steps = ring.read((start + jnp.arange(count, dtype=jnp.int32)) % ring.capacity, None)[0]
-        return agent.observe(steps), start + count
-
-    rows = jnp.where(is_due, ring.size // ring.width, 0)
-    carry = agent, (ring.cursor - rows * ring.width) % ring.capacity
-    for size, count in (_ROWS, rows // _ROWS), (1, rows % _ROWS):
-        carry = loop(count, functools.partial(observe, size * ring.width), carry)
-    return carry[0]

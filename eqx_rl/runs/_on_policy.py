@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractOnPolicyAgent, AbstractPathwiseAgent, Collect
 from ..agents._epochs import AbstractEpochAgent
+from ..agents._scaled_rewards import with_episodes_ended
 from ..agents._teams import teams_of
 from ..core._arguments import as_count
 from ..core._data import flatten_steps
@@ -18,7 +19,7 @@ from ..core._tree import copy, replace
 from ..core._types import Count, Key, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ._run import AbstractRun, Metrics, scalar_fields
-from ._sources import Env, as_env, check_agent, check_num_envs, learners_in, start_source
+from ._sources import Env, as_env, check_agent, check_num_envs, fitted, learners_in, start_source
 
 
 @final
@@ -54,8 +55,9 @@ class OnPolicyRun(AbstractRun):
         self.num_envs, self.horizon = as_count(num_envs, "num_envs"), as_count(horizon, "horizon")
         for learner in learners_in(agent, "OnPolicyRun"):
             _check_learner(learner, agent, env)
+        agent = fitted(agent, env)
         check_agent(agent, env)
-        self.agent, self.env = copy((agent, env))
+        self.agent, self.env = copy((with_episodes_ended(agent), env))
         self._split_sizes()  # It refuses minibatches that do not divide a rollout.
         check_num_envs(env, self.num_envs)
         self._source, self._key = start_source(agent, env, self.num_envs, key)

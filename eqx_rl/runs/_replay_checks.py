@@ -4,25 +4,30 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import numpy as np
 
 from ..agents._base import AbstractReplayAgent
+from ..agents._renumbered import Renumbered
 from ..agents._teams import Teams, by_team
+from ..agents._wrapper import wrapper_in
 from ..buffers._base import AbstractBuffer
 from ..buffers._recorded import check_stored
 from ..buffers._ring import stride_of
 from ..core._data import Transition
-from ..core._env import AbstractEnv, HasSpaces
+from ..core._env import AbstractEnv, HasSpaces, Spaces
 from ..core._memory import check_fits, tree_bytes
-from ..core._population import refuse_list
+from ..core._population import member, refuse_list
 from ..core._rollout import example_transition
-from ..core._spaces import Discrete, Space, zeros
+from ..core._spaces import Discrete, Space, remask, unmask, zeros
 from ..core._structure import conform, describe, first_difference
 from ..core._tracing import concrete_values, is_traced
-from ..core._types import Tree, default_float
+from ..core._types import Obs, Tree, default_float
+from ..envs._foreign import unbounded_box
 from ..envs._gymnasium import GymnasiumEnv
 from ..networks._actors import CategoricalActor
 from ..networks._bounds import Bounds
 from ..networks._composite_actor import CompositeActor
+from ..networks._encoder import Encoder
 from ..networks._values import QNetwork
 from ._sources import check_agent, check_num_envs, learners_in
 
@@ -48,9 +53,11 @@ def check_replay_parts(
             "`SharedTeam` as `num_envs` the number of worlds times its `num_agents`."
         )
 
-    def check(team: Tree, own: AbstractBuffer, space: Space, side: str | None) -> None:
+    def check(
+        team: Tree, own: AbstractBuffer, seen: Space, actions: Space, side: str | None
+    ) -> None:
         _check_holds_steps(agent, env, own, side)
-        _check_stored_actions(own, space)
+        _check_prefilled(own, Spaces(seen, actions))
         if own.capacity < team.window * (own.num_envs or 1):
             streams = "agents, over all worlds" if team._streams > 1 else "environments"
             raise ValueError(
@@ -59,7 +66,7 @@ def check_replay_parts(
             )
 
     sides = {name: name for name in num_envs} if isinstance(num_envs, dict) else None
-    by_team(check, agent, buffer, env.action_space, sides)
+    by_team(check, agent, buffer, env.observation_space, env.action_space, sides)
     if not is_traced(buffer):
         remedy = "build the run under `eqx.filter_jit`, which needs no copy, or lower `capacity`"
         check_fits(2 * tree_bytes(buffer), "The buffer and the run's copy", remedy)
@@ -80,7 +87,7 @@ def check_data(
     if not isinstance(data, AbstractBuffer) or not isinstance(data._ring.items, Transition):
         raise TypeError(
             f"`{name}` must be a buffer of `rl.Transition`s, got {describe(data)}. Use "
-            "`rl.from_minari(dataset)`, or `rl.ReplayBuffer(example, capacity).fill(transitions)`."
+            "`rl.from_arrays(columns, env)` or `rl.from_minari(dataset)`."
         )
     data._ring.check_single()
     example, actions = data._ring.example, _known_actions(learner)
@@ -92,12 +99,16 @@ def check_data(
         eqx.filter_eval_shape(
             lambda obs, key: agent.step(obs, agent.start(key=key), key=key), example.obs, jr.key(0)
         )
+        spaces = Spaces(_known_observations(learner, example.obs), actions)
+        if wrapper_in(agent, Renumbered) is not None:  # Its networks count in other numbers.
+            spaces = Spaces(None, None)
     else:
-        agent.check_spaces(env.observation_space, actions := env.action_space)
+        spaces = Spaces(env.observation_space, env.action_space)
+        agent.check_spaces(spaces.observation_space, spaces.action_space)
         _check_same_form(
             example, example_transition(env) if online is None else online._ring.example, name
         )
-    check_stored(data._ring, actions, name)
+    check_stored(data._ring, spaces, name)
 
 
 def _check_same_form(example: Transition, wanted: Transition, name: str) -> None:
@@ -120,6 +131,16 @@ def _known_actions(agent: AbstractReplayAgent) -> Space | None:
     for node in jax.tree.leaves(agent, is_leaf=lambda x: isinstance(x, kinds)):
         if isinstance(node, kinds):
             return node._known_actions()
+    return None
+
+
+def _known_observations(agent: AbstractReplayAgent, obs: Obs) -> Space | None:
+    """The space that an `Encoder` in `agent` was built for, as far as that remembers it."""
+    for node in jax.tree.leaves(agent, is_leaf=lambda x: isinstance(x, Encoder)):
+        if isinstance(node, Encoder):
+            space = node._known_space()
+            fits = jax.tree.structure(zeros(space)) == jax.tree.structure(unmask(obs)[0])
+            return remask(space, jax.tree.map(unbounded_box, obs)) if fits else None
     return None
 
 
@@ -161,11 +182,19 @@ def _check_holds_steps(agent: Tree, env: Tree, buffer: AbstractBuffer, side: str
         ) from error
 
 
-def _check_stored_actions(buffer: AbstractBuffer, space: Space) -> None:
-    if isinstance(space, Discrete) and concrete_values(buffer.size).any():
-        actions = concrete_values(buffer._ring.items.action)
-        if (wrong := actions[(actions < 0) | (actions >= space.n)]).size:
+def _check_prefilled(buffer: AbstractBuffer, spaces: Spaces) -> None:
+    """Under `vmap`, where the values are known but traced, only discrete actions are checked."""
+    sizes, ring, actions = concrete_values(buffer.size), buffer._ring, spaces.action_space
+    if not sizes.any():
+        return
+    if not is_traced(ring):
+        rings = [member(ring, i) for i in np.flatnonzero(sizes)] if buffer.size.ndim else [ring]
+        for own in rings:
+            check_stored(own, spaces, "buffer")
+    elif isinstance(actions, Discrete) and not actions.start:
+        stored = concrete_values(ring.items.action)
+        if (wrong := stored[(stored < 0) | (stored >= actions.n)]).size:
             raise ValueError(
                 f"The buffer holds the action {wrong[0]}, but the environment's are 0 to "
-                f"{space.n - 1}: renumber the recorded actions."
+                f"{actions.n - 1}: renumber the recorded actions."
             )

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractPathwiseAgent, Collect
+from ..agents._scaled_rewards import with_episodes_ended
 from ..agents._teams import Teams, by_team
 from ..core._backend import for_any_backend
 from ..core._data import Transition
@@ -58,10 +59,10 @@ class AbstractRun(eqx.Module):
 
     agent: Tree
     env: Tree
-    _source: AbstractSource = eqx.field(metadata={"saved_as": ""})
+    _source: AbstractSource
     _key: Key
-    _steps_done: Counter = eqx.field(metadata={"saved_as": "made"})
-    _steps_requested: Counter = eqx.field(metadata={"saved_as": "asked"})
+    _steps_done: Counter
+    _steps_requested: Counter
     steps_per_iteration: eqx.AbstractVar[int]
     _horizon: eqx.AbstractVar[int]
     """The steps of each environment in one iteration."""
@@ -135,11 +136,15 @@ class AbstractRun(eqx.Module):
 
     def _end_episodes(self, where: Array) -> Self:
         """Takes note, if `where` is true, that the next steps do not follow on from the last."""
-        return self
+        return replace(self, agent=with_episodes_ended(self.agent, where))
 
     def _in_lockstep(self) -> bool:
         """Whether all members of this population end their warm-up in the same iteration."""
         return False
+
+    def _planned_updates(self, iterations: int) -> int:
+        """The fewest updates that any member makes in so many further iterations."""
+        return iterations
 
     def _warmup_steps(self) -> np.ndarray:
         """The steps at which each member begins to learn, and so to take longer over a step."""

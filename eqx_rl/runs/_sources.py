@@ -7,8 +7,11 @@ import jax
 import jax.random as jr
 
 from ..agents._base import AbstractAgent
+from ..agents._env_statistics import with_env_statistics
+from ..agents._renumbered import renumbered
 from ..agents._scaled_rewards import check_scaled_envs
 from ..agents._teams import by_team, teams_of
+from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_key
 from ..core._central import critic_space
 from ..core._env import (
@@ -23,7 +26,7 @@ from ..core._env import (
 from ..core._policy import check_single
 from ..core._population import member, refuse_list
 from ..core._random import split
-from ..core._spaces import Space, is_leaf_space, zeros
+from ..core._spaces import Masked, Space, is_leaf_space, zeros
 from ..core._structure import describe, is_shaped
 from ..core._tracing import known_members
 from ..core._tree import copy
@@ -54,6 +57,16 @@ def as_env_or_spaces(env: object) -> AbstractEnv | GymnasiumEnv | Spaces:
     return recorded_spaces(env)
 
 
+def as_env_of_data(env: object, data: object) -> AbstractEnv | GymnasiumEnv | Spaces:
+    """`as_env_or_spaces`, without a mask that was found but that recorded steps do not have."""
+    env = as_env_or_spaces(env)
+    if not isinstance(env, GymnasiumEnv) or not isinstance(data, AbstractBuffer):
+        return env
+    lacks_masks = not isinstance(getattr(data._ring.items, "obs", None), Masked)
+    was_found = env._finds_masks and isinstance(env.observation_space, Masked)
+    return env._without_masks if was_found and lacks_masks else env
+
+
 def learners_in(agent: object, run: str) -> list[object]:
     """The agent that does the learning, or each side's. It decides the kind of run that fits."""
     if isinstance(agent, dict):
@@ -82,6 +95,18 @@ def _has_unlike_agents(env: AbstractEnv, obs: Obs) -> bool:
     """Whether `obs` is a list or dict of arrays that differ in shape, where its space has one."""
     shapes = {x.shape for x in jax.tree.leaves(obs) if is_shaped(x)}
     return is_leaf_space(env.observation_space) and len(shapes) > 1
+
+
+def fitted(agent: Tree, env: object) -> Tree:
+    """`agent` with what Gymnasium's spaces and wrappers need of it. Most need nothing."""
+    if not isinstance(agent, AbstractAgent) or not isinstance(env, GymnasiumEnv | Spaces):
+        return agent
+    if agent._team_shape:  # `check_agent` refuses it.
+        return agent
+    agent = renumbered(agent, env)
+    if isinstance(env, GymnasiumEnv):
+        agent = with_env_statistics(agent, env._statistics_shapes)
+    return agent
 
 
 def check_agent(agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv) -> None:

@@ -3,15 +3,16 @@
 import abc
 import math
 import time
-import warnings
 from collections.abc import Callable
 from typing import TypeAlias, final
 
 import equinox as eqx
+import jax
 import numpy as np
 
-from ..agents._base import AbstractAgent
+from ..core._env import HasSpaces
 from ..core._processes import to_host
+from ..core._structure import describe
 from ..core._types import Tree
 from ..runs._run import AbstractRun
 from ._history import History
@@ -52,13 +53,21 @@ def call_each(callbacks: list[Callback], run: Tree, history: History) -> tuple[T
     for callback in callbacks:
         answers.append(answer := callback(run, history))
         run = answer if isinstance(answer, AbstractRun) else run
-        if isinstance(answer, AbstractAgent):
-            warnings.warn(
-                "A callback returned an agent, which is ignored. To train on with it, return "
-                "`eqx.tree_at(lambda run: run.agent, run, agent)`.",
-                stacklevel=2,
-            )
+        _refuse_parts(answer)
     return run, any(list(map(_asks_to_stop, answers)))
+
+
+def _refuse_parts(answer: Tree) -> None:
+    """Whoever returns an agent, an environment or `(run, True)` means it to have an effect."""
+    if isinstance(answer, AbstractRun):
+        return
+    for node in jax.tree.leaves(answer, is_leaf=lambda x: isinstance(x, eqx.Module)):
+        if isinstance(node, eqx.Module | HasSpaces):
+            raise TypeError(
+                f"A callback returned {describe(answer)}, which cannot be applied. Return `True` "
+                "to stop, `None` to go on, or the whole run with your change, as in "
+                "`eqx.tree_at(lambda run: run.agent, run, agent)`. To do both, use two callbacks."
+            )
 
 
 def _asks_to_stop(answer: Tree) -> bool:

@@ -1,29 +1,21 @@
 """What `train` requires of a run."""
 
 import math
-import warnings
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from ..agents._learning import AbstractLearningAgent
-from ..core._arguments import INT32_MAX, to_jax_dtype
-from ..core._learner import Learner
+from ..core._arguments import to_jax_dtype
 from ..core._population import check_population, refuse_list
-from ..core._processes import is_single_process, to_host
-from ..core._schedules import value_at
+from ..core._processes import is_single_process
 from ..core._shared import shared_in
 from ..core._structure import check_coefficients, describe, first_difference
 from ..core._tracing import is_traced
-from ..core._types import Flag, Leaf, Tree
+from ..core._tree import replace
+from ..core._types import Leaf, Tree
 from ..envs._gymnax import GymnaxEnv
-from ..runs._off_policy import AbstractReplayRun
 from ..runs._run import AbstractRun
-
-_NEGLIGIBLE_LOSS = 0.01
+from ..runs._sources import fitted
 
 
 def check_run(run: object) -> AbstractRun:
@@ -53,11 +45,10 @@ def check_run(run: object) -> AbstractRun:
         )
     check_population(run, run.population_shape, "run")
     check_coefficients(run, "run")
-    run = _with_jax_dtypes(run)
+    run = _with_jax_dtypes(replace(run, agent=fitted(run.agent, run.env)))
     for env in jax.tree.leaves(run.env, is_leaf=lambda x: isinstance(x, GymnaxEnv)):
         if isinstance(env, GymnaxEnv):  # `eqx.tree_at` skips the check in its constructor.
             env._check_effects(env.params)
-    warn_if_not_learning(run.agent)
     return run
 
 
@@ -78,18 +69,6 @@ def check_devices(run: AbstractRun, data: int) -> None:
         if size % data:
             raise ValueError(
                 f"{name}, {size}, cannot be split over `data_devices={data}`: choose a multiple."
-            )
-
-
-def warn_if_frames_lost(run: AbstractRun, stacklevel: int) -> None:
-    for buffer in run._buffers if isinstance(run, AbstractReplayRun) else ():
-        lost = to_host(buffer.num_lost).max() if buffer._has_frames else 0
-        if lost > _NEGLIGIBLE_LOSS * buffer.capacity:
-            warnings.warn(
-                f"{lost:,} of the buffer's {buffer.capacity:,} items have lost their frames, and "
-                "cannot be drawn. Check that `frame_axis` is a stack of frames, oldest first. If "
-                "episodes are short, raise `spare_frames`.",
-                stacklevel=stacklevel,
             )
 
 
@@ -120,40 +99,3 @@ def check_changed(new: AbstractRun, old: Tree, *, must_match: bool) -> AbstractR
             "folder.".format(*difference)
         )
     return new
-
-
-_NEGLIGIBLE_RATE = 1e-20
-
-
-def warn_if_not_learning(agent: Tree) -> None:
-    """A rate that is the number 0 freezes a member on purpose, so only schedules count."""
-    for owner in jax.tree.leaves(agent, is_leaf=_has_a_rate):
-        if not _has_a_rate(owner) or not callable(owner.learning_rate):
-            continue
-        updates = to_host(owner.updates)
-        if not updates.any():
-            continue
-        schedule = jax.tree.map(lambda x: to_host(x) if eqx.is_array(x) else x, owner.learning_rate)
-        if (is_zero := np.asarray(_stays_zero(schedule, updates))).any():
-            warnings.warn(
-                f"The learning rate's schedule has reached 0, after {updates[is_zero].min():,} "
-                "updates, so further training leaves the weights as they are. To fine-tune, put in "
-                "a new `learning_rate` with `eqx.tree_at`; its count goes on from `agent.updates`.",
-                stacklevel=4,
-            )
-            return
-
-
-def _has_a_rate(node: object) -> bool:
-    return isinstance(node, AbstractLearningAgent | Learner)
-
-
-@eqx.filter_jit
-def _stays_zero(schedule: Tree, updates: Tree) -> Flag | Array:
-    """Whether the rate is 0 now and at later counts. A warm-up or a cycle is 0 only in passing."""
-    if updates.ndim:
-        return eqx.filter_vmap(_stays_zero)(schedule, updates)
-    later = jnp.asarray(np.r_[0, np.geomspace(1, 2**30, 64)].astype(np.int32))
-    counts = updates + jnp.minimum(later, INT32_MAX - updates)
-    rates = jax.vmap(lambda count: value_at(schedule, count))(counts)
-    return (jnp.abs(rates) < _NEGLIGIBLE_RATE).all()

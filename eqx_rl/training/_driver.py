@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import time
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import final
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ..core._sums import Counter
 from ..core._tree import replace
 from ..core._types import Tree
 from ..runs._run import AbstractRun
+from ._buffer_checks import check_collected, check_recorded_goals
 from ._callbacks import AbstractLogger, Callback, LoggingPace, call_each
 from ._checks import check_changed
 from ._evaluate import evaluation_columns
@@ -21,17 +22,15 @@ from ._interrupt import Interrupts
 from ._options import Options
 from ._plan import ChunkSize, Plan
 from ._progress import Progress
+from ._rate_check import check_rate_lasts
 from ._recorder import Recorder
 from ._saver import Saver
 
-Warn: TypeAlias = Callable[[AbstractRun, History], None]
 _NOTE = "The run and history so far are this exception's `run` and `history`."
 
 
-def drive(
-    run: AbstractRun, steps: int, options: Options, warn: Warn
-) -> tuple[AbstractRun, History]:
-    """Trains. An exception carries the run so far, also one that `warn` raises."""
+def drive(run: AbstractRun, steps: int, options: Options) -> tuple[AbstractRun, History]:
+    """Trains. An exception carries the run so far."""
     plan = Plan.of(run, steps, options.records, options.pbt and options.pbt.every_steps)
     checkpoints, interrupts = options.checkpoints, Interrupts()
     with contextlib.ExitStack() as stack:
@@ -41,7 +40,7 @@ def drive(
         stack.enter_context(interrupts.listening())
         starting = stack.enter_context(contextlib.ExitStack())
         starting.enter_context(interrupts.deferred())
-        return _Driver(run, plan, options, interrupts).train(starting, bar, warn)
+        return _Driver(run, plan, options, interrupts).train(starting, bar)
 
 
 @final
@@ -52,6 +51,11 @@ class _Driver:
         self._plan, self._options, self._interrupts = plan, options, interrupts
         self._saver = Saver(run, plan, options)
         resumed = self._saver.resume(run)
+        # What an earlier release began must go on, though today it would be refused.
+        self._checks_run = not self._saver.began_in_older_release
+        if self._checks_run:
+            check_rate_lasts(resumed, plan.iterations - plan.iteration_at(resumed.steps))
+            check_recorded_goals(resumed)
         consume = options.donate or resumed is not run
         done = plan.iteration_at(resumed.steps)
         self._engine = run._source.engine(
@@ -60,24 +64,23 @@ class _Driver:
         self._engine.iterations = done
         self._recorder = Recorder(plan, self._engine, options.extra_columns, self._saver.notes)
 
-    def train(
-        self, starting: contextlib.ExitStack, bar: Progress, warn: Warn
-    ) -> tuple[AbstractRun, History]:
+    def train(self, starting: contextlib.ExitStack, bar: Progress) -> tuple[AbstractRun, History]:
         """`starting` puts signals off until there is a compiled run to hand back."""
         result = None
         try:
             self._until_interrupted(starting, bar)
             result = self._finish()
-            warn(*result)
         except BaseException as error:
             if self._engine.is_intact and isinstance(error, Exception):
                 run, history = result or self._rescue(error)
-                vars(error).update(run=run, history=history)
-                error.add_note(_NOTE)
+                _attach(error, run, history)
             elif is_single_process():  # The run is lost, but its last records can be logged.
                 with contextlib.suppress(Exception):
                     self._call(self._loggers)
             raise
+        if self._recorder.is_interrupted or self._interrupts.received is not None:
+            # Returning would let the script go on, with a run that lacks steps.
+            raise _attach(KeyboardInterrupt(), *result)
         return result
 
     def _until_interrupted(self, starting: contextlib.ExitStack, bar: Progress) -> None:
@@ -124,6 +127,8 @@ class _Driver:
             while self._done < marks[0]:
                 is_due = self._advance(marks, size)
                 bar.reach(self._done * plan.stride)
+                if self._checks_run:
+                    check_collected(self._engine)
                 if is_due and self._done < marks[0]:
                     self._save()
             at = bisect.bisect_right(plan.records, self._done)
@@ -221,7 +226,7 @@ class _Driver:
 
     def _finish(self) -> tuple[AbstractRun, History]:
         result = None
-        # A signal this late has nothing left to stop.
+        # A signal this late has no training left to stop. The caller raises for it.
         with contextlib.suppress(KeyboardInterrupt), self._interrupts.deferred():
             self._record_the_rest()
             history = self._recorder.history()
@@ -242,3 +247,9 @@ class _Driver:
     @property
     def _done(self) -> int:
         return self._engine.iterations
+
+
+def _attach(error: BaseException, run: AbstractRun, history: History) -> BaseException:
+    vars(error).update(run=run, history=history)
+    error.add_note(_NOTE)
+    return error

@@ -91,8 +91,8 @@ def evaluate(
 
     Args:
         policy: A policy or a callable, or a population of agents.
-        env: An `AbstractEnv` or a Gymnasium environment. The latter is reset for a lone policy,
-            and copied for the members of a population if it can be.
+        env: An `AbstractEnv` or a Gymnasium environment. The latter is copied, if it can be,
+            for the members of a population and while a run has episodes under way in it.
         episodes: How many episodes each member plays.
         key: Split into one key for each episode.
         max_steps: An episode that lasts longer is an error; under `jit`, a return of NaN.

@@ -53,7 +53,7 @@ def fingerprints(arrays: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray
     return np.array(hashes, np.int64).reshape(shape)
 
 
-_GROUPS = "metrics", "settings", "evaluations", "info", "evaluation_info"
+GROUPS = "metrics", "settings", "evaluations", "info", "evaluation_info"
 INFO_GROUPS = "info.", "evaluation_info."
 """The columns whose names come from the environment, so that one may appear in mid-run."""
 
@@ -80,7 +80,7 @@ class History(_WithSpan):
         diverged: Whether a weight or other learned number of the agent has become NaN or infinite.
         metrics: By name, the mean of each scalar that the agent reported from its updates since
             the record before; NaN if it made none.
-        interrupted: One boolean: whether Ctrl-C or SIGTERM ended the call.
+        interrupted: One boolean: whether Ctrl-C or SIGTERM ended the call, which then raised.
         evaluation: The mean of each member's scores from `evaluate`, or `None` without it. It is
             NaN in a last record that Ctrl-C or an error cut short.
         settings: By name, each setting of a `sweep`, or each coefficient that `PBT` explores as it
@@ -109,7 +109,7 @@ class History(_WithSpan):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A pickled history may lack some of the groups."""
-        vars(self).update({group: {} for group in _GROUPS} | state)
+        vars(self).update({group: {} for group in GROUPS} | state)
 
     @property
     def lineage(self) -> np.ndarray:
@@ -141,7 +141,7 @@ class History(_WithSpan):
 def columns_of(history: History) -> dict[str, np.ndarray]:
     """Every array of `history` by name, such as `steps` or `metrics.loss`."""
     columns = {name: x for name, x in vars(history).items() if isinstance(x, np.ndarray)}
-    for group in _GROUPS:
+    for group in GROUPS:
         columns |= {f"{group}.{name}": x for name, x in _entries(history, group)}
     return columns
 
@@ -157,7 +157,7 @@ def from_columns(
 ) -> History:
     """The inverse of `columns_of`."""
     fields: dict[str, Any] = {name: x for name, x in columns.items() if "." not in name}
-    fields |= {group: with_prefix(f"{group}.", columns) for group in _GROUPS}
+    fields |= {group: with_prefix(f"{group}.", columns) for group in GROUPS}
     history = History(**fields, interrupted=interrupted)
     object.__setattr__(history, "_span", span)
     return history

@@ -15,30 +15,42 @@ class Interrupts:
 
     Attributes:
         pending: Whether a signal has arrived and has not been acted on yet.
+        received: The first signal that arrived, if any has.
     """
 
     def __init__(self):
-        self.pending = self._signalled = False
+        self.pending = False
+        self.received: int | None = None
         self._depth = 0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Installs the signal handlers, except where the user has installed their own."""
+        """Installs the signal handlers, except where the user has installed their own.
+
+        After a SIGTERM, the `KeyboardInterrupt` leaves the block as a `SystemExit`, with the
+        status that a shell gives a job that the signal has ended.
+        """
         in_main_thread = threading.current_thread() is threading.main_thread()
         ours = [x for x in _DEFAULTS if in_main_thread and signal.getsignal(x) == _DEFAULTS[x]]
         for number in ours:
             signal.signal(number, self._handle)
         try:
             yield
+        except KeyboardInterrupt as interrupt:
+            if self.received != signal.SIGTERM:
+                raise
+            termination = SystemExit(128 + signal.SIGTERM)
+            vars(termination).update(vars(interrupt))
+            raise termination from None
         finally:
             for number in ours:
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, _DEFAULTS[number])
 
     def _handle(self, number: int, _: object) -> None:
-        if number == signal.SIGTERM and self._signalled:
+        if number == signal.SIGTERM and self.received is not None:
             return  # Schedulers repeat SIGTERM, which must not abort the last checkpoint.
-        self._signalled = True
+        self.received = self.received or number
         is_second = self.pending
         # Python drops an exception that is raised inside a finaliser, so the signal stays pending.
         self.pending = not (is_second and self._depth)

@@ -16,8 +16,8 @@ from ._history import (
     from_columns,
     with_prefix,
 )
+from ._notes import CheckpointNotes, is_retired
 from ._plan import Plan
-from ._resume import CheckpointNotes
 
 _COLUMNS = {"steps": np.int64, "episode_return": float, "episodes": np.int64, "diverged": bool}
 
@@ -37,7 +37,7 @@ class Recorder:
     ):
         self._plan, self._engine, self._start, earlier = plan, engine, notes.start, notes.history
         reported = [x for x in engine.totals.names if "." in x]
-        reported += sorted(x for x in earlier if x.startswith(INFO_GROUPS))
+        reported += sorted(x for x in earlier if x.startswith(INFO_GROUPS) or is_retired(x))
         dtypes = {**_COLUMNS, **dict.fromkeys(reported, float), **extras}
         self._count = earlier["steps"].shape[-1] if earlier else 0
         shape = *plan.start.shape, self._count + len(plan.records)
@@ -87,7 +87,7 @@ class Recorder:
             record[f"metrics.{name}"] = _mean(total, sums["updates"], np.nan)
         for name, (total, count) in engine.totals.info().items():
             record[f"info.{name}"] = _mean(total, count, self._last(f"info.{name}", np.nan))
-        for name in [x for x in self._columns if x.startswith(INFO_GROUPS) and x not in record]:
+        for name in self._columns.keys() - record.keys():
             record[name] = self._last(name, np.nan) if name.startswith("info.") else np.nan
         for name, value in record.items():
             if name not in self._columns:

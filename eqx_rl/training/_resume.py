@@ -1,10 +1,11 @@
-"""The metadata that a checkpoint holds beside its run, and how `train` resumes from one."""
+"""How `train` resumes from a checkpoint."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import final
+from typing import cast, final
 
 import jax
 import numpy as np
@@ -14,51 +15,22 @@ from ..core._processes import any_process, is_main_process, raise_in_all, to_hos
 from ..core._tree import map_arrays
 from ..core._types import T
 from ..files._checkpoints import Checkpoints, Notes
-from ..files._identity import Identity
-from ..files._identity_v1 import check_version_1, summarize
-from ..files._names import outline
-from ..files._save import SavedTree, opened
+from ..files._identity import Identity, describe_change, mismatch_error
+from ..files._migrations import (
+    OlderTree,
+    differences_from_format_1,
+    identity_from_format_2,
+    start_of_format_1,
+)
+from ..files._saved_tree import SavedTree, opened
+from ..files._table import Difference
 from ..files._tensors import DamagedFileError
 from ..runs._run import AbstractRun
-from ._history import with_prefix
+from ._notes import CheckpointNotes, is_retired
 from ._options import Options
 from ._plan import Plan
 
 _FROM_OPTIONS = "evaluation", "evaluations", "parent", "settings"
-
-
-@final
-@dataclasses.dataclass(frozen=True)
-class CheckpointNotes:
-    """A checkpoint's metadata. The field names are saved in files: do not rename them.
-
-    Attributes:
-        start: The `steps` and the `fingerprint` of the run with which the history began.
-        now: The steps and the key of the run in the checkpoint.
-        history: The columns of its history.
-        pending: The totals since the last record, the `diverged` flags, and PBT's `parent`s.
-        identity: Under `json`, the experiment's `Identity`. Version 1 has none.
-    """
-
-    start: Notes
-    now: Notes = dataclasses.field(default_factory=dict)
-    history: Notes = dataclasses.field(default_factory=dict)
-    pending: Notes = dataclasses.field(default_factory=dict)
-    identity: Notes = dataclasses.field(default_factory=dict)
-
-    @staticmethod
-    def from_flat(notes: Notes) -> "CheckpointNotes":
-        fields = dataclasses.fields(CheckpointNotes)
-        return CheckpointNotes(*(with_prefix(f"{field.name}.", notes) for field in fields))
-
-    def to_flat(self) -> Notes:
-        return {f"{part}.{name}": x for part in vars(self) for name, x in vars(self)[part].items()}
-
-    def experiment(self) -> Identity | None:
-        return Identity.from_bytes(self.identity["json"]) if self.identity else None
-
-    def with_identity(self, identity: Identity | None) -> "CheckpointNotes":
-        return dataclasses.replace(self, identity={"json": identity.to_bytes()} if identity else {})
 
 
 def steps_and_key(run: AbstractRun) -> Notes:
@@ -79,7 +51,7 @@ class Resumption:
         self.run, self.start, self.last = run, start, plan.steps_after(plan.iterations)
         self.identity = Identity.of(run, options.pbt, options.evaluate)
         self.extras, self.donate = options.extra_columns, options.donate
-        self.data_devices = options.data_devices
+        self.data_devices, self._options = options.data_devices, options
 
     def resume(self, checkpoints: Checkpoints) -> tuple[AbstractRun, CheckpointNotes]:
         """Returns the run and the notes of the newest intact checkpoint.
@@ -87,11 +59,11 @@ class Resumption:
         That is `run` itself if the folder is empty, or if `run` is where the checkpoint ends.
         """
         files, here, causes = checkpoints._clean_and_list(), steps_and_key(self.run), []
-        if (unsaved := checkpoints._failed_write_notes()) is not None:
-            notes = CheckpointNotes.from_flat(unsaved)
-            if _is_at(notes, here):
-                self._check_columns(checkpoints.folder, notes)
-                return self.run, notes
+        notes = checkpoints._failed_write_notes()
+        if notes is not None and _is_at(notes, here):
+            self._check_columns(checkpoints.folder, notes)
+            changes = list(notes.experiment().evaluation_differences(self.identity))
+            return self.run, self._with_todays_evaluate(notes, changes, checkpoints.folder)
         for path in files:
             try:
                 found = self._resume_from(path, here)
@@ -108,28 +80,69 @@ class Resumption:
         return self.run, CheckpointNotes(self.start).with_identity(self.identity)
 
     def _resume_from(self, path: Path, here: Notes) -> tuple[AbstractRun, CheckpointNotes]:
-        notes = _read(path, self._read_notes)
+        notes, older, version = _read(path, self._read_notes)
+        saved, given = notes.experiment(), self.identity
+        if older is not None and saved is not None and version == 2:
+            options, saved = self._options, identity_from_format_2(saved)
+            given = Identity.of(older.like, options.pbt, options.evaluate, with_names=True)
+        excuses = older if version < 3 else None
+        rescored = list(saved.evaluation_differences(given)) if saved else []
+        rescored = [x for x in rescored if not (excuses and excuses.is_same_evaluate(*x))]
         if _is_at(notes, here):
-            return self.run, self._notes_to_continue(path, notes)
-        summary = {} if notes.identity else summarize(self.run)
-        _read(path, lambda file: self._check_experiment(file, notes, summary))
+            notes = self._notes_to_continue(path, notes, version)
+            return self.run, self._with_todays_evaluate(notes, rescored, path)
+        if saved is not None:
+            differences = saved.differences(given)
+            differences = [x for x in differences if not (excuses and excuses.explains_start(*x))]
+        else:
+            differences = self._differences_from_format_1(path, notes, cast(OlderTree, older))
+        with raise_in_all("Resuming"):
+            self._check_experiment(path, notes, differences)
         like = self._abstract_run()
         if self.donate:  # Delete the run before loading another, since both may not fit.
             _read(path, SavedTree.check_data)
             for leaf in jax.tree.leaves(self.run):
                 if isinstance(leaf, jax.Array) and not leaf.is_deleted():
                     leaf.delete()
-        if not notes.identity:
-            notes = dataclasses.replace(notes, start=self.start).with_identity(self.identity)
-        return _read(path, lambda file: file.load(like)), notes
+        if version < 3:  # From here on, the script is held to all that it builds today.
+            start = self.start if version == 1 else notes.start
+            notes = dataclasses.replace(notes, start=start).with_identity(self.identity)
+        run = _read(path, lambda file: file.load(like))
+        return run, self._with_todays_evaluate(notes, rescored, path)
 
-    def _notes_to_continue(self, path: Path, notes: CheckpointNotes) -> CheckpointNotes:
+    def _notes_to_continue(
+        self, path: Path, notes: CheckpointNotes, version: int
+    ) -> CheckpointNotes:
         """Returns the notes to go on with. A run edited by hand counts as a new experiment."""
         with opened(path) as file:
             is_unchanged = file.has_same_arrays(self.run)
-        if (saved := notes.experiment()) is not None:
-            is_unchanged &= saved.has_settings_of(self.identity)
-        return notes if is_unchanged else notes.with_identity(self.identity)
+        saved = notes.experiment()
+        if is_unchanged and version > 2 and saved and saved.has_settings_of(self.identity):
+            return notes
+        return notes.with_identity(self.identity)
+
+    def _with_todays_evaluate(
+        self, notes: CheckpointNotes, changes: list[Difference], path: Path
+    ) -> CheckpointNotes:
+        """Gives the scores of each function that has changed a curve of their own."""
+        saved = notes.experiment()
+        for column in self._options.evaluations:
+            function = "evaluate" + column.removeprefix("evaluation").removeprefix("s")
+            own = [x for x in changes if re.match(rf"{re.escape(function)}($|[. ])", x[0])]
+            if not any_process(bool(own) and is_main_process()) or saved is None:
+                continue
+            notes = notes.with_identity(dataclasses.replace(saved, evaluate=self.identity.evaluate))
+            if np.isnan(notes.history[column]).all():
+                continue
+            notes, name = notes.with_retired(column)
+            if is_main_process():
+                warnings.warn(
+                    f"The records in {path} were scored by another `evaluate`: "
+                    f"{describe_change(own[0])}. Their scores are now "
+                    f"`history.evaluations[{name!r}]`.",
+                    stacklevel=2,
+                )
+        return notes
 
     def _abstract_run(self) -> AbstractRun:
         """Returns the run's shapes, with `train`'s sharding unless that reshapes the run."""
@@ -138,19 +151,15 @@ class Resumption:
         run = self.run
         return map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), run)
 
-    def _read_notes(self, file: SavedTree) -> CheckpointNotes:
-        file.check_like(outline(self.run), name="the run")
-        notes = CheckpointNotes.from_flat(file.notes())
+    def _read_notes(self, file: SavedTree) -> tuple[CheckpointNotes, OlderTree | None, int]:
+        older = file.check_like(self.run, name="the run")
+        notes = CheckpointNotes.read(file)
         self._check_columns(file.path, notes)
-        return notes
+        return notes, older, file.table.version
 
     def _check_columns(self, path: Path, notes: CheckpointNotes) -> None:
-        if not notes.history:
-            raise ValueError(
-                f"{path} was written by `rl.save`, so it has no history to resume. Move it away, "
-                "and train the run that `rl.load` reads from it."
-            )
         extras = {x for x in notes.history if x.split(".")[0] in _FROM_OPTIONS}
+        extras = {x for x in extras if x in self.extras or not is_retired(x)}
         if odd := sorted(extras ^ set(self.extras)):
             has, lacks = ("has", "does not record") if odd[0] in extras else ("lacks", "records")
             raise ValueError(
@@ -158,14 +167,23 @@ class Resumption:
                 "and `pbt` as before, or name another folder."
             )
 
-    def _check_experiment(self, file: SavedTree, notes: CheckpointNotes, summary: Notes) -> None:
-        if (saved := notes.experiment()) is not None:
-            saved.check(self.identity, file.path)
-        else:
-            check_version_1(file, notes.start, self.run, summary, pbt="parent" in self.extras)
+    def _differences_from_format_1(
+        self, path: Path, notes: CheckpointNotes, older: OlderTree
+    ) -> list[Difference]:
+        saved, given = dict(notes.start), start_of_format_1(older.like)
+        if "parent" not in self.extras:  # PBT copies environments, so they are no constants.
+            names = [x.removeprefix("constant.") for x in given if x.startswith("constant.")]
+            saved |= _read(path, lambda file: {f"constant.{x}": file.array(x) for x in names})
+        return list(differences_from_format_1(older, saved, given))
+
+    def _check_experiment(
+        self, path: Path, notes: CheckpointNotes, differences: list[Difference]
+    ) -> None:
+        if differences:
+            raise mismatch_error(path, differences)
         if (notes.now["steps"] > self.last).any():
             raise ValueError(
-                f"{file.path} has made {notes.now['steps'].max():,} steps, but this call ends at "
+                f"{path} has made {notes.now['steps'].max():,} steps, but this call ends at "
                 f"{self.last.max():,}. Raise `steps`, or give each call of `train` its own folder."
             )
 

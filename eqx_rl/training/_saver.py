@@ -9,12 +9,14 @@ import numpy as np
 
 from ..core._processes import to_host
 from ..files._identity import Identity
+from ..files._migrations import FIRST_RELEASE
 from ..runs._run import AbstractRun
 from ._history import fingerprinted_arrays, fingerprints
+from ._notes import CheckpointNotes
 from ._options import Options
 from ._plan import Plan
 from ._recorder import Recorder
-from ._resume import CheckpointNotes, Resumption, steps_and_key
+from ._resume import Resumption, steps_and_key
 
 
 @final
@@ -46,6 +48,10 @@ class Saver:
         self._saved = iteration, self.changed_at
         return run
 
+    @property
+    def began_in_older_release(self) -> bool:
+        return self.notes.built_by == FIRST_RELEASE
+
     def next_due(self, done: int) -> int:
         """The next iteration that must end a chunk, for a checkpoint by steps."""
         checkpoints = self._options.checkpoints
@@ -67,5 +73,5 @@ class Saver:
             now = Identity.of(run, options.pbt, options.evaluate, arrays=False)
             notes = notes.with_identity(experiment.without_state(self._identity, now))
         assert options.checkpoints is not None
-        options.checkpoints._write(run, int(run.steps.max()), notes.to_flat())
+        options.checkpoints._write(run, int(run.steps.max()), notes)
         self.notes, self._saved, self.saved_at = notes, (done, self.changed_at), time.monotonic()

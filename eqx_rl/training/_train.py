@@ -7,10 +7,10 @@ from typing import TypeVar, cast
 import numpy as np
 
 from ..core._arguments import as_count
-from ..core._types import Count, Tree
+from ..core._types import Count
 from ..files._checkpoints import Checkpoints
 from ._callbacks import Callback
-from ._checks import check_devices, check_run, warn_if_frames_lost
+from ._checks import check_devices, check_run
 from ._driver import drive
 from ._history import History
 from ._options import AbstractTuner, Evaluations, Options
@@ -34,9 +34,10 @@ def train(
     """Trains one run, or a population of runs spread over all devices.
 
     It compiles once, whatever `steps` is, and goes in chunks of about half a second. Ctrl-C or
-    SIGTERM ends it after the chunk under way, with a warning and the run so far. If a callback or a
-    host environment raises, the exception carries the run and the history so far as its attributes
-    `run` and `history`. Under `jax.distributed` all processes call it with the same arguments.
+    SIGTERM ends it after the chunk under way and a checkpoint, by raising `KeyboardInterrupt` or
+    `SystemExit`. That exception, or one from a callback or a host environment, carries the run and
+    the history so far as its attributes `run` and `history`. Under `jax.distributed` all processes
+    call it with the same arguments.
 
     Args:
         run: A run, or a population of them with any number of leading axes.
@@ -44,7 +45,7 @@ def train(
             so `a` and then `b` steps give the same bits as `a + b`.
         progress: Whether to show a progress bar.
         callbacks: Each is called as `callback(run, history)` after every record. It may return
-            `True` to stop the training, or a changed run to go on with.
+            `True` to stop the training, or a changed run to go on with. A part of a run is refused.
         donate: Whether to update `run` in place, which halves the memory needed but leaves `run`
             unusable. A run that a callback receives then lasts only for that call.
         records: How many evenly spaced records to keep, at most. Each round of `pbt` adds one.
@@ -73,19 +74,16 @@ def train(
     check_devices(checked, data_devices)
     if pbt is not None:
         pbt._check(checked)
-    trained, history = drive(checked, steps, options, _warn_at_the_end)
+    trained, history = drive(checked, steps, options)
+    try:
+        warn_if_diverged(history)
+    except RuntimeWarning as error:  # The user has made warnings errors.
+        vars(error).update(run=trained, history=history)
+        raise
     return cast(Run, trained), history
 
 
-def _warn_at_the_end(run: Tree, history: History) -> None:
-    warn(history, stacklevel=6)
-    warn_if_frames_lost(run, stacklevel=6)
-
-
-def warn(history: History, stacklevel: int) -> None:
-    if history.interrupted:
-        message = "Interrupted: returning the run as of its last whole chunk."
-        warnings.warn(message, stacklevel=stacklevel)
+def warn_if_diverged(history: History) -> None:
     diverged = history.diverged[..., -1:].any(-1)  # PBT may have replaced those of earlier records.
     if diverged.any():
         members = [i[0] if len(i) == 1 else tuple(i) for i in np.argwhere(diverged).tolist()]
@@ -94,5 +92,5 @@ def warn(history: History, stacklevel: int) -> None:
             f"{who} diverged: see `history.diverged`. Try a lower learning rate or "
             "`max_grad_norm`, and `rl.check_env` on your own environment.",
             RuntimeWarning,
-            stacklevel=stacklevel,
+            stacklevel=3,
         )

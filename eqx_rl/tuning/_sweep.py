@@ -15,17 +15,18 @@ from ..core._arguments import as_count, as_key, to_jax_dtype
 from ..core._layout import Layout
 from ..core._memory import accelerator_bytes, check_fits, device_bytes, tree_bytes
 from ..core._processes import all_gather, is_single_process, to_local
+from ..core._shared import shared_in
 from ..core._structure import describe
 from ..core._tree import map_arrays
 from ..core._types import Count, Key, Tree
 from ..files._checkpoints import Checkpoints
 from ..files._names import outline, spell
 from ..runs._run import AbstractRun
-from ..training._checks import check_devices, check_run, warn_if_frames_lost
+from ..training._checks import check_devices, check_run
 from ..training._driver import drive
 from ..training._history import History, Span, columns_of, from_columns
 from ..training._options import Evaluations, Options
-from ..training._train import warn
+from ..training._train import warn_if_diverged
 from ._settings import as_values, grid as grid, random_draw as random_draw
 
 Maker: TypeAlias = Callable[..., AbstractRun]
@@ -68,7 +69,8 @@ def sweep(
 
     Returns:
         The agents, as a population `[settings, seeds]`, and their `History`, whose `settings` say
-        which is which. After a Ctrl-C, the records that a member did not reach hold NaN.
+        which is which. A stop raises as in `train`, with the block under way as the exception's
+        `run` and `history`, and the `(agents, history)` of each earlier one in its `finished`.
     """
     steps, seeds = as_count(steps, "steps", minimum=0), as_count(seeds, "seeds")
     label = "training" if progress else None
@@ -76,13 +78,21 @@ def sweep(
     options = Options(records, True, [], evaluate, checkpoints, None, label, data)
     settings, keys = _as_settings(settings), jr.split(as_key(key), seeds)
     shape = len(next(iter(settings.values()))), seeds
+    make = _closed_over(make)
     one, members = _example_run(make, settings, keys[0]), shape[0] * seeds
     with checkpoints._locked() if checkpoints else contextlib.nullcontext():
         size = _choose_size(one, members, block_size, checkpoints, data)
         agents, histories = _train_blocks(make, settings, keys, steps, size, options)
     history = _join_histories(histories, settings, shape)
-    warn(history, stacklevel=3)
+    warn_if_diverged(history)
     return map_arrays(lambda *blocks: _join(jnp, blocks, shape), *agents), history
+
+
+def _closed_over(make: Maker) -> Maker:
+    """Hides the arrays of an `eqx.Partial` from `jit`. Traced data is copied for each member."""
+    if not any(map(eqx.is_array, jax.tree.leaves(make))):
+        return make
+    return lambda **arguments: make(**arguments)
 
 
 def _train_blocks(
@@ -96,18 +106,16 @@ def _train_blocks(
         setting, seed = np.divmod(rows, len(keys))
         runs = _build(make, keys[seed], _arguments(settings, setting))
         check_devices(runs, options.data_devices)
-        stopped = any(history.interrupted for history in histories)
-        name = _folder(size, block)
-        folder = checkpoints._subfolder(name) if checkpoints and not stopped else None
-        label = f"block {block + 1} of {count}" if count > 1 else options.progress
-        label = label if options.progress and not stopped else None
-        own = dataclasses.replace(options, checkpoints=folder, progress=label)
-        runs, history = drive(
-            runs,
-            0 if stopped else steps,
-            own,
-            lambda runs, _: warn_if_frames_lost(runs, stacklevel=7),
-        )
+        folder = checkpoints._subfolder(_folder(size, block)) if checkpoints else None
+        label = options.progress
+        if label and count > 1:
+            label = f"block {block + 1} of {count}"
+        try:
+            own = dataclasses.replace(options, checkpoints=folder, progress=label)
+            runs, history = drive(runs, steps, own)
+        except BaseException as error:
+            vars(error)["finished"] = list(zip(agents, histories))
+            raise
         agents.append(map_arrays(to_local, runs.agent))
         histories.append(history)
         del runs  # The next block needs their memory.
@@ -206,6 +214,7 @@ def _choose_size(
 def _members_that_fit(one: AbstractRun, members: int, data: int) -> int:
     """How many runs fit beside the agents of all members, which are copied once at the end."""
     agents, each = 2 * members * tree_bytes(one.agent), tree_bytes(one)
+    agents += sum(tree_bytes(shared.value) for shared in shared_in(one))  # It exists once.
     check_fits(agents + each, f"The agents of {members:,} members", "sweep over fewer at once")
     room = _SHARE_OF_MEMORY * (all_gather(device_bytes()).min() - agents)
     devices = 1 if accelerator_bytes() is None else jax.device_count()
@@ -251,13 +260,12 @@ def _join_histories(
     columns = {name: _join(np, [x.get(name, absent) for x in blocks], shape) for name in names}
     for name, values in settings.items():
         columns[f"settings.{name}"] = np.broadcast_to(values[:, None, None], (*shape, records))
-    zeros, interrupted = np.zeros(shape, np.int64), any(x.interrupted for x in histories)
-    span = Span(zeros, zeros, zeros, partial=interrupted)
-    return from_columns(columns, interrupted=interrupted, span=span)
+    zeros = np.zeros(shape, np.int64)
+    return from_columns(columns, span=Span(zeros, zeros, zeros))
 
 
 def _padded_columns(history: History, records: int) -> dict[str, np.ndarray]:
-    """Pads the columns of a history that stopped early, with its last steps and with NaN."""
+    """Pads with the last steps and with NaN: a block that was resumed may have more records."""
     width = (0, 0), (0, records - history.steps.shape[-1])
     columns = {}
     for name, x in columns_of(history).items():

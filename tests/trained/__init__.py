@@ -1,10 +1,13 @@
 """Checkpoint folders in mid-run, which every later release must resume. Never rewrite one.
 
-Each folder also has `expected.json`: what the code that wrote it did with the checkpoint.
+Each folder also has `expected.json`. Under `loaded`, that says how the checkpoint's agent behaved
+in the code that wrote it.
 """
 
+import contextlib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -13,6 +16,8 @@ import jax.random as jr
 import numpy as np
 
 import eqx_rl as rl
+from eqx_rl.agents._env_statistics import WithEnvStatistics
+from eqx_rl.agents._renumbered import Renumbered
 
 from .scripts import STOP
 
@@ -59,6 +64,10 @@ def _behave(agent, obs):
     key = jr.key(0)
     action, memory, extras = agent.step(obs, agent.start(key=key), key=key)
     found = {"action": action, "extras": extras}
+    if isinstance(
+        agent, Renumbered | WithEnvStatistics
+    ):  # They have come since, and hold no weight.
+        agent = agent.agent
     if isinstance(agent, rl.Normalized | rl.DQN) and jax.tree.leaves(memory):
         return found | {"memory": memory}
     if isinstance(agent, rl.Team):
@@ -75,39 +84,22 @@ def _values(agent, obs):
     return [method(obs) for method in methods]
 
 
-def outcome(history):
-    """The last record depends on the sums, weights, moments and buffer in the checkpoint."""
-    columns = {name: getattr(history, name) for name in ("steps", "episodes", "episode_return")}
-    return {name: _numbers(x) for name, x in (columns | history.metrics).items()}
-
-
 def _numbers(tree):
     return [float(x) for leaf in jax.tree.leaves(tree) for x in np.ravel(leaf)]
 
 
-def rerun(script, folder):
-    """Runs a script on its folder, and gives all that `expected.json` holds."""
-    like = []
-    train, sweep = rl.train, rl.sweep
+@contextlib.contextmanager
+def intercepted():
+    """A list that gains the run that a script trains, or one like a block of its sweep."""
+    built, train, sweep = [], rl.train, rl.sweep
 
     def note_run(run, *args, **kwargs):
-        like.append(run)
+        built.append(run)
         return train(run, *args, **kwargs)
 
     def note_block(make, settings, *args, **kwargs):
-        like.append(eqx.filter_vmap(make)(jr.split(jr.key(0)), jnp.zeros(2)))
+        built.append(eqx.filter_vmap(make)(jr.split(jr.key(0)), jnp.zeros(2)))
         return sweep(make, settings, *args, **kwargs)
 
-    rl.train, rl.sweep = note_run, note_block
-    try:
-        result, history = script(folder)
-    finally:
-        rl.train, rl.sweep = train, sweep
-    loaded = rl.load(sorted(folder.rglob(CHECKPOINT))[-1], like[0])
-    env = like[0].env
-    env = rl.member(env, 0) if loaded.population_shape else env
-    return {
-        "loaded": behaviour(loaded.agent, env),
-        "resumed": behaviour(result if isinstance(result, rl.DQN) else result.agent, env),
-        "history": outcome(history),
-    }
+    with mock.patch.multiple(rl, train=note_run, sweep=note_block):
+        yield built
