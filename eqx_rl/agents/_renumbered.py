@@ -3,12 +3,12 @@
 from typing import final
 
 import equinox as eqx
-import jax
 
 from ..core._data import Transition
 from ..core._env import HasSpaces
 from ..core._policy import Decision, Memory
 from ..core._spaces import Discrete, Space, flatten_space, shifted, starts_of
+from ..core._structure import nodes_in
 from ..core._tree import replace
 from ..core._types import Key, Obs, T
 from ..networks._encoder import reads_starts
@@ -68,7 +68,7 @@ def with_own_actions(agent: T) -> T | Renumbered:
     """`renumbered` where there are no spaces, but our networks know those of their actions."""
     if not isinstance(agent, AbstractAgent) or wrapper_in(agent, Renumbered) is not None:
         return agent
-    for node in jax.tree.leaves(agent, is_leaf=lambda x: isinstance(x, AbstractNetwork)):
-        if isinstance(node, AbstractNetwork) and any(node._action_starts):
-            return Renumbered(agent, (), node._action_starts)
+    for network in nodes_in(agent, AbstractNetwork):
+        if any(network._action_starts):
+            return Renumbered(agent, (), network._action_starts)
     return agent

@@ -115,19 +115,19 @@ def sample_action(action_space: Space, legal: Tree, *, key: Key) -> Action:
         if mask is None:
             return part.sample(key=key)
         index = sample_legal(jnp.asarray(mask, bool), key=key)
-        return (index + least_value(part)).astype(part.dtype)
+        return (index + _least(part)).astype(part.dtype)
 
     keys = [key] if is_leaf_space(action_space) else split(key, len(parts))
     return structure.unflatten(map(one, parts, masks_of(legal, action_space), keys))
 
 
-def least_value(part: Box | Discrete) -> Array:
+def _least(part: Box | Discrete) -> Array:
     return jnp.asarray(part.start if isinstance(part, Discrete) else part.low, jnp.int32)
 
 
 def is_allowed(part: Box | Discrete, mask: ArrayLike, value: ArrayLike) -> Bool[Array, ""]:
     """Whether one part of an action is legal."""
-    index = (jnp.asarray(value, jnp.int32) - least_value(part)).reshape(math.prod(part.shape))
+    index = (jnp.asarray(value, jnp.int32) - _least(part)).reshape(math.prod(part.shape))
     return jnp.asarray(mask).reshape(len(index), -1)[jnp.arange(len(index)), index].all()
 
 

@@ -26,8 +26,13 @@ def describe(value: Tree) -> str:
 
 def holds(tree: Tree, kind: type | types.UnionType) -> bool:
     """Whether any node of `tree` is a `kind`."""
+    return bool(nodes_in(tree, kind))
+
+
+def nodes_in(tree: Tree, kind: type | types.UnionType) -> list[Tree]:
+    """The outermost nodes of `tree` that are a `kind`."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return any(isinstance(node, kind) for node in nodes)
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def is_shaped(value: object) -> bool:

@@ -32,10 +32,6 @@ def outermost() -> contextlib.AbstractContextManager[None]:
     return _IS_OUTERMOST(True)
 
 
-def is_outermost() -> bool:
-    return _IS_OUTERMOST.value
-
-
 def map_arrays(f: Callable[..., Tree], tree: T, *rest: Tree) -> T:
     """`jax.tree.map` over the arrays alone."""
     return jax.tree.map(lambda x, *more: f(x, *more) if eqx.is_array(x) else x, tree, *rest)
@@ -106,7 +102,7 @@ def bounded_loop(count: ArrayLike, most: int, f: Callable[[T], T], carry: T) -> 
 
     They cannot through a loop of unknown length, so they take a scan of `cond`s in its place.
     """
-    if is_outermost():
+    if _IS_OUTERMOST.value:
         return loop(count, f, carry)
     arrays, static = eqx.partition(carry, eqx.is_array)
 

@@ -14,7 +14,7 @@ import numpy as np
 from ..core._arguments import as_count
 from ..core._env import HasSpaces
 from ..core._extras import import_extra
-from ..core._spaces import Space, zeros
+from ..core._spaces import Masked, Space, zeros
 from ..core._structure import conform
 from ..core._types import Action, Count, Number, Obs, Tree
 from . import _gymnasium_masks as masks, _gymnasium_pools as pools
@@ -168,6 +168,11 @@ class GymnasiumEnv:
         if codec.first_action is None:
             return space
         return space_with_previous(space, self.action_space)
+
+    @property
+    def _has_found_masks(self) -> bool:
+        """Whether observations are `Masked` by default, and not at the user's request."""
+        return self._finds_masks and isinstance(self.observation_space, Masked)
 
     @functools.cached_property
     def _without_masks(self) -> "GymnasiumEnv":

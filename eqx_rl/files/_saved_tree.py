@@ -108,21 +108,21 @@ class SavedTree:
 
         In the second case, it returns how the two are reconciled.
         """
-        older, table = None, self.table
-        if table.built_by == FIRST_RELEASE or self._may_be_resaved(like, axes, name):
-            older = OlderTree(table, like, self._root)
-            like, table = older.like, older.table
-        given = outline(like, self._root)
-        for difference in table.differences(given, axes):
-            if older is None or not older.explains(difference[0]):
+        if self.table.built_by == FIRST_RELEASE:
+            older = OlderTree(self.table, like, self._root)
+        else:
+            given = outline(like, self._root)
+            if (difference := next(self.table.differences(given, axes), None)) is None:
+                return None
+            # `save` cannot tell that a tree came from an older file, as a checkpoint's notes do.
+            older = OlderTree(self.table, like, self._root) if name == "`like`" else None
+            if older is None or not older.changes:
+                raise self._mismatch(difference, given, axes, name)
+        given = outline(older.like, self._root)
+        for difference in older.table.differences(given, axes):
+            if not older.explains(difference[0]):
                 raise self._mismatch(difference, given, axes, name)
         return older
-
-    def _may_be_resaved(self, like: Tree, axes: int, name: str) -> bool:
-        """`save` cannot tell that a tree came from an older file, as a checkpoint's notes do."""
-        if name != "`like`" or not any(self.table.differences(outline(like, self._root), axes)):
-            return False
-        return bool(OlderTree(self.table, like, self._root).changes)
 
     def _mismatch(self, difference: Difference, like: Outline, axes: int, name: str) -> ValueError:
         leaf, saved, given = difference

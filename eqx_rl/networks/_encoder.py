@@ -13,7 +13,7 @@ from ..core._images import layout_of
 from ..core._precision import as_compute_dtype
 from ..core._random import split
 from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
-from ..core._structure import conform
+from ..core._structure import conform, nodes_in
 from ..core._tracing import is_traced
 from ..core._tree import TreeDef
 from ..core._types import ComputeDtype, Initializer, Key, Obs, Tree, default_float
@@ -141,5 +141,4 @@ class Encoder(eqx.Module):
 
 def reads_starts(networks: Tree) -> bool:
     """Whether an encoder among `networks` counts a `Discrete` part from another number than 0."""
-    nodes = jax.tree.leaves(networks, is_leaf=lambda x: isinstance(x, _LeafEncoder))
-    return any(isinstance(node, _LeafEncoder) and node.start for node in nodes)
+    return any(part.start for part in nodes_in(networks, _LeafEncoder))

@@ -19,7 +19,7 @@ from ..core._memory import check_fits, tree_bytes
 from ..core._population import member, refuse_list
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete, Space, remask, unmask, zeros
-from ..core._structure import conform, describe, first_difference
+from ..core._structure import conform, describe, first_difference, nodes_in
 from ..core._tracing import concrete_values, is_traced
 from ..core._types import Obs, Tree, default_float
 from ..envs._foreign import unbounded_box
@@ -136,12 +136,11 @@ def _known_actions(agent: AbstractReplayAgent) -> Space | None:
 
 def _known_observations(agent: AbstractReplayAgent, obs: Obs) -> Space | None:
     """The space that an `Encoder` in `agent` was built for, as far as that remembers it."""
-    for node in jax.tree.leaves(agent, is_leaf=lambda x: isinstance(x, Encoder)):
-        if isinstance(node, Encoder):
-            space = node._known_space()
-            fits = jax.tree.structure(zeros(space)) == jax.tree.structure(unmask(obs)[0])
-            return remask(space, jax.tree.map(unbounded_box, obs)) if fits else None
-    return None
+    if not (encoders := nodes_in(agent, Encoder)):
+        return None
+    space = encoders[0]._known_space()
+    fits = jax.tree.structure(zeros(space)) == jax.tree.structure(unmask(obs)[0])
+    return remask(space, jax.tree.map(unbounded_box, obs)) if fits else None
 
 
 def _check_is_buffer(team: Tree, buffer: object) -> None:

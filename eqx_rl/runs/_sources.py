@@ -63,8 +63,7 @@ def as_env_of_data(env: object, data: object) -> AbstractEnv | GymnasiumEnv | Sp
     if not isinstance(env, GymnasiumEnv) or not isinstance(data, AbstractBuffer):
         return env
     lacks_masks = not isinstance(getattr(data._ring.items, "obs", None), Masked)
-    was_found = env._finds_masks and isinstance(env.observation_space, Masked)
-    return env._without_masks if was_found and lacks_masks else env
+    return env._without_masks if env._has_found_masks and lacks_masks else env
 
 
 def learners_in(agent: object, run: str) -> list[object]:

@@ -18,7 +18,7 @@ from ..core._policy import AbstractPolicy
 from ..core._population import member
 from ..core._processes import is_single_process
 from ..core._random import split
-from ..core._spaces import Masked, zeros
+from ..core._spaces import zeros
 from ..core._types import Key, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..envs._gymnasium_statistics import Statistics, frozen_at, read_statistics
@@ -98,8 +98,11 @@ def _statistics(placed: AbstractPolicy, env: GymnasiumEnv, layout: Layout) -> St
 
 def _matched(policy: AbstractPolicy, env: GymnasiumEnv) -> tuple[AbstractPolicy, GymnasiumEnv]:
     """A policy that cannot read a mask plays without it, and each plays in the right numbers."""
-    was_found = env._finds_masks and isinstance(env.observation_space, Masked)
-    if was_found and not _can_play(policy, env) and _can_play(policy, env._without_masks):
+    if (
+        env._has_found_masks
+        and not _can_play(policy, env)
+        and _can_play(policy, env._without_masks)
+    ):
         env = env._without_masks
     if isinstance(policy, AbstractAgent):
         return renumbered(policy, env), env

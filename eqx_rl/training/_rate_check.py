@@ -13,6 +13,7 @@ from ..core._arguments import INT32_MAX
 from ..core._learner import Learner
 from ..core._processes import to_host
 from ..core._schedules import value_at
+from ..core._structure import nodes_in
 from ..core._tree import map_arrays
 from ..core._types import Tree
 from ..runs._run import AbstractRun
@@ -26,8 +27,8 @@ def check_rate_lasts(run: AbstractRun, iterations: int) -> None:
     """Raises if the rate will be 0 for good before `iterations` more iterations are nearly over."""
     if iterations <= 0:
         return
-    for owner in jax.tree.leaves(run.agent, is_leaf=_has_a_rate):
-        if not _has_a_rate(owner) or not callable(owner.learning_rate):
+    for owner in nodes_in(run.agent, AbstractLearningAgent | Learner):
+        if not callable(owner.learning_rate):
             continue
         # A bare learner is part of a user's agent, which may step it any number of times.
         planned = 0 if isinstance(owner, Learner) else run._planned_updates(iterations)
@@ -45,10 +46,6 @@ def check_rate_lasts(run: AbstractRun, iterations: int) -> None:
                 "recipe such as `ppo_mujoco` takes `steps=`. To go on with a trained agent, put in "
                 "a new `learning_rate` with `eqx.tree_at`: its count goes on from `agent.updates`."
             )
-
-
-def _has_a_rate(node: object) -> bool:
-    return isinstance(node, AbstractLearningAgent | Learner)
 
 
 @eqx.filter_jit
