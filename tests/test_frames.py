@@ -77,6 +77,22 @@ def test_when_frames_run_out_the_oldest_items_go_and_the_rest_are_right(axis, le
     assert len(np.unique(numbers[:, 0])) > 0.7 * (200 - lost) and numbers.min() >= 250 + lost - 6
 
 
+def test_a_saved_buffer_with_less_room_gets_todays_and_loses_no_more(tmp_path):
+    steps = stacked_steps(150, 3, length=2)
+    like = filled(rl.ReplayBuffer, steps, 200, frame_axis=-1)
+    small = filled(rl.ReplayBuffer, steps, 200, frame_axis=-1, spare_frames=0.1)
+    rl.save(path := tmp_path / "buffer.safetensors", small)
+    grown = rl.load(path, like)
+    assert grown.num_lost == small.num_lost > 0
+    assert_same(drawn(grown), drawn(small))
+    later = jax.jit(rl.ReplayBuffer.extend)(grown, steps)
+    assert later.num_lost == 0
+    assert_same(drawn(later), drawn(like.extend(steps)))
+
+    rl.save(path, rl.stack([small, small]))
+    assert_same(rl.member(rl.load(path, rl.stack([like, like])), 1), grown)
+
+
 @pytest.mark.parametrize("length", [1, 3])
 def test_by_default_short_episodes_lose_nothing_and_too_little_room_is_refused(length):
     steps = stacked_steps(150, 3, length=length, zeros=True)

@@ -22,6 +22,7 @@ from ..agents._env_statistics import WithEnvStatistics
 from ..agents._renumbered import Renumbered
 from ..agents._td3 import TD3
 from ..buffers._base import AbstractBuffer
+from ..buffers._frames import Frames, map_images
 from ..buffers._ring import Ring
 from ..core._images import likely_layout
 from ..core._learner import Learner
@@ -29,7 +30,7 @@ from ..core._precision import has_narrow_floats, zero_remainders
 from ..core._processes import to_host
 from ..core._shared import Shared, shared_in
 from ..core._spaces import Box, flatten_space, shifted, starts_of
-from ..core._structure import describe, holds
+from ..core._structure import describe, holds, nodes_in
 from ..core._target import Target
 from ..core._tree import replace
 from ..core._types import T, Tree
@@ -253,7 +254,7 @@ class OlderTree:
             axis = today.leaves[at("cursor")].ndim - today.leaves[at("pixels")].ndim
             shapes = self.table.arrays[at("pixels")]["shape"], today.leaves[at("pixels")].shape
             if list(shapes[0][axis:]) < list(shapes[1][axis:]):
-                self._note("the buffer has less room for frames", r"frames\.\d+\.(pixels|written)")
+                self._note("", r"frames\.\d+\.(pixels|written)")
 
     def _respelled(self, table: Table, today: Outline) -> Table:
         static = {
@@ -291,9 +292,10 @@ class OlderTree:
         return any(re.search(rf"(^|\.)({pattern})(\.|$)", name) for pattern in patterns)
 
     def with_todays_wrappers(self, loaded: Tree) -> Tree:
-        """`loaded`, which has the form of `like`, with what `__init__` took off the script's."""
+        """`loaded` with what `__init__` took off the script's tree, and its room for frames."""
         if self.table.version < 3:
             loaded = self._in_own_numbers(loaded)
+        loaded = _with_room_for_frames(loaded, self.like)
         if not holds(self._script, Renumbered | WithEnvStatistics):
             return loaded
         return self._rewrapped(self._script, loaded)
@@ -360,6 +362,46 @@ class OlderTree:
             if to_host(buffer._ring.num_mended).any():
                 patterns.append(r"^buffer\.")
         return "|".join(patterns)
+
+
+def _with_room_for_frames(loaded: Tree, like: Tree) -> Tree:
+    """The first release left too little room for short episodes, whose items were lost early."""
+    wanted = iter(nodes_in(like, Ring))
+
+    def grow(node: Tree) -> Tree:
+        if not isinstance(node, Ring):
+            return node
+        axis, pairs = node.size.ndim, zip(node.frames or (), next(wanted).frames or ())
+        sizes = [(x.pixels.shape[axis], y.pixels.shape[axis]) for x, y in pairs if x and y]
+        if all(old >= new for old, new in sizes):
+            return node
+        grown = functools.partial(_grown, sizes=[max(pair) for pair in sizes])
+        for _ in range(axis):
+            grown = eqx.filter_vmap(grown)
+        return eqx.filter_jit(grown)(node)
+
+    return jax.tree.map(grow, loaded, is_leaf=lambda x: isinstance(x, Ring))
+
+
+def _grown(ring: Ring, sizes: list[int]) -> Ring:
+    """`ring` with so many slots for each image's frames. One that was overwritten stays lost."""
+
+    def aged(frames: Frames, numbers: Tree) -> Tree:
+        return jnp.where(frames.holds(numbers[..., None]), numbers, numbers - max(sizes))
+
+    def with_slots(frames: Frames, size: int) -> Frames:
+        held, oldest_first = len(frames.pixels), jnp.roll(frames.pixels, -frames.cursor, 0)
+        pixels = jnp.zeros_like(oldest_first, shape=(size, *oldest_first.shape[1:]))
+        return replace(
+            frames,
+            pixels=pixels.at[:held].set(oldest_first),
+            cursor=jnp.int32(held % size),
+            latest=aged(frames, frames.latest),
+        )
+
+    remaining = iter(sizes)
+    images = tuple(x and with_slots(x, next(remaining)) for x in ring.frames or ())
+    return replace(ring, items=map_images(aged, ring.frames, ring.items), frames=images)
 
 
 def _layers_with_hes_weights(today: Outline) -> list[str]:
