@@ -13,6 +13,7 @@ nav:
   - Guides:
       - guides/index.md
       - guides/training.md
+      - guides/not_learning.md
       - guides/populations.md
       - guides/buffers.md
       - guides/files.md
@@ -53,6 +54,7 @@ nav:
       - algorithms/muzero.md
       - algorithms/alphazero.md
   - Figures:
+      - report-card.md
       - benchmarks.md
       - results/scoreboard-cpu.md
       - results/kernels.md

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import jax
@@ -43,7 +44,8 @@ def run_here(name):
     rl.use_cpu_cores()
     began = time.perf_counter()
     rows = EXPERIMENTS[name].run()
-    answer(rows=rows, seconds=time.perf_counter() - began, machine=describe())
+    seconds = time.perf_counter() - began
+    answer(rows=rows, seconds=seconds, machine=describe(), release=version("eqx-rl"))
 
 
 def run_in_child(name, args):

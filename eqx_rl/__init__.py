@@ -36,6 +36,7 @@ from .buffers._uniform import ReplayBuffer as ReplayBuffer
 from .core._central import critic_space as critic_space
 from .core._data import Batch as Batch, Step as Step, Transition as Transition
 from .core._env import AbstractEnv as AbstractEnv
+from .core._held_noise import HeldNoise as HeldNoise
 from .core._learner import Learner as Learner
 from .core._policy import AbstractPolicy as AbstractPolicy, OpenLoop as OpenLoop
 from .core._population import member as member, stack as stack
@@ -110,6 +111,7 @@ from .planners._score import model_score as model_score
 from .planners._search_policy import SearchPolicy as SearchPolicy
 from .planners._tree_search import TreeSearch as TreeSearch
 from .reporting._csv import CSVLogger as CSVLogger
+from .reporting._diagnose import diagnose as diagnose
 from .reporting._plots import plot_curves as plot_curves, plot_sweep as plot_sweep
 from .reporting._statistics import (
     bootstrap_interval as bootstrap_interval,

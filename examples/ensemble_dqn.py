@@ -1,4 +1,4 @@
-"""Trains a population of Double DQN agents, with prioritized replay and a 1-step plus 3-step loss.
+"""Trains a population of Double DQN agents, with prioritized replay and multi-step returns.
 
 Prints each member's return and that of the ensemble acting by vote, and plots the curves.
 """
@@ -58,8 +58,10 @@ rates = jnp.geomspace(*args.sweep, args.members)
 @eqx.filter_vmap
 def make(key, learning_rate):
     net_key, run_key = jr.split(key)
-    q_network = rl.QNetwork(env.observation_space, env.action_space, hidden=(64, 64), key=net_key)
-    agent = rl.DQN(q_network, learning_rate=learning_rate, n_steps=(1, 3))
+    spaces = env.observation_space, env.action_space
+    q_network = rl.QNetwork(*spaces, hidden=(64, 64), dueling=True, key=net_key)
+    agent = rl.DQN(q_network, learning_rate=learning_rate)
+    agent = rl.Normalized(rl.ScaledRewards(agent, by="largest"), env.observation_space)
     buffer = rl.PrioritizedReplayBuffer(rl.example_transition(env), 100_000, num_envs=8)
     return rl.OffPolicyRun(agent, env, buffer, batch_size=64, warmup_steps=1_000, key=run_key)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import jaxlib._jax
 import jaxlib.version
 import jaxtyping
 import pytest
@@ -15,6 +16,7 @@ import eqx_rl as rl
 _FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
 if jaxlib.version.__version_info__ < (0, 11):  # This halves it, but later versions refuse the flag.
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+    jaxlib._jax.set_tracebacks_enabled(False)  # JAX would copy the stack at every operation.
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)

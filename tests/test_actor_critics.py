@@ -130,7 +130,7 @@ def test_td3s_noise_has_its_spread_and_its_clip():
         actions.std() == pytest.approx(0.2, abs=0.01)
         and agent.act(0.0, key=KEY, explore=False) == 0
     )
-    values = jax.vmap(lambda key: agent._next_value(0.0, key))(keys(100))
+    values = jax.vmap(lambda key: agent._next_value(0.0, key)[0])(keys(100))
     assert (values.min(), values.max()) == pytest.approx((-0.4, 0.4))
 
 

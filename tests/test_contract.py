@@ -98,8 +98,10 @@ def test_no_agent_or_preset_is_left_out():
     agents = [
         eqx.filter_eval_shape(make, name, 0.1, KEY).agent for name in [*PRESETS, "team", "sides"]
     ]
-    inside = [agent.agent for agent in agents if isinstance(agent, rl.AbstractAgentWrapper)]
-    assert set(map(type, agents + inside)) == set(filter(is_agent, vars(rl).values()))
+    for agent in agents:  # The list grows by what each wrapper holds.
+        if isinstance(agent, rl.AbstractAgentWrapper):
+            agents.append(agent.agent)
+    assert set(map(type, agents)) == set(filter(is_agent, vars(rl).values()))
     assert PRESETS.keys() == dict(inspect.getmembers(rl.presets, inspect.isfunction)).keys()
 
 

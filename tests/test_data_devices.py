@@ -28,7 +28,9 @@ def with_batch_norm(key):
 
 MAKERS = {
     "ppo": lambda key: rl.presets.ppo(rl.GymnaxEnv("CartPole-v1"), **EPOCHS, key=key),
-    "dqn": lambda key: rl.presets.dqn(rl.GymnaxEnv("CartPole-v1"), **REPLAY, key=key),
+    "dqn": lambda key: rl.presets.dqn(
+        rl.GymnaxEnv("CartPole-v1"), **REPLAY, dueling=False, key=key
+    ),
     "sac": lambda key: rl.presets.sac(rl.GymnaxEnv("Pendulum-v1"), **REPLAY, key=key),
     "apg": lambda key: rl.presets.apg(rl.GymnaxEnv("Pendulum-v1"), **SMALL, horizon=6, key=key),
     "recurrent ppo": lambda key: rl.presets.ppo(

@@ -105,6 +105,6 @@ def test_an_optimisers_infinite_moment_counts_from_the_start_of_a_later_call():
 def test_an_agent_whose_weights_are_nan_scores_nan(on_host):
     run = counting_run(Counting()) if on_host else dqn_run(KEY)
     poison = lambda network: jax.tree.map(lambda x: x * jnp.nan, network)  # noqa: E731
-    broken = eqx.tree_at(lambda agent: agent.q_network, run.agent, replace_fn=poison)
+    broken = eqx.tree_at(lambda agent: agent._innermost.q_network, run.agent, replace_fn=poison)
     returns = rl.evaluate(rl.stack([run.agent, broken]), run.env, episodes=2, key=KEY)
     assert np.isnan(returns).tolist() == [[False, False], [True, True]]

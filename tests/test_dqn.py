@@ -14,7 +14,12 @@ TARGET = [[0, 0, 0], [8, 4, 10], [6, 2, 0]]
 
 
 def agent_with(**settings):
-    settings = {"gamma": 0.5, "learning_rate": 1, "optimizer": optax.sgd} | settings
+    settings = {
+        "gamma": 0.5,
+        "learning_rate": 1,
+        "optimizer": optax.sgd,
+        "huber_delta": 1,
+    } | settings
     agent = rl.DQN(Table(ONLINE), **settings)
     return eqx.tree_at(lambda agent: agent.target_network, agent, Table(TARGET))
 
@@ -37,6 +42,11 @@ def test_priorities_are_the_losses_worked_by_hand(settings, steps, loss):
     batch = batch_of(steps, weights=[0.5])
     _, info = eqx.filter_jit(agent_with(**settings).update)(batch, key=KEY)
     assert info.priorities.tolist() == [loss] and info.loss == loss / 2
+
+
+def test_the_default_loss_is_squared_in_any_units():
+    _, info = rl.DQN(Table(ONLINE)).update(batch_of(window([4_001], terminated=[0])), key=KEY)
+    assert (info.loss, info.grad_norm) == (4_000**2 / 2, 4_000)
 
 
 def test_only_the_actions_taken_move_and_by_their_weights():

@@ -144,7 +144,7 @@ def test_an_agent_with_memory_and_extras():
 @pytest.mark.slow
 def test_sac_improves_on_mujoco(optimized):
     env = rl.GymnasiumEnv("InvertedPendulum-v5")
-    run, _ = train(rl.presets.sac(env, batch_size=64, key=KEY), 5000, donate=True)
+    run, _ = train(rl.presets.sac(env, batch_size=64, key=KEY), 4000, donate=True)
     assert rl.evaluate(run.agent, env, episodes=4, key=KEY).mean() > 40  # Random gets 5.
 
 

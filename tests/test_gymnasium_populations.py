@@ -139,7 +139,7 @@ def test_sweeps_pbts_own_scores_and_checkpoints(tmp_path):
 def test_a_diverged_member_harms_no_other():
     env = rl.GymnasiumEnv("Pendulum-v1")
     runs = population(env, name="td3")
-    broken = eqx.tree_at(lambda run: run.agent.learning_rate, runs, jnp.array([2e-3, np.nan]))
+    broken = eqx.tree_at(lambda run: run.agent.learning_rate, runs, jnp.array([1e-3, np.nan]))
     with pytest.warns(RuntimeWarning, match=r"Members \[1\] diverged"):
         broken, _ = train(broken, 40)
     assert_same(rl.member(broken, 0), rl.member(train(runs, 40)[0], 0))

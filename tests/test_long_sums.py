@@ -53,7 +53,8 @@ def test_a_record_of_ten_million_steps_and_its_one_episode():
 def test_a_record_of_more_episodes_than_an_int32_counts():
     from eqx_rl.runs._totals import Report, Totals, add_report
 
-    report = Report(jnp.int32(1001), jnp.float32(700.7), jnp.int32(1), {}, {})
+    one, zero = jnp.int32(1), jnp.float32(0)
+    report = Report(jnp.int32(1001), jnp.float32(700.7), zero, one, zero, one, {}, {})
     empty = Totals.zeros((), report)
     array = jax.lax.fori_loop(0, 10**7, lambda _, x: add_report(x, report), empty.array)
     sums = Totals(empty.names, np.asarray(array)).sums()
@@ -122,7 +123,9 @@ def test_so_do_td3s_target_actor_and_the_weights_that_learn():
     actor = rl.DeterministicActor(space, space, hidden=(), key=KEY)
     bias = lambda actor: actor.mlp.layers[0].bias  # noqa: E731
     actor = eqx.tree_at(bias, actor, jnp.zeros(1, jnp.bfloat16))
-    agent = rl.TD3(actor, rl.CriticEnsemble(space, space, hidden=(), key=KEY), learning_rate=0)
+    agent = rl.TD3(
+        actor, rl.CriticEnsemble(space, space, hidden=(), key=KEY), learning_rate=0, tau=0.005
+    )
     agent = eqx.tree_at(lambda agent: bias(agent.actor), agent, jnp.ones(1, jnp.bfloat16))
     steps = rl.Transition(
         *jnp.zeros((2, 1, 1)), jnp.zeros(1), jnp.zeros((1, 1)), *jnp.eye(2, 1) > 1

@@ -80,7 +80,14 @@ def own_agent(**settings):
         Prediction(jnp.log(jnp.array([0.75, 0.25])), values),
         rl.TreeSearch(rl.Discrete(2), num_simulations=2),
         **{"gamma": 1, "unroll_steps": 2, "n_steps": 1, "max_reward": 3, "max_value": 3},
-        **{"optimizer": optax.sgd, "learning_rate": 1.0, "max_grad_norm": None} | settings,
+        **{
+            "value_weight": 0.25,
+            "consistency_weight": 0,
+            "entropy_weight": 0,
+            "fresh_values": False,
+        }
+        | {"optimizer": optax.sgd, "learning_rate": 1.0, "max_grad_norm": None}
+        | settings,
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import eqx_rl as rl
 
-from .helpers import KEY, Count, assert_close, assert_same, batch_of, train, window
+from .helpers import KEY, Aim, Count, assert_close, assert_same, batch_of, train, window
 
 SPACE = {"x": rl.Box(-np.inf, np.inf, (2,)), "n": rl.Discrete(3)}
 
@@ -48,8 +48,10 @@ def test_a_run_feeds_it_each_collected_step_once():
     assert moments.count == 60 and stored.max() > 2
     assert_close((moments.mean, moments.variance), (stored.mean(0), stored.var(0)))
     assert eqx.tree_at(lambda a: a.gamma, run.agent, jnp.float32(0.5)).agent.gamma == 0.5
+    seen = run.agent.normalize(np.zeros(1))
+    assert_close(run.agent.q_values(np.zeros(1)), run.agent.agent.q_values(seen))
     with pytest.raises(AttributeError, match=r"agent\.normalize"):
-        run.agent.q_values(np.zeros(1))
+        rl.presets.sac(Aim(), hidden=(), capacity=8, key=KEY).agent.update_critics(None, key=KEY)
     with pytest.raises(ValueError, match=r"`obs` has shape \(2,\)"):
         run.agent.act(np.zeros(2), key=KEY)
 

@@ -45,7 +45,7 @@ def test_continuous_agents_learn_to_aim(name):
         settings = SMALL | CONTINUOUS[name] | {"learning_rate": 5e-3, "normalize": True}
         return getattr(rl.presets, name)(Aim(), **settings, key=key)
 
-    runs, _ = train(eqx.filter_jit(eqx.filter_vmap(make))(keys(4)), 4000, donate=True)
+    runs, _ = train(eqx.filter_jit(eqx.filter_vmap(make))(keys(4)), 2400, donate=True)
     # The best constant action gets -0.5.
     assert rl.evaluate(runs.agent, Aim(), episodes=64, key=KEY).mean(1).min() > -0.2
 

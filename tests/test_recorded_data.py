@@ -248,7 +248,8 @@ def test_episodes_of_many_lengths_are_filled_in_by_one_program(compilations):
 def test_an_agents_statistics_see_the_recorded_steps(given_as):
     """With a discount of 0 the returns are the rewards: here 5 and 15, and online 0.01."""
     steps = as_steps(columns() | {"rewards": 5 + 10 * columns()["rewards"]})
-    agent = rl.presets.xqc(Rooms(), hidden=(4,), gamma=0.0, num_envs=2, capacity=8, key=KEY).agent
+    settings = {"hidden": (4,), "gamma": 0.0, "scale_rewards": "deviation", "capacity": 8}
+    agent = rl.presets.xqc(Rooms(), **settings, key=KEY).agent
     buffers = {"buffer": empty(num_envs=2), "data": empty().fill(steps)}
     if given_as == "buffer":
         buffers = {"buffer": empty(num_envs=2).fill(steps)}

@@ -214,7 +214,7 @@ def test_the_stored_memory_adds_a_fraction_to_the_smallest_buffer():
 
 
 def test_recorded_steps_need_no_memory_and_another_stride_is_refused():
-    agent = rl.DQN(q_network(), sequence_length=4, burn_in=0)
+    agent = rl.DQN(q_network(), n_steps=1, sequence_length=4, burn_in=0)
     buffer = rl.ReplayBuffer(rl.example_transition(ENV, agent), 100)
     steps, _ = rl.rollout(lambda obs, key: 0, ENV, steps=20, key=KEY)
     assert update(agent, buffer.fill(steps).sample(4, window=4, key=KEY))[1].loss > 0
@@ -242,9 +242,9 @@ def test_a_memory_changes_only_the_defaults_that_were_left_alone():
         agent = rl.presets.ppo(ENV, hidden=(), **settings, key=KEY).agent
         return pytest.approx((float(agent.learning_rate), float(agent.clip)))
 
-    assert rates() == (3e-4, 0.2)
+    assert rates() == (1e-3, 0.2)
     assert rates(recurrent=True) == (2e-4, 0.1)
-    assert rates(recurrent=True, learning_rate=3e-4) == (3e-4, 0.1)
+    assert rates(recurrent=True, learning_rate=1e-3) == (1e-3, 0.1)
 
 
 class Whole(eqx.Module):
@@ -286,7 +286,7 @@ def test_a_second_loss_trains_the_memory_unless_it_is_frozen():
 
 
 def test_misuse_is_refused_with_the_remedy():
-    agent, obs = rl.PQN(q_network()), jnp.zeros(2)
+    agent, obs = rl.PQN(q_network(), num_minibatches=4), jnp.zeros(2)
     with pytest.raises(TypeError, match=r"memory = agent.start\(key=key\).*agent.step\(obs, mem"):
         rl.Normalized(agent, SPACES[0]).act(obs, key=KEY)
     with pytest.raises(TypeError, match=r"has a memory.*agent.start"):
@@ -339,7 +339,7 @@ def test_a_population_under_pbt_resumes_in_mid_episode_to_the_same_bits(name, tm
     pbt = rl.PBT({"agent.learning_rate": (1e-4, 1e-2)}, every_steps=16, key=KEY)
     whole, _ = train(runs, 48, pbt=pbt)
     half, _ = train(runs, 24, pbt=pbt, checkpoints=rl.Checkpoints(tmp_path))
-    assert half._source._carry.memory[0].any()
+    assert half._source._carry.memory.inner[0].any()
     assert_same(train(runs, 48, pbt=pbt, checkpoints=rl.Checkpoints(tmp_path))[0], whole)
 
 

@@ -68,7 +68,7 @@ def test_each_agent_of_a_team_has_a_scale_of_its_own():
 
 
 def test_another_number_of_environments_is_refused():
-    agent = rl.presets.ppo(Aim(), scale_rewards=True, num_envs=4, key=KEY).agent
+    agent = rl.ScaledRewards(rl.presets.ppo(Aim(), key=KEY).agent, num_envs=4)
     with pytest.raises(ValueError, match="give it `num_envs=8`"):
         rl.OnPolicyRun(agent, Aim(), num_envs=8, horizon=8, key=KEY)
     with pytest.raises(ValueError, match="3 environments, but was given 4 steps"):

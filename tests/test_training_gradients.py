@@ -85,7 +85,9 @@ RUNS = {
     "muzero": lambda **x: rl.presets.muzero(
         Count(), **REPLAY, latent_size=3, num_simulations=2, unroll_steps=2, n_steps=1, **SGD, **x
     ),
-    "iql": lambda **x: rl.presets.iql(Drift(), recorded(Drift()), hidden=(4,), batch_size=4, **x),
+    "iql": lambda **x: rl.presets.iql(
+        Drift(), recorded(Drift()), hidden=(4,), batch_size=4, **SGD, **x
+    ),
     "td3_bc": lambda **x: rl.presets.td3_bc(
         Drift(), recorded(Drift()), hidden=(4,), batch_size=4, **x
     ),
@@ -100,7 +102,7 @@ def test_through_several_iterations(name):
     def weights_after(gamma):
         run = eqx.tree_at(lambda run: run.agent.gamma, first, gamma)
         agent = rl.scan(lambda run, _: (run.step()[0], None), run, 5, key=KEY)[0].agent
-        inner = agent.agent if isinstance(agent, rl.AbstractAgentWrapper) else agent
+        inner = agent._innermost
         networks = [getattr(inner, x, None) for x in ("q_network", "actor", "prediction")]
         weights = jax.tree.leaves(eqx.filter(networks, eqx.is_inexact_array))
         return sum(jnp.sin(3 * x).sum() for x in weights)

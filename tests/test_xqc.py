@@ -14,6 +14,7 @@ from .helpers import KEY, Aim, Table, batch_of, differ, keys, train, window
 
 BOX = rl.Box(-1, 1, (1,))
 FIXED = {"learn_temperature": False, "temperature": 0.25, "gamma": 0.5, "optimizer": optax.sgd}
+FIXED |= {"learning_rate": 1.0, "pessimism": 1}
 
 
 class Steady(eqx.Module):
@@ -61,7 +62,7 @@ def tabled(probs):
 )
 def test_both_critics_learn_the_distribution_of_the_lower_target(ends, target):
     now = np.array([[0.2, 0.3, 0.5], [0.6, 0.2, 0.2]])
-    agent = rl.XQC(Steady(), tabled([now, [[0.8, 0.1, 0.1]] * 2]), learning_rate=1.0, **FIXED)
+    agent = rl.XQC(Steady(), tabled([now, [[0.8, 0.1, 0.1]] * 2]), **FIXED)
     later = [[0.1, 0.1, 0.8], [0.5, 0.25, 0.25]]
     agent = eqx.tree_at(lambda x: x.target_critics, agent, tabled([now, later]))
     batch = batch_of(window([0.25], action=[0.0], **ends), weights=[3.0])
@@ -80,7 +81,7 @@ def test_pessimism_weighs_the_lowest_target_against_the_mean_of_all():
     batch = batch_of(window([0.0], action=[0.0]))
 
     def report(pessimism, critics):
-        agent = rl.XQC(Steady(), critics, pessimism=pessimism, **settings)
+        agent = rl.XQC(Steady(), critics, **settings | {"pessimism": pessimism})
         return agent.update_critics(batch, key=KEY)[1]
 
     each, pessimisms = eqx.filter_vmap(report, in_axes=(0, None)), jnp.array([0, 0.4, 1])

@@ -3,6 +3,7 @@
 import functools
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import jax.random as jr
 from serving import serve
@@ -10,6 +11,9 @@ from sizes import DQN, IPPO, PPO, PQN, RECURRENT, SAC
 
 import eqx_rl as rl
 from eqx_rl.runs import _compile
+
+# No peer does this work, and all must do the same.
+AS_THE_PEERS = {"normalize": False, "scale_rewards": False, "hold_noise": 1}
 
 
 def dqn(env, key, capacity=DQN.capacity, n_steps=1, prioritized=False, **settings):
@@ -21,6 +25,8 @@ def dqn(env, key, capacity=DQN.capacity, n_steps=1, prioritized=False, **setting
         target_period=DQN.target_period,
         epsilon=DQN.epsilon,
         prioritized=prioritized,
+        dueling=False,
+        **AS_THE_PEERS,
         capacity=capacity,
         num_envs=DQN.envs,
         batch_size=DQN.batch,
@@ -39,6 +45,8 @@ def sac(env, key, **settings):
         capacity=SAC.capacity,
         batch_size=SAC.batch,
         warmup_steps=1,
+        n_steps=1,
+        **AS_THE_PEERS,
         key=key,
         **settings,
     )
@@ -50,6 +58,8 @@ def ppo(env, key, sizes=PPO, **settings):
         hidden=sizes.hidden,
         num_epochs=sizes.epochs,
         num_minibatches=sizes.minibatches,
+        activation=jax.nn.relu,
+        hold_noise=1,
         normalize=False,
         num_envs=sizes.envs,
         horizon=sizes.horizon,
@@ -71,7 +81,8 @@ def pqn(env, key, **settings):
         epsilon=PQN.epsilon,
         num_epochs=PQN.epochs,
         num_minibatches=PQN.minibatches,
-        normalize=False,
+        dueling=False,
+        **AS_THE_PEERS,
         num_envs=PQN.envs,
         horizon=PQN.horizon,
         key=key,
@@ -95,6 +106,7 @@ class Screen(rl.AbstractEnv):
 
 def pixels(env, key, compute_dtype=None):
     sizes = {"hidden": (512,), "num_envs": 128, "horizon": 32, "num_minibatches": 4}
+    sizes |= {"activation": jax.nn.relu, "hold_noise": 1}
     return rl.presets.ppo(env, **sizes, compute_dtype=compute_dtype, key=key)
 
 

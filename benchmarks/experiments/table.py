@@ -19,12 +19,14 @@ COLUMNS = [
     "Every seed",
     "Notes",
     "Published",
+    "Defaults of",
     "Device and wall time",
 ]
 METHOD = (
     f"A seed's score is its mean return over {EPISODES} greedy episodes, unless noted. "
     "An interval is a percentile bootstrap over the seeds, and with fewer than about 10 it is too "
-    "narrow. Settings are the presets' defaults, except where marked. The Zoo's tasks are Gym's, "
+    "narrow. Settings are the presets' defaults in the release named, except where marked. "
+    "The Zoo's tasks are Gym's, "
     "and ours are gymnax's versions of them. Wall times include compilation."
 )
 
@@ -59,10 +61,11 @@ def rows_of(name, record):
             every_seed(scores),
             row["note"],
             PUBLISHED.get(name, "") * is_last,
+            record["release"] * is_last,
             device + f", with up to {record['jobs']} at once" * (is_last and record["jobs"] > 1),
         ]
     if "failure" in record:
-        yield [*what, "", "", "", f"the latest run failed: {record['failure']}", "", ""]
+        yield [*what, "", "", "", f"the latest run failed: {record['failure']}", "", "", ""]
 
 
 def summary(scores):

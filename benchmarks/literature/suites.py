@@ -50,8 +50,8 @@ the seeds; with so few they are little more than the range. A cross marks a publ
 Times are for one seed, with compilation and without the evaluations. The cores were shared with
 other work, which can double a time.
 
-Each agent has one setting, its preset's defaults, for all tasks. A star marks the tasks on which
-that setting was chosen. It was chosen on other seeds and evaluation keys than those here."""
+Each agent has one setting for all tasks: its preset's defaults, unless noted. A star marks the
+tasks on which that setting was chosen, on other seeds and evaluation keys than those here."""
 MINATAR = """\
 5,242,880 steps of gymnax's games, and 128 episodes an evaluation.
 
@@ -78,11 +78,18 @@ The published figures are read at 50,000 steps from the curves released with
 XQC's are means of 10 seeds, which lie far apart: from 5,483 to 8,930 on HalfCheetah, and from 1,111
 to 3,241 on Hopper. The paper's networks are far larger than our presets':
 [the differences](../../docs/algorithms/xqc.md) are listed. SBX has its own defaults, among them
-critics of 1,024 by 1,024."""
+critics of 1,024 by 1,024.
+
+Our XQC and SAC here are not at their presets' defaults, but nearer to the papers. Neither holds its
+noise. XQC has `scale_rewards="deviation"` and 2,000 steps of warm-up. SAC has raw observations and
+rewards, one-step returns, a rate of 0.002, `tau=0.005` and batches of 256."""
 
 GAMES = tuple(f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders"))
 BODIES = "HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"
 MINATAR_STEPS, PPO_STEPS = 5 * 2**20, 1_000_000
+XQC = {"hold_noise": 1, "scale_rewards": "deviation", "warmup_steps": 2_000}
+SAC = {"learning_rate": 2e-3, "n_steps": 1, "tau": 0.005, "batch_size": 256, "hold_noise": 1}
+SAC |= {"normalize": False, "scale_rewards": False}
 SUITES = {
     "minatar": Suite(
         "MinAtar",
@@ -135,12 +142,12 @@ SUITES = {
         notes=MUJOCO_REPLAY,
         num_envs=1,
         agents={
-            "xqc": Agent(
-                "XQC", "xqc", published=dict(zip(BODIES, (6754, 2735, 2374))), tuned_on=BODIES
+            "xqc": Agent("XQC", "xqc", XQC, dict(zip(BODIES, (6754, 2735, 2374))), tuned_on=BODIES),
+            "narrow": Agent(
+                "XQC, half as wide", "xqc", XQC | {"hidden": (32,) * 3}, only=BODIES[:1]
             ),
-            "narrow": Agent("XQC, half as wide", "xqc", {"hidden": (32,) * 3}, only=BODIES[:1]),
             "crossq": Agent("CrossQ", "crossq", published={BODIES[0]: 6345}, only=BODIES[:1]),
-            "sac": Agent("SAC", "sac", published={BODIES[0]: 4212}, only=BODIES[:1]),
+            "sac": Agent("SAC", "sac", SAC, published={BODIES[0]: 4212}, only=BODIES[:1]),
             "sbx": Agent("SBX's CrossQ", "CrossQ", only=BODIES[:1], peer=True, seconds=300),
         },
     ),

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import ClassVar, TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
+from ..core._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._gradients import detach
@@ -21,32 +21,49 @@ from ..core._random import split
 from ..core._spaces import Space, continuous_parts, zeros
 from ..core._target import Target
 from ..core._tree import repeat_if, replace, select
-from ..core._types import Action, Coefficient, Counts, Key, Leaf, Number, Obs, Scalar, Self, Tree
+from ..core._types import (
+    Action,
+    Coefficient,
+    Count,
+    Counts,
+    Key,
+    Leaf,
+    Number,
+    Obs,
+    Scalar,
+    Self,
+    Tree,
+)
 from ..losses._n_step import multi_n_step
 from ..losses._td import bootstrapped
 from ..networks._parts import with_parts
 from ._base import AbstractReplayAgent
-from ._learning import AbstractLearningAgent, UpdateMetrics
+from ._learning import AbstractLearningAgent, UpdateMetrics, ValueMetrics, value_limit
 
-NextValue: TypeAlias = Callable[[Obs, Key], Scalar]
+NextValue: TypeAlias = Callable[[Obs, Key], tuple[Scalar, Scalar | None]]
+"""The value of a successor and, for a random actor, minus the log-density of its action there."""
 _PerTarget: TypeAlias = Float[Array, "batch lengths critics"]
-CriticTerms: TypeAlias = tuple[_PerTarget, _PerTarget, Float[Array, "batch critics"]]
-"""The losses and the TD errors for each of `n_steps`, and the values of the actions taken."""
+CriticTerms: TypeAlias = tuple[_PerTarget, _PerTarget, Float[Array, "batch critics"], Array | None]
+"""The losses and TD errors for each of `n_steps`, the values of the actions, and any entropies."""
 
 
 @final
-class CriticInfo(UpdateMetrics):
+class CriticInfo(ValueMetrics):
     """The report on one update of the critics.
 
     Attributes:
         priorities: Each sample's absolute TD error, averaged over the critics.
         loss: The weighted mean of half the squared TD errors or, with atoms, of KL divergences.
         q_value: The mean value of the actions taken.
+        entropy: That of a random actor in the batch's successors.
+        temperature: The weight of that entropy.
     """
 
     priorities: Float[Array, "*members batch"]
     loss: Float[Array, "*members"]
     q_value: Float[Array, "*members"]
+    entropy: Float[Array, "*members"] | None = None
+    temperature: Float[Array, "*members"] | None = None
 
 
 @final
@@ -70,15 +87,24 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     actor_period: Integer[Array, "*members"]
     n_steps: tuple[int, ...] = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
+    hold_noise: int = eqx.field(static=True)
+    _takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
+    _default_n_steps: ClassVar[int] = 3
+    _value_networks = "critics", "target_critics", "value_network"
 
-    def _set_actor(self, actor: Tree, shared: tuple[str, ...], period: Number) -> None:
+    def _set_actor(
+        self, actor: Tree, shared: tuple[str, ...], period: Number, hold_noise: Count
+    ) -> None:
         """`_learner` must have been set, to the critics'. They own the `shared` parts."""
         self._actor, self._shared = self._learner._follower(with_parts(actor, shared, None)), shared
         self.actor_period = as_int32_leaf(period, "actor_period")
         self._since_actor = jnp.zeros((), jnp.int32)
+        self.hold_noise = as_count(hold_noise, "hold_noise")
 
-    def _set_targets(self, gamma: Number, n_steps: Counts, target: Target | None) -> None:
-        self._target, self.n_steps = target, as_n_steps(n_steps)
+    def _set_targets(self, gamma: Number, n_steps: Counts | None, target: Target | None) -> None:
+        self._target = target
+        self.n_steps = as_n_steps(self._default_n_steps if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
 
     @abc.abstractmethod
@@ -133,13 +159,24 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     def update_critics(self, batch: Batch, *, key: Key) -> tuple[Self, CriticInfo]:
         """One gradient step of the critics, and one move of their targets."""
         check_single(self, "update")
-        windows, mask = windows_of(batch, self.window)
+        windows, mask = windows_of(batch, self.window, self._takes_short_windows)
         key, batch_key = split(key)
+        limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
 
         def loss(critics: Tree) -> tuple[Scalar, CriticInfo]:
-            losses, errors, values = self._critic_terms(critics, windows, mask, key, batch_key)
+            terms = self._critic_terms(critics, windows, mask, key, batch_key)
+            losses, errors, values, entropies = terms
             total = jnp.mean(batch.weights * losses.mean(2).sum(1))
-            info = CriticInfo(jnp.abs(errors).mean((1, 2)), total, values.mean())
+            priorities = jnp.abs(errors).mean((1, 2))
+            entropy = None if entropies is None else entropies.mean()
+            info = CriticInfo(
+                priorities,
+                total,
+                values.mean(),
+                entropy,
+                td_error=priorities.mean(),
+                value_limit=limit,
+            )
             networks = with_parts(self._actor.model, self._shared, critics), critics
             return self._with_aux_loss(total, info, networks, first_steps(windows), key)
 
@@ -151,21 +188,22 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         self, critics: Tree, next_value: NextValue, windows: Transition, mask: Array, key: Key
     ) -> CriticTerms:
         errors_of = functools.partial(self._errors, critics, next_value)
-        errors, values = map_batch(errors_of, windows, mask, key=key)
-        return errors**2 / 2, errors, values
+        errors, values, entropies = map_batch(errors_of, windows, mask, key=key)
+        return errors**2 / 2, errors, values, entropies
 
     def _errors(
         self, critics: Tree, next_value: NextValue, window: Transition, mask: Array, key: Key
-    ) -> tuple[Float[Array, "lengths critics"], Float[Array, " critics"]]:
-        """The TD errors of one window for each of `n_steps`, and the values of its first action."""
+    ) -> tuple[Float[Array, "lengths critics"], Float[Array, " critics"], Scalar | None]:
+        """One window's TD errors for each of `n_steps`, its first values, and any entropy."""
         key, *next_keys = split(key, 1 + len(self.n_steps))
         first = jax.tree.map(lambda x: x[0], window)
         values = values_from(critics, first.obs, first.action, key)
-        targets = [
-            bootstrapped(ahead.reward, ahead.discount, next_value(ahead.next_obs, k))
-            for ahead, k in zip(multi_n_step(window, self.gamma, mask, self.n_steps), next_keys)
-        ]
-        return jnp.stack([values - target for target in detach(targets, beside=values)]), values
+        targets, entropy = [], None
+        for ahead, next_key in zip(multi_n_step(window, self.gamma, mask, self.n_steps), next_keys):
+            value, entropy = next_value(ahead.next_obs, next_key)
+            targets.append(bootstrapped(ahead.reward, ahead.discount, value))
+        errors = jnp.stack([values - target for target in detach(targets, beside=values)])
+        return errors, values, entropy
 
     def _step_actor(
         self, sample_loss: Callable[..., ActorInfo], batch: Batch, key: Key, *more: Array

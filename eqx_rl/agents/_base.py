@@ -18,6 +18,9 @@ Collect: TypeAlias = Callable[[AbstractPolicy], tuple[Transition, Tree]]
 class AbstractAgent(AbstractPolicy):
     """A policy that learns. It has no loop of its own: a run, or your code, feeds it."""
 
+    _value_networks: ClassVar[tuple[str, ...]] = ()
+    """The attributes that are networks whose call gives values, in units of reward."""
+
     @property
     @abc.abstractmethod
     def population_shape(self) -> tuple[int, ...]:

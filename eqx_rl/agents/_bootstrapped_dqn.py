@@ -69,7 +69,7 @@ class BootstrappedDQN(AbstractQAgent):
         double: bool = True,
         huber_delta: Number = 1.0,
         tau: Number = 1.0,
-        target_period: Number = 50,
+        target_period: Number = 4,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
@@ -86,7 +86,7 @@ class BootstrappedDQN(AbstractQAgent):
             )
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_targets(gamma, n_steps, tau, target_period)
-        self._set_choices(epsilon, double)
+        self._set_choices(epsilon, double, hold_noise=1)  # Each step draws a mask of its own.
         self.priors = copy(priors)
         self.prior_scale = as_coefficient(prior_scale, "prior_scale")
         self.mask_probability = as_coefficient(mask_probability, "mask_probability", high=1.0)

@@ -51,8 +51,9 @@ class CategoricalDQN(AbstractQAgent):
         v_max: Number,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Counts = 1,
+        n_steps: Counts | None = None,
         epsilon: Schedule | None = None,
+        hold_noise: Count = 64,
         double: bool = True,
         tau: Number = 1.0,
         target_period: Number = 50,
@@ -66,7 +67,7 @@ class CategoricalDQN(AbstractQAgent):
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_targets(gamma, n_steps, tau, target_period)
-        self._set_choices(epsilon, double)
+        self._set_choices(epsilon, double, hold_noise)
         self._sequences = SequenceReplay.of(
             q_network, sequence_length, burn_in, stride, priority_mix
         )

@@ -1,5 +1,6 @@
 """Deep Q-learning."""
 
+import math
 from typing import final
 
 import optax
@@ -32,11 +33,16 @@ class DQN(AbstractQAgent):
         learning_rate: A number or a schedule. Schedules count calls of `update`.
         gamma: The discount, from 0 to 1.
         n_steps: The length of the return, or several lengths whose losses are summed. Longer ones
-            spread rewards faster, and are not corrected for being off-policy.
-        epsilon: The chance of a random action, as a number or a schedule. By default it falls
-            from 1 to 0.05 over 2,500 updates.
+            spread rewards faster, and are not corrected for being off-policy. By default it is 6,
+            or as many as a batch of shorter windows has.
+        epsilon: The chance of a random action, as a number or a schedule. By default it stays
+            at 1 until a batch has a termination or unequal rewards, and then falls to 0.01 over
+            2,500 updates.
+        hold_noise: A run repeats a random action for up to so many steps; see `HeldNoise`.
         double: Whether the online network, rather than the target, chooses the next action.
-        huber_delta: The error at which the loss turns from quadratic to linear.
+        huber_delta: The error at which the loss turns from quadratic to linear. By default it
+            never does. A linear loss discounts rare, large errors, such as those at a termination,
+            which are all that keeps the values from growing without end.
         tau: How far the target network moves towards the online one; 1 copies it.
         target_period: The number of updates between those moves.
         optimizer: A function from the learning rate to an optax transformation.
@@ -59,17 +65,19 @@ class DQN(AbstractQAgent):
     """
 
     huber_delta: Coefficient
+    _value_networks = "q_network", "target_network"
 
     def __init__(
         self,
         q_network: ValueFunction,
         *,
-        learning_rate: Schedule = 1e-3,
+        learning_rate: Schedule = 5e-4,
         gamma: Number = 0.99,
-        n_steps: Counts = 1,
+        n_steps: Counts | None = None,
         epsilon: Schedule | None = None,
+        hold_noise: Count = 64,
         double: bool = True,
-        huber_delta: Number = 1.0,
+        huber_delta: Number = math.inf,
         tau: Number = 1.0,
         target_period: Number = 50,
         optimizer: Optimizer = optax.adam,
@@ -82,7 +90,7 @@ class DQN(AbstractQAgent):
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_targets(gamma, n_steps, tau, target_period)
-        self._set_choices(epsilon, double)
+        self._set_choices(epsilon, double, hold_noise)
         self._sequences = SequenceReplay.of(
             q_network, sequence_length, burn_in, stride, priority_mix
         )

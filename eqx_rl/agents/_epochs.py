@@ -1,6 +1,7 @@
 """The base of the agents that make several epochs over the lambda-returns of a rollout."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -21,6 +22,7 @@ from ..losses._lambda_returns import check_rollout
 from ..networks._recall import has_memory, refuse_without_memory, replay
 from ._learning import AbstractRolloutAgent
 
+MINIBATCHES = 8
 Stop: TypeAlias = Callable[[Tree], Flag] | None
 """Whether the report on a minibatch ends the epochs, without that minibatch's step."""
 
@@ -30,19 +32,21 @@ class AbstractEpochAgent(AbstractRolloutAgent):
     num_epochs: int = eqx.field(static=True)
     num_minibatches: int = eqx.field(static=True)
     sequence_length: int | None = eqx.field(static=True)
+    _may_use_fewer_minibatches: bool = eqx.field(static=True, default=False, kw_only=True)
 
     def _set_epochs(
         self,
         gamma: Number,
         lambda_: Number,
         epochs: Count,
-        parts: Count,
+        parts: Count | None,
         length: Count | None = None,
     ) -> None:
         self._set_rollouts(gamma)
         self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
         self.num_epochs = as_count(epochs, "num_epochs")
-        self.num_minibatches = as_count(parts, "num_minibatches")
+        self.num_minibatches = as_count(MINIBATCHES if parts is None else parts, "num_minibatches")
+        self._may_use_fewer_minibatches = parts is None
         self.sequence_length = as_optional_count(length, "sequence_length")
         if not self._is_recurrent:
             refuse_without_memory(sequence_length=length)
@@ -96,7 +100,8 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         self, learner: Learner, samples: Tree, key: Key, stop: Stop = None
     ) -> tuple[Learner, Tree]:
         """Shuffles `samples` for each epoch. Also returns the mean of what `_loss` reports."""
-        count, steps = len(jax.tree.leaves(samples)[0]), self.num_epochs * self.num_minibatches
+        count = len(jax.tree.leaves(samples)[0])
+        steps = self.num_epochs * self._minibatches_of(count)
         samples = replicate(samples)  # Any device may draw any of them.
         orders = jax.vmap(lambda key: shuffled(key, count))(split(key, self.num_epochs))
 
@@ -111,6 +116,11 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         learner, infos = scan_over(once, learner, draws, joined=True)
         return learner, jax.tree.map(jnp.mean, infos)
 
+    def _minibatches_of(self, rows: int) -> int:
+        if self._may_use_fewer_minibatches:
+            return math.gcd(rows, self.num_minibatches)
+        return self.num_minibatches
+
     def _count_rows(self, horizon: int, num_envs: int) -> int:
         """How many steps, or with a memory how many sequences, the minibatches share."""
         length = (self.sequence_length or horizon) if self._is_recurrent else 1
@@ -119,7 +129,8 @@ class AbstractEpochAgent(AbstractRolloutAgent):
                 f"Cannot cut {horizon} steps into sequences of {length}: choose a "
                 "`sequence_length` that divides `horizon`."
             )
-        if (rows := num_envs * horizon // length) % self.num_minibatches == 0:
+        rows = num_envs * horizon // length
+        if rows % self._minibatches_of(rows) == 0:
             return rows
         if self._is_recurrent:
             raise ValueError(

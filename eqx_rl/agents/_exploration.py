@@ -2,10 +2,13 @@
 
 import jax.numpy as jnp
 import jax.random as jr
+import optax
 from jaxtyping import Array, ArrayLike, Bool, Integer, Real
 
+from ..core._data import Transition
 from ..core._masks import sample_legal
 from ..core._random import fused, random_index, split
+from ..core._schedules import LinearSchedule
 from ..core._types import Key, Number
 from ..losses._td import greedy
 
@@ -24,3 +27,24 @@ def epsilon_greedy(
     else:
         random = sample_legal(legal, key=action_key)
     return jnp.where(jr.uniform(fused(coin_key)) < epsilon, random, greedy(q_values, legal))
+
+
+def default_epsilon(end: float, updates: int) -> tuple[LinearSchedule, Integer[Array, ""]]:
+    """A schedule, and the count that it reads, for `count_informed`."""
+    return LinearSchedule(1.0, end, updates), jnp.zeros((), jnp.int32)
+
+
+def count_informed(
+    count: Integer[Array, ""] | None, steps: Transition, is_real: Array | None
+) -> Integer[Array, ""] | None:
+    """Counts the updates from the first whose `steps` had a termination, or unequal rewards.
+
+    Before that, every policy has the same return as far as the agent knows. Its values are noise,
+    and acting on them would only end the search for a first reward.
+    """
+    if count is None:
+        return None
+    highest = steps.reward.max(where=is_real, initial=-jnp.inf)
+    lowest = steps.reward.min(where=is_real, initial=jnp.inf)
+    is_informed = (count > 0) | (highest > lowest) | steps.terminated.any(where=is_real)
+    return jnp.where(is_informed, optax.safe_increment(count), count)

@@ -60,9 +60,9 @@ class IQL(AbstractActorCritic):
         critics: Critics,
         value_network: ValueFunction,
         *,
-        learning_rate: Schedule = 3e-4,
+        learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Counts = 1,
+        n_steps: Counts | None = None,
         tau: Number = 0.005,
         expectile: Number = 0.7,
         beta: Number = 3.0,
@@ -75,7 +75,7 @@ class IQL(AbstractActorCritic):
     ):
         check_imitator(actor, "IQL")
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
+        self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period, 1)
         self._set_targets(gamma, n_steps, Target(self.critics, tau=tau))
         self._shared_with_value = shared = shared_parts(critics, value_network, share_encoder)
         self._value = self._learner._follower(with_parts(value_network, shared, None))
@@ -94,8 +94,8 @@ class IQL(AbstractActorCritic):
     def _critic_terms(
         self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
-        def next_value(obs: Obs, key: Key) -> Scalar:
-            return raw_value(self.value_network, obs)
+        def next_value(obs: Obs, key: Key) -> tuple[Scalar, None]:
+            return raw_value(self.value_network, obs), None
 
         return self._squared_errors(critics, next_value, windows, mask, key)
 

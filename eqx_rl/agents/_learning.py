@@ -33,9 +33,45 @@ AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
 
 
 class UpdateMetrics(eqx.Module):
-    """The base of an update's report. `aux_loss` is the value of that loss, if there is one."""
+    """The base of an update's report.
+
+    Attributes:
+        aux_loss: The value of that loss, if there is one.
+        grad_norm: The global norm of the gradient, before any clipping.
+    """
 
     aux_loss: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+    grad_norm: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+
+
+class ValueMetrics(UpdateMetrics):
+    """The base of the report of an agent that learns values.
+
+    Attributes:
+        td_error: The mean absolute difference between a value and its target.
+        value_limit: The largest size that a true value can have, given the batch's rewards.
+    """
+
+    td_error: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+    value_limit: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+
+    def times(self, scale: Scalar) -> Self:
+        """The report with all that is in units of reward multiplied by `scale`."""
+        in_rewards = {"q_value", "value", "td_error", "value_limit"}
+        fields = {name: x for name, x in vars(self).items() if name in in_rewards}
+        return replace(self, **jax.tree.map(lambda x: x * scale, fields))
+
+
+def value_limit(rewards: Array, gamma: Scalar) -> Scalar:
+    """The discounted sum of the largest reward for ever. It stays finite at a `gamma` of 1."""
+    return jnp.abs(rewards).max() / jnp.maximum(1 - gamma, 1e-6)
+
+
+def explained_variance(errors: Array, targets: Array, active: Array | None) -> Scalar:
+    """1 for a perfect prediction, and 0 for a constant. It is 0 if the targets do not vary."""
+    variance = targets.var(where=active)
+    share = errors.var(where=active) / jnp.where(variance > 0, variance, 1)
+    return jnp.where(variance > 0, 1 - share, 0)
 
 
 Info = TypeVar("Info", bound=UpdateMetrics)
@@ -97,8 +133,10 @@ class AbstractLearningAgent(AbstractAgent):
     def _descend(
         self, learner: Learner, loss: Callable[..., Tree], *args: Tree
     ) -> tuple[Learner, Tree]:
-        """`learner.step(loss, *args)` at this agent's rate."""
+        """`learner.step(loss, *args)` at this agent's rate. A report gains its `grad_norm`."""
         grads, aux = learner._gradients(loss, *args)
+        if isinstance(aux, UpdateMetrics):
+            aux = replace(aux, grad_norm=global_norm(split_weights(grads)[0]))
         return self._apply(learner, grads), aux
 
     def _descend_if_finite(

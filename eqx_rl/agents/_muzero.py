@@ -30,16 +30,17 @@ from ..networks._roles import DynamicsFunction, EncoderFunction, PredictionFunct
 from ..planners._tree_search import SearchResult, TreeSearch, check_branches, check_is_search
 from ._base import AbstractReplayAgent
 from ._latent_model import LatentModel
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics
+from ._learning import AbstractLearningAgent, AuxLoss, ValueMetrics
 
 
 @final
-class MuZeroInfo(UpdateMetrics):
+class MuZeroInfo(ValueMetrics):
     """The report on one update.
 
     Attributes:
         priorities: The absolute error of each sample's first value.
-        loss: The weighted mean of the whole loss. The other fields are the means of its parts.
+        loss: The weighted mean of the whole loss. The next fields are the means of its parts.
+        value: The mean of each sample's first value.
     """
 
     priorities: Float[Array, "..."]
@@ -49,6 +50,7 @@ class MuZeroInfo(UpdateMetrics):
     policy_loss: Float[Array, "*members"]
     consistency_loss: Float[Array, "*members"]
     entropy: Float[Array, "*members"]
+    value: Float[Array, "*members"]
 
 
 @final
@@ -68,8 +70,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         unroll_steps: How many steps the model is unrolled.
         n_steps: The length of the returns.
         max_reward: The reward's logits are over `[-max_reward, max_reward]`, and targets outside
-            are clipped. A range that is far too wide learns slowly.
-        max_value: Likewise for the value.
+            are clipped. A range that is far too wide learns slowly. By default it is 20.
+        max_value: Likewise for the value; by default 1,000.
         value_weight: The weight of the value's loss.
         consistency_weight: The weight of the squared distance between each unrolled latent and the
             target network's latent of the true observation (after Ye et al., 2021).
@@ -105,16 +107,16 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         prediction: PredictionFunction,
         search: TreeSearch,
         *,
-        learning_rate: Schedule = 1e-3,
+        learning_rate: Schedule = 2e-3,
         gamma: Number = 0.99,
-        unroll_steps: Count = 5,
+        unroll_steps: Count = 3,
         n_steps: Count = 5,
-        max_reward: Number = 20.0,
-        max_value: Number = 1_000.0,
-        value_weight: Number = 0.25,
-        consistency_weight: Number = 0.0,
-        entropy_weight: Number = 0.0,
-        fresh_values: bool = False,
+        max_reward: Number | None = None,
+        max_value: Number | None = None,
+        value_weight: Number = 1.0,
+        consistency_weight: Number = 1.0,
+        entropy_weight: Number = 0.01,
+        fresh_values: bool = True,
         reanalyze: Number = 0.0,
         tau: Number = 0.05,
         optimizer: Optimizer = optax.adam,
@@ -127,6 +129,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._target = Target(networks, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        max_reward = 20.0 if max_reward is None else max_reward
+        max_value = 1_000.0 if max_value is None else max_value
         self.max_reward = as_coefficient(max_reward, "max_reward", 1e-30, 1e30)
         self.max_value = as_coefficient(max_value, "max_value", 1e-30, 1e30)
         self.value_weight = as_coefficient(value_weight, "value_weight")
@@ -235,8 +239,10 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         consistency = total(distances, targets.real[:-1])
         loss = reward + self.value_weight * value + policy - self.entropy_weight * entropy
         loss += self.consistency_weight * consistency
-        error = jnp.abs(from_two_hot(values[0], self.max_value) - targets.value[0])
-        return MuZeroInfo(error, loss, reward, value, policy, consistency, entropy)
+        first_value = from_two_hot(values[0], self.max_value)
+        error = jnp.abs(first_value - targets.value[0])
+        parts = reward, value, policy, consistency, entropy
+        return MuZeroInfo(error, loss, *parts, first_value, td_error=error)
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs, action = zeros(observation_space), zeros(action_space)

@@ -17,10 +17,20 @@ from ..core._structure import conform, holds
 from ..core._sums import Moments
 from ..core._tracing import is_traced
 from ..core._tree import TreeDef, copy, replace
-from ..core._types import Coefficient, Key, Number, Obs, Tree
+from ..core._types import Coefficient, Key, Leaf, Number, Obs, Tree
+from ..core._unlearned import Frozen
 from ..networks._encoder import Encoder
-from ._base import AbstractAgent
+from ..networks._recall import has_memory
+from ._base import AbstractAgent, AbstractReplayAgent
+from ._task_units import VALUE_METHODS, OnRawObservations
 from ._wrapper import AbstractAgentWrapper
+
+_METHODS = VALUE_METHODS | {"prior_action"}
+_NETWORKS = """actor critic critics q_network representation target_actor target_critics
+target_network value_network""".split()  # noqa: SIM905
+_ON_OBSERVATIONS = _METHODS.union(_NETWORKS)
+# What may be a function, but of no observation.
+_FUNCTIONS = "aux_loss", "learning_rate", "epsilon", "exploration_noise", "entropy_weight", "clip"
 
 
 @final
@@ -43,14 +53,35 @@ class _Statistics(eqx.Module):
         return jax.tree.leaves(conform(obs, expected, "obs", leading))
 
     def normalize(self, obs: Obs, leading: tuple[int, ...], clip: Coefficient) -> Tree:
-        return self._structure.unflatten(
-            x if moments is None else jnp.clip(moments.standardize_input(x), -clip, clip)
-            for x, moments in zip(self.flatten(obs, leading), self._moments)
-        )
+        def normalize(x: Array, moments: Moments | None) -> Array:
+            return x if moments is None else jnp.clip(moments.standardize_input(x), -clip, clip)
+
+        return self._structure.unflatten(map(normalize, self.flatten(obs, leading), self._moments))
+
+    @property
+    def is_blank(self) -> Array:
+        """Whether it has seen no step."""
+        counts = [moments.count for moments in self._moments if moments is not None]
+        return counts[0] == 0 if counts else jnp.array(False)
 
     def add(self, obs: Obs, leading: tuple[int, ...], active: Array | None) -> "_Statistics":
         pairs = zip(self.flatten(obs, leading), self._moments)
         return replace(self, _moments=tuple(m and m.add(x, active) for x, m in pairs))
+
+
+@final
+class _Normalizer(eqx.Module):
+    """`Normalized.normalize` without the agent."""
+
+    statistics: Tree
+    clip: Leaf
+    is_for_replay: bool = eqx.field(static=True)
+
+    def __call__(self, obs: Obs, leading: tuple[int, ...] = ()) -> Tree:
+        clip = self.clip
+        if self.is_for_replay:  # A loop that never calls `observe` must not lose large values.
+            clip = jnp.where(self.statistics.is_blank, jnp.inf, clip)
+        return self.statistics.normalize(obs, leading, clip)
 
 
 @final
@@ -63,7 +94,8 @@ class Normalized(AbstractAgentWrapper):
 
     Args:
         agent: The agent inside, found as the attribute `agent`. Its coefficients, such as
-            `gamma`, are attributes of this module too.
+            `gamma`, are attributes of this module too. So are its networks, `q_values` and
+            `value`, which here take raw observations.
         observation_space: The space of its observations.
         obs_clip: Normalised values are kept within `[-obs_clip, obs_clip]`.
         parts: `"all"` normalises `Box`es of floats and of integers, and `"floats"` only the first.
@@ -112,24 +144,35 @@ class Normalized(AbstractAgentWrapper):
 
     def __getattr__(self, name: str) -> Tree:
         value = AbstractAgentWrapper.__getattr__(self, name)
-        if callable(value) and not isinstance(value, LinearSchedule) and name != "aux_loss":
+        if not callable(value) or isinstance(value, LinearSchedule) or name in _FUNCTIONS:
+            return value
+        is_network = name not in _METHODS
+        if name not in _ON_OBSERVATIONS or self._team_shape or (is_network and has_memory(value)):
             raise AttributeError(
                 f"`{name}` belongs to the agent inside, which expects normalised observations: use "
                 f"`agent.agent.{name}` with `agent.normalize(obs)`."
             )
-        return value
+        is_central = self._critic_obs is not None and name in ("value", "critic")
+        normalizer = self._normalizer(self._critic_obs if is_central else self._obs)
+        return OnRawObservations(value, Frozen(normalizer))
+
+    def _normalizer(self, statistics: Tree) -> _Normalizer:
+        is_for_replay = isinstance(self._innermost, AbstractReplayAgent)
+        return _Normalizer(statistics, self.obs_clip, is_for_replay)
 
     def normalize(self, obs: Obs) -> Tree:
         """One observation as the agent inside sees it."""
         check_single(self, "normalize")
-        return self._obs.normalize(obs, self._team_shape, self.obs_clip)
+        return self._normalizer(self._obs)(obs, self._team_shape)
 
     def transform(self, transitions: Transition) -> Transition:
         names = dict.fromkeys(["obs", "next_obs"], self._obs)
         if self._critic_obs and transitions.critic_obs:
             names |= dict.fromkeys(["critic_obs", "next_critic_obs"], self._critic_obs)
-        how = transitions.reward.shape, self.obs_clip
-        new = {name: x.normalize(getattr(transitions, name), *how) for name, x in names.items()}
+        new = {
+            name: self._normalizer(statistics)(getattr(transitions, name), transitions.reward.shape)
+            for name, statistics in names.items()
+        }
         return replace(transitions, **new)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:

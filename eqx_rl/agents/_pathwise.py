@@ -32,7 +32,6 @@ class PathwiseInfo(UpdateMetrics):
         skipped: 1 if the gradient was not finite, and so was not applied; else 0.
     """
 
-    grad_norm: Float[Array, "*members"]
     skipped: Float[Array, "*members"]
 
 
@@ -79,7 +78,7 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
 
         actor, results, norm, skipped = self._descend_if_finite(self._learner, loss)
         transitions, rest, aux = results
-        info = PathwiseInfo(norm, skipped.astype(norm.dtype), aux_loss=aux)
+        info = PathwiseInfo(skipped.astype(norm.dtype), aux_loss=aux, grad_norm=norm)
         agent = self._updated(actor, skipped=self.skipped + skipped.astype(jnp.int32))
         return agent, info, transitions, rest
 
@@ -108,7 +107,7 @@ class APG(AbstractPathwiseActor):
         self,
         actor: ReparameterizedActor,
         *,
-        learning_rate: Schedule = 2e-3,
+        learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 1.0,

@@ -72,7 +72,7 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
         *,
         num_particles: Count = 4,
         gamma: Number = 1.0,
-        learning_rate: Schedule = 1e-3,
+        learning_rate: Schedule = 3e-3,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,

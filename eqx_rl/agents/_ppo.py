@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient
+from ..core._arguments import as_coefficient, as_count
 from ..core._calls import call, map_batch, map_steps
 from ..core._data import Transition
 from ..core._gradients import safe_sqrt
@@ -32,11 +32,11 @@ from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFuncti
 from ..networks._values import raw_value, value_of
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
-from ._learning import AuxLoss, UpdateMetrics
+from ._learning import AuxLoss, ValueMetrics, explained_variance, value_limit
 
 
 @final
-class PPOInfo(UpdateMetrics):
+class PPOInfo(ValueMetrics):
     """The report on one update: means over its samples and epochs.
 
     Attributes:
@@ -45,6 +45,8 @@ class PPOInfo(UpdateMetrics):
         entropy: That of the actor.
         kl: An estimate of the divergence of the actor from the one that collected.
         clipped: The share of samples whose ratio was outside the clip.
+        value: The critic's mean value before the update, in the units of the rewards.
+        explained_variance: The share of the returns' variance that those values account for.
     """
 
     policy_loss: Float[Array, "*members"]
@@ -52,6 +54,8 @@ class PPOInfo(UpdateMetrics):
     entropy: Float[Array, "*members"]
     kl: Float[Array, "*members"]
     clipped: Float[Array, "*members"]
+    value: Float[Array, "*members"] | None = None
+    explained_variance: Float[Array, "*members"] | None = None
 
 
 @final
@@ -73,10 +77,14 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         entropy_weight: The weight of the entropy. It may be a schedule.
         num_epochs: Passes over the steps of one update.
         num_minibatches: Gradient steps in each pass. It must divide the number of steps, or with a
-            memory the number of sequences.
+            memory the number of sequences. By default it is 8, or the most of 4, 2 and 1 that does.
         normalize_advantages: Whether each update's advantages are brought to mean 0 and variance 1.
+        advantage_floor: In that, they are divided by no less than this share of the returns'
+            deviation. Once a task is solved they are only noise, which must not be blown up.
         normalize_values: Whether the critic learns returns standardised by the mean and variance of
             all returns so far, so that the scale of the rewards does not matter.
+        hold_noise: A run keeps a draw of the actor's noise for up to so many steps; see
+            `HeldNoise`. With 1, the actions are independent and the gradient is the paper's.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
         aux_loss: `aux_loss((actor, critic), transitions, key)` is added to the loss.
@@ -107,6 +115,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     normalize_advantages: bool = eqx.field(static=True)
     normalize_values: bool = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
+    hold_noise: int = eqx.field(static=True)
+    advantage_floor: Coefficient | None = None
     value_clip: Schedule | None = None
     max_kl: Coefficient | None = None
     central_critic: bool = eqx.field(default=False, static=True)
@@ -116,16 +126,18 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         actor: LikelihoodActor | DistributionFunction,
         critic: ValueFunction,
         *,
-        learning_rate: Schedule = 3e-4,
+        learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
         lambda_: Number = 0.95,
         clip: Schedule = 0.2,
         value_weight: Number = 0.5,
         entropy_weight: Schedule = 0.01,
         num_epochs: Count = 4,
-        num_minibatches: Count = 4,
+        num_minibatches: Count | None = None,
         normalize_advantages: bool = True,
+        advantage_floor: Number | None = 0.1,
         normalize_values: bool = True,
+        hold_noise: Count = 64,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 0.5,
         aux_loss: AuxLoss | None = None,
@@ -151,6 +163,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         self.value_weight = as_coefficient(value_weight, "value_weight")
         self.entropy_weight = as_schedule(entropy_weight, "entropy_weight")
         self.normalize_advantages, self.normalize_values = normalize_advantages, normalize_values
+        self.hold_noise = as_count(hold_noise, "hold_noise")
+        self.advantage_floor = None
+        if advantage_floor is not None:
+            self.advantage_floor = as_coefficient(advantage_floor, "advantage_floor")
         self.value_clip = None if value_clip is None else as_schedule(value_clip, "value_clip")
         self.max_kl = None if max_kl is None else as_coefficient(max_kl, "max_kl")
 
@@ -219,20 +235,40 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         networks, seen = self._replayed(transitions)
         if self.central_critic:
             seen = replace(seen, obs=seen.critic_obs, next_obs=seen.next_critic_obs)
-        value = functools.partial(self._value, networks)
+        # Until it has seen a return, a critic's outputs have no units. Taken as values, they would
+        # swamp small rewards, and stay in the statistics.
+        is_blank = (self._scale.count == 0) & self.normalize_values
+
+        def value(obs: Obs) -> Scalar:
+            return jnp.where(is_blank, 0, self._value(networks, obs))
+
         returns = batched_lambda_returns(seen, value, self.gamma, self.lambda_).ravel()
         values = map_steps(value, seen.obs).ravel()
-        advantages, active = returns - values, jax.tree.map(jnp.ravel, seen.active)
-        if self.normalize_advantages:
-            mean, std = advantages.mean(where=active), safe_sqrt(advantages.var(where=active))
-            advantages = (advantages - mean) / (std + 1e-8)
+        advantages = returns - values
+        active = jax.tree.map(jnp.ravel, seen.active)
         scale = self._scale.add(returns, active) if self.normalize_values else self._scale
+        if self.normalize_advantages:
+            spread = scale.std if self.normalize_values else safe_sqrt(returns.var(where=active))
+            advantages = self._normalized(advantages, spread, active)
         outputs = None if self.value_clip is None else self._scale.standardize(values)
         targets = advantages, scale.standardize(returns), outputs
         targets = jax.tree.map(lambda x: x.reshape(seen.reward.shape), targets)
         stop = None if self.max_kl is None else lambda info: info.kl > self.max_kl
         learner, info = self._train_on_rollout((transitions, *targets), key, stop)
+        info = replace(
+            info,
+            value=mean_where(values, active),
+            explained_variance=explained_variance(returns - values, returns, active),
+            td_error=mean_where(jnp.abs(returns - values), active),
+            value_limit=value_limit(transitions.reward, self.gamma),
+        )
         return self._updated(learner, _scale=scale), info
+
+    def _normalized(self, advantages: Array, spread_of_returns: Scalar, active: Tree) -> Array:
+        spread = safe_sqrt(advantages.var(where=active))
+        if self.advantage_floor is not None:
+            spread = jnp.maximum(spread, self.advantage_floor * spread_of_returns)
+        return (advantages - advantages.mean(where=active)) / jnp.where(spread > 0, spread, 1)
 
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
         networks = self._joined(networks)

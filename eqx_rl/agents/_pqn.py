@@ -3,16 +3,20 @@
 import functools
 from typing import final
 
+import equinox as eqx
+import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Integer
 
+from ..core._arguments import as_count
 from ..core._calls import extra_key, map_batch
 from ..core._data import Transition
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
+from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, unmask
 from ..core._sums import mean_where
+from ..core._tree import replace
 from ..core._types import Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
@@ -22,17 +26,24 @@ from ..networks._recall import first_memory, recall
 from ..networks._roles import ValueFunction
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
-from ._exploration import epsilon_greedy
-from ._learning import AuxLoss, UpdateMetrics
+from ._exploration import count_informed, default_epsilon, epsilon_greedy
+from ._learning import AuxLoss, ValueMetrics, explained_variance, value_limit
 from ._q_learning import check_q_values, network_outputs
 
 
 @final
-class PQNInfo(UpdateMetrics):
-    """The report on one update: the mean `loss`, and the mean value of the actions taken."""
+class PQNInfo(ValueMetrics):
+    """The report on one update: means over its minibatches.
+
+    Attributes:
+        loss: Half the squared error.
+        q_value: The value of the actions taken.
+        explained_variance: The share of the returns' variance that those values account for.
+    """
 
     loss: Float[Array, "*members"]
     q_value: Float[Array, "*members"]
+    explained_variance: Float[Array, "*members"]
 
 
 @final
@@ -46,24 +57,29 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
     Args:
         q_network: `QNetwork(..., layer_norm=True)`, or any module for which `q_network(obs)` is
             `[actions]`. If it takes a `key`, it is given one in exploring and in gradient steps.
-        epsilon: The chance of a random action, as a number or a schedule. By default it falls from
-            1 to 0.05 over 100 updates.
+        epsilon: The chance of a random action, as a number or a schedule. By default it stays at
+            1 until a rollout has a termination or unequal rewards, and then falls to 0.1 over 100
+            updates.
 
     The other arguments are those of `PPO`.
     """
 
     epsilon: Schedule
+    hold_noise: int = eqx.field(static=True)
+    _informed_updates: Integer[Array, "*members"] | None
+    _value_networks = ("q_network",)
 
     def __init__(
         self,
         q_network: ValueFunction,
         *,
-        learning_rate: Schedule = 3e-4,
+        learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        lambda_: Number = 0.65,
+        lambda_: Number = 0.85,
         epsilon: Schedule | None = None,
+        hold_noise: Count = 64,
         num_epochs: Count = 4,
-        num_minibatches: Count = 4,
+        num_minibatches: Count | None = None,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 10.0,
         aux_loss: AuxLoss | None = None,
@@ -71,7 +87,10 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_epochs(gamma, lambda_, num_epochs, num_minibatches, sequence_length)
-        epsilon = LinearSchedule(1.0, 0.05, 100) if epsilon is None else epsilon
+        self.hold_noise = as_count(hold_noise, "hold_noise")
+        self._informed_updates = None
+        if epsilon is None:
+            epsilon, self._informed_updates = default_epsilon(0.1, 100)
         self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
 
     @property
@@ -97,7 +116,8 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         values, legal = _q_values(network, obs, noise_key), unmask(obs)[1]
         if not explore:
             return greedy(values, legal), next_memory, None
-        action = epsilon_greedy(values, value_at(self.epsilon, self.updates), legal, key=key)
+        count = self.updates if self._informed_updates is None else self._informed_updates
+        action = epsilon_greedy(values, value_at(self.epsilon, count), legal, key=key)
         return action, next_memory, {"memory": memory} if self._is_recurrent else None
 
     def update(self, transitions: Transition, *, key: Key) -> tuple["PQN", PQNInfo]:
@@ -107,7 +127,9 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         value = functools.partial(_best_value, network)
         returns = batched_lambda_returns(seen, value, self.gamma, self.lambda_)
         learner, info = self._train_on_rollout((transitions, returns), key)
-        return self._updated(learner), info
+        limit = value_limit(transitions.reward, self.gamma)
+        informed = count_informed(self._informed_updates, transitions, transitions.active)
+        return self._updated(learner, _informed_updates=informed), replace(info, value_limit=limit)
 
     def _loss(self, network: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:
         def value(step: Transition, key: Key) -> Scalar:
@@ -115,8 +137,14 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
 
         steps, targets = minibatch
         values = map_batch(value, steps, key=key, shared_key=shares_noise(network))
-        loss = mean_where((values - targets) ** 2 / 2, steps.active)
-        info = PQNInfo(loss, mean_where(values, steps.active))
+        errors = values - targets
+        loss = mean_where(errors**2 / 2, steps.active)
+        info = PQNInfo(
+            loss,
+            mean_where(values, steps.active),
+            explained_variance(errors, targets, steps.active),
+            td_error=mean_where(jnp.abs(errors), steps.active),
+        )
         return self._with_aux_loss(loss, info, network, steps, key)
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:

@@ -7,21 +7,22 @@ from typing import ClassVar, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_coefficient, as_int32_leaf, as_n_steps
+from ..core._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Extras, Transition, first_steps, windows_of
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._random import split
-from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
+from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, num_actions, unmask, zeros
 from ..core._target import Target
 from ..core._tree import replace
 from ..core._types import (
     Action,
     Coefficient,
+    Count,
     Counts,
     Key,
     Leaf,
@@ -32,18 +33,20 @@ from ..core._types import (
     Tree,
 )
 from ..losses._n_step import NStep, multi_n_step
-from ..losses._td import greedy, take_action
+from ..losses._td import bootstrapped, greedy, take_action
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
-from ..networks._recall import first_memory, recall
+from ..networks._recall import first_memory, has_memory, recall
 from ._base import AbstractReplayAgent
-from ._exploration import epsilon_greedy
-from ._learning import AbstractLearningAgent, UpdateMetrics
+from ._exploration import count_informed, default_epsilon, epsilon_greedy
+from ._learning import AbstractLearningAgent, ValueMetrics, value_limit
 from ._sequence_replay import Losses, SequenceReplay
+
+_N_STEPS = 6
 
 
 @final
-class QInfo(UpdateMetrics):
+class QInfo(ValueMetrics):
     """The report on one update.
 
     Attributes:
@@ -70,19 +73,29 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     epsilon: Schedule
     n_steps: tuple[int, ...] = eqx.field(static=True)
     double: bool = eqx.field(static=True)
+    hold_noise: int = eqx.field(static=True)
     _sequences: SequenceReplay | None
+    _informed_updates: Integer[Array, "*members"] | None
+    _takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
     _axes: ClassVar[tuple[str, ...]] = ("actions",)
     _is_branchless = True
 
-    def _set_targets(self, gamma: Number, n_steps: Counts, tau: Number, period: Number) -> None:
+    def _set_targets(
+        self, gamma: Number, n_steps: Counts | None, tau: Number, period: Number
+    ) -> None:
         period = as_int32_leaf(period, "target_period")
         self._target = Target(self.q_network, tau=tau, period=period)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.n_steps = as_n_steps(n_steps)
+        self.n_steps = as_n_steps(_N_STEPS if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None and not has_memory(self.q_network)
 
-    def _set_choices(self, epsilon: Schedule | None, double: bool) -> None:
-        epsilon = LinearSchedule(1.0, 0.05, 2_500) if epsilon is None else epsilon
-        self.epsilon, self.double = as_schedule(epsilon, "epsilon", high=1.0), double
+    def _set_choices(self, epsilon: Schedule | None, double: bool, hold_noise: Count) -> None:
+        self._informed_updates = None
+        if epsilon is None:
+            epsilon, self._informed_updates = default_epsilon(0.01, 2_500)
+        self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
+        self.double = double
+        self.hold_noise = as_count(hold_noise, "hold_noise")
 
     def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
         """The output of `network` for each action. A key turns its noise on, if it has any."""
@@ -153,12 +166,14 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         return self._explore(values, obs, key), next_memory, extras
 
     def _explore(self, values: Array, obs: Obs, key: Key) -> Action:
-        return epsilon_greedy(values, value_at(self.epsilon, self.updates), unmask(obs)[1], key=key)
+        count = self.updates if self._informed_updates is None else self._informed_updates
+        return epsilon_greedy(values, value_at(self.epsilon, count), unmask(obs)[1], key=key)
 
     def update(self, batch: Batch, *, key: Key) -> tuple[Self, QInfo]:
         """One gradient step on the weighted mean loss of `batch`, and one tick of the target."""
         check_single(self, "update")
-        windows, mask = windows_of(batch, self.window)
+        windows, mask = windows_of(batch, self.window, self._takes_short_windows)
+        limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
 
         def loss(network: Tree) -> tuple[Scalar, QInfo]:
             if self._sequences is None:
@@ -166,16 +181,20 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
             else:
                 found = self._sequences.losses(self, network, windows, mask, key)
             total = jnp.mean(batch.weights * found.losses)
-            info = QInfo(found.priorities, total, found.q_value)
+            info = QInfo(
+                found.priorities, total, found.q_value, td_error=found.td_error, value_limit=limit
+            )
             return self._with_aux_loss(total, info, found.network, found.steps, key)
 
         learner, info = self._descend(self._learner, loss)
-        return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
+        target = self._target.track(learner.model)
+        informed = count_informed(self._informed_updates, windows, mask)
+        return replace(self, _learner=learner, _target=target, _informed_updates=informed), info
 
     def _window_losses(self, network: Tree, windows: Transition, mask: Array, key: Key) -> Losses:
         """Without a memory, only the first step of each window is learned from."""
 
-        def one(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
+        def one(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar, Scalar]:
             key, *keys = split(key, 3)
 
             def bootstrap(obs: Obs) -> Array:
@@ -183,8 +202,9 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
 
             return self._step_loss(network, window, mask, bootstrap, key)
 
-        losses, values = map_batch(one, windows, mask, key=key, shared_key=shares_noise(network))
-        return Losses(losses, losses, values.mean(), network, first_steps(windows))
+        is_shared = shares_noise(network)
+        losses, values, errors = map_batch(one, windows, mask, key=key, shared_key=is_shared)
+        return Losses(losses, losses, values.mean(), errors.mean(), network, first_steps(windows))
 
     def _bootstrap(self, online: tuple[Tree, Obs], target: tuple[Tree, Obs], keys: Tree) -> Array:
         """The output to bootstrap from, given each network with the successor as it sees that."""
@@ -200,14 +220,18 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         mask: Array,
         bootstrap: Callable[[Obs], Array],
         key: Key,
-    ) -> tuple[Scalar, Scalar]:
-        """The summed n-step losses of a window's first step, and the value of its action."""
+    ) -> tuple[Scalar, Scalar, Scalar]:
+        """The summed n-step losses of a window's first step, its value and its mean TD error."""
         first = jax.tree.map(lambda x: x[0], window)
         output = take_action(self._outputs(network, inputs(first.obs), key), first.action)
-        loss = jnp.zeros((), output.dtype)
+        value = self._value(output)
+        loss = error = jnp.zeros((), output.dtype)
         for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
-            loss += self._loss(output, ahead, bootstrap(ahead.next_obs), first.extras)
-        return loss, self._value(output)
+            next_output = bootstrap(ahead.next_obs)
+            loss += self._loss(output, ahead, next_output, first.extras)
+            target = bootstrapped(ahead.reward, ahead.discount, self._value(next_output))
+            error += jnp.abs(value - target)
+        return loss, value, error / len(self.n_steps)
 
     def _check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_q_values(self, observation_space, action_space)

@@ -35,6 +35,7 @@ class QuantileDQN(AbstractQAgent):
     """
 
     huber_delta: Coefficient
+    _value_networks = "q_network", "target_network"
     _axes = "actions", "atoms"
 
     def __init__(
@@ -43,8 +44,9 @@ class QuantileDQN(AbstractQAgent):
         *,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Counts = 1,
+        n_steps: Counts | None = None,
         epsilon: Schedule | None = None,
+        hold_noise: Count = 64,
         double: bool = True,
         huber_delta: Number = 1.0,
         tau: Number = 1.0,
@@ -59,7 +61,7 @@ class QuantileDQN(AbstractQAgent):
     ):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_targets(gamma, n_steps, tau, target_period)
-        self._set_choices(epsilon, double)
+        self._set_choices(epsilon, double, hold_noise)
         self._sequences = SequenceReplay.of(
             q_network, sequence_length, burn_in, stride, priority_mix
         )

@@ -40,7 +40,8 @@ class SAC(AbstractSoftActorCritic):
             `[critics]`.
         learning_rate: For actor, critics and temperature. Schedules count calls of `update`.
         gamma: The discount, from 0 to 1.
-        n_steps: The length of the return, or several lengths whose losses are summed.
+        n_steps: The length of the return, or several lengths whose losses are summed. By default
+            it is 3, or as many as a batch of shorter windows has.
         actor_period: Actor and temperature learn on every `actor_period`-th update.
         tau: How far the target critics move towards the critics at each update.
         temperature: The weight of the entropy; its first value if it is learned.
@@ -50,6 +51,8 @@ class SAC(AbstractSoftActorCritic):
         num_target_critics: If given, the target's minimum is over this many critics, drawn anew
             for each batch. The critics must then take `only=indices`.
         pessimistic_actor: Whether the actor climbs the critics' minimum, or else their mean.
+        hold_noise: A run keeps a draw of the actor's noise for up to so many steps; see
+            `HeldNoise`.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
         aux_loss: `aux_loss((actor, critics), transitions, key)` is added to the loss of each.
@@ -71,16 +74,17 @@ class SAC(AbstractSoftActorCritic):
         actor: ReparameterizedActor | DistributionFunction,
         critics: Critics,
         *,
-        learning_rate: Schedule = 3e-4,
+        learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Counts = 1,
+        n_steps: Counts | None = None,
         actor_period: Number = 1,
-        tau: Number = 0.005,
+        tau: Number = 0.01,
         temperature: Number = 1.0,
         learn_temperature: bool = True,
         target_entropy: Number | None = None,
         num_target_critics: Count | None = None,
         pessimistic_actor: bool = True,
+        hold_noise: Count = 64,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
@@ -88,7 +92,9 @@ class SAC(AbstractSoftActorCritic):
     ):
         check_actor(actor, ("sample",), "rl.GaussianActor")
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
+        self._set_actor(
+            actor, shared_parts(critics, actor, share_encoder), actor_period, hold_noise
+        )
         self._set_targets(gamma, n_steps, Target(self.critics, tau=tau))
         self._set_temperature(temperature, learn_temperature, target_entropy)
         self.num_target_critics = _as_subset_size(num_target_critics, critics)
@@ -100,7 +106,7 @@ class SAC(AbstractSoftActorCritic):
         next_value = functools.partial(self._next_value, batch_key=batch_key)
         return self._squared_errors(critics, next_value, windows, mask, key)
 
-    def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> Scalar:
+    def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> tuple[Scalar, Scalar]:
         action_key, dropout_key = split(key)
         action, log_prob = with_method(self.actor, "sample").sample(obs, key=action_key)
         subset = {}
@@ -108,7 +114,7 @@ class SAC(AbstractSoftActorCritic):
             order = jnp.argsort(jr.uniform(fused(batch_key), (self.critics.num_critics,)))
             subset["only"] = order[: self.num_target_critics]
         values = call(self.target_critics, obs, action, key=dropout_key, **subset)
-        return values.min() - self.temperature * log_prob
+        return values.min() - self.temperature * log_prob, -log_prob
 
 
 def _as_subset_size(value: Count | None, critics: Tree) -> int | None:

@@ -2,6 +2,7 @@
 
 from typing import final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -14,27 +15,35 @@ from ..core._policy import check_single
 from ..core._sums import Moments
 from ..core._tree import copy, replace
 from ..core._types import Coefficient, Count, Flag, Key, Number, Tree
+from ..core._unlearned import Frozen
 from ._base import AbstractAgent, Collect
+from ._learning import ValueMetrics
+from ._task_units import VALUE_METHODS, InRawRewards
 from ._wrapper import AbstractAgentWrapper, wrapper_in
 
 
 @final
 class ScaledRewards(AbstractAgentWrapper):
-    """An agent that learns from rewards divided by the deviation of the discounted return.
+    """An agent that learns from rewards divided by the size of the discounted return.
 
-    Each environment keeps `G = gamma * G + reward` through its episode, with the agent's `gamma`,
-    and the deviation is that of all `G` so far (Engstrom et al., 2020). The buffer and the history
-    keep the raw rewards. The agent's values are in units of `scale`.
+    Each environment keeps `G = gamma * G + reward`, with the agent's `gamma`. The buffer and the
+    history keep the raw rewards. `q_values`, `value`, the networks that give values, and the values
+    in a report are scaled back to the task's units. Losses and the temperature are not.
 
     Args:
         agent: The agent inside, found as the attribute `agent`. In a `Team`, wrap each member.
-        num_envs: That of the run; in a `SharedTeam`, times its `num_agents`.
-        max_return: The scale is also large enough to keep every `G` so far within this (Lee et
-            al., 2025), which matters where rewards are rare or hardly vary.
+        num_envs: How many environments' steps `observe` is given side by side; in a `SharedTeam`,
+            times its `num_agents`. By default a run fills it in, and until then it is 1.
+        max_return: The scale keeps every `G` so far within this (Lee et al., 2025).
+        by: With `"deviation"`, the scale is also at least the deviation of all `G` so far
+            (Engstrom et al., 2020), and `G` begins afresh with each episode. With `"largest"` it is
+            not, and `G` goes on through a time limit, as a value does. So the largest values are
+            then near `max_return` in any task.
 
     Example:
         ```python
-        agent = rl.ScaledRewards(rl.presets.ppo(env, key=key).agent, num_envs=32)
+        agent = rl.DQN(rl.QNetwork(env.observation_space, env.action_space, key=key))
+        agent = rl.ScaledRewards(agent, max_return=5, by="largest")
         ```
     """
 
@@ -42,8 +51,17 @@ class ScaledRewards(AbstractAgentWrapper):
     _returns: Float[Array, "*members envs"]
     _largest: Float[Array, "*members"]
     _moments: Moments
+    by: str = eqx.field(static=True, default="deviation")
+    _has_own_num_envs: bool = eqx.field(static=True, default=False)
 
-    def __init__(self, agent: AbstractAgent, *, num_envs: Count, max_return: Number = 10.0):
+    def __init__(
+        self,
+        agent: AbstractAgent,
+        *,
+        num_envs: Count | None = None,
+        max_return: Number = 10.0,
+        by: str = "deviation",
+    ):
         self.agent = copy(agent)
         self.__check_init__()
         check_single(agent, "ScaledRewards")
@@ -51,9 +69,20 @@ class ScaledRewards(AbstractAgentWrapper):
             raise TypeError("Each agent of a team has rewards of its own: wrap them, not the team.")
         if getattr(agent, "gamma", None) is None:
             raise TypeError("`ScaledRewards` discounts by `agent.gamma`: give your agent one.")
+        if by not in ("deviation", "largest"):
+            raise ValueError(f'`by` must be "deviation" or "largest", got {by!r}.')
+        self.by = by
         self.max_return = as_coefficient(max_return, "max_return", low=1e-30)
-        self._returns = jnp.zeros(as_count(num_envs, "num_envs"))
-        self._largest, self._moments = jnp.zeros(()), Moments(())
+        self._has_own_num_envs = num_envs is not None
+        self._returns = jnp.zeros(1 if num_envs is None else as_count(num_envs, "num_envs"))
+        self._largest = jnp.zeros(())
+        self._moments = Moments(())
+
+    def __getattr__(self, name: str) -> Tree:
+        value = AbstractAgentWrapper.__getattr__(self, name)
+        if callable(value) and (name in VALUE_METHODS or name in self._innermost._value_networks):
+            return InRawRewards(value, Frozen(replace(self, agent=None)))
+        return value
 
     @property
     def num_envs(self) -> int:
@@ -62,7 +91,9 @@ class ScaledRewards(AbstractAgentWrapper):
     @property
     def scale(self) -> Float[Array, "*members"]:
         """What the rewards are divided by: 1 until one of them has not been 0."""
-        scale = jnp.maximum(safe_sqrt(self._moments.variance), self._largest / self.max_return)
+        scale = self._largest / self.max_return
+        if self.by == "deviation":
+            scale = jnp.maximum(safe_sqrt(self._moments.variance), scale)
         return jnp.where(self._largest == 0, 1, scale)
 
     def transform(self, transitions: Transition) -> Transition:
@@ -76,11 +107,14 @@ class ScaledRewards(AbstractAgentWrapper):
         """A run observes a rollout after the update, but the rollout counts for its own scale."""
         is_rollout = isinstance(experience, Transition)
         seen = self._counting(flatten_steps(experience)) if is_rollout else self
-        updated, *results = AbstractAgentWrapper.update(seen, experience, key=key)
-        return replace(self, agent=updated.agent), *results
+        updated, info, *rest = AbstractAgentWrapper.update(seen, experience, key=key)
+        if isinstance(info, ValueMetrics):
+            info = info.times(seen.scale)
+        return replace(self, agent=updated.agent), info, *rest
 
     def _counting(self, steps: Transition) -> "ScaledRewards":
-        if len(steps.reward) % self.num_envs:
+        is_uneven = len(steps.reward) % self.num_envs != 0
+        if is_uneven and self._has_own_num_envs:
             raise ValueError(
                 f"`ScaledRewards` has {self.num_envs} environments, but was given "
                 f"{len(steps.reward)} steps: give it the `num_envs` that you collect with."
@@ -91,22 +125,41 @@ class ScaledRewards(AbstractAgentWrapper):
             returns = self.gamma * returns + reward
             return jnp.where(ended, 0, returns), returns
 
-        columns = steps.reward.astype(self._returns.dtype), steps.terminated | steps.truncated
-        columns = [x.reshape(-1, self.num_envs) for x in columns]
-        latest, returns = jax.lax.scan(add, self._returns, columns, unroll=unroll())
+        ended = steps.terminated
+        if self.by == "deviation":
+            ended |= steps.truncated
+        columns = steps.reward.astype(self._returns.dtype), ended
+        # Steps from elsewhere than the agent's run count as those of one environment.
+        width = 1 if is_uneven else self.num_envs
+        columns = [x.reshape(-1, width) for x in columns]
+        latest, returns = jax.lax.scan(add, self._returns[:width], columns, unroll=unroll())
+        if is_uneven:
+            latest = self._returns.at[:1].set(latest)
         returns = returns.ravel()
         largest = jnp.maximum(self._largest, jnp.abs(returns).max(where=steps.active, initial=0))
-        moments = self._moments.add(returns, steps.active)
+        moments = self._moments
+        if self.by == "deviation":
+            moments = moments.add(returns, steps.active)
         return replace(self, _returns=latest, _largest=largest, _moments=moments)
 
 
-def check_scaled_envs(agent: AbstractAgent, num_envs: int) -> None:
-    for node in jax.tree.leaves(agent, is_leaf=lambda x: isinstance(x, ScaledRewards)):
-        if isinstance(node, ScaledRewards) and node.num_envs != num_envs:
+def for_num_envs(agent: AbstractAgent, num_envs: int) -> AbstractAgent:
+    """`agent` with a running return for each of so many environments, wherever it keeps any."""
+
+    def resize(node: Tree) -> Tree:
+        if not isinstance(node, ScaledRewards):
+            return node
+        node = replace(node, agent=for_num_envs(node.agent, num_envs))
+        if node.num_envs == num_envs:
+            return node
+        if node._has_own_num_envs:
             raise ValueError(
                 f"The agent learns from {num_envs} environments, but its `ScaledRewards` has "
-                f"{node.num_envs}: give it `num_envs={num_envs}`."
+                f"{node.num_envs}: leave its `num_envs` out, or give it `num_envs={num_envs}`."
             )
+        return replace(node, _returns=jnp.zeros((*node._returns.shape[:-1], num_envs)))
+
+    return jax.tree.map(resize, agent, is_leaf=lambda x: isinstance(x, ScaledRewards))
 
 
 def with_episodes_ended(agent: AbstractAgent, where: Flag | bool = True) -> AbstractAgent:

@@ -14,6 +14,7 @@ from ..core._data_axis import spread
 from ..core._gradients import detach
 from ..core._policy import Memory
 from ..core._random import split
+from ..core._sums import mean_where
 from ..core._tree import replace
 from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..networks._layers import shares_noise
@@ -34,6 +35,7 @@ class Losses(NamedTuple):
     losses: Float[Array, " batch"]
     priorities: Float[Array, " batch"]
     q_value: Scalar
+    td_error: Scalar
     network: Tree
     steps: Transition
 
@@ -89,7 +91,7 @@ class SequenceReplay(eqx.Module):
         def bootstrap(obs: Obs, target_obs: Obs, key: Key) -> Array:
             return agent._bootstrap((chooser, obs), (target, target_obs), split(key))
 
-        def step_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar]:
+        def step_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, ...]:
             return agent._step_loss(network, window, mask, lambda output: output, key)
 
         successors = detach(flatten_steps((steps.next_obs, target_steps.next_obs)))
@@ -100,10 +102,10 @@ class SequenceReplay(eqx.Module):
         each = self._window_from_each_step((replace(steps, next_obs=outputs), is_real))
         results = map_batch(step_loss, *spread(each), key=step_key, shared_key=shared)
         steps, is_real = jax.tree.map(lambda x: x[: self.length], (steps, is_real))
-        losses, values = (jnp.where(is_real, x.reshape(is_real.shape), 0) for x in results)
-        value = values.sum() / jnp.maximum(is_real.sum(dtype=values.dtype), 1)
+        losses, values, errors = (jnp.where(is_real, x.reshape(is_real.shape), 0) for x in results)
+        means = mean_where(values, is_real), mean_where(errors, is_real)
         priorities = self._priorities(losses, mask[:, -1])
-        return Losses(losses.mean(0), priorities, value, network, flatten_steps(steps))
+        return Losses(losses.mean(0), priorities, *means, network, flatten_steps(steps))
 
     def _replay(
         self, network: Tree, constant: Tree, windows: Transition, key: Key

@@ -30,7 +30,6 @@ from ._pathwise import AbstractPathwiseActor
 class SHACInfo(UpdateMetrics):
     """The report on one update: `grad_norm` and `skipped` as for APG, and the critic's loss."""
 
-    grad_norm: Float[Array, "*members"]
     skipped: Float[Array, "*members"]
     value_loss: Float[Array, "*members"]
 
@@ -65,8 +64,8 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
         actor: ReparameterizedActor,
         critic: ValueFunction,
         *,
-        learning_rate: Schedule = 2e-3,
-        gamma: Number = 0.99,
+        learning_rate: Schedule = 3e-3,
+        gamma: Number = 0.97,
         lambda_: Number = 0.95,
         tau: Number = 0.8,
         num_epochs: Count = 4,
@@ -114,7 +113,8 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
         critic, scale, loss = self._update_critic(transitions, key)
         target = self._target.track(critic.model)
         agent = replace(agent, _critic=critic, _scale=scale, _target=target)
-        return agent, SHACInfo(info.grad_norm, info.skipped, loss, aux_loss=info.aux_loss), rest
+        info = SHACInfo(info.skipped, loss, aux_loss=info.aux_loss, grad_norm=info.grad_norm)
+        return agent, info, rest
 
     def _update_critic(self, transitions: Transition, key: Key) -> tuple[Learner, Moments, Scalar]:
         returns = batched_lambda_returns(

@@ -18,7 +18,8 @@ from ..core._types import Coefficient, Key, Number, Obs, Scalar, Self, Tree
 from ..networks._actors import GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..networks._distribution_actor import with_method
-from ._actor_critic import AbstractActorCritic, ActorInfo
+from ._actor_critic import AbstractActorCritic, ActorInfo, CriticInfo
+from ._learning import value_limit
 
 
 class AbstractSoftActorCritic(AbstractActorCritic):
@@ -43,6 +44,14 @@ class AbstractSoftActorCritic(AbstractActorCritic):
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         actor = with_method(self.actor, "sample")
         return actor.sample(obs, key=key)[0] if explore else call(actor, obs), None, None
+
+    def update_critics(self, batch: Batch, *, key: Key) -> tuple[Self, CriticInfo]:
+        """One gradient step of the critics, and one move of their targets."""
+        agent, info = super().update_critics(batch, key=key)
+        assert info.entropy is not None and info.value_limit is not None
+        # Soft values count the entropy as a reward.
+        limit = info.value_limit + value_limit(self.temperature * info.entropy, self.gamma)
+        return agent, replace(info, temperature=self.temperature, value_limit=limit)
 
     def update_actor(self, batch: Batch, *, key: Key) -> tuple[Self, ActorInfo]:
         """One gradient step of the actor. The report has its `loss` and `entropy`."""

@@ -17,12 +17,13 @@ from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory
 from ..core._precision import Remainders, zero_remainders
 from ..core._random import fused, split
-from ..core._schedules import Schedule, as_schedule, value_at
+from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._target import Target, polyak
 from ..core._tree import copy, replace
 from ..core._types import (
     Action,
     Coefficient,
+    Count,
     Counts,
     Key,
     Number,
@@ -50,6 +51,7 @@ class TD3(AbstractActorCritic):
     Args:
         actor: A `DeterministicActor`, or a module with the same call and `perturb`.
         exploration_noise: The standard deviation of the noise in acting; a number or a schedule.
+            By default it falls from 1 to 0.1 over 10,000 updates.
         target_noise: That of the noise on the action in a target.
         noise_clip: The largest size of the latter noise.
         bc_alpha: If given, it is TD3+BC (Fujimoto and Gu, 2021), for recorded data: the actor
@@ -73,16 +75,17 @@ class TD3(AbstractActorCritic):
         actor: PerturbableActor,
         critics: Critics,
         *,
-        learning_rate: Schedule = 3e-4,
+        learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        n_steps: Counts = 1,
+        n_steps: Counts | None = None,
         actor_period: Number = 2,
-        tau: Number = 0.005,
-        exploration_noise: Schedule = 0.1,
+        tau: Number = 0.01,
+        exploration_noise: Schedule | None = None,
         target_noise: Number = 0.2,
         noise_clip: Number = 0.5,
         bc_alpha: Number | None = None,
         normalize_bc: bool = False,
+        hold_noise: Count = 64,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
@@ -90,10 +93,14 @@ class TD3(AbstractActorCritic):
     ):
         check_method(actor, "perturb", "actor", "rl.DeterministicActor")
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
+        self._set_actor(
+            actor, shared_parts(critics, actor, share_encoder), actor_period, hold_noise
+        )
         self._set_targets(gamma, n_steps, Target(self.critics, tau=tau))
         self._target_actor = copy(self._actor.model)
         self._target_remainders = zero_remainders(self._target_actor)
+        if exploration_noise is None:
+            exploration_noise = LinearSchedule(1.0, 0.1, 10_000)
         self.exploration_noise = as_schedule(exploration_noise, "exploration_noise")
         self.target_noise = as_coefficient(target_noise, "target_noise")
         self.noise_clip = as_coefficient(noise_clip, "noise_clip")
@@ -119,12 +126,12 @@ class TD3(AbstractActorCritic):
     ) -> CriticTerms:
         return self._squared_errors(critics, self._next_value, windows, mask, key)
 
-    def _next_value(self, obs: Obs, key: Key) -> Scalar:
+    def _next_value(self, obs: Obs, key: Key) -> tuple[Scalar, None]:
         noise_key, dropout_key = split(key)
         action = call(self.target_actor, obs)
         noise = self.target_noise * _noise(action, noise_key)
         action = self.actor.perturb(action, jnp.clip(noise, -self.noise_clip, self.noise_clip))
-        return call(self.target_critics, obs, action, key=dropout_key).min()
+        return call(self.target_critics, obs, action, key=dropout_key).min(), None
 
     def update_actor(self, batch: Batch, *, key: Key) -> tuple["TD3", ActorInfo]:
         """One gradient step of the actor and one move of its target. The report has its `loss`."""

@@ -14,9 +14,9 @@ from ..core._data import Transition, first_steps
 from ..core._gradients import detach
 from ..core._learner import Optimizer
 from ..core._random import split
-from ..core._schedules import Schedule
+from ..core._schedules import LinearSchedule, Schedule
 from ..core._target import Target
-from ..core._types import Action, Coefficient, Counts, Key, Number, Obs, Scalar, Tree
+from ..core._types import Action, Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ..core._unlearned import in_training
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep, multi_n_step
@@ -43,6 +43,8 @@ class XQC(AbstractSoftActorCritic):
         actor: As for `SAC`. XQC's has `batch_norm` and `weight_norm`.
         critics: As for `SAC`. XQC's have `batch_norm`, `weight_norm` and `num_atoms`, and CrossQ's
             only the first. Your own may have `atoms`, and logits from `outputs(obs, action)`.
+        learning_rate: By default it falls from 0.002 to 0.0002 over 96,000 updates, and stays.
+        n_steps: As for `SAC`, but by default 2.
         tau: As for `SAC`, or `None` for no target critics, as in CrossQ.
         pessimism: At 1 the critics learn from the target with the lowest mean, at 0 from the
             average of the targets, and in between from a mixture of the two.
@@ -60,6 +62,7 @@ class XQC(AbstractSoftActorCritic):
 
     pessimism: Coefficient
 
+    _default_n_steps = 2
     _is_branchless = True
 
     def __init__(
@@ -67,24 +70,29 @@ class XQC(AbstractSoftActorCritic):
         actor: ReparameterizedActor | DistributionFunction,
         critics: Critics,
         *,
-        learning_rate: Schedule = 3e-4,
+        learning_rate: Schedule | None = None,
         gamma: Number = 0.99,
-        n_steps: Counts = 1,
+        n_steps: Counts | None = None,
         actor_period: Number = 3,
-        tau: Number | None = 0.005,
-        pessimism: Number = 1.0,
+        tau: Number | None = 0.01,
+        pessimism: Number = 0.3,
         temperature: Number = 0.01,
         learn_temperature: bool = True,
         target_entropy: Number | None = None,
         pessimistic_actor: bool = True,
+        hold_noise: Count = 64,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
     ):
         check_actor(actor, ("sample",), "rl.GaussianActor")
+        if learning_rate is None:
+            learning_rate = LinearSchedule(2e-3, 2e-4, 96_000)
         self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period)
+        self._set_actor(
+            actor, shared_parts(critics, actor, share_encoder), actor_period, hold_noise
+        )
         self._set_targets(gamma, n_steps, None if tau is None else Target(self.critics, tau=tau))
         self._set_temperature(temperature, learn_temperature, target_entropy, per_action=-0.5)
         self.pessimism = as_coefficient(pessimism, "pessimism", high=1.0)
@@ -109,7 +117,7 @@ class XQC(AbstractSoftActorCritic):
         )
         each = jax.vmap(jax.vmap(self._terms, (None, 0, 0, 0)), (0, 1, 1, 1))
         losses, errors, values = each(outputs[:size], *later)
-        return losses, errors, values[:, 0]
+        return losses, errors, values[:, 0], -log_probs
 
     def _terms(
         self, outputs: Array, ahead: NStep, next_outputs: Array, log_prob: Scalar

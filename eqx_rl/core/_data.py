@@ -104,8 +104,11 @@ def stand_ins(is_kept: Bool[Array, " batch"]) -> Integer[Array, " batch"]:
     return jnp.where(is_kept, jnp.arange(len(is_kept)), others)
 
 
-def windows_of(batch: Batch, window: int) -> tuple[Transition, Tree]:
-    """A batch's transitions and mask as `[batch, window, ...]`, with their shapes checked."""
+def windows_of(batch: Batch, window: int, may_pad: bool = False) -> tuple[Transition, Tree]:
+    """A batch's transitions and mask as `[batch, window, ...]`, with their shapes checked.
+
+    With `may_pad`, shorter windows are taken to end where the stored data does.
+    """
     items, mask = jax.tree.map(jnp.asarray, (batch.items, batch.mask))
     if not isinstance(items, Transition):
         raise TypeError(
@@ -120,6 +123,10 @@ def windows_of(batch: Batch, window: int) -> tuple[Transition, Tree]:
             raise ValueError(f"`batch.{name}` has shape {given}, but {expected} was expected.")
     if mask.ndim == 1:
         items, mask = jax.tree.map(lambda x: x[:, None], (items, mask))
+    if may_pad and (length := mask.shape[1]) < window:
+        steps = jnp.arange(window)
+        items, mask = jax.tree.map(lambda x: x[:, jnp.minimum(steps, length - 1)], (items, mask))
+        mask &= (steps < length)[None]
     if mask.shape[1] < window:
         raise ValueError(
             f"This agent needs windows of {window} steps, but the batch has {mask.shape[1]}: "

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real, UInt32
 
+from ._gradients import safe_sqrt
 from ._processes import to_host
 from ._tree import replace, select
 from ._types import Flag, Tree
@@ -63,6 +64,10 @@ class Moments(eqx.Module):
 
     All three use Kahan summation, because after a million values, one more changes them by less
     than float32 can resolve.
+
+    Attributes:
+        floor: What is added to the variance. It is 0, since any other is large in some units, but
+            an agent from a file keeps the one that it was trained with.
     """
 
     mean: Float[Array, "..."]
@@ -71,11 +76,13 @@ class Moments(eqx.Module):
     _mean_error: Float[Array, "..."]
     _variance_error: Float[Array, "..."]
     _count_error: Float[Array, "*members"]
+    floor: float = eqx.field(static=True, default=0.0)
 
     def __init__(self, shape: tuple[int, ...]):
         self.mean, self.variance, self.count = jnp.zeros(shape), jnp.ones(shape), jnp.zeros(())
         self._mean_error, self._variance_error = jnp.zeros(shape), jnp.zeros(shape)
         self._count_error = jnp.zeros(())
+        self.floor = 0.0
 
     def add(
         self, values: Real[Array, "batch ..."], where: Bool[Array, " batch"] | None = None
@@ -108,7 +115,7 @@ class Moments(eqx.Module):
 
     def standardize(self, value: Array) -> Array:
         """Normalises `value`, which may have leading axes, to mean 0 and variance 1."""
-        return self._rescale(value, self._std)
+        return self._rescale(value, jnp.where(self.std > 0, self.std, 1))
 
     def standardize_input(self, value: Array) -> Array:
         """`standardize`, except that an entry that has never varied is only centred.
@@ -116,7 +123,7 @@ class Moments(eqx.Module):
         Divided by a deviation near 0, its first change would swamp every other input of a network.
         """
         is_constant = self.variance <= (jnp.finfo(self.mean.dtype).eps * self.mean) ** 2
-        return self._rescale(value, jnp.where(is_constant, 1, self._std))
+        return self._rescale(value, jnp.where(is_constant, 1, self.std))
 
     def _rescale(self, value: Array, std: Array) -> Array:
         mean, std = (jnp.broadcast_to(x, value.shape) for x in (self.mean, std))
@@ -124,8 +131,8 @@ class Moments(eqx.Module):
 
     def restore(self, standard: Array) -> Array:
         """The inverse of `standardize`, for one value."""
-        return self.mean + self._std * standard
+        return self.mean + self.std * standard
 
     @property
-    def _std(self) -> Array:
-        return jnp.sqrt(self.variance + 1e-8)
+    def std(self) -> Array:
+        return safe_sqrt(self.variance + self.floor)

@@ -11,7 +11,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -38,7 +38,14 @@ from ..core._unlearned import split_weights
 from ..envs._gymnasium import GymnasiumEnv
 from ..networks._conv import ConvEncoder
 from ..networks._layers import Linear
-from ._describe import TEMPORARY_FILE
+from ._describe import TEMPORARY_FILE, describe_array
+from ._first_defaults import (
+    HOLDING_NOISE,
+    Change,
+    moved_coefficients,
+    moved_settings,
+    without_new_wrappers,
+)
 from ._identity import Identity
 from ._names import Outline, class_name, join_names, outline, segments, spell
 from ._table import Difference, Table
@@ -97,7 +104,7 @@ def _from_format_1(table: Table) -> Table:
 
 
 def _from_format_2(table: Table) -> Table:
-    """Format 3 names each field as its class does, and counts a buffer's mended steps."""
+    """Format 3 names each field as its class does, and has some more counts and settings."""
     leaves, gone = {*table.arrays, *table.values}, set()
     rename, arrays, static = _renamer(table.static, leaves), {}, {}
     for node, kind in table.static.items():
@@ -111,6 +118,18 @@ def _from_format_2(table: Table) -> Table:
             static[join_names(rename(node), "obs")] = "Statistics"
         if kind == "Ring" and at("laps") in table.arrays and at("size") in table.arrays:
             arrays[rename(at("num_mended"))] = table.arrays[at("size")] | {"tensor": None}
+        if _is_run(node, kind, table.static) and at("carry") in table.static:
+            axes = len(table.arrays[at("made.words")]["shape"])  # The members', and one more.
+            shape = table.arrays[at("returns")]["shape"][:axes]
+            unknown = {"dtype": "int32", "shape": shape, "tensor": None}
+            arrays[join_names(rename(node), "source.step_numbers")] = unknown
+        if kind == "Moments" and at("variance") in table.arrays:
+            static[join_names(rename(node), "floor")] = "1e-08"
+        if kind == "ScaledRewards" and at("largest") in table.arrays:
+            static[join_names(rename(node), "by")] = "'deviation'"
+        has_learner = "Learner" in (table.static.get(at(x)) for x in ("learner", "critics"))
+        if kind in [*HOLDING_NOISE.split(), "BootstrappedDQN", "IQL"] and has_learner:
+            static[join_names(rename(node), "hold_noise")] = "1"
         if kind == "ConvEncoder":
             gone.add(at("channels_first"))
         if _has_rate_apart(node, kind, table.static, leaves):  # Format 1 has placeholders there.
@@ -191,13 +210,6 @@ _INPUTS = r"encoder|input_norm|(target_)?remainders|layers\.0\.(\w+\.)?(weight|n
 _OBSERVATIONS = r"obs|next_obs|frames|observation_space|action_mask"
 
 
-class Change(NamedTuple):
-    """A default that differs, and a pattern for the segments of the names that it affects."""
-
-    description: str
-    pattern: str
-
-
 @final
 class OlderTree:
     """Reconciles the tree that a script builds today with one that the first release built.
@@ -209,7 +221,8 @@ class OlderTree:
     """
 
     def __init__(self, table: Table, like: Tree, root: str):
-        self._script, self.changes = like, []
+        like, self.changes = without_new_wrappers(like, table)
+        self._script = like
         self._missing = tuple(
             kind
             for kind in (Renumbered, WithEnvStatistics)
@@ -224,12 +237,24 @@ class OlderTree:
         self.table = self._respelled(table, today)
         for name, kind in today.static.items():
             self._compare_node(name, kind, today)
+        for change in moved_settings(self.table, today):
+            self._add(change)
         if table.version == 1:
             self.changes.append(Change("", "(target_)?remainders"))
 
     def _note(self, description: str, pattern: str) -> None:
-        if (change := Change(description, pattern)) not in self.changes:
+        self._add(Change(description, pattern, redraws=bool(description and pattern)))
+
+    def _add(self, change: Change) -> None:
+        if change not in self.changes:
             self.changes.append(change)
+
+    def note_start(self, began_with: Callable[[str, np.ndarray], bool]) -> None:
+        """Learns which coefficients had an earlier default when the experiment began."""
+        self.changes += moved_coefficients(outline(self.like), began_with)
+
+    def note_identity(self, saved: Identity) -> None:
+        self.note_start(lambda name, array: saved.arrays.get(name) == describe_array(array))
 
     def _compare_node(self, name: str, kind: str, today: Outline) -> None:
         at, saved = functools.partial(join_names, name), self.table.static
@@ -329,7 +354,7 @@ class OlderTree:
         return eqx.tree_at(lambda run: run.buffer._ring.items, loaded, items)
 
     def warn(self, path: Path) -> None:
-        if descriptions := [change.description for change in self.changes if change.description]:
+        if descriptions := dict.fromkeys(x.description for x in self.changes if x.description):
             warnings.warn(
                 f"{path} has defaults of eqx_rl {FIRST_RELEASE}, and is loaded as it was saved. "
                 f"Unlike in what this script builds now, {'; '.join(descriptions)}.",
@@ -352,7 +377,7 @@ class OlderTree:
     def _redrawn(self) -> str:
         """A pattern for the arrays that begin with other values today."""
         patterns = [r"^agent\.(.*\.)?returns$"]
-        if any(change.description and change.pattern for change in self.changes):
+        if any(change.redraws for change in self.changes):
             patterns.append(r"\.(weight|bias)$|\.carry\.")
         elif layers := _layers_with_hes_weights(outline(self.like)):
             patterns.append(rf"^({'|'.join(map(re.escape, layers))})\.(weight|bias)$|\.carry\.")
@@ -546,6 +571,12 @@ def differences_from_format_1(
     older: OlderTree, saved: Mapping[str, np.ndarray], given: Mapping[str, np.ndarray]
 ) -> Iterator[Difference]:
     """Compares two results of `start_of_format_1`, and the Python numbers in the run."""
+
+    def began_with(name: str, array: np.ndarray) -> bool:
+        noted = saved.get(name, saved.get(f"magnitude.{name}", np.nan))  # A team's is a magnitude.
+        return np.allclose(np.abs(noted), np.abs(array).max(), _MAGNITUDE_ROUNDING, 0)
+
+    older.note_start(began_with)
     leaves = outline(older.like).leaves
     for name, value in older.table.values.items():
         if not isinstance(value, dict) and repr(value) != repr(leaves[name]):

@@ -75,7 +75,8 @@ def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str]) -> N
     ):
         found.static.setdefault(name, class_name(type(node)))
         found.objects.setdefault(name, type(node))
-        for field in sorted(fields.keys() - {key.name for key in keys}):
+        # Public fields come first, so that a mismatch is reported under a name that users know.
+        for field in sorted(fields.keys() - {key.name for key in keys}, key=_private_last):
             place, value = join_names(name, fields[field]), getattr(node, field, None)
             found.static[place], found.objects[place] = spell(value), value
     elif not isinstance(node, tuple | list | Mapping):
@@ -87,6 +88,10 @@ def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str]) -> N
     moved = {**moved, **{join_names(name, new): join_names(name, old) for new, old in own.items()}}
     for key, (_, child) in zip(keys, children):
         _visit(child, join_names(name, segment_of(key, fields)), found, moved)
+
+
+def _private_last(name: str) -> tuple[bool, str]:
+    return name.startswith("_"), name
 
 
 def _container_kind(node: tuple | list | Mapping) -> str:

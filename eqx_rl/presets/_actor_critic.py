@@ -11,13 +11,13 @@ from ..buffers._hindsight import RewardOf
 from ..core._arguments import as_counts
 from ..core._learner import Optimizer
 from ..core._random import split
-from ..core._schedules import LinearSchedule, Schedule
+from ..core._schedules import Schedule
 from ..core._spaces import continuous_parts
 from ..core._types import ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..runs._sources import Env
-from ._assemble import Default, Preset, Run
+from ._assemble import Default, Preset, Run, values_up_to
 
 
 def sac(
@@ -27,12 +27,12 @@ def sac(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 2e-3,
+    learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 1,
-    tau: Number = 0.005,
+    n_steps: Counts | None = None,
+    tau: Number = 0.01,
     actor_period: Number = 1,
     temperature: Number = 1.0,
     num_critics: Count = 2,
@@ -40,14 +40,16 @@ def sac(
     pessimistic_actor: bool = True,
     dropout: Number = 0.0,
     layer_norm: bool = False,
-    normalize: bool | str = False,
+    hold_noise: Count = 64,
+    normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     prioritized: bool = False,
     hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
     spare_frames: Number | None = None,
     num_envs: Count = Default(1),
-    batch_size: Count = 256,
+    batch_size: Count = 128,
     warmup_steps: Number = 200,
     updates_per_step: Count = 1,
     update_period: Count = 1,
@@ -59,13 +61,17 @@ def sac(
     continuous_parts(preset.spaces[1], "SAC")
     actor = preset.build(GaussianActor, *preset.spaces, key=actor_key)
     critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
-    return preset.replay_run(preset.build(SAC, actor, critics), run_key)
+    return preset.replay_run(preset.build(SAC, actor, critics), run_key, **values_up_to(5))
 
 
 _MANY_UPDATES: dict[str, Tree] = {
     "updates_per_step": 20,
     "actor_period": 20,
     "pessimistic_actor": False,
+    "n_steps": 1,
+    "tau": 0.005,
+    "batch_size": 256,
+    "learning_rate": 2e-3,
 }
 
 
@@ -99,7 +105,7 @@ def xqc(
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 2,
+    n_steps: Counts | None = None,
     tau: Number | None = 0.01,
     pessimism: Number = 0.3,
     actor_period: Number = 3,
@@ -109,7 +115,8 @@ def xqc(
     num_atoms: Count | None = 101,
     batch_norm: bool = True,
     weight_norm: bool = True,
-    scale_rewards: bool = True,
+    scale_rewards: bool | str = True,
+    hold_noise: Count = 64,
     normalize: bool | str = False,
     prioritized: bool = False,
     capacity: Count = 100_000,
@@ -117,19 +124,17 @@ def xqc(
     spare_frames: Number | None = None,
     num_envs: Count = Default(1),
     batch_size: Count = 256,
-    warmup_steps: Number = 2_000,
+    warmup_steps: Number = 4_000,
     updates_per_step: Count = 2,
     update_period: Count = 1,
     key: Key,
 ) -> Run:
     """XQC, with networks small enough for a CPU. `scale_rewards` puts it in `ScaledRewards`.
 
-    The default rate falls from 0.002 to 0.0002 over 96,000 updates, which end at step 50,000, and
+    The default rate falls from 0.002 to 0.0002 over 96,000 updates, which end at step 52,000, and
     then stays. The actor's layers are by default the critics', but at most 256 wide. So
     `hidden=(512,) * 4` gives the paper's networks; XQC's page in the manual has its other settings.
     """
-    if learning_rate is None:
-        learning_rate = LinearSchedule(2e-3, 2e-4, 96_000)
     preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
     continuous_parts(preset.spaces[1], "XQC")
     if actor_hidden is None:
@@ -138,7 +143,7 @@ def xqc(
         raise ValueError("The atoms need `scale_rewards`: leave it on, or pass `num_atoms=None`.")
     actor = preset.build(GaussianActor, *preset.spaces, hidden=actor_hidden, key=actor_key)
     critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
-    return preset.replay_run(preset.build(XQC, actor, critics), run_key, max_return=5.0)
+    return preset.replay_run(preset.build(XQC, actor, critics), run_key, **values_up_to(5))
 
 
 _CROSSQ: dict[str, Tree] = {
@@ -149,6 +154,7 @@ _CROSSQ: dict[str, Tree] = {
     "tau": None,
     "pessimism": 1.0,
     "temperature": 1.0,
+    "hold_noise": 1,
     "num_atoms": None,
     "weight_norm": False,
     "scale_rewards": False,
@@ -172,22 +178,24 @@ def td3(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 2e-3,
+    learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 1,
-    tau: Number = 0.005,
+    n_steps: Counts | None = None,
+    tau: Number = 0.01,
     actor_period: Number = 2,
-    exploration_noise: Schedule = 0.1,
-    normalize: bool | str = False,
+    exploration_noise: Schedule | None = None,
+    hold_noise: Count = 64,
+    normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     prioritized: bool = False,
     hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
     spare_frames: Number | None = None,
     num_envs: Count = Default(1),
-    batch_size: Count = 256,
+    batch_size: Count = 128,
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,
     update_period: Count = 1,
@@ -198,4 +206,4 @@ def td3(
     continuous_parts(preset.spaces[1], "TD3")
     actor = preset.build(DeterministicActor, *preset.spaces, key=actor_key)
     critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
-    return preset.replay_run(preset.build(TD3, actor, critics), run_key)
+    return preset.replay_run(preset.build(TD3, actor, critics), run_key, **values_up_to(5))

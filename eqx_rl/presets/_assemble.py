@@ -10,6 +10,7 @@ import equinox as eqx
 import numpy as np
 
 from ..agents._base import AbstractAgent
+from ..agents._epochs import MINIBATCHES
 from ..agents._normalized import Normalized
 from ..agents._scaled_rewards import ScaledRewards
 from ..agents._shared_team import SharedTeam
@@ -23,7 +24,7 @@ from ..core._central import critic_space
 from ..core._random import split
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete, Space, flatten_space, is_continuous
-from ..core._types import Count, Key, T, Tree
+from ..core._types import Count, Key, Number, T, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
@@ -39,6 +40,22 @@ Run: TypeAlias = OffPolicyRun | GymnasiumRun
 _USUAL_ENVS = 32  # What a default `horizon` goes with.
 _SHORTEST_CUT = 32
 _TEAM_MINIBATCH = 2_048  # Steps. Far more fall out of a CPU's cache, and teach little more.
+
+
+def values_up_to(size: Number) -> dict[str, Tree]:
+    """The arguments with which `ScaledRewards` brings the largest values near `size`."""
+    return {"max_return": size, "by": "largest"}
+
+
+def scales_to_fit(scale_rewards: bool | None, **limits: Number | None) -> bool:
+    """Whether a preset with a range of values scales the rewards: if no limit was given."""
+    given = [name for name, limit in limits.items() if limit is not None]
+    if scale_rewards and given:
+        raise ValueError(
+            f"`{given[0]}` is in the task's units, which scaling would change: give only one of "
+            "it and `scale_rewards`."
+        )
+    return not given if scale_rewards is None else scale_rewards
 
 
 @final
@@ -72,6 +89,8 @@ class Preset:
         takes_sides: bool = False,
     ):
         self._keywords = {name: x for name, x in arguments.items() if name != "key"}
+        if arguments.get("num_minibatches", 0) is None:
+            self._keywords["num_minibatches"] = Default(MINIBATCHES)
         self._cell: Tree = arguments.get("recurrent")
         if isinstance(self._cell, bool | np.bool_):
             self._cell = eqx.nn.GRUCell if self._cell else None
@@ -183,11 +202,12 @@ class Preset:
         run = GymnasiumRun if isinstance(env, GymnasiumEnv) else OffPolicyRun
         return self.build(run, agent, env, buffer, key=key)
 
-    def offline_run(self, agent: AbstractAgent, key: Key) -> OfflineRun:
-        return self.build(OfflineRun, self._wrapped(agent), self._keywords["buffer"], key=key)
+    def offline_run(self, agent: AbstractAgent, key: Key, **scaling: Tree) -> OfflineRun:
+        agent = self._wrapped(agent, **scaling)
+        return self.build(OfflineRun, agent, self._keywords["buffer"], key=key)
 
-    def on_policy_run(self, agent: AbstractAgent, key: Key) -> OnPolicyRun:
-        return self.build(OnPolicyRun, self._wrapped(agent), self._env, key=key)
+    def on_policy_run(self, agent: AbstractAgent, key: Key, **scaling: Tree) -> OnPolicyRun:
+        return self.build(OnPolicyRun, self._wrapped(agent, **scaling), self._env, key=key)
 
     def on_policy_sides(
         self, make: Callable[..., AbstractAgent], key: Key, run_key: Key
@@ -209,8 +229,11 @@ class Preset:
         return {"num_envs": as_count(self._keywords["num_envs"], "num_envs") * self._streams}
 
     def _wrapped(self, agent: AbstractAgent, **scaling: Tree) -> AbstractAgent:
-        if self._keywords.get("scale_rewards"):
-            agent = self.build(ScaledRewards, agent, **scaling, **self._all_streams())
+        """`scaling` has the preset's own arguments for `ScaledRewards`."""
+        if by := self._keywords.get("scale_rewards"):
+            if isinstance(by, str):
+                scaling["by"] = by
+            agent = ScaledRewards(agent, **scaling)
         normalize = self._keywords.get("normalize")
         parts = normalize if isinstance(normalize, str) else None
         if normalize:

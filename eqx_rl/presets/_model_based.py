@@ -17,7 +17,9 @@ from ..planners._cem import CEM
 from ..planners._icem import iCEM
 from ..planners._tree_search import TreeSearch
 from ..runs._sources import Env
-from ._assemble import Default, Preset, Run
+from ._assemble import Default, Preset, Run, scales_to_fit, values_up_to
+
+_MUZERO_RETURN = 100.0  # The size of the largest scaled return, which may be one reward.
 
 
 def pets(
@@ -74,14 +76,15 @@ def muzero(
     gamma: Number = 0.99,
     unroll_steps: Count = 3,
     n_steps: Count = 5,
-    max_reward: Number = 20.0,
-    max_value: Number = 1_000.0,
+    max_reward: Number | None = None,
+    max_value: Number | None = None,
     value_weight: Number = 1.0,
     consistency_weight: Number = 1.0,
     entropy_weight: Number = 0.01,
     fresh_values: bool = True,
     reanalyze: Number = 0.0,
     normalize: bool | str = True,
+    scale_rewards: bool | None = None,
     prioritized: bool = False,
     capacity: Count = 20_000,
     num_envs: Count = Default(16),
@@ -93,12 +96,17 @@ def muzero(
 ) -> Run:
     """MuZero with Gumbel search, for discrete or continuous actions.
 
-    `conv_norm` and `weight_init` are for its `Representation`.
+    `conv_norm` and `weight_init` are for its `Representation`. By default the rewards are scaled
+    to fit the logits. With `max_reward` or `max_value` they are not, and those are in their units.
     """
+    scale_rewards = scales_to_fit(scale_rewards, max_reward=max_reward, max_value=max_value)
+    if scale_rewards:
+        max_reward = _MUZERO_RETURN
+        max_value = 2 * _MUZERO_RETURN
     preset, (*keys, run_key) = Preset(locals()), split(key, 4)
     refuse_composite(preset.spaces[1], "MuZero")
     observations, actions = preset.spaces
     parts = (Representation, observations), (LatentDynamics, actions), (Prediction, actions)
     networks = [preset.build(*part, key=key) for part, key in zip(parts, keys)]
     agent = preset.build(MuZero, *networks, preset.build(TreeSearch, actions))
-    return preset.replay_run(agent, run_key)
+    return preset.replay_run(agent, run_key, **values_up_to(_MUZERO_RETURN))

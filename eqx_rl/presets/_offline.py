@@ -19,7 +19,7 @@ from ..networks._critics import CriticEnsemble
 from ..networks._values import ValueNetwork
 from ..runs._offline import OfflineRun
 from ..runs._sources import Env
-from ._assemble import Preset
+from ._assemble import Preset, values_up_to
 
 
 def bc(
@@ -55,13 +55,14 @@ def iql(
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 3,
+    n_steps: Counts | None = None,
     tau: Number = 0.005,
     expectile: Number = 0.7,
     beta: Number = 3.0,
     min_std: Number = 0.05,
     layer_norm: bool = True,
     normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     batch_size: Count = 256,
     key: Key,
 ) -> OfflineRun:
@@ -71,7 +72,9 @@ def iql(
     actor = preset.build(GaussianActor, *preset.spaces, key=actor_key)
     critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
     value = preset.build(ValueNetwork, preset.spaces[0], key=value_key)
-    return preset.offline_run(preset.build(IQL, actor, critics, value), run_key)
+    return preset.offline_run(
+        preset.build(IQL, actor, critics, value), run_key, **values_up_to(100)
+    )
 
 
 def td3_bc(
@@ -93,6 +96,7 @@ def td3_bc(
     normalize_bc: bool = True,
     layer_norm: bool = True,
     normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     batch_size: Count = 256,
     key: Key,
 ) -> OfflineRun:
@@ -101,4 +105,6 @@ def td3_bc(
     continuous_parts(preset.spaces[1], "TD3+BC")
     actor = preset.build(DeterministicActor, *preset.spaces, key=actor_key)
     critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
-    return preset.offline_run(preset.build(TD3, actor, critics), run_key)
+    # If it goes on online, it has a good policy to stay near.
+    agent = preset.build(TD3, actor, critics, exploration_noise=0.1, hold_noise=1)
+    return preset.offline_run(agent, run_key, **values_up_to(100))

@@ -19,7 +19,7 @@ from ..networks._roles import Cell
 from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import Env
-from ._assemble import Default, DefaultFloat, Preset
+from ._assemble import Default, DefaultFloat, Preset, values_up_to
 
 _RECURRENT_PPO = {
     "hidden": (64,),
@@ -38,10 +38,10 @@ def ppo(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    activation: Activation = jax.nn.relu,
+    activation: Activation = jax.nn.tanh,
     std: Number | None = None,
     min_std: Number = 0.05,
-    learning_rate: Schedule = DefaultFloat(3e-4),
+    learning_rate: Schedule = DefaultFloat(1e-3),
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = 0.5,
     gamma: Number = DefaultFloat(0.99),
@@ -52,11 +52,13 @@ def ppo(
     value_clip: Schedule | None = None,
     max_kl: Number | None = None,
     normalize_advantages: bool = True,
+    advantage_floor: Number | None = 0.1,
     normalize_values: bool = True,
-    scale_rewards: bool = False,
+    scale_rewards: bool | str = False,
     share_encoder: bool | None = None,
     num_epochs: Count = 4,
-    num_minibatches: Count = Default(8),
+    num_minibatches: Count | None = None,
+    hold_noise: Count = 64,
     normalize: bool | str = True,
     num_envs: Count = Default(32),
     horizon: Count = Default(32),
@@ -99,11 +101,14 @@ def pqn(
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = 10.0,
     gamma: Number = 0.99,
-    lambda_: Number = DefaultFloat(0.95),
+    lambda_: Number = DefaultFloat(0.85),
     epsilon: Schedule | None = None,
+    dueling: bool = True,
     num_epochs: Count = 4,
-    num_minibatches: Count = Default(8),
+    num_minibatches: Count | None = None,
+    hold_noise: Count = 64,
     normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     num_envs: Count = Default(32),
     horizon: Count = Default(32),
     recurrent: bool | Cell = False,
@@ -111,7 +116,7 @@ def pqn(
     agent_index: bool = False,
     key: Key,
 ) -> OnPolicyRun:
-    """PQN, on a network with layer norm.
+    """PQN, on a dueling network with layer norm.
 
     `recurrent` is as for `ppo`. The defaults then become `hidden=(64,)`, `learning_rate=5e-4` and
     `lambda_=0.8`.
@@ -120,7 +125,7 @@ def pqn(
     refuse_composite(preset.spaces[1], "PQN")
     memory = preset.memory(key)
     network = preset.build(QNetwork, *preset.spaces, encoder=memory, layer_norm=True, key=net_key)
-    return preset.on_policy_run(preset.build(PQN, network), run_key)
+    return preset.on_policy_run(preset.build(PQN, network), run_key, **values_up_to(5))
 
 
 def apg(
@@ -136,6 +141,7 @@ def apg(
     max_grad_norm: Number | None = 1.0,
     gamma: Number = 0.99,
     normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     num_envs: Count = Default(4),
     horizon: Count = 100,
     key: Key,
@@ -144,7 +150,7 @@ def apg(
     preset, (actor_key, run_key) = Preset(locals()), split(key)
     refuse_composite(preset.spaces[1], "APG")
     actor = preset.build(GaussianActor, *preset.spaces, activation=jax.nn.silu, key=actor_key)
-    return preset.on_policy_run(preset.build(APG, actor), run_key)
+    return preset.on_policy_run(preset.build(APG, actor), run_key, **values_up_to(100))
 
 
 def shac(

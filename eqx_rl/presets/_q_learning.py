@@ -18,8 +18,9 @@ from ..networks._network import DefaultWidths
 from ..networks._roles import Cell
 from ..networks._values import QNetwork
 from ..runs._sources import Env
-from ._assemble import Default, Preset, Run
+from ._assemble import Default, Preset, Run, scales_to_fit, values_up_to
 
+_ATOMS_END = 100.0
 _RECURRENT_DQN = {"hidden": (64,), "batch_size": 8}
 
 
@@ -30,15 +31,17 @@ def dqn(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 1e-3,
+    learning_rate: Schedule = 5e-4,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = (1, 3),
+    n_steps: Counts | None = None,
     target_period: Number = 50,
     epsilon: Schedule | None = None,
-    dueling: bool = False,
-    normalize: bool | str = False,
+    dueling: bool = True,
+    hold_noise: Count = 64,
+    normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     prioritized: bool = True,
     hindsight: RewardOf | None = None,
     capacity: Count = 100_000,
@@ -57,7 +60,7 @@ def dqn(
     agent_index: bool = False,
     key: Key,
 ) -> Run:
-    """Double DQN with prioritized replay and a 1-step plus 3-step loss.
+    """Dueling, double DQN with 6-step returns and prioritized replay.
 
     `recurrent` is as for `ppo`. The defaults then become `hidden=(64,)` and `batch_size=8`, which
     counts sequences.
@@ -65,7 +68,7 @@ def dqn(
     preset, (net_key, run_key) = Preset(locals(), _RECURRENT_DQN), split(key)
     refuse_composite(preset.spaces[1], "DQN")
     network = preset.build(QNetwork, *preset.spaces, encoder=preset.memory(key), key=net_key)
-    return preset.replay_run(preset.build(DQN, network), run_key)
+    return preset.replay_run(preset.build(DQN, network), run_key, **values_up_to(20))
 
 
 def rainbow(
@@ -75,17 +78,19 @@ def rainbow(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 5e-3,
+    learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 3,
-    target_period: Number = 20,
-    epsilon: Schedule = 0.0,
+    n_steps: Counts | None = None,
+    target_period: Number = 50,
+    epsilon: Schedule | None = None,
     num_atoms: Count = 51,
-    v_min: Number = -100.0,
-    v_max: Number = 100.0,
-    normalize: bool | str = False,
+    v_min: Number | None = None,
+    v_max: Number | None = None,
+    hold_noise: Count = 64,
+    normalize: bool | str = True,
+    scale_rewards: bool | None = None,
     prioritized: bool = True,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
@@ -97,14 +102,20 @@ def rainbow(
     update_period: Count = 1,
     key: Key,
 ) -> Run:
-    """Rainbow: categorical values, noisy layers, dueling, double, 3-step and prioritized replay.
+    """Rainbow: categorical values, noisy layers, dueling, double, 6-step and prioritized replay.
 
-    The default range of values suits rewards within `[-1, 1]` at the default `gamma`.
+    By default the rewards are scaled so that the returns fit atoms from -100 to 100. With `v_min`
+    or `v_max` they are not, and the range is in the task's units.
     """
+    scale_rewards = scales_to_fit(scale_rewards, v_min=v_min, v_max=v_max)
+    v_min = -_ATOMS_END if v_min is None else v_min
+    v_max = _ATOMS_END if v_max is None else v_max
     preset, (net_key, run_key) = Preset(locals()), split(key)
     refuse_composite(preset.spaces[1], "Rainbow")
     network = preset.build(QNetwork, *preset.spaces, dueling=True, noisy=True, key=net_key)
-    return preset.replay_run(preset.build(CategoricalDQN, network), run_key)
+    return preset.replay_run(
+        preset.build(CategoricalDQN, network), run_key, **values_up_to(_ATOMS_END)
+    )
 
 
 def quantile_dqn(
@@ -114,15 +125,17 @@ def quantile_dqn(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 6e-3,
+    learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = None,
     gamma: Number = 0.99,
-    n_steps: Counts = 3,
-    target_period: Number = 20,
+    n_steps: Counts | None = None,
+    target_period: Number = 50,
     epsilon: Schedule | None = None,
     num_atoms: Count = 16,
-    normalize: bool | str = False,
+    hold_noise: Count = 64,
+    normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     prioritized: bool = True,
     capacity: Count = 100_000,
     frame_axis: Count | None = None,
@@ -134,11 +147,11 @@ def quantile_dqn(
     update_period: Count = 1,
     key: Key,
 ) -> Run:
-    """Dueling, double QR-DQN with 3-step returns and prioritized replay."""
+    """Dueling, double QR-DQN with 6-step returns and prioritized replay."""
     preset, (net_key, run_key) = Preset(locals()), split(key)
     refuse_composite(preset.spaces[1], "QuantileDQN")
     network = preset.build(QNetwork, *preset.spaces, dueling=True, key=net_key)
-    return preset.replay_run(preset.build(QuantileDQN, network), run_key)
+    return preset.replay_run(preset.build(QuantileDQN, network), run_key, **values_up_to(20))
 
 
 def bootstrapped_dqn(
@@ -157,7 +170,8 @@ def bootstrapped_dqn(
     num_heads: Count = 10,
     prior_scale: Number = 5.0,
     mask_probability: Number = 0.5,
-    normalize: bool | str = False,
+    normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     prioritized: bool = False,
     capacity: Count = 50_000,
     frame_axis: Count | None = None,
@@ -169,9 +183,11 @@ def bootstrapped_dqn(
     update_period: Count = 1,
     key: Key,
 ) -> Run:
-    """Bootstrapped DQN with randomized priors, tuned for sparse rewards of about 1."""
+    """Bootstrapped DQN with randomized priors, for rewards that are hard to find."""
     preset, (*keys, run_key) = Preset(locals()), split(key, 3)
     refuse_composite(preset.spaces[1], "BootstrappedDQN")
     make = eqx.filter_vmap(lambda key: preset.build(QNetwork, *preset.spaces, key=key))
     heads, priors = (make(split(key, as_count(num_heads, "num_heads"))) for key in keys)
-    return preset.replay_run(preset.build(BootstrappedDQN, heads, priors), run_key)
+    # Before the first prize, small costs set the scale, and the priors must still outweigh them.
+    scaling = values_up_to(0.25)
+    return preset.replay_run(preset.build(BootstrappedDQN, heads, priors), run_key, **scaling)

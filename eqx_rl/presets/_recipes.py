@@ -25,6 +25,9 @@ _PQN_MINATAR = {
     "optimizer": optax.radam,
     "lambda_": 0.65,
     "epsilon": 0.05,  # Where it ends.
+    "hold_noise": 1,
+    "dueling": False,
+    "scale_rewards": False,
     "num_epochs": 2,
     "num_minibatches": 32,
     "normalize": False,
@@ -34,6 +37,9 @@ _PQN_MINATAR = {
 _PPO_MINATAR = {
     "hidden": (64,),
     "share_encoder": True,
+    "activation": jax.nn.relu,
+    "hold_noise": 1,
+    "advantage_floor": None,
     "conv_norm": True,
     "weight_init": initializers.he_normal(),
     "learning_rate": 2e-3,
@@ -53,6 +59,8 @@ _PPO_MUJOCO = {
     "activation": jax.nn.tanh,
     "weight_init": initializers.orthogonal(math.sqrt(2)),
     "std": 0.6,
+    "hold_noise": 1,
+    "advantage_floor": None,
     "learning_rate": 3e-4,
     "entropy_weight": 0.0,
     "value_clip": 0.2,

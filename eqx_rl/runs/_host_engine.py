@@ -32,7 +32,7 @@ from ._host_acting import Acting, Signature
 from ._host_episodes import EpisodeInfo, Episodes, seed_of
 from ._packing import Packing
 from ._run import AbstractRun, AbstractSource
-from ._totals import Report, Totals, add_report
+from ._totals import Ended, Report, Totals, add_report
 
 
 @final
@@ -40,21 +40,21 @@ class _Collected(eqx.Module):
     """Stands in for a run's source in compiled code, with what the host has collected."""
 
     transitions: Transition
-    episodes: Array
-    total_return: Array
+    sums: Float[Array, " 3"]
 
     def collect(self, *_: object) -> tuple[Transition, "_Collected"]:
         return self.transitions, self
 
-    def count_episodes(self, _: Transition) -> tuple["_Collected", Array, Array]:
-        return self, self.episodes, self.total_return
+    def count_episodes(self, _: Transition) -> tuple["_Collected", Ended]:
+        episodes, total_return, total_length = self.sums
+        return self, Ended(episodes.astype(jnp.int32), total_return, total_length)
 
 
 @eqx.filter_jit  # So that finding the names of the metrics costs no second trace.
 def _step(run: Tree, spaces: Spaces, collected: Tree, lockstep: bool) -> tuple[Tree, Report]:
     """One iteration of a run without its `env`, on the result of `Episodes.collect`."""
-    row, *counts = collected
-    source = _Collected(Transition(*jax.tree.map(lambda x: x.swapaxes(0, 1), row)), *counts)
+    row, sums = collected
+    source = _Collected(Transition(*jax.tree.map(lambda x: x.swapaxes(0, 1), row)), sums)
     new, report = replace(run, env=spaces, _source=source)._step(lockstep=lockstep)
     return replace(new, env=None, _source=run._source), report
 
@@ -70,7 +70,8 @@ class _Programs:
     def __init__(self, signature: Signature, lockstep: bool):
         run, spaces = signature.tree.shapes, signature.spaces
         self.signature, self._spaces, self._lockstep = signature, spaces, lockstep
-        self.acting = acting = Acting(signature, run.agent, explore=True)
+        policy = eqx.filter_eval_shape(self._policy, run)
+        self.acting = acting = Acting(signature, policy, explore=True)
         collected = eqx.filter_eval_shape(_example, spaces, acting.outputs.shapes, run._horizon)
         step = for_our_devices(_step)
         self.report = eqx.filter_eval_shape(step, unshared(run), spaces, collected, lockstep)[1]
@@ -89,9 +90,11 @@ class _Programs:
         run, totals = self._state.unpack(state)
         return eqx.filter(run, eqx.is_array), totals, count_infinities(run.agent)
 
+    def _policy(self, run: Tree) -> Tree:
+        return replace(run, env=self._spaces)._behaviour_policy()
+
     def _choose(self, run: Tree, inputs: Tree) -> list[Array]:
-        policy = replace(run, env=self._spaces)._behaviour_policy()
-        return self.acting.act(policy, inputs, split(run._key, 3)[1])
+        return self.acting.act(self._policy(run), inputs, split(run._key, 3)[1])
 
     def _act(self, state: Tree, inputs: Tree) -> list[Array]:
         return self._choose(self._state.unpack(state)[0], self.acting.inputs.unpack(inputs))
@@ -276,7 +279,7 @@ def _example(spaces: Spaces, outputs: Tree, steps: int) -> Tree:
     extras = jax.tree.map(lambda x: x[0], outputs[2])
     row = one.obs, one.action, one.reward, one.next_obs, one.terminated, one.truncated, extras
     row = jax.tree.map(lambda x: jnp.broadcast_to(x, (envs, steps, *x.shape)), row)
-    return row, jnp.zeros((), jnp.int32), jnp.zeros((), default_float())
+    return row, jnp.zeros(3, default_float())
 
 
 @final

@@ -61,7 +61,8 @@ class Episodes:
         self._count = np.zeros(seeds.size, np.uint32)
         self._waiting = [collections.deque() for _ in range(pool.size)]
         self._returns = np.zeros(pool.size)
-        self._ended = self._none_ended = np.zeros((2, self._members))
+        self._lengths = np.zeros(pool.size)
+        self._ended = self._none_ended = np.zeros((self._members, 3))
         self.owners: list[object] = []
         self.infos: list[EpisodeInfo] = []
         self._has_stepped = False
@@ -90,7 +91,7 @@ class Episodes:
         return Row(obs, actions, reward, next_obs, terminated, truncated, extras, is_over), real
 
     def collect(self, outputs: Tree, act: Callable[[], Tree], steps: int, on_policy: bool) -> Tree:
-        """Real transitions `[envs, steps]`, and each member's ended episodes and total return.
+        """Real transitions `[envs, steps]`, and the three sums of each member's `Ended`.
 
         The first actions are in `outputs`, and `act` gives the later ones. An environment that
         spends a step on resetting falls behind, and the others make surplus steps. Those wait for
@@ -117,7 +118,7 @@ class Episodes:
             self._add_rewards(row, None)
         ended, self._ended = self._ended, self._none_ended
         stacked = rows[0] if steps == 1 else jax.tree.map(lambda *xs: np.stack(xs, 1), *rows)
-        return stacked[:-1], ended[0], ended[1]
+        return stacked[:-1], ended
 
     def _note_infos(self, row: Row) -> None:
         if not self._has_stepped:
@@ -130,10 +131,12 @@ class Episodes:
     def _add_rewards(self, row: Row, real: np.ndarray | None) -> None:
         reward, done = row.reward, row.is_over
         self._returns += reward if real is None else reward * real
+        self._lengths += 1 if real is None else real
         if np.count_nonzero(done):
-            ended = np.array([done, done * self._returns]).reshape(2, self._members, -1)
-            self._ended = self._ended + ended.sum(2)
+            ended = np.array([done, done * self._returns, done * self._lengths])
+            self._ended = self._ended + ended.reshape(3, self._members, -1).sum(2).T
             self._returns[done] = 0
+            self._lengths[done] = 0
 
 
 def _gather(flat_rows: list[Tree]) -> Row:

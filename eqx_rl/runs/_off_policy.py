@@ -11,7 +11,7 @@ from jaxtyping import Array, Integer
 
 from ..agents._base import AbstractAgent, Collect
 from ..agents._scaled_rewards import with_episodes_ended
-from ..agents._teams import by_team, teams_of
+from ..agents._teams import Teams, by_team, teams_of
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_coefficient, as_count, as_int32_leaf
 from ..core._backend import on_cpu
@@ -43,7 +43,7 @@ from ._dataset import Dataset, as_shared, observe_stored
 from ._replay import for_each, update
 from ._replay_checks import check_data, check_replay_parts
 from ._run import AbstractRun, Metrics
-from ._sources import Env, as_env, fitted, start_source
+from ._sources import Env, as_env, exploring, fitted, for_environments, start_source
 
 
 @final
@@ -114,7 +114,7 @@ class AbstractReplayRun(AbstractRun):
             )
         elif data_share is not None:
             raise ValueError("`data_share` is the share of `data` in each batch: give `data` too.")
-        agent = with_episodes_ended(agent)
+        agent = with_episodes_ended(for_environments(agent, _num_envs_of(agent, buffer)))
         # A team's steps are stored in another form than it observes them in.
         if not agent._team_shape:
             agent, buffer = _with_prefilled(agent, buffer)
@@ -141,7 +141,7 @@ class AbstractReplayRun(AbstractRun):
 
     @property
     def _num_envs(self) -> int:
-        return (self._buffers[0].num_envs or 1) // teams_of(self.agent)[0]._streams
+        return _num_envs_of(self.agent, self.buffer)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -165,7 +165,8 @@ class AbstractReplayRun(AbstractRun):
         return np.ptp(self.steps - np.asarray(self.warmup_steps)).item() == 0
 
     def _behaviour_policy(self) -> AbstractPolicy:
-        return WarmingUp(self.agent, self.env, self._steps_done.reached(self.warmup_steps))
+        is_ready = self._steps_done.reached(self.warmup_steps)
+        return exploring(WarmingUp(self.agent, self.env, is_ready), self.agent)
 
     def _end_episodes(self, where: Array) -> Self:
         agent = with_episodes_ended(self.agent, where)
@@ -251,6 +252,14 @@ class GymnasiumRun(AbstractReplayRun):
 
     def _as_env(self, env: Tree) -> GymnasiumEnv:
         return env if isinstance(env, GymnasiumEnv) else GymnasiumEnv(env)
+
+
+def _num_envs_of(agent: AbstractAgent, buffer: Tree) -> int:
+    """A shared team's buffer counts each agent of each environment."""
+    first = teams_of(agent)[0]
+    if isinstance(agent, Teams):
+        buffer = buffer[next(iter(agent.teams))]
+    return (buffer.num_envs or 1) // first._streams
 
 
 def _with_prefilled(agent: AbstractAgent, buffer: Tree) -> tuple[AbstractAgent, AbstractBuffer]:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool
 
 from ..agents._base import AbstractAgent, Collect
 from ..agents._renumbered import with_own_actions
-from ..agents._scaled_rewards import check_scaled_envs
+from ..agents._scaled_rewards import for_num_envs
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_count, as_key
 from ..core._data import Transition
@@ -23,6 +23,7 @@ from ._replay import update
 from ._replay_checks import check_data
 from ._run import AbstractRun, AbstractSource, Metrics
 from ._sources import as_env_of_data, fitted
+from ._totals import Ended
 
 
 @final
@@ -36,8 +37,9 @@ class _NoSource(AbstractSource):
         none = jnp.zeros((0, 0), bool)
         return Transition(None, None, none.astype(default_float()), None, none, none), self
 
-    def count_episodes(self, *_: object) -> tuple["_NoSource", Array, Array]:
-        return self, jnp.zeros((), jnp.int32), jnp.zeros((), default_float())
+    def count_episodes(self, *_: object) -> tuple["_NoSource", Ended]:
+        zero = jnp.zeros((), default_float())
+        return self, Ended(jnp.zeros((), jnp.int32), zero, zero)
 
 
 @final
@@ -86,7 +88,7 @@ class OfflineRun(AbstractRun):
         env = None if env is None else as_env_of_data(env, buffer)
         agent = with_own_actions(agent) if env is None else fitted(agent, env)
         check_data(agent, env, buffer, "buffer")
-        check_scaled_envs(agent, buffer.num_envs or 1)
+        agent = for_num_envs(agent, buffer.num_envs or 1)
         self._has_observed = jnp.array(False)
         self.agent, self.env, self._key = copy((agent, env, as_key(key)))
         self._buffer, self.batch_size = as_shared(buffer), as_count(batch_size, "batch_size")

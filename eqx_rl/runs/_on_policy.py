@@ -13,13 +13,24 @@ from ..agents._scaled_rewards import with_episodes_ended
 from ..agents._teams import teams_of
 from ..core._arguments import as_count
 from ..core._data import flatten_steps
+from ..core._policy import AbstractPolicy
 from ..core._structure import describe
 from ..core._sums import Counter
 from ..core._tree import copy, replace
 from ..core._types import Count, Key, Tree
 from ..envs._gymnasium import GymnasiumEnv
 from ._run import AbstractRun, Metrics, scalar_fields
-from ._sources import Env, as_env, check_agent, check_num_envs, fitted, learners_in, start_source
+from ._sources import (
+    Env,
+    as_env,
+    check_agent,
+    check_num_envs,
+    exploring,
+    fitted,
+    for_environments,
+    learners_in,
+    start_source,
+)
 
 
 @final
@@ -57,6 +68,7 @@ class OnPolicyRun(AbstractRun):
             _check_learner(learner, agent, env)
         agent = fitted(agent, env)
         check_agent(agent, env)
+        agent = for_environments(agent, self.num_envs)
         self.agent, self.env = copy((with_episodes_ended(agent), env))
         self._split_sizes()  # It refuses minibatches that do not divide a rollout.
         check_num_envs(env, self.num_envs)
@@ -77,8 +89,11 @@ class OnPolicyRun(AbstractRun):
             if isinstance(learner := team._innermost, AbstractEpochAgent):
                 rows = learner._count_rows(self.horizon, self.num_envs * team._streams)
                 name = "The size of a minibatch" + " in sequences" * learner._is_recurrent
-                sizes[name] = math.gcd(sizes.get(name, 0), rows // learner.num_minibatches)
+                sizes[name] = math.gcd(sizes.get(name, 0), rows // learner._minibatches_of(rows))
         return sizes
+
+    def _behaviour_policy(self) -> AbstractPolicy:
+        return exploring(self.agent, self.agent)
 
     def _learn(
         self, collect: Collect, key: Key, lockstep: bool
@@ -87,7 +102,7 @@ class OnPolicyRun(AbstractRun):
         if isinstance(agent._innermost, AbstractPathwiseAgent):
             agent, info, rest = agent.update(collect, key=key)
         else:
-            steps, rest = collect(agent)
+            steps, rest = collect(self._behaviour_policy())
             agent, info = agent.update(agent._experience(steps), key=key)
         # Statistics change only now: an update must see the steps as the actor saw them.
         agent = agent.observe(flatten_steps(self._for_agent(rest[0])))

@@ -24,7 +24,7 @@ from ..core._tree import replace
 from ..core._types import Key, Self, Tree, default_float
 from ._engine import AbstractEngine
 from ._summary import summarize
-from ._totals import Report
+from ._totals import Ended, Report
 
 Metrics: TypeAlias = dict[str, Array]
 
@@ -42,8 +42,8 @@ class AbstractSource(eqx.Module):
         """Transitions `[steps, envs]`, and the source after them."""
 
     @abc.abstractmethod
-    def count_episodes(self, transitions: Transition) -> tuple[Self, Array, Array]:
-        """Adds up rewards. Also returns how many episodes ended, and their total return."""
+    def count_episodes(self, transitions: Transition) -> tuple[Self, Ended]:
+        """Adds up the rewards and the steps of each episode."""
 
 
 class AbstractRun(eqx.Module):
@@ -88,8 +88,9 @@ class AbstractRun(eqx.Module):
         It is pure, so it goes under your own `jit`, `vmap` and `scan`.
 
         Returns:
-            The new run, and a report with the `episodes` that ended, their `total_return`, the
-            sums of their last `info`, the `updates` made, and the sums of their `metrics`.
+            The new run, and a report with the `episodes` that ended, their `total_return` and
+            `total_length`, the sums of their last `info`, the `updates` made, and the sums of their
+            `metrics`.
         """
         check_single(self.agent, "step")
         return for_any_backend(lambda run: run._begin()._step(lockstep=False), self)
@@ -108,10 +109,21 @@ class AbstractRun(eqx.Module):
             return self._for_agent(collected[0]), collected
 
         run, (transitions, source), updates, metrics = self._learn(collect, learn_key, lockstep)
-        source, episodes, total = source.count_episodes(transitions)
+        source, ended = source.count_episodes(transitions)
         steps = self._steps_done.add(self.steps_per_iteration)
         run = replace(run, _source=source, _key=key, _steps_done=steps)
-        return run, Report(episodes, total, updates, metrics, ended_sums(transitions))
+        collections, step_reward = _step_reward(transitions)
+        report = Report(
+            episodes=ended.episodes,
+            total_return=ended.total_return,
+            total_length=ended.total_length,
+            collections=collections,
+            step_reward=step_reward,
+            updates=updates,
+            metrics=metrics,
+            info=ended_sums(transitions),
+        )
+        return run, report
 
     def _for_agent(self, transitions: Transition) -> Transition:
         """The transitions as `rollout` would give them."""
@@ -149,6 +161,14 @@ class AbstractRun(eqx.Module):
     def _warmup_steps(self) -> np.ndarray:
         """The steps at which each member begins to learn, and so to take longer over a step."""
         return np.zeros(self.population_shape, np.int64)
+
+
+def _step_reward(transitions: Transition) -> tuple[Array, Array]:
+    """A report's `collections` and `step_reward`."""
+    rewards = [x.ravel() for x in jax.tree.leaves(transitions.reward) if x.size]
+    if not rewards:
+        return jnp.int32(0), jnp.zeros((), default_float())
+    return jnp.int32(1), jnp.concatenate(rewards).mean(dtype=default_float())
 
 
 def scalar_fields(info: Tree, agent: AbstractAgent) -> Metrics:

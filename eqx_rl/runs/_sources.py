@@ -9,8 +9,8 @@ import jax.random as jr
 from ..agents._base import AbstractAgent
 from ..agents._env_statistics import with_env_statistics
 from ..agents._renumbered import renumbered
-from ..agents._scaled_rewards import check_scaled_envs
-from ..agents._teams import by_team, teams_of
+from ..agents._scaled_rewards import for_num_envs
+from ..agents._teams import Teams, by_team, teams_of
 from ..buffers._base import AbstractBuffer
 from ..core._arguments import as_key
 from ..core._central import critic_space
@@ -23,13 +23,14 @@ from ..core._env import (
     checked_reset,
     refuse_turns,
 )
-from ..core._policy import check_single
+from ..core._held_noise import HeldNoise
+from ..core._policy import AbstractPolicy, check_single
 from ..core._population import member, refuse_list
 from ..core._random import split
 from ..core._spaces import Masked, Space, is_leaf_space, zeros
 from ..core._structure import describe, is_shaped
 from ..core._tracing import known_members
-from ..core._tree import copy
+from ..core._tree import copy, replace
 from ..core._types import Key, Obs, Tree
 from ..core._world import agent_axes, by_side
 from ..envs._gymnasium import GymnasiumEnv, adapt
@@ -140,16 +141,28 @@ def _check_central_critic(team: AbstractAgent, space: Space) -> None:
         raise
 
 
+def for_environments(agent: AbstractAgent, num_envs: int) -> AbstractAgent:
+    """`agent` as it learns from so many environments, in each of which it may play for several."""
+    fit = by_team(lambda team: for_num_envs(team, num_envs * team._streams), agent)
+    return replace(agent, teams=fit) if isinstance(agent, Teams) else fit
+
+
+def exploring(policy: AbstractPolicy, agent: AbstractAgent) -> AbstractPolicy:
+    """`policy` with its noise held as `agent` asks. Sides share a key, so the shortest applies."""
+    # An agent of the user's need not have the attribute.
+    steps = min(getattr(team._innermost, "hold_noise", 1) for team in teams_of(agent))
+    return HeldNoise(policy, steps) if steps > 1 else policy
+
+
 def start_source(
     agent: AbstractAgent, env: AbstractEnv | GymnasiumEnv, num_envs: int, key: Key
 ) -> tuple[AbstractSource, Key]:
     """The source of a new run, and that run's key."""
-    by_team(lambda team: check_scaled_envs(team, num_envs * team._streams), agent)
     if isinstance(env, GymnasiumEnv):
         env._check_members(known_members())
         return HostSource(num_envs), copy(as_key(key))
     key, begin_key = split(key)
-    return JaxSource(agent, env, num_envs, begin_key), key
+    return JaxSource(exploring(agent, agent), env, num_envs, begin_key), key
 
 
 def check_num_envs(

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..agents._shared_team import SharedTeam
 from ..agents._teams import Teams
+from ..agents._wrapper import AbstractAgentWrapper
 from ..core._memory import tree_bytes
 from ..core._processes import is_global
 from ..core._structure import describe, is_shaped
@@ -47,7 +47,7 @@ def _is_by_side(value: object) -> bool:
 
 def _text(value: Tree, shape: tuple[int, ...], depth: int) -> str:
     if isinstance(value, eqx.Module):
-        left = depth - (not isinstance(value, SharedTeam | Teams))
+        left = depth - (not isinstance(value, AbstractAgentWrapper | Teams))
         parts = [f"{k}={_text(x, shape, left)}" for k, x in _settings(value).items() if depth]
         return f"{type(value).__name__}({', '.join(parts) or '...'})"
     if _is_by_side(value):

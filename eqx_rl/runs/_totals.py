@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import final
+from typing import NamedTuple, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,8 +12,16 @@ from jaxtyping import Array, Float, Int32
 from ..core._sums import compensated_add
 from ..core._types import Tree, default_float
 
-_COUNTS = "episodes", "total_return", "updates"
+_COUNTS = "episodes", "total_return", "total_length", "collections", "step_reward", "updates"
 _HOST = "host_info."
+
+
+class Ended(NamedTuple):
+    """The episodes that ended in one iteration."""
+
+    episodes: Array
+    total_return: Array
+    total_length: Array
 
 
 @final
@@ -23,6 +31,9 @@ class Report(eqx.Module):
     Attributes:
         episodes: The number of episodes that ended.
         total_return: The sum of their returns.
+        total_length: The sum of their lengths.
+        collections: 1, or 0 if the run collects no steps.
+        step_reward: The mean reward of the steps that it collected.
         updates: The number of updates made.
         metrics: For each scalar that the agent reports, its sum over those updates.
         info: For each entry of the environment's `info`, its sum over those episodes' last steps.
@@ -30,6 +41,9 @@ class Report(eqx.Module):
 
     episodes: Int32[Array, "*members"]
     total_return: Float[Array, "*members"]
+    total_length: Float[Array, "*members"]
+    collections: Int32[Array, "*members"]
+    step_reward: Float[Array, "*members"]
     updates: Int32[Array, "*members"]
     metrics: dict[str, Float[Array, "*members"]]
     info: dict[str, Float[Array, "*members"]]
@@ -92,8 +106,11 @@ class Totals:
         """These totals with the values in `notes`, and 0 for the rest."""
         array = np.zeros_like(self.array)
         for i, name in enumerate(self.names):
-            # An entry that the notes lack is unknown for the episodes that they have counted.
-            is_unknown = name.startswith("info.") and notes.get("episodes", 0) > 0
+            # An entry that the notes lack is unknown for what they have counted.
+            is_per_episode = name.startswith("info.") or name == "total_length"
+            is_unknown = is_per_episode and notes.get("episodes", 0) > 0
+            if name.startswith("metrics."):
+                is_unknown = notes.get("updates", 0) > 0
             array[..., 0, i] = notes.get(name, np.where(is_unknown, np.nan, 0))
             array[..., 1, i] = notes.get(f"error.{name}", 0)
         host = {x.removeprefix(_HOST): np.array(notes[x]) for x in notes if x.startswith(_HOST)}

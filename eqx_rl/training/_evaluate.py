@@ -34,7 +34,7 @@ from ..runs._sources import Env
 from ._host_evaluate import play_on_host
 
 Returns: TypeAlias = Float[Array, "..."]
-_How: TypeAlias = tuple[int, bool]  # `max_steps` and `info`.
+_How: TypeAlias = tuple[int, bool, bool]  # `max_steps`, `info` and `explore`.
 
 
 @final
@@ -60,6 +60,7 @@ def evaluate(
     key: Key,
     max_steps: Count = ...,
     env_per_member: bool = ...,
+    explore: bool = ...,
     info: Literal[False] = ...,
 ) -> Returns: ...
 @overload
@@ -71,6 +72,7 @@ def evaluate(
     key: Key,
     max_steps: Count = ...,
     env_per_member: bool = ...,
+    explore: bool = ...,
     info: Literal[True],
 ) -> tuple[Returns, Info]: ...
 def evaluate(
@@ -81,9 +83,10 @@ def evaluate(
     key: Key,
     max_steps: Count = 100_000,
     env_per_member: bool = False,
+    explore: bool = False,
     info: bool = False,
 ) -> Returns | tuple[Returns, Info]:
-    """The undiscounted returns of whole episodes without exploration, `[*members, episodes]`.
+    """The undiscounted returns of whole episodes, `[*members, episodes]`.
 
     Every member gets the same episode keys, so differences between members are their own. A
     team is one member, and its returns have a last axis for its agents. Under `jax.distributed`
@@ -98,6 +101,8 @@ def evaluate(
         max_steps: An episode that lasts longer is an error; under `jit`, a return of NaN.
         env_per_member: Whether `env` has the member axes of `policy`, as `runs.env` does, so that
             each member plays in its own.
+        explore: Passed to the policy. By default an agent plays greedily; with `True` it draws
+            its actions as it does in training, but afresh at each step.
         info: Whether to give `(returns, info)`, where `info` has each entry of the environment's
             info at the last step of each episode, as floats with the shape of `returns`.
 
@@ -111,10 +116,11 @@ def evaluate(
     if isinstance(policy, AbstractAgent) and not policy._searches:
         refuse_turns(env, type(policy._innermost).__name__)
     episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
+    how = max_steps, info, explore
     if isinstance(env, GymnasiumEnv):
-        played = jax.tree.map(jnp.array, play_on_host(policy, env, episodes, key, max_steps, info))
+        played = jax.tree.map(jnp.array, play_on_host(policy, env, episodes, key, *how))
     else:
-        played = _play_in_jax(policy, env, split(key, episodes), max_steps, info, env_per_member)
+        played = _play_in_jax(policy, env, split(key, episodes), how, env_per_member)
     returns, ended, last_info = played
     if not concrete_values(ended).all():
         raise RuntimeError(
@@ -148,7 +154,7 @@ def mean_scores(scores: Tree, shape: tuple[int, ...], function: str) -> np.ndarr
 
 
 def _play_in_jax(
-    policy: AbstractPolicy, env: Tree, keys: Array, max_steps: int, info: bool, env_per_member: bool
+    policy: AbstractPolicy, env: Tree, keys: Array, how: _How, env_per_member: bool
 ) -> Tree:
     check_is_env(env)
     shape = policy.population_shape
@@ -161,7 +167,6 @@ def _play_in_jax(
     own, shared = ((policy, env), None) if env_per_member else ((policy, None), env)
     check_population(policy, shape, "policy")
     check_population(own[1], shape, "env")
-    how = max_steps, info
     if is_traced((policy, env, keys)):
         return _play_all(own, shared, keys, how, shape)
     layout = Layout.of(shape)
@@ -182,12 +187,17 @@ def _play_all(own: Tree, shared: Tree, keys: Array, how: _How, shape: tuple[int,
 
 
 def _play(
-    policy: AbstractPolicy, env: AbstractEnv, key: Key, max_steps: int, with_info: bool
+    policy: AbstractPolicy,
+    env: AbstractEnv,
+    key: Key,
+    max_steps: int,
+    with_info: bool,
+    explore: bool,
 ) -> tuple[Array, Flag, Info]:
     """The return of one episode, whether it ended or the policy has diverged, and its last info."""
     key, begin_key = split(key)
     carry = begin(policy, env, begin_key)
-    play = functools.partial(take_step, policy, env, explore=False, restart=False)
+    play = functools.partial(take_step, policy, env, explore=explore, restart=False)
 
     def step(loop: tuple[Tree, ...]) -> tuple[Tree, ...]:
         count, carry, total, info, ended = loop

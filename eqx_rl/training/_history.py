@@ -78,6 +78,9 @@ class History(_WithSpan):
             before. If none did it repeats the last value, and it is NaN until the first one ends.
         episodes: How many episodes that mean is over.
         diverged: Whether a weight or other learned number of the agent has become NaN or infinite.
+        episode_length: The mean number of steps of those episodes. It repeats and is NaN likewise.
+        step_reward: The mean reward of a step since the record before, which shows progress even
+            where no episode ends. It is NaN for a run on recorded steps.
         metrics: By name, the mean of each scalar that the agent reported from its updates since
             the record before; NaN if it made none.
         interrupted: One boolean: whether Ctrl-C or SIGTERM ended the call, which then raised.
@@ -98,6 +101,8 @@ class History(_WithSpan):
     episode_return: np.ndarray
     episodes: np.ndarray
     diverged: np.ndarray
+    episode_length: np.ndarray | None = None
+    step_reward: np.ndarray | None = None
     metrics: dict[str, np.ndarray]
     interrupted: bool = False
     evaluation: np.ndarray | None = None

@@ -29,7 +29,13 @@ from ..runs._host_episodes import Episodes, seed_of
 
 
 def play_on_host(
-    policy: AbstractPolicy, env: GymnasiumEnv, episodes: int, key: Key, max_steps: int, info: bool
+    policy: AbstractPolicy,
+    env: GymnasiumEnv,
+    episodes: int,
+    key: Key,
+    max_steps: int,
+    info: bool,
+    explore: bool,
 ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """The returns of whole episodes `[*members, episodes]`, whether each ended, and its last info.
 
@@ -40,14 +46,14 @@ def play_on_host(
     policy, env = _matched(policy, env)
     if shape and not (is_single_process() and env._why_no_copies() is None):
         each = [
-            play_on_host(member(policy, i), env, episodes, key, max_steps, info)
+            play_on_host(member(policy, i), env, episodes, key, max_steps, info, explore)
             for i in np.ndindex(shape)
         ]
         absent = {name: np.full(episodes, np.nan) for *_, numbers in each for name in numbers}
         each = [(*rest, absent | numbers) for *rest, numbers in each]
         return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, -1), *each)
     layout = Layout.of(shape)
-    acting, pack, act = _compile(Signature.of(policy, env, layout))
+    acting, pack, act = _compile(Signature.of(policy, env, layout), explore)
     placed = layout.place(policy, consume=False)
     packed, diverged = pack(eqx.filter(placed, eqx.is_array))
     diverged = np.repeat(layout.to_host(diverged), env.num_envs)
@@ -125,9 +131,11 @@ def _can_play(policy: AbstractPolicy, env: GymnasiumEnv) -> bool:
 
 
 @functools.lru_cache(64)
-def _compile(signature: Signature) -> tuple[Acting, Callable[..., Tree], Callable[..., Tree]]:
+def _compile(
+    signature: Signature, explore: bool
+) -> tuple[Acting, Callable[..., Tree], Callable[..., Tree]]:
     weights = signature.tree
-    acting = Acting(signature, weights.shapes, explore=False)
+    acting = Acting(signature, weights.shapes, explore)
 
     def pack(arrays: Tree) -> Tree:
         return weights.pack(arrays), has_diverged(arrays)

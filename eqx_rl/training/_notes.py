@@ -16,7 +16,7 @@ from ._history import GROUPS, History, from_columns, with_prefix
 
 _GROUPS = "start", "now", "history", "pending", "identity"
 _KINDS = {"steps": "i", "episode_return": "f", "episodes": "i", "diverged": "b"}
-_OPTIONAL_KINDS = {"evaluation": "f", "parent": "i"}
+_OPTIONAL_KINDS = {"evaluation": "f", "parent": "i", "episode_length": "f", "step_reward": "f"}
 _RETIRED = re.compile(r"evaluations\.(.*-)?earlier-\d+")
 
 

@@ -19,7 +19,14 @@ from ._history import (
 from ._notes import CheckpointNotes, is_retired
 from ._plan import Plan
 
-_COLUMNS = {"steps": np.int64, "episode_return": float, "episodes": np.int64, "diverged": bool}
+_COLUMNS = {
+    "steps": np.int64,
+    "episode_return": float,
+    "episodes": np.int64,
+    "diverged": bool,
+    "episode_length": float,
+    "step_reward": float,
+}
 
 
 @final
@@ -72,11 +79,14 @@ class Recorder:
     def record(self, extras: Mapping[str, ArrayLike]) -> None:
         """Adds a record of the iterations since the last one."""
         engine, sums, diverged = self._engine, self._engine.totals.sums(), self.diverged()
-        before = self._last("episode_return", np.nan)
+        last_return = self._last("episode_return", np.nan)
+        last_length = self._last("episode_length", np.nan)
         record = {
             "steps": self._plan.steps_after(engine.iterations),
             "episodes": sums["episodes"],
-            "episode_return": _mean(sums["total_return"], sums["episodes"], before),
+            "episode_return": _mean(sums["total_return"], sums["episodes"], last_return),
+            "episode_length": _mean(sums["total_length"], sums["episodes"], last_length),
+            "step_reward": _mean(sums["step_reward"], sums["collections"], np.nan),
             "diverged": diverged,
             **extras,
         }

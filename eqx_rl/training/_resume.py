@@ -84,6 +84,7 @@ class Resumption:
         saved, given = notes.experiment(), self.identity
         if older is not None and saved is not None and version == 2:
             options, saved = self._options, identity_from_format_2(saved)
+            older.note_identity(saved)
             given = Identity.of(older.like, options.pbt, options.evaluate, with_names=True)
         excuses = older if version < 3 else None
         rescored = list(saved.evaluation_differences(given)) if saved else []

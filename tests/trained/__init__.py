@@ -78,6 +78,10 @@ def _behave(agent, obs):
 def _values(agent, obs):
     if isinstance(agent, rl.Normalized):
         return _values(agent.agent, agent.normalize(obs))
+    if isinstance(agent, rl.SharedTeam):  # None was recorded: its values are of one agent's `obs`.
+        return []
+    if isinstance(agent, rl.ScaledRewards):  # They were recorded in the units that it learns.
+        agent = agent.agent
     if isinstance(agent, rl.SAC | rl.TD3):
         return agent.critics(obs, jnp.ones(1))
     methods = [getattr(agent, name) for name in ("q_values", "value") if hasattr(agent, name)]
