@@ -44,6 +44,9 @@ JAXNASIUM = Peer("jaxnasium", ("jaxnasium[algs]==0.1.1", "jax==0.10.2"))
 TORCH = Peer("torch", ("torch==2.13.0", "sbx-rl", "sb3-contrib", "pytorch-mppi", "jax==0.10.2"))
 # It gets the MuJoCo that the extra `test` gives us, so that both learn in the same physics.
 SBX = Peer("sbx", ("torch==2.13.0", "sbx-rl", "gymnasium[mujoco]", "mujoco<4", "jax==0.10.2"))
+BASELINES = Peer(
+    "baselines", ("stable-baselines3==2.9.2", "gymnasium[box2d,mujoco]<1.4", "mujoco<4")
+)
 FLASHBAX = Peer("flashbax", ("flashbax==0.1.3", "jax==0.10.2"))
 CPPRB = Peer("cpprb", ("cpprb==11.0.0",))
 # brax's trainers call `jax.device_put_replicated`, which JAX 0.10 has removed.

@@ -1,0 +1,23 @@
+"""One cell of the report card for Stable-Baselines3 at its defaults, in the peer's environment."""
+
+import stable_baselines3
+import torch
+from serving import answer, settings, versions
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from .catalogue import AGENTS, SEEDS, TEST_SEED, TRAIN_SEED, Cell
+
+
+def mean_return(cell, seed):
+    algorithm = getattr(stable_baselines3, AGENTS[cell.agent].peer)
+    model = algorithm("MlpPolicy", cell.task, seed=seed, device="cpu").learn(cell.steps)
+    env = make_vec_env(cell.task, seed=TEST_SEED)
+    return float(evaluate_policy(model, env, n_eval_episodes=16, deterministic=True)[0])
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    cell = Cell(**settings())
+    returns = [mean_return(cell, TRAIN_SEED + i) for i in range(SEEDS)]
+    answer(returns=returns, versions=versions())
