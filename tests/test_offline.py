@@ -163,7 +163,8 @@ def test_bad_data_is_refused_with_its_place():
     with pytest.raises(TypeError, match="from_minari"):
         rl.OfflineRun(agent, recorded(env)._ring.items, key=KEY)
     with pytest.raises(ValueError, match="give `data` too"):
-        rl.OffPolicyRun(agent, env, empty, batch_size=2, warmup_steps=0, data_share=0.5, key=KEY)
+        room = rl.ReplayBuffer(rl.example_transition(env), 8)
+        rl.OffPolicyRun(agent, env, room, batch_size=2, warmup_steps=0, data_share=0.5, key=KEY)
 
 
 def mean_reward(networks, steps, key):

@@ -101,7 +101,7 @@ def test_ctrl_c_keeps_all_so_far_and_the_same_call_resumes(tmp_path):
 def test_make_may_define_functions_and_build_less_for_a_plain_zero():
     def make(key, dropout):
         network = rl.MLP(1, 2, hidden=(2,), activation=lambda x: x, dropout=dropout, key=key)
-        buffer = rl.ReplayBuffer(rl.example_transition(Count()), 4)
+        buffer = rl.ReplayBuffer(rl.example_transition(Count()), 8)
         return rl.OffPolicyRun(
             rl.DQN(network), Count(), buffer, batch_size=1, warmup_steps=0, key=key
         )

@@ -48,7 +48,7 @@ class _Moved(NamedTuple):
 _VIEWS = OnRawObservations | InRawRewards
 _Q_AGENTS = "DQN CategoricalDQN QuantileDQN"
 HOLDING_NOISE = f"{_Q_AGENTS} PQN PPO SAC TD3 XQC"
-_NEWLY_NORMALIZED = f"{_Q_AGENTS} BootstrappedDQN SAC TD3"
+_NEWLY_NORMALIZED = f"{_Q_AGENTS} SAC TD3"
 _NEWLY_SCALED = f"{_NEWLY_NORMALIZED} PQN IQL MuZero APG"
 
 _STATIC = [

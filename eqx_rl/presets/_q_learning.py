@@ -170,8 +170,7 @@ def bootstrapped_dqn(
     num_heads: Count = 10,
     prior_scale: Number = 5.0,
     mask_probability: Number = 0.5,
-    normalize: bool | str = True,
-    scale_rewards: bool | str = True,
+    normalize: bool | str = False,
     prioritized: bool = False,
     capacity: Count = 50_000,
     frame_axis: Count | None = None,
@@ -183,11 +182,12 @@ def bootstrapped_dqn(
     update_period: Count = 1,
     key: Key,
 ) -> Run:
-    """Bootstrapped DQN with randomized priors, for rewards that are hard to find."""
+    """Bootstrapped DQN with randomized priors, tuned for sparse rewards of about 1.
+
+    It does not scale the rewards, since its priors stand for a prize that has not been seen yet.
+    """
     preset, (*keys, run_key) = Preset(locals()), split(key, 3)
     refuse_composite(preset.spaces[1], "BootstrappedDQN")
     make = eqx.filter_vmap(lambda key: preset.build(QNetwork, *preset.spaces, key=key))
     heads, priors = (make(split(key, as_count(num_heads, "num_heads"))) for key in keys)
-    # Before the first prize, small costs set the scale, and the priors must still outweigh them.
-    scaling = values_up_to(0.25)
-    return preset.replay_run(preset.build(BootstrappedDQN, heads, priors), run_key, **scaling)
+    return preset.replay_run(preset.build(BootstrappedDQN, heads, priors), run_key)
