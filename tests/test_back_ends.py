@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 import eqx_rl as rl
 from eqx_rl.core import _kernels, _threefry
 from eqx_rl.core._backend import tracing_for
+from eqx_rl.core._fence import fence
 from eqx_rl.core._tree import scan_over
 from eqx_rl.networks._products import product
 
@@ -208,3 +209,18 @@ def test_a_preset_takes_the_compute_dtype_and_one_without_effect_is_refused():
         rl.presets.ppo(env, compute_dtype=jnp.float16, key=KEY)
     with pytest.raises(ValueError, match="this network has none"):
         rl.ValueNetwork(env.observation_space, body=jnp.tanh, compute_dtype=jnp.bfloat16, key=KEY)
+
+
+def test_a_fence_changes_no_value_and_on_a_cpu_ends_a_fusion():
+    def outer(x, keep):
+        return keep(x * x + 3)[None] * x[:, None]
+
+    xs = jnp.arange(8.0).reshape(2, 4)
+    slopes = [
+        jax.jit(jax.vmap(jax.grad(lambda x, keep=keep: outer(x, keep).sum())))(xs)
+        for keep in (fence, lambda x: x)
+    ]
+    np.testing.assert_array_equal(*slopes)
+    lowered = jax.jit(outer, static_argnums=1).trace(xs[0], fence)
+    assert lowered.lower().compile().as_text().count(" fusion(") == 2
+    assert "inlineable" not in lowered.lower(lowering_platforms=("cuda",)).as_text()

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Real
 
 from ..core._backend import on_cpu
+from ..core._fence import fence
 from ..core._gradients import detach
 from ..core._types import Number, Scalar, default_float
 from ._td import huber
@@ -37,7 +38,7 @@ def categorical_loss(
 
 def _project(probs: Array, points: Array, atoms: Array) -> Array:
     if on_cpu():
-        position = position_among(points, atoms)
+        position = fence(position_among(points, atoms))
         below = position.astype(jnp.int32)
         above = probs * (position - below.astype(position.dtype))
         sums = jnp.zeros(len(atoms), probs.dtype).at[below].add(probs - above, mode="clip")

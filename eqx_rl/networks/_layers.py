@@ -13,6 +13,7 @@ from ..core._arguments import as_coefficient
 from ..core._backend import on_cpu
 from ..core._calls import AbstractRandomLayer
 from ..core._constraints import AbstractConstrained
+from ..core._fence import fence
 from ..core._functions import closes_over_tracer
 from ..core._random import fused, split
 from ..core._structure import describe, holds
@@ -120,7 +121,7 @@ class NoisyLinear(AbstractRandomLayer):
         if key is None:
             return self.mean(x)
         normal = jr.normal(fused(key), (sum(self.mean.weight.shape),), default_float())
-        noise = (jnp.sign(normal) * jnp.sqrt(jnp.abs(normal))).astype(x.dtype)
+        noise = fence(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal))).astype(x.dtype)
         return self.mean(x) + self.scale(x * noise[: len(x)]) * noise[len(x) :]
 
 
