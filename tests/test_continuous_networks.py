@@ -11,7 +11,7 @@ import eqx_rl as rl
 from eqx_rl.networks._densities import squash
 from eqx_rl.networks._layers import Dropout
 
-from .helpers import KEY, keys
+from .helpers import KEY, assert_close, keys
 
 OBS, ACTIONS = rl.Box(-1, 1, (3,)), rl.Box([0, -1], [10, 3])
 
@@ -113,3 +113,11 @@ def test_unsuitable_action_spaces_are_named(kind):
     for high in (np.inf, np.finfo(np.float32).max):
         with pytest.raises(ValueError, match="unbounded"):
             kind(OBS, rl.Box(0, high, (1,)), key=KEY)
+
+
+def test_std_gain_scales_the_logarithm_of_the_deviation_but_not_where_it_starts():
+    spaces, obs = (rl.Box(0, 1, (1,)), rl.Box(-1, 1, (1,))), jnp.zeros(1)
+    actor = rl.GaussianActor(*spaces, hidden=(), std=0.5, std_gain=0.1, key=KEY)
+    assert actor._gaussian(obs)[1] == pytest.approx(0.5, 1e-5)
+    moved = eqx.tree_at(lambda x: x.mlp.layers[-1].bias, actor, replace_fn=lambda x: x + 1)
+    assert_close(moved._gaussian(obs), (jnp.ones(1), 0.5 * jnp.exp(jnp.full(1, 0.1))), 1e-5)

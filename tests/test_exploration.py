@@ -60,6 +60,35 @@ def test_a_run_holds_the_noise_for_as_long_as_its_agent_asks(env, hold):
     assert stretches(np.asarray(run.buffer._ring.items.action[:, 0])).max() == hold
 
 
+class Paying(Aim):
+    """Its observation never changes, and its reward is the action times `price`."""
+
+    price: jax.Array
+
+    def step(self, state, action, *, key):
+        return state, rl.Step(state, self.price * action[0], False, False)
+
+
+def test_a_run_draws_fresh_noise_once_the_search_is_over_and_rewards_differ(monkeypatch):
+    monkeypatch.setattr("eqx_rl.agents._actor_critic._SEARCHING_UPDATES", 100)
+    sizes = {"hidden": (), "capacity": 200, "batch_size": 8, "warmup_steps": 8, "learning_rate": 0}
+
+    def make(price):
+        return rl.presets.td3(Paying(price), **sizes, exploration_noise=0.1, key=KEY)
+
+    runs, _ = train(eqx.filter_vmap(make)(jnp.array([0.0, 1.0])), 200, records=1)
+    unpaid, paid = np.asarray(runs.buffer._ring.items.action[..., 0])
+    assert stretches(paid[10:100]).max() > 1 and stretches(paid[120:]).max() == 1
+    assert stretches(unpaid[120:]).max() > 1
+
+
+def test_a_q_learner_needs_held_noise_whenever_its_rewards_are_all_equal():
+    update = eqx.filter_jit(lambda agent, batch: agent.update(batch, key=KEY)[0])
+    agent = update(rl.DQN(Table([[1, 0]] * 3)), batch_of(window([0, 0]), window([1, 0])))
+    assert not agent._needs_held_noise
+    assert update(agent, batch_of(window([-1, 0]), window([-1, 0])))._needs_held_noise
+
+
 def test_the_agent_itself_needs_no_memory():
     agent = rl.presets.dqn(Count(), capacity=80, key=KEY).agent
     assert agent.hold_noise == 64 and agent.start(key=KEY) is None

@@ -34,6 +34,15 @@ def test_rare_or_constant_rewards_stay_within_max_return():
     assert scaled(max_return=4).observe(window([8] * 9, terminated=range(9))).scale == 2
 
 
+def test_a_prize_is_worth_64_costs_until_one_is_found():
+    agent = scaled(max_return=2, by="prize")
+    assert agent.observe(window([0, 0])).scale == 1
+    agent = agent.observe(window([-1, -3]))
+    assert agent.scale == 96
+    assert agent.observe(window([0, 10])).scale == 5
+    assert agent.observe(window([1, 0])).observe(window([0, -8])).scale == 4
+
+
 @pytest.mark.parametrize("name", ["ppo_mujoco", "xqc"])
 def test_learning_does_not_depend_on_the_units_of_the_rewards(name):
     sizes = {"num_minibatches": 2, "horizon": 8, "num_epochs": 2}

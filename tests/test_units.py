@@ -42,6 +42,8 @@ PRESETS = {
     "dqn": (True, REPLAY),
     "rainbow": (True, REPLAY | {"num_atoms": 5}),
     "quantile_dqn": (True, REPLAY | {"num_atoms": 2}),
+    "bootstrapped_dqn": (True, REPLAY | {"num_heads": 2}),
+    "xqc": (False, REPLAY | {"num_atoms": 5}),
     "muzero": (True, REPLAY | {"num_simulations": 2, "unroll_steps": 1, "latent_size": 4}),
     "sac": (False, REPLAY),
     "td3": (False, REPLAY),

@@ -17,10 +17,12 @@ What each general preset learns at its defaults, with one setting for all tasks.
 A score runs from 0, for random play, to 1, for the task's reference, and is kept within those.
 It is that of the median of {SEEDS} seeds. A seed's return is its mean over greedy episodes at
 the end of training: 128 in JAX, and 16 on Gymnasium. No seed here was used in tuning, and a
-star marks the tasks that were set aside before it began."""
+star marks the tasks that were set aside from it. Two of those are less of a fair test, since a low
+score on them prompted a change that was then tuned elsewhere: Knapsack the scoring of each action
+from its own row, and Reacher the settings of PPO's noise."""
 UNITS_METHOD = """\
 "Observations" shifts each entry and multiplies it by a factor of its own, from 0.004 to 700.
-"Actions" moves the bounds from ±2 to 6,000 and 14,000. Offline presets learn from 20,000 steps
+"Actions" adds 5 to an action and multiplies it by 2,000. Offline presets learn from 20,000 steps
 of random play, and their steps are updates. All columns have the same seeds, which follow each
 score as returns in the task's usual units."""
 TASKS_NOTE = """\

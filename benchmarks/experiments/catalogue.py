@@ -105,7 +105,7 @@ MOUNTAIN_CAR = {
     "learning_rate": lambda updates: 3e-3 * (1 - 0.9 * updates / 25_000),
     "n_steps": 3,
     "target_period": 100,
-    "normalize": True,
+    "scale_rewards": False,
     "capacity": 200_000,
     "batch_size": 64,
     "warmup_steps": 1_000,

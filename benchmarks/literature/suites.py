@@ -80,14 +80,14 @@ to 3,241 on Hopper. The paper's networks are far larger than our presets':
 [the differences](../../docs/algorithms/xqc.md) are listed. SBX has its own defaults, among them
 critics of 1,024 by 1,024.
 
-Our XQC and SAC here are not at their presets' defaults, but nearer to the papers. Neither holds its
-noise. XQC has `scale_rewards="deviation"` and 2,000 steps of warm-up. SAC has raw observations and
-rewards, one-step returns, a rate of 0.002, `tau=0.005` and batches of 256."""
+Our XQC and SAC here are not at their presets' defaults, but nearer to the papers. Both have raw
+observations, and neither holds its noise. XQC has `scale_rewards="deviation"` and 2,000 steps of
+warm-up. SAC has raw rewards, one-step returns, a rate of 0.002, `tau=0.005` and batches of 256."""
 
 GAMES = tuple(f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders"))
 BODIES = "HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"
 MINATAR_STEPS, PPO_STEPS = 5 * 2**20, 1_000_000
-XQC = {"hold_noise": 1, "scale_rewards": "deviation", "warmup_steps": 2_000}
+XQC = {"hold_noise": 1, "scale_rewards": "deviation", "warmup_steps": 2_000, "normalize": False}
 SAC = {"learning_rate": 2e-3, "n_steps": 1, "tau": 0.005, "batch_size": 256, "hold_noise": 1}
 SAC |= {"normalize": False, "scale_rewards": False}
 SUITES = {

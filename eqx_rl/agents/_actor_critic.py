@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Bool, Float, Integer
 
 from ..core._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
@@ -38,7 +38,10 @@ from ..losses._n_step import multi_n_step
 from ..losses._td import bootstrapped
 from ..networks._parts import with_parts
 from ._base import AbstractReplayAgent
+from ._exploration import first_need, needs_held_noise
 from ._learning import AbstractLearningAgent, UpdateMetrics, ValueMetrics, value_limit
+
+_SEARCHING_UPDATES = 4_000
 
 NextValue: TypeAlias = Callable[[Obs, Key], tuple[Scalar, Scalar | None]]
 """The value of a successor and, for a random actor, minus the log-density of its action there."""
@@ -88,6 +91,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     n_steps: tuple[int, ...] = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
     hold_noise: int = eqx.field(static=True)
+    _needs_held_noise: Bool[Array, "*members"] | None
     _takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
     _default_n_steps: ClassVar[int] = 3
     _value_networks = "critics", "target_critics", "value_network"
@@ -100,6 +104,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         self.actor_period = as_int32_leaf(period, "actor_period")
         self._since_actor = jnp.zeros((), jnp.int32)
         self.hold_noise = as_count(hold_noise, "hold_noise")
+        self._needs_held_noise = first_need(self.hold_noise)
 
     def _set_targets(self, gamma: Number, n_steps: Counts | None, target: Target | None) -> None:
         self._target = target
@@ -182,7 +187,9 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
 
         critics, info = self._descend(self._learner, loss)
         target = None if self._target is None else self._target.track(critics.model)
-        return replace(self, _learner=critics, _target=target), info
+        is_searching = self.updates < _SEARCHING_UPDATES
+        holds = needs_held_noise(first_steps(windows).reward, self.hold_noise, is_searching)
+        return replace(self, _learner=critics, _target=target, _needs_held_noise=holds), info
 
     def _squared_errors(
         self, critics: Tree, next_value: NextValue, windows: Transition, mask: Array, key: Key

@@ -1,5 +1,6 @@
 """Deep exploration with an ensemble of Q-networks."""
 
+import math
 from typing import final
 
 import equinox as eqx
@@ -67,7 +68,7 @@ class BootstrappedDQN(AbstractQAgent):
         n_steps: Counts = 1,
         epsilon: Schedule = 0.0,
         double: bool = True,
-        huber_delta: Number = 1.0,
+        huber_delta: Number = math.inf,
         tau: Number = 1.0,
         target_period: Number = 4,
         optimizer: Optimizer = optax.adam,

@@ -1,4 +1,4 @@
-"""Exploration among discrete actions."""
+"""Epsilon-greedy actions, and how long an agent needs to explore for."""
 
 import jax.numpy as jnp
 import jax.random as jr
@@ -9,7 +9,7 @@ from ..core._data import Transition
 from ..core._masks import sample_legal
 from ..core._random import fused, random_index, split
 from ..core._schedules import LinearSchedule
-from ..core._types import Key, Number
+from ..core._types import Flag, Key, Number
 from ..losses._td import greedy
 
 
@@ -48,3 +48,22 @@ def count_informed(
     lowest = steps.reward.min(where=is_real, initial=jnp.inf)
     is_informed = (count > 0) | (highest > lowest) | steps.terminated.any(where=is_real)
     return jnp.where(is_informed, optax.safe_increment(count), count)
+
+
+def first_need(hold_noise: int) -> Bool[Array, ""] | None:
+    """What `needs_held_noise` is before any update."""
+    return None if hold_noise == 1 else jnp.array(True)
+
+
+def needs_held_noise(
+    rewards: Real[Array, "..."], hold_noise: int, is_searching: Flag | bool = False
+) -> Bool[Array, ""] | None:
+    """Whether a run should hold the noise: if the latest `rewards` are all equal.
+
+    Holding has a price. A multi-step return credits an action with all its repeats, so that every
+    action but the usual one looks ruinous. Rewards that differ guide the search without that.
+
+    While the agent `is_searching`, the rewards do not count. They may be only the cost of acting,
+    which teaches it to stand still before it has found the prize.
+    """
+    return None if hold_noise == 1 else is_searching | (rewards == rewards.ravel()[0]).all()

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ..core._arguments import as_coefficient, as_count
 from ..core._calls import call, map_batch, map_steps
@@ -32,7 +32,10 @@ from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFuncti
 from ..networks._values import raw_value, value_of
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
+from ._exploration import first_need, needs_held_noise
 from ._learning import AuxLoss, ValueMetrics, explained_variance, value_limit
+
+_SEARCHING_UPDATES = 40
 
 
 @final
@@ -116,6 +119,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
     normalize_values: bool = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
     hold_noise: int = eqx.field(static=True)
+    _needs_held_noise: Bool[Array, "*members"] | None
     advantage_floor: Coefficient | None = None
     value_clip: Schedule | None = None
     max_kl: Coefficient | None = None
@@ -164,6 +168,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         self.entropy_weight = as_schedule(entropy_weight, "entropy_weight")
         self.normalize_advantages, self.normalize_values = normalize_advantages, normalize_values
         self.hold_noise = as_count(hold_noise, "hold_noise")
+        self._needs_held_noise = first_need(self.hold_noise)
         self.advantage_floor = None
         if advantage_floor is not None:
             self.advantage_floor = as_coefficient(advantage_floor, "advantage_floor")
@@ -262,7 +267,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
             td_error=mean_where(jnp.abs(returns - values), active),
             value_limit=value_limit(transitions.reward, self.gamma),
         )
-        return self._updated(learner, _scale=scale), info
+        holds = needs_held_noise(
+            transitions.reward, self.hold_noise, self.updates < _SEARCHING_UPDATES
+        )
+        return self._updated(learner, _scale=scale, _needs_held_noise=holds), info
 
     def _normalized(self, advantages: Array, spread_of_returns: Scalar, active: Tree) -> Array:
         spread = safe_sqrt(advantages.var(where=active))

@@ -6,7 +6,7 @@ from typing import final
 import equinox as eqx
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Bool, Float, Integer
 
 from ..core._arguments import as_count
 from ..core._calls import extra_key, map_batch
@@ -26,7 +26,13 @@ from ..networks._recall import first_memory, recall
 from ..networks._roles import ValueFunction
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
-from ._exploration import count_informed, default_epsilon, epsilon_greedy
+from ._exploration import (
+    count_informed,
+    default_epsilon,
+    epsilon_greedy,
+    first_need,
+    needs_held_noise,
+)
 from ._learning import AuxLoss, ValueMetrics, explained_variance, value_limit
 from ._q_learning import check_q_values, network_outputs
 
@@ -67,6 +73,7 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
     epsilon: Schedule
     hold_noise: int = eqx.field(static=True)
     _informed_updates: Integer[Array, "*members"] | None
+    _needs_held_noise: Bool[Array, "*members"] | None
     _value_networks = ("q_network",)
 
     def __init__(
@@ -88,6 +95,7 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
         self._set_epochs(gamma, lambda_, num_epochs, num_minibatches, sequence_length)
         self.hold_noise = as_count(hold_noise, "hold_noise")
+        self._needs_held_noise = first_need(self.hold_noise)
         self._informed_updates = None
         if epsilon is None:
             epsilon, self._informed_updates = default_epsilon(0.1, 100)
@@ -129,7 +137,9 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         learner, info = self._train_on_rollout((transitions, returns), key)
         limit = value_limit(transitions.reward, self.gamma)
         informed = count_informed(self._informed_updates, transitions, transitions.active)
-        return self._updated(learner, _informed_updates=informed), replace(info, value_limit=limit)
+        holds = needs_held_noise(transitions.reward, self.hold_noise)
+        agent = self._updated(learner, _informed_updates=informed, _needs_held_noise=holds)
+        return agent, replace(info, value_limit=limit)
 
     def _loss(self, network: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:
         def value(step: Transition, key: Key) -> Scalar:

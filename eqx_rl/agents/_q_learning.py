@@ -7,7 +7,7 @@ from typing import ClassVar, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Bool, Float, Integer
 
 from ..core._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
 from ..core._calls import call, map_batch
@@ -38,7 +38,13 @@ from ..networks._layers import shares_noise
 from ..networks._parts import inputs
 from ..networks._recall import first_memory, has_memory, recall
 from ._base import AbstractReplayAgent
-from ._exploration import count_informed, default_epsilon, epsilon_greedy
+from ._exploration import (
+    count_informed,
+    default_epsilon,
+    epsilon_greedy,
+    first_need,
+    needs_held_noise,
+)
 from ._learning import AbstractLearningAgent, ValueMetrics, value_limit
 from ._sequence_replay import Losses, SequenceReplay
 
@@ -76,6 +82,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     hold_noise: int = eqx.field(static=True)
     _sequences: SequenceReplay | None
     _informed_updates: Integer[Array, "*members"] | None
+    _needs_held_noise: Bool[Array, "*members"] | None
     _takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
     _axes: ClassVar[tuple[str, ...]] = ("actions",)
     _is_branchless = True
@@ -96,6 +103,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
         self.double = double
         self.hold_noise = as_count(hold_noise, "hold_noise")
+        self._needs_held_noise = first_need(self.hold_noise)
 
     def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
         """The output of `network` for each action. A key turns its noise on, if it has any."""
@@ -188,8 +196,14 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
 
         learner, info = self._descend(self._learner, loss)
         target = self._target.track(learner.model)
-        informed = count_informed(self._informed_updates, windows, mask)
-        return replace(self, _learner=learner, _target=target, _informed_updates=informed), info
+        agent = replace(
+            self,
+            _learner=learner,
+            _target=target,
+            _informed_updates=count_informed(self._informed_updates, windows, mask),
+            _needs_held_noise=needs_held_noise(first_steps(windows).reward, self.hold_noise),
+        )
+        return agent, info
 
     def _window_losses(self, network: Tree, windows: Transition, mask: Array, key: Key) -> Losses:
         """Without a memory, only the first step of each window is learned from."""

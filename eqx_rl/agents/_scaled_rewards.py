@@ -5,7 +5,7 @@ from typing import final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ..core._arguments import as_coefficient, as_count
 from ..core._data import Batch, Transition, flatten_steps
@@ -20,6 +20,8 @@ from ._base import AbstractAgent, Collect
 from ._learning import ValueMetrics
 from ._task_units import VALUE_METHODS, InRawRewards
 from ._wrapper import AbstractAgentWrapper, wrapper_in
+
+_COSTS_IN_A_PRIZE = 64
 
 
 @final
@@ -38,7 +40,9 @@ class ScaledRewards(AbstractAgentWrapper):
         by: With `"deviation"`, the scale is also at least the deviation of all `G` so far
             (Engstrom et al., 2020), and `G` begins afresh with each episode. With `"largest"` it is
             not, and `G` goes on through a time limit, as a value does. So the largest values are
-            then near `max_return` in any task.
+            then near `max_return` in any task. With `"prize"`, the largest single reward becomes
+            `max_return`. Until one has been positive, a prize is taken to be worth 64 of the
+            largest cost, so that an agent which is optimistic by that much keeps searching.
 
     Example:
         ```python
@@ -53,6 +57,7 @@ class ScaledRewards(AbstractAgentWrapper):
     _moments: Moments
     by: str = eqx.field(static=True, default="deviation")
     _has_own_num_envs: bool = eqx.field(static=True, default=False)
+    _has_gained: Bool[Array, "*members"] | None = None
 
     def __init__(
         self,
@@ -69,14 +74,15 @@ class ScaledRewards(AbstractAgentWrapper):
             raise TypeError("Each agent of a team has rewards of its own: wrap them, not the team.")
         if getattr(agent, "gamma", None) is None:
             raise TypeError("`ScaledRewards` discounts by `agent.gamma`: give your agent one.")
-        if by not in ("deviation", "largest"):
-            raise ValueError(f'`by` must be "deviation" or "largest", got {by!r}.')
+        if by not in ("deviation", "largest", "prize"):
+            raise ValueError(f'`by` must be "deviation", "largest" or "prize", got {by!r}.')
         self.by = by
         self.max_return = as_coefficient(max_return, "max_return", low=1e-30)
         self._has_own_num_envs = num_envs is not None
         self._returns = jnp.zeros(1 if num_envs is None else as_count(num_envs, "num_envs"))
         self._largest = jnp.zeros(())
         self._moments = Moments(())
+        self._has_gained = jnp.array(False) if by == "prize" else None
 
     def __getattr__(self, name: str) -> Tree:
         value = AbstractAgentWrapper.__getattr__(self, name)
@@ -94,6 +100,8 @@ class ScaledRewards(AbstractAgentWrapper):
         scale = self._largest / self.max_return
         if self.by == "deviation":
             scale = jnp.maximum(safe_sqrt(self._moments.variance), scale)
+        if self._has_gained is not None:
+            scale = jnp.where(self._has_gained, scale, _COSTS_IN_A_PRIZE * scale)
         return jnp.where(self._largest == 0, 1, scale)
 
     def transform(self, transitions: Transition) -> Transition:
@@ -113,6 +121,16 @@ class ScaledRewards(AbstractAgentWrapper):
         return replace(self, agent=updated.agent), info, *rest
 
     def _counting(self, steps: Transition) -> "ScaledRewards":
+        if self._has_gained is None:
+            return self._counting_returns(steps)
+        largest = jnp.abs(steps.reward).max(where=steps.active, initial=0)
+        return replace(
+            self,
+            _largest=jnp.maximum(self._largest, largest.astype(self._largest.dtype)),
+            _has_gained=self._has_gained | (steps.reward > 0).any(where=steps.active),
+        )
+
+    def _counting_returns(self, steps: Transition) -> "ScaledRewards":
         is_uneven = len(steps.reward) % self.num_envs != 0
         if is_uneven and self._has_own_num_envs:
             raise ValueError(

@@ -6,11 +6,11 @@ import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, Integer, UInt32
 
-from ._arguments import as_count, as_key
+from ._arguments import as_int32_leaf, as_key
 from ._policy import AbstractPolicy, Decision, Memory, Policy, as_policy
-from ._types import Count, Key, Obs
+from ._types import Key, Number, Obs
 
 
 @final
@@ -33,8 +33,8 @@ class HeldNoise(AbstractPolicy):
     A key lasts `n` steps or more with probability `1 / n`, so that about as much time is spent in
     stretches of 2 to 4 steps as in those of 32 to 64. Each episode begins with a new one.
 
-    A run collects with this wherever its agent has a `hold_noise` above 1. Use it yourself with
-    `rollout`.
+    A run collects with this wherever its agent has a `hold_noise` above 1. Ours do without it
+    once the rewards that they learn from differ. Use it yourself with `rollout`.
 
     Args:
         policy: An agent, another `AbstractPolicy`, or a callable `policy(obs, key=key)`.
@@ -48,11 +48,11 @@ class HeldNoise(AbstractPolicy):
     """
 
     policy: AbstractPolicy
-    max_steps: int = eqx.field(static=True)
+    max_steps: Integer[Array, "*members"]
 
-    def __init__(self, policy: Policy, max_steps: Count):
+    def __init__(self, policy: Policy, max_steps: Number):
         self.policy = as_policy(policy, "HeldNoise")
-        self.max_steps = as_count(max_steps, "max_steps")
+        self.max_steps = as_int32_leaf(max_steps, "max_steps")
 
     @property
     def population_shape(self) -> tuple[int, ...]:
@@ -80,7 +80,7 @@ class HeldNoise(AbstractPolicy):
         draw = words[-1]
         new_seed = words[0] ^ draw
         duration = np.uint32(2**32 - 1) // jnp.maximum(draw, np.uint32(1))
-        fresh = jnp.stack([new_seed, jnp.minimum(duration, np.uint32(self.max_steps))])
+        fresh = jnp.stack([new_seed, jnp.minimum(duration, self.max_steps.astype(np.uint32))])
         noise = jnp.where(memory.noise[1] == 0, fresh, memory.noise)
         action, inner, extras = self.policy.step(
             obs, memory.inner, key=jr.key(noise[0]), explore=explore

@@ -48,7 +48,7 @@ class _Moved(NamedTuple):
 _VIEWS = OnRawObservations | InRawRewards
 _Q_AGENTS = "DQN CategoricalDQN QuantileDQN"
 HOLDING_NOISE = f"{_Q_AGENTS} PQN PPO SAC TD3 XQC"
-_NEWLY_NORMALIZED = f"{_Q_AGENTS} SAC TD3"
+_NEWLY_NORMALIZED = f"{_Q_AGENTS} BootstrappedDQN SAC TD3 XQC"
 _NEWLY_SCALED = f"{_NEWLY_NORMALIZED} PQN IQL MuZero APG"
 
 _STATIC = [
@@ -60,13 +60,14 @@ _STATIC = [
     _Moved("SAC TD3", "batch_size", ("256",), "128"),
     _Moved("PPO PQN", "num_minibatches", ("4",), "8"),
     _Moved("PPO", "mlp.activation", ("relu",), "tanh"),
+    _Moved("PPO", "std_gain", ("1.0",), "0.1"),
     _Moved("DQN PQN", "dueling", ("False",), "True"),
     _Moved("MuZero", "unroll_steps", ("5",), "3"),
     _Moved("MuZero", "fresh_values", ("False",), "True"),
 ]
 _COEFFICIENTS = [
     _Moved("DQN", "learning_rate", (1e-3,), 5e-4),
-    _Moved("DQN", "huber_delta", (1,), np.inf),
+    _Moved("DQN BootstrappedDQN", "huber_delta", (1,), np.inf),
     _Moved("CategoricalDQN QuantileDQN", "learning_rate", (5e-3, 6e-3), 1e-3),
     _Moved("PPO PQN SAC TD3 IQL APG", "learning_rate", (3e-4, 2e-3), 1e-3),
     _Moved("PETS SHAC", "learning_rate", (1e-3, 2e-3), 3e-3),
@@ -92,7 +93,7 @@ _NOW_SCHEDULES = [
     _Moved("XQC", "learning_rate", (), "LinearSchedule"),
 ]
 # Without these arrays an agent does as it did.
-_NEW_ARRAYS = "informed_updates", "advantage_floor"
+_NEW_ARRAYS = "informed_updates", "needs_held_noise", "advantage_floor"
 
 
 def _places(rules: list[_Moved], today: Outline) -> Iterator[tuple[str, _Moved]]:
@@ -111,7 +112,7 @@ def moved_settings(table: Table, today: Outline) -> Iterator[Change]:
         if saved not in rule.old or today.static.get(name) != rule.new:
             continue
         description = f"`{segments(name)[-1]}` is {saved}"
-        yield Change(description, re.escape(name))
+        yield Change(description, re.escape(name), redraws=rule.ending == "std_gain")
         if rule.ending == "dueling":  # The last layer then has one more output.
             layers = join_names(name.removesuffix("dueling").rstrip("."), "mlp.layers")
             last = sum(x.rpartition(".")[0] == layers for x in today.static) - 1
@@ -119,6 +120,9 @@ def moved_settings(table: Table, today: Outline) -> Iterator[Change]:
     for name, rule in _places(_NOW_SCHEDULES, today):
         if name in table.arrays and today.static.get(name) == rule.new:
             yield Change(f"`{rule.ending}` is constant", re.escape(name))
+    for name, kind in today.static.items():
+        if kind == "ItemHead" and name not in table.static:
+            yield Change("no action is scored from its own row", re.escape(name))
     for name in today.leaves:
         if name.rpartition(".")[2] in _NEW_ARRAYS and name not in table.arrays:
             yield Change("", re.escape(name))
@@ -181,7 +185,8 @@ def _without(tree: Tree, kind: type[Normalized | ScaledRewards], agents: list[st
     def strip(node: Tree) -> Tree:
         if not isinstance(node, kind):
             return node
-        if class_name(type(node.agent)) in agents:
+        inner = node.agent.agent if isinstance(node.agent, ScaledRewards) else node.agent
+        if class_name(type(inner)) in agents and not isinstance(node.agent, kind):
             return node.agent
         return replace(node, agent=_without(node.agent, kind, agents))
 

@@ -64,6 +64,8 @@ class CategoricalActor(AbstractNetwork):
         layers = layer_options(locals())
         self._build(observation_space, actions, encoder, body, hidden, key, **layers)
         self._note_starts(action_space)
+        if encoder is None and body is None:
+            self._add_item_head(observation_space, actions, 1, weight_init, key)
         self.mlp = with_small_output(self.mlp)
 
     def _choices(self, obs: Obs) -> list[int | None]:
@@ -113,6 +115,8 @@ class GaussianActor(AbstractNetwork):
             Otherwise its mean is that of a random network, and its deviation is near 1.
         min_std: The least deviation, the same for all members. Give PPO about 0.05: where the
             deviation nears 0, its ratios of densities explode and a good policy can be lost.
+        std_gain: The logarithm of the deviation is the network's output times this, the same for
+            all members. Give PPO about 0.1, or the deviation falls before the mean has learned.
         batch_norm: As for `MLP`, and so is `weight_norm`.
         conv_norm: As for `QNetwork`, and so are `weight_init` and `compute_dtype`.
         key: For the initial weights.
@@ -120,6 +124,7 @@ class GaussianActor(AbstractNetwork):
 
     _bounds: Bounds
     min_std: float = eqx.field(static=True)
+    std_gain: float = eqx.field(static=True)
 
     def __init__(
         self,
@@ -132,6 +137,7 @@ class GaussianActor(AbstractNetwork):
         activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 2e-9,
+        std_gain: Number = 1.0,
         batch_norm: bool = False,
         weight_norm: bool = False,
         conv_norm: bool = False,
@@ -141,6 +147,7 @@ class GaussianActor(AbstractNetwork):
     ):
         self._bounds = Bounds(action_space, "GaussianActor")
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
+        self.std_gain = as_constant(std_gain, "std_gain", 1e-9, 1e9)
         size = 2 * self._bounds.size
         layers = layer_options(locals())
         self._build(observation_space, size, encoder, body, hidden, key, **layers)
@@ -149,11 +156,11 @@ class GaussianActor(AbstractNetwork):
                 "`std` needs a small last layer, which `weight_norm` undoes: drop one."
             )
         if std is not None:
-            bias = densities.gaussian_outputs(std, self.min_std, self._bounds.size)
+            bias = densities.gaussian_outputs(std, self.min_std, self._bounds.size, self.std_gain)
             self.mlp = with_small_output(self.mlp, bias)
 
     def _gaussian(self, obs: Obs, key: Key | None = None) -> tuple[Array, Array]:
-        return densities.gaussian(self._outputs(obs, key), self.min_std)
+        return densities.gaussian(self._outputs(obs, key), self.min_std, self.std_gain)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Action:
         """The action at the Gaussian's mean. It ignores `key`."""
@@ -195,7 +202,7 @@ class GaussianActor(AbstractNetwork):
 class DeterministicActor(AbstractNetwork):
     """A network whose output is squashed by tanh and scaled to the bounds of the actions.
 
-    Its arguments are those of `GaussianActor`, without `std`, `min_std` and the two norms.
+    Its arguments are those of `GaussianActor`, without the deviation's and the two norms.
     """
 
     _bounds: Bounds

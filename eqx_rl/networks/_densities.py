@@ -30,20 +30,24 @@ def categorical_entropy(log_probs: Float[Array, " actions"]) -> Scalar:
     return -total(jnp.exp(log_probs) * log_probs)
 
 
-def gaussian(outputs: Float[Array, " outputs"], min_std: float) -> tuple[Array, Array]:
-    """The mean and the deviation, from the means and then the logarithms of the deviations."""
+def gaussian(
+    outputs: Float[Array, " outputs"], min_std: float, gain: float = 1.0
+) -> tuple[Array, Array]:
+    """The mean and the deviation, from the means and then the deviations' logarithms / `gain`."""
     mean, log_std = jnp.split(outputs, 2)
-    return mean, jnp.exp(jnp.clip(log_std, math.log(min_std), _MAX_LOG_STD))
+    return mean, jnp.exp(jnp.clip(gain * log_std, math.log(min_std), _MAX_LOG_STD))
 
 
-def gaussian_outputs(std: Number, min_std: float, size: int) -> Float[Array, " outputs"]:
+def gaussian_outputs(
+    std: Number, min_std: float, size: int, gain: float = 1.0
+) -> Float[Array, " outputs"]:
     """The outputs that `gaussian` turns into mean 0 and this deviation."""
     std = as_coefficient(std, "std", high=math.exp(_MAX_LOG_STD))
     if (concrete_values(std) < min_std).any():
         raise ValueError(
             f"`std` is below `min_std`, {min_std:g}: raise the one or lower the other."
         )
-    return jnp.repeat(jnp.stack([0, jnp.log(std)]), size)
+    return jnp.repeat(jnp.stack([0, jnp.log(std) / gain]), size)
 
 
 def draw_gaussian(mean: Array, std: Array, key: Key) -> tuple[Float[Array, " size"], Scalar]:

@@ -12,9 +12,10 @@ from ..core._calls import call, extra_key
 from ..core._random import split
 from ..core._spaces import Space, starts_of, unmask, zeros
 from ..core._tree import replace
-from ..core._types import UNSAVED, Counts, Key, Obs, Tree, default_float
+from ..core._types import UNSAVED, Counts, Initializer, Key, Obs, Tree, default_float
 from ._conv import init_after
 from ._encoder import Encoder
+from ._items import ItemHead, describes_items
 from ._mlp import MLP
 from ._parts import Origins, encode, output_size
 from ._recall import first_memory, recall
@@ -35,6 +36,7 @@ class AbstractNetwork(eqx.Module):
     _origins: Origins = eqx.field(static=True, metadata=UNSAVED)
     _action_starts: tuple[int, ...] = eqx.field(static=True, default=(), kw_only=True)
     """The `start` of each part of the action space, if any is not 0. Outputs count from 0."""
+    _item_head: ItemHead | None = eqx.field(default=None, kw_only=True)
 
     def _build(
         self,
@@ -52,11 +54,30 @@ class AbstractNetwork(eqx.Module):
         own, size = own_encoder(space, encoder, conv_norm, privileged, layers, encoder_key)
         self.encoder = encoder if own is None else own
         self._origins, self._action_starts = Origins(encoder=encoder, body=body), ()
+        self._item_head = None
         layers["weight_init"] = init_after(self.encoder, layers.get("weight_init"))
         if body is not None:
             size, hidden = body_size(body, size), after_body(hidden, layers)
         self.body, self.mlp = body, MLP(size, out_size, hidden=hidden, **layers, key=mlp_key)
         check_compute_dtype(self.mlp, own)
+
+    def _add_item_head(
+        self, space: Space, actions: int, per_action: int, weight_init: Initializer | None, key: Key
+    ) -> None:
+        """If there is a mask, and a row of the observation for each action.
+
+        The network must have built its own encoder, and have no body.
+        """
+        if unmask(space)[1] is None or not describes_items(self.encoder, actions):
+            return
+        self._item_head = ItemHead(
+            self.encoder,
+            actions,
+            per_action,
+            activation=self.mlp.activation,
+            weight_init=weight_init,
+            key=extra_key(key),
+        )
 
     def _note_starts(self, action_space: Space) -> None:
         starts = starts_of(action_space)
@@ -66,7 +87,12 @@ class AbstractNetwork(eqx.Module):
         features = encode(self.encoder, obs, key)
         if self.body is not None:
             features = call(self.body, features, key=extra_key(key, 1))
-        return self.mlp(features, key=key)
+        outputs = self.mlp(features, key=key)
+        if self._item_head is None:
+            return outputs
+        scores = self._item_head(features).ravel()
+        # A dueling network's value comes before the actions' outputs.
+        return outputs + jnp.pad(scores, (len(outputs) - len(scores), 0))
 
 
 def encoded_once(networks: tuple[Tree, ...], obs: Obs, key: Key) -> tuple[Tree, ...]:

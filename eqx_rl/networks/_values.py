@@ -88,6 +88,8 @@ class QNetwork(AbstractNetwork):
         layers = layer_options(locals())
         self._build(observation_space, size, encoder, body, hidden, key, **layers)
         self._note_starts(action_space)
+        if encoder is None and body is None:
+            self._add_item_head(observation_space, actions, self.num_atoms or 1, weight_init, key)
 
     def _known_actions(self) -> Discrete:
         return Discrete(self.mlp._out_size // (self.num_atoms or 1) - self.dueling)

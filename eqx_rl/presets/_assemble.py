@@ -141,6 +141,14 @@ class Preset:
         return seen, self._own(self._env.action_space)
 
     @property
+    def is_continuous(self) -> bool:
+        """Whether all parts of an action are."""
+        return all(map(is_continuous, flatten_space(self.spaces[1])[0]))
+
+    def keyword(self, name: str) -> Tree:
+        return self._keywords[name]
+
+    @property
     def critic_space(self) -> Space:
         """What a central critic sees."""
         env: Tree = self._env
@@ -179,10 +187,8 @@ class Preset:
 
     def actor(self, if_continuous: type, **fixed: Tree) -> Tree:
         """An actor of the kind that the actions need."""
-        actions = self.spaces[1]
-        kind = CategoricalActor if isinstance(actions, Discrete) else CompositeActor
-        kind = if_continuous if all(map(is_continuous, flatten_space(actions)[0])) else kind
-        return self.build(kind, *self.spaces, **fixed)
+        kind = CategoricalActor if isinstance(self.spaces[1], Discrete) else CompositeActor
+        return self.build(if_continuous if self.is_continuous else kind, *self.spaces, **fixed)
 
     def memory(self, key: Key) -> RecurrentEncoder | None:
         """The encoder that `recurrent` asks for."""

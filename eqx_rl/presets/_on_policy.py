@@ -28,6 +28,7 @@ _RECURRENT_PPO = {
     "clip": 0.1,
     "value_weight": 4.0,
 }
+_FIRST_STD = 1.25
 _RECURRENT_PQN = {"hidden": (64,), "learning_rate": 5e-4, "lambda_": 0.8}
 
 
@@ -41,6 +42,7 @@ def ppo(
     activation: Activation = jax.nn.tanh,
     std: Number | None = None,
     min_std: Number = 0.05,
+    std_gain: Number = 0.1,
     learning_rate: Schedule = DefaultFloat(1e-3),
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = 0.5,
@@ -67,8 +69,9 @@ def ppo(
     agent_index: bool = False,
     key: Key,
 ) -> OnPolicyRun:
-    """PPO, with the actor that suits the actions. `std` and `min_std` are for continuous ones.
+    """PPO, with the actor that suits the actions.
 
+    `std`, which is by default 1.25, `min_std` and `std_gain` are those of a `GaussianActor`.
     `scale_rewards` puts the agent in `ScaledRewards`.
 
     With `recurrent`, actor and critic share a `RecurrentEncoder`: `True` is a GRU, or give a cell
@@ -87,6 +90,8 @@ def _ppo(preset: Preset, key: Key) -> PPO:
 
 
 def ppo_actor(preset: Preset, memory: RecurrentEncoder | None, key: Key) -> Tree:
+    if preset.is_continuous and preset.keyword("std") is None:
+        return preset.actor(GaussianActor, encoder=memory, std=_FIRST_STD, key=key)
     return preset.actor(GaussianActor, encoder=memory, key=key)
 
 
@@ -125,7 +130,7 @@ def pqn(
     refuse_composite(preset.spaces[1], "PQN")
     memory = preset.memory(key)
     network = preset.build(QNetwork, *preset.spaces, encoder=memory, layer_norm=True, key=net_key)
-    return preset.on_policy_run(preset.build(PQN, network), run_key, **values_up_to(5))
+    return preset.on_policy_run(preset.build(PQN, network), run_key, **values_up_to(20))
 
 
 def apg(

@@ -170,7 +170,8 @@ def bootstrapped_dqn(
     num_heads: Count = 10,
     prior_scale: Number = 5.0,
     mask_probability: Number = 0.5,
-    normalize: bool | str = False,
+    normalize: bool | str = True,
+    scale_rewards: bool | str = True,
     prioritized: bool = False,
     capacity: Count = 50_000,
     frame_axis: Count | None = None,
@@ -182,12 +183,14 @@ def bootstrapped_dqn(
     update_period: Count = 1,
     key: Key,
 ) -> Run:
-    """Bootstrapped DQN with randomized priors, tuned for sparse rewards of about 1.
+    """Bootstrapped DQN with randomized priors, tuned for sparse rewards.
 
-    It does not scale the rewards, since its priors stand for a prize that has not been seen yet.
+    The rewards are scaled so that a prize is 1, which is the unit of `prior_scale`. If a small
+    gain hides a far larger one, pass `scale_rewards=False`, and `prior_scale` in the task's units.
     """
     preset, (*keys, run_key) = Preset(locals()), split(key, 3)
     refuse_composite(preset.spaces[1], "BootstrappedDQN")
     make = eqx.filter_vmap(lambda key: preset.build(QNetwork, *preset.spaces, key=key))
     heads, priors = (make(split(key, as_count(num_heads, "num_heads"))) for key in keys)
-    return preset.replay_run(preset.build(BootstrappedDQN, heads, priors), run_key)
+    agent = preset.build(BootstrappedDQN, heads, priors)
+    return preset.replay_run(agent, run_key, max_return=1, by="prize")

@@ -59,6 +59,7 @@ _PPO_MUJOCO = {
     "activation": jax.nn.tanh,
     "weight_init": initializers.orthogonal(math.sqrt(2)),
     "std": 0.6,
+    "std_gain": 1.0,
     "hold_noise": 1,
     "advantage_floor": None,
     "learning_rate": 3e-4,

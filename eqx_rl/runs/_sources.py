@@ -4,6 +4,7 @@ from typing import TypeAlias, cast
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import jax.random as jr
 
 from ..agents._base import AbstractAgent
@@ -149,9 +150,15 @@ def for_environments(agent: AbstractAgent, num_envs: int) -> AbstractAgent:
 
 def exploring(policy: AbstractPolicy, agent: AbstractAgent) -> AbstractPolicy:
     """`policy` with its noise held as `agent` asks. Sides share a key, so the shortest applies."""
-    # An agent of the user's need not have the attribute.
-    steps = min(getattr(team._innermost, "hold_noise", 1) for team in teams_of(agent))
-    return HeldNoise(policy, steps) if steps > 1 else policy
+    learners = [team._innermost for team in teams_of(agent)]
+    # An agent of the user's need not have these attributes.
+    steps = min(getattr(learner, "hold_noise", 1) for learner in learners)
+    if steps == 1:
+        return policy
+    for learner in learners:
+        if (is_needed := getattr(learner, "_needs_held_noise", None)) is not None:
+            steps = jnp.where(is_needed.all(), steps, 1)
+    return HeldNoise(policy, steps)
 
 
 def start_source(

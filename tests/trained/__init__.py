@@ -44,8 +44,8 @@ def behaviour(agent, env):
             return np.arange(3, dtype=np.int32) + getattr(box, "start", 0)
         shape = 3, *agents, *box.shape
         numbers = np.sin(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)
-        if box.dtype == np.int8:
-            return (numbers > 0).astype(np.int8)
+        if box.dtype in (np.int8, bool):
+            return (numbers > 0).astype(box.dtype)
         return (2 * numbers + 2).astype(np.int32) if box.dtype == np.int32 else numbers
 
     space = env.observation_space

@@ -237,6 +237,23 @@ class Stones(rl.AbstractEnv):
         return left, rl.Step(left, 1.0 * (left[0] <= 0), left[0] <= 0, False)
 
 
+class Shelf(rl.AbstractEnv):
+    """Take one of eight items, each of which has a row of the observation."""
+
+    observation_space = property(
+        lambda self: rl.Masked(rl.Box(-1, 1, (8,)), rl.Box(False, True, (8,), bool))
+    )
+    action_space = property(lambda self: rl.Discrete(8))
+
+    def reset(self, *, key):
+        worths = jr.uniform(key, (8,))
+        return worths, rl.Masked(worths, jnp.ones(8, bool))
+
+    def step(self, worths, action, *, key):
+        obs = rl.Masked(worths, jnp.ones(8, bool))
+        return worths, rl.Step(obs, worths[action], True, False)
+
+
 PLANNING = {"horizon": 2, "num_samples": 10, "num_elites": 3, "num_iterations": 1}
 SCRIPTS = {
     "dqn": logged_population,
@@ -266,6 +283,7 @@ SCRIPTS = {
     "rprop": rprop,
     # From here on, the folders are in version 2 of the format.
     "xqc": preset("xqc", pendulum, **REPLAY, num_atoms=5, tau=0.1, optimizer=damped_adam),
+    "items": preset("dqn", Shelf, **REPLAY, target_period=5),
     "offline": offline,
     "with_data": with_data,
     "hindsight": preset("dqn", goal_cartpole, **REPLAY, target_period=5, hindsight=nearness),
