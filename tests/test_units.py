@@ -160,7 +160,7 @@ def test_the_largest_return_goes_on_through_a_time_limit_as_a_value_does():
     agent = rl.ScaledRewards(rl.DQN(Table([[0, 0]]), gamma=0.5), max_return=1, by="largest")
     assert agent.observe(window([8] * 3, truncated=range(3))).scale == 8 + 4 + 2
     assert agent.observe(window([8] * 3, terminated=range(3))).scale == 8
-    with pytest.raises(ValueError, match='"deviation" or "largest"'):
+    with pytest.raises(ValueError, match='"deviation", "largest" or "prize"'):
         rl.ScaledRewards(agent.agent, by="max")
 
 
