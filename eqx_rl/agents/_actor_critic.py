@@ -188,7 +188,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         critics, info = self._descend(self._learner, loss)
         target = None if self._target is None else self._target.track(critics.model)
         is_searching = self.updates < _SEARCHING_UPDATES
-        holds = needs_held_noise(first_steps(windows).reward, self.hold_noise, is_searching)
+        holds = needs_held_noise(first_steps(windows), self.hold_noise, is_searching)
         return replace(self, _learner=critics, _target=target, _needs_held_noise=holds), info
 
     def _squared_errors(

@@ -44,9 +44,8 @@ def count_informed(
     """
     if count is None:
         return None
-    highest = steps.reward.max(where=is_real, initial=-jnp.inf)
-    lowest = steps.reward.min(where=is_real, initial=jnp.inf)
-    is_informed = (count > 0) | (highest > lowest) | steps.terminated.any(where=is_real)
+    has_ended = steps.terminated.any(where=is_real)
+    is_informed = (count > 0) | _rewards_differ(steps, is_real) | has_ended
     return jnp.where(is_informed, optax.safe_increment(count), count)
 
 
@@ -56,9 +55,9 @@ def first_need(hold_noise: int) -> Bool[Array, ""] | None:
 
 
 def needs_held_noise(
-    rewards: Real[Array, "..."], hold_noise: int, is_searching: Flag | bool = False
+    steps: Transition, hold_noise: int, is_searching: Flag | bool = False
 ) -> Bool[Array, ""] | None:
-    """Whether a run should hold the noise: if the latest `rewards` are all equal.
+    """Whether a run should hold the noise: if the rewards of the latest `steps` are all equal.
 
     Holding has a price. A multi-step return credits an action with all its repeats, so that every
     action but the usual one looks ruinous. Rewards that differ guide the search without that.
@@ -66,4 +65,12 @@ def needs_held_noise(
     While the agent `is_searching`, the rewards do not count. They may be only the cost of acting,
     which teaches it to stand still before it has found the prize.
     """
-    return None if hold_noise == 1 else is_searching | (rewards == rewards.ravel()[0]).all()
+    if hold_noise == 1:
+        return None
+    return is_searching | ~_rewards_differ(steps, steps.active)
+
+
+def _rewards_differ(steps: Transition, is_real: Array | None) -> Bool[Array, ""]:
+    highest = steps.reward.max(where=is_real, initial=-jnp.inf)
+    lowest = steps.reward.min(where=is_real, initial=jnp.inf)
+    return highest > lowest

@@ -267,9 +267,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
             td_error=mean_where(jnp.abs(returns - values), active),
             value_limit=value_limit(transitions.reward, self.gamma),
         )
-        holds = needs_held_noise(
-            transitions.reward, self.hold_noise, self.updates < _SEARCHING_UPDATES
-        )
+        holds = needs_held_noise(transitions, self.hold_noise, self.updates < _SEARCHING_UPDATES)
         return self._updated(learner, _scale=scale, _needs_held_noise=holds), info
 
     def _normalized(self, advantages: Array, spread_of_returns: Scalar, active: Tree) -> Array:

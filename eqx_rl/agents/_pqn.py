@@ -137,7 +137,7 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         learner, info = self._train_on_rollout((transitions, returns), key)
         limit = value_limit(transitions.reward, self.gamma)
         informed = count_informed(self._informed_updates, transitions, transitions.active)
-        holds = needs_held_noise(transitions.reward, self.hold_noise)
+        holds = needs_held_noise(transitions, self.hold_noise)
         agent = self._updated(learner, _informed_updates=informed, _needs_held_noise=holds)
         return agent, replace(info, value_limit=limit)
 

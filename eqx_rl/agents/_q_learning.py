@@ -201,7 +201,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
             _learner=learner,
             _target=target,
             _informed_updates=count_informed(self._informed_updates, windows, mask),
-            _needs_held_noise=needs_held_noise(first_steps(windows).reward, self.hold_noise),
+            _needs_held_noise=needs_held_noise(first_steps(windows), self.hold_noise),
         )
         return agent, info
 

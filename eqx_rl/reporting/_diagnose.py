@@ -12,6 +12,7 @@ from ..training._history import History
 _LEAST_RECORDS = 8  # With fewer, a trend cannot be told from noise.
 _LEAST_EPISODES = 20
 _MOST_LISTED = 8
+_LEAST_KL = 1e-6
 
 
 class _Finding(NamedTuple):
@@ -222,7 +223,7 @@ def _setbacks(member: _Member) -> Iterator[_Finding]:
             "Lower `learning_rate`, or let it fall with an `rl.LinearSchedule`. Keep "
             "`rl.Checkpoints`, so that you have the best agent all the same.",
         )
-    elif member.is_from_the_start and not _has_risen(scores, noise):
+    elif member.is_from_the_start and (_is_frozen(member) or not _has_risen(scores, noise)):
         yield _Finding(
             "The return is not improving",
             f"it began at {scores[0]:.4g}, and is {last:.4g} now",
@@ -230,6 +231,12 @@ def _setbacks(member: _Member) -> Iterator[_Finding]:
             "`learning_rate`. Check that the observation shows all that the reward depends on, and "
             "that `gamma` reaches as far as the rewards.",
         )
+
+
+def _is_frozen(member: _Member) -> bool:
+    """Whether the policy has never changed. Its return may still rise when held noise ends."""
+    divergences = member.metric("kl")
+    return bool(divergences.size and divergences.max() < _LEAST_KL)
 
 
 def _least_fall(member: _Member, best: float) -> float:
@@ -255,7 +262,7 @@ def _likely_causes(member: _Member) -> Iterator[_Finding]:
             f"its entropy has fallen to {member.late('entropy'):.2g}",
             "Raise `entropy_weight`, or lower `learning_rate`.",
         )
-    if member.late("kl") < 1e-6:
+    if member.late("kl") < _LEAST_KL:
         yield _Finding(
             "The policy hardly changes",
             f"its KL divergence in an update is {member.late('kl'):.1g}",
