@@ -79,6 +79,7 @@ def test_sac_reports_its_entropy_and_temperature():
 
 
 RISE = np.minimum(np.linspace(0, 200, 100), 100)
+SETTLING_KL = np.r_[1e-2, [1e-9] * 99]  # The least that a policy can move, and yet have learned.
 
 
 def history_of(returns, *, noise=0.0, seed=0, start=0, evaluation=None, **metrics):
@@ -103,6 +104,7 @@ def history_of(returns, *, noise=0.0, seed=0, start=0, evaluation=None, **metric
         (history_of(RISE, q_value=9 * RISE, value_limit=100.0), "too large to be true"),
         (history_of(RISE, kl=0.7, clipped=0.6), "changes too much"),
         (history_of(RISE, grad_norm=np.geomspace(1, 1e9, 100)), "exploding"),
+        (history_of(np.r_[0, [9] * 99], noise=1, kl=1e-9), "still the one that it began with"),
         (history_of(RISE, skipped=0.9), "not finite"),
         (history_of([20] * 100, noise=3, entropy=0.001), "stopped exploring"),
         (history_of([20] * 100, noise=3, explained_variance=-0.2), "do not predict"),
@@ -120,7 +122,7 @@ def test_it_says_nothing_of_noisy_progress_in_any_units(units):
     curves = [RISE, np.linspace(0, 100, 100), np.r_[0, [100] * 99], np.r_[[0] * 80, RISE[:60:3]]]
     offset = 0 if units > 0 else -300
     for seed, curve in enumerate(10 * curves):
-        healthy = {"entropy": 0.001, "explained_variance": 0.0, "kl": 1e-9}
+        healthy = {"entropy": 0.001, "explained_variance": 0.0, "kl": SETTLING_KL}
         history = history_of(
             abs(units) * (curve + offset), noise=8 * abs(units), seed=seed, **healthy
         )
