@@ -71,14 +71,16 @@ def test_joined_outputs_of_any_kind_come_back_as_they_were():
 
 
 @pytest.mark.parametrize("narrows", [False, True])
-@pytest.mark.parametrize("shape", [(3, 9), (3, 130), (6, 130)])
-def test_every_form_of_a_product_has_the_plain_ones_derivatives(shape, narrows):
+@pytest.mark.parametrize(
+    "shape, batch", [((3, 9), 5), ((3, 130), 5), ((6, 130), 5), ((6, 33), 5), ((6, 33), 256)]
+)
+def test_every_form_of_a_product_has_the_plain_ones_derivatives(shape, batch, narrows):
     weights = jr.normal(KEY, (2, *shape)) / 10
-    inputs = jr.normal(jr.key(1), (5, 2, shape[narrows]))
+    inputs = jr.normal(jr.key(1), (batch, 2, shape[narrows]))
 
     def derivatives(product):
         def loss(weights, inputs):  # A batch of samples, each through an ensemble.
-            return jnp.sin(jax.vmap(lambda x: jax.vmap(product)(x, weights))(inputs)).sum()
+            return jnp.sin(jax.vmap(lambda x: jax.vmap(product)(x, weights))(inputs)).mean(0).sum()
 
         first = jax.grad(loss, (0, 1))
         second = jax.grad(lambda *args: optax.tree.norm(first(*args)), (0, 1))

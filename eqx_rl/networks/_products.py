@@ -21,7 +21,10 @@ from ..core._types import Tree
 # it. That is the forward pass of a thin first layer, and the backward pass of a thin last one. It
 # saves time on a CPU, and kernels on a GPU.
 _THIN = 4
-_WIDE = 128
+# The gradient of a wide layer has a faster form. Unless the layer is very wide, that pays only in
+# a large batch: at a width of 64 it saves a fifth of XQC's time, and would cost DQN 3%.
+_WIDE, _VERY_WIDE = 32, 128
+_LARGE_BATCH = 256
 
 
 def product(x: Float[Array, " in_size"], weight: Array, narrows: bool) -> Float[Array, " out_size"]:
@@ -65,6 +68,8 @@ def _for_wide_gradient(x: Array, weight: Array, dweight: Array, narrows: bool) -
     Only such a product goes to the CPU's fastest library, which for a wide layer saves more than
     moving the batch there costs.
     """
+    if narrows and weight.shape[1] <= _VERY_WIDE:
+        return _dot(x, dweight, narrows)
     if narrows:
         return lax.optimization_barrier(lax.dot_general(dweight, x, (((1,), (0,)), ((), ()))))
     return _dot(_batch_last_p.bind(x, weight), dweight, narrows)
@@ -76,6 +81,8 @@ def _batch_last(args: Sequence[Array], axes: Sequence[int | None]) -> tuple[Arra
         return x, None
     if weight_axis is not None:  # This axis runs over networks, such as critics, and not samples.
         return _batch_last_p.bind(jnp.moveaxis(x, axis, 0), weight), 0
+    if weight.shape[-1] <= _VERY_WIDE and x.shape[axis] < _LARGE_BATCH:
+        return x, axis
     return lax.optimization_barrier(jnp.moveaxis(x, axis, -1)), x.ndim - 1
 
 
