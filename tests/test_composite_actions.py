@@ -86,6 +86,18 @@ def test_a_continuous_part_adds_its_gaussians_density():
     assert log_prob == pytest.approx(expected, abs=0.02)
 
 
+@pytest.mark.parametrize("settings", [{}, {"std": 0.5, "std_gain": 0.3}])
+def test_ppos_settings_of_the_deviation_reach_a_continuous_part(settings):
+    actor = rl.presets.ppo(Mixer(), hidden=(), normalize=False, **settings, key=KEY).agent.actor
+    moved = eqx.tree_at(
+        lambda x: x.mlp.layers[-1].bias, actor, replace_fn=lambda x: x.at[-1].add(1)
+    )
+    obs = Mixer().reset(key=KEY)[1]
+    first, later = (x._heads(obs)[1][1][0] for x in (actor, moved))
+    assert first == pytest.approx(settings.get("std", 1.25), rel=0.01)
+    assert jnp.log(later / first) == pytest.approx(settings.get("std_gain", 0.1), rel=0.01)
+
+
 def population(preset, env, **settings):
     return eqx.filter_jit(eqx.filter_vmap(lambda key: preset(env, **settings, key=key)))(keys(3))
 

@@ -80,5 +80,6 @@ def test_another_number_of_environments_is_refused():
     agent = rl.ScaledRewards(rl.presets.ppo(Aim(), key=KEY).agent, num_envs=4)
     with pytest.raises(ValueError, match="give it `num_envs=8`"):
         rl.OnPolicyRun(agent, Aim(), num_envs=8, horizon=8, key=KEY)
-    with pytest.raises(ValueError, match="3 environments, but was given 4 steps"):
-        jax.eval_shape(scaled(3).observe, window([1] * 4))
+    for by in "deviation", "prize":
+        with pytest.raises(ValueError, match="3 environments, but was given 4 steps"):
+            jax.eval_shape(scaled(3, by=by).observe, window([1] * 4))

@@ -121,8 +121,14 @@ class ScaledRewards(AbstractAgentWrapper):
         return replace(self, agent=updated.agent), info, *rest
 
     def _counting(self, steps: Transition) -> "ScaledRewards":
+        is_uneven = len(steps.reward) % self.num_envs != 0
+        if is_uneven and self._has_own_num_envs:
+            raise ValueError(
+                f"`ScaledRewards` has {self.num_envs} environments, but was given "
+                f"{len(steps.reward)} steps: give it the `num_envs` that you collect with."
+            )
         if self._has_gained is None:
-            return self._counting_returns(steps)
+            return self._counting_returns(steps, is_uneven)
         largest = jnp.abs(steps.reward).max(where=steps.active, initial=0)
         return replace(
             self,
@@ -130,14 +136,7 @@ class ScaledRewards(AbstractAgentWrapper):
             _has_gained=self._has_gained | (steps.reward > 0).any(where=steps.active),
         )
 
-    def _counting_returns(self, steps: Transition) -> "ScaledRewards":
-        is_uneven = len(steps.reward) % self.num_envs != 0
-        if is_uneven and self._has_own_num_envs:
-            raise ValueError(
-                f"`ScaledRewards` has {self.num_envs} environments, but was given "
-                f"{len(steps.reward)} steps: give it the `num_envs` that you collect with."
-            )
-
+    def _counting_returns(self, steps: Transition, is_uneven: bool) -> "ScaledRewards":
         def add(returns: Array, step: Tree) -> tuple[Array, Array]:
             reward, ended = step
             returns = self.gamma * returns + reward

@@ -37,12 +37,17 @@ class Change(NamedTuple):
 
 
 class _Moved(NamedTuple):
-    """In a tree with one of these `agents`, a name that ends so had one of the `old` values."""
+    """In a tree with one of these `agents`, a name that ends so had one of the `old` values.
+
+    Attributes:
+        changes_last_layer: Whether it is a network's, whose last layer alone then starts otherwise.
+    """
 
     agents: str
     ending: str
     old: tuple[Tree, ...]
     new: Tree
+    changes_last_layer: bool = False
 
 
 _VIEWS = OnRawObservations | InRawRewards
@@ -60,8 +65,8 @@ _STATIC = [
     _Moved("SAC TD3", "batch_size", ("256",), "128"),
     _Moved("PPO PQN", "num_minibatches", ("4",), "8"),
     _Moved("PPO", "mlp.activation", ("relu",), "tanh"),
-    _Moved("PPO", "std_gain", ("1.0",), "0.1"),
-    _Moved("DQN PQN", "dueling", ("False",), "True"),
+    _Moved("PPO", "std_gain", ("1.0",), "0.1", changes_last_layer=True),
+    _Moved("DQN PQN", "dueling", ("False",), "True", changes_last_layer=True),
     _Moved("MuZero", "unroll_steps", ("5",), "3"),
     _Moved("MuZero", "fresh_values", ("False",), "True"),
 ]
@@ -112,11 +117,11 @@ def moved_settings(table: Table, today: Outline) -> Iterator[Change]:
         if saved not in rule.old or today.static.get(name) != rule.new:
             continue
         description = f"`{segments(name)[-1]}` is {saved}"
-        yield Change(description, re.escape(name), redraws=rule.ending == "std_gain")
-        if rule.ending == "dueling":  # The last layer then has one more output.
-            layers = join_names(name.removesuffix("dueling").rstrip("."), "mlp.layers")
+        yield Change(description, re.escape(name))
+        if rule.changes_last_layer:
+            layers = join_names(name.rpartition(".")[0], "mlp.layers")
             last = sum(x.rpartition(".")[0] == layers for x in today.static) - 1
-            yield Change(description, rf"mlp\.layers\.{last}\.(weight|bias|narrows)", redraws=True)
+            yield Change(description, rf"mlp\.layers\.{last}\.(weight|bias|narrows)")
     for name, rule in _places(_NOW_SCHEDULES, today):
         if name in table.arrays and today.static.get(name) == rule.new:
             yield Change(f"`{rule.ending}` is constant", re.escape(name))

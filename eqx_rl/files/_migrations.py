@@ -130,7 +130,8 @@ def _from_format_2(table: Table) -> Table:
         has_learner = "Learner" in (table.static.get(at(x)) for x in ("learner", "critics"))
         if kind in [*HOLDING_NOISE.split(), "BootstrappedDQN", "IQL"] and has_learner:
             static[join_names(rename(node), "hold_noise")] = "1"
-        if kind == "GaussianActor" and table.static.get(at("bounds")) == "Bounds":
+        is_gaussian = kind == "GaussianActor" and table.static.get(at("bounds")) == "Bounds"
+        if is_gaussian or (kind == "CompositeActor" and at("min_std") in table.static):
             static[join_names(rename(node), "std_gain")] = "1.0"
         if kind == "ConvEncoder":
             gone.add(at("channels_first"))

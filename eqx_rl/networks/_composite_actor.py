@@ -81,6 +81,7 @@ class CompositeActor(AbstractNetwork):
 
     _bounds: Bounds | None
     min_std: float = eqx.field(static=True)
+    std_gain: float = eqx.field(static=True)
     _parts: tuple[_DiscretePart | None, ...] = eqx.field(static=True)
     _structure: TreeDef = eqx.field(static=True)
 
@@ -95,6 +96,7 @@ class CompositeActor(AbstractNetwork):
         activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 0.05,
+        std_gain: Number = 1.0,
         conv_norm: bool = False,
         weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
@@ -106,11 +108,13 @@ class CompositeActor(AbstractNetwork):
         if std is not None and bounds is None:
             raise ValueError("`std` is for continuous actions, and there are none: leave it out.")
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
+        self.std_gain = 1.0 if bounds is None else as_constant(std_gain, "std_gain", 1e-9, 1e9)
         self._parts = tuple(None if is_continuous(x) else _DiscretePart.of(x) for x in parts)
         self._structure = TreeDef(structure)
         bias = jnp.zeros(sum(part.outputs for part in self._discrete))
         if bounds is not None:
-            first = densities.gaussian_outputs(1 if std is None else std, self.min_std, bounds.size)
+            std = 1 if std is None else std
+            first = densities.gaussian_outputs(std, self.min_std, bounds.size, self.std_gain)
             bias = jnp.concatenate([bias, first])
         layers = layer_options(locals())
         self._build(observation_space, len(bias), encoder, body, hidden, key, **layers)
@@ -143,7 +147,9 @@ class CompositeActor(AbstractNetwork):
             jax.vmap(log_softmax)(mask_logits(x.reshape(*part.shape, -1), mask).reshape(-1, part.n))
             for x, mask, part in zip(logits, masks, self._discrete)
         ]
-        return log_probs, None if self._bounds is None else densities.gaussian(rest, self.min_std)
+        if self._bounds is None:
+            return log_probs, None
+        return log_probs, densities.gaussian(rest, self.min_std, self.std_gain)
 
     def _action(self, draw: Draw) -> Action:
         indices, continuous = iter(draw[0]), iter(())

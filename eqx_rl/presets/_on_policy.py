@@ -10,7 +10,7 @@ from ..agents._shac import SHAC
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import refuse_composite
+from ..core._spaces import flatten_space, is_continuous, refuse_composite
 from ..core._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ..networks._actors import GaussianActor
 from ..networks._network import DefaultWidths
@@ -71,8 +71,8 @@ def ppo(
 ) -> OnPolicyRun:
     """PPO, with the actor that suits the actions.
 
-    `std`, which is by default 1.25, `min_std` and `std_gain` are those of a `GaussianActor`.
-    `scale_rewards` puts the agent in `ScaledRewards`.
+    `std`, which is by default 1.25, `min_std` and `std_gain` are for continuous actions, as in
+    `GaussianActor`. `scale_rewards` puts the agent in `ScaledRewards`.
 
     With `recurrent`, actor and critic share a `RecurrentEncoder`: `True` is a GRU, or give a cell
     or its class. The defaults then become `hidden=(64,)`, `learning_rate=2e-4`, `gamma=0.98`,
@@ -90,7 +90,8 @@ def _ppo(preset: Preset, key: Key) -> PPO:
 
 
 def ppo_actor(preset: Preset, memory: RecurrentEncoder | None, key: Key) -> Tree:
-    if preset.is_continuous and preset.keyword("std") is None:
+    has_gaussian = any(map(is_continuous, flatten_space(preset.spaces[1])[0]))
+    if has_gaussian and preset.keyword("std") is None:
         return preset.actor(GaussianActor, encoder=memory, std=_FIRST_STD, key=key)
     return preset.actor(GaussianActor, encoder=memory, key=key)
 

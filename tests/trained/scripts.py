@@ -254,6 +254,19 @@ class Shelf(rl.AbstractEnv):
         return worths, rl.Step(obs, worths[action], True, False)
 
 
+class Gears(rl.AbstractEnv):
+    """One step, with a choice and a number."""
+
+    observation_space = property(lambda self: rl.Box(-1, 1, (1,)))
+    action_space = property(lambda self: (rl.Discrete(2), rl.Box(-1, 1, ())))
+
+    def reset(self, *, key):
+        return 0, jr.uniform(key, (1,))
+
+    def step(self, state, action, *, key):
+        return state, rl.Step(jnp.zeros(1), action[0] + action[1], True, False)
+
+
 PLANNING = {"horizon": 2, "num_samples": 10, "num_elites": 3, "num_iterations": 1}
 SCRIPTS = {
     "dqn": logged_population,
@@ -284,6 +297,7 @@ SCRIPTS = {
     # From here on, the folders are in version 2 of the format.
     "xqc": preset("xqc", pendulum, **REPLAY, num_atoms=5, tau=0.1, optimizer=damped_adam),
     "items": preset("dqn", Shelf, **REPLAY, target_period=5),
+    "mixed_actions": preset("ppo", Gears, **ON_POLICY, **MINIBATCHES),
     "offline": offline,
     "with_data": with_data,
     "hindsight": preset("dqn", goal_cartpole, **REPLAY, target_period=5, hindsight=nearness),
