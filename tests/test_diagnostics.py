@@ -129,6 +129,17 @@ def test_it_says_nothing_of_noisy_progress_in_any_units(units):
         assert rl.diagnose(history) == ""
 
 
+def test_it_tells_a_quick_rise_from_noise_that_is_half_as_large():
+    quick = np.r_[[0] * 6, [20] * 94]
+    rising, flat = (history_of([curve] * 100, noise=10) for curve in (quick, [20] * 100))
+    assert sum(bool(rl.diagnose(member_of(rising, i))) for i in range(100)) <= 5
+    assert sum("not improving" in rl.diagnose(member_of(flat, i)) for i in range(100)) >= 95
+
+
+def member_of(history, index):
+    return from_columns({name: x[index] for name, x in columns_of(history).items()})
+
+
 def test_a_later_call_may_begin_with_a_solved_task():
     assert rl.diagnose(history_of([500] * 100, start=50_000)) == ""
     assert rl.diagnose(history_of(np.r_[[500] * 90, [480] * 10], start=50_000)) == ""
@@ -181,4 +192,4 @@ def test_ppo_at_a_rate_that_is_right_and_at_two_that_are_not():
     assert "The return is not improving in 1 of 3 members (0)" in text
     assert "The policy hardly changes in 2 of 3 members (0, 2)" in text
     assert "The policy has stopped exploring in 1 of 3 members (2)" in text
-    assert rl.diagnose(from_columns({k: x[1] for k, x in columns_of(history).items()})) == ""
+    assert rl.diagnose(member_of(history, 1)) == ""

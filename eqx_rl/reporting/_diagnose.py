@@ -246,11 +246,15 @@ def _least_fall(member: _Member, best: float) -> float:
 
 
 def _has_risen(scores: np.ndarray, noise: float) -> bool:
-    """Whether the last quarter beats the first record, or the first quarter, beyond the noise."""
+    """Whether the last quarter beats the start, beyond the noise.
+
+    The start is any number of first records, up to a quarter, since the rise may be over quickly.
+    """
     late = _last_quarter(scores)
-    early = scores[: len(late)]
-    error = noise * np.sqrt(2 / len(late))
-    return bool(late.mean() - scores[0] > 3 * noise or late.mean() - early.mean() > 3 * error)
+    counts = np.arange(1, len(late) + 1)
+    starts = np.cumsum(scores[: len(late)]) / counts
+    errors = noise * np.sqrt(1 / counts + 1 / len(late))
+    return bool((late.mean() - starts > 3 * errors).any())
 
 
 def _likely_causes(member: _Member) -> Iterator[_Finding]:
