@@ -24,7 +24,8 @@ UNITS_METHOD = """\
 "Observations" shifts each entry and multiplies it by a factor of its own, from 0.004 to 700.
 "Actions" adds 5 to an action and multiplies it by 2,000. Offline presets learn from 20,000 steps
 of random play, and their steps are updates. All columns have the same seeds, which follow each
-score as returns in the task's usual units."""
+score as returns in the task's usual units. Other units round differently, so where learning is
+unsteady, as Bootstrapped DQN's is here, columns differ as seeds do."""
 TASKS_NOTE = """\
 The zoo is Stable-Baselines3's, whose settings are tuned for each task. "Our best" is the most
 that a tuned agent of ours had reached when the task was added. Shop, Heating and Docking are
