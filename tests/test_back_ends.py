@@ -80,7 +80,8 @@ def test_every_form_of_a_product_has_the_plain_ones_derivatives(shape, batch, na
 
     def derivatives(product):
         def loss(weights, inputs):  # A batch of samples, each through an ensemble.
-            return jnp.sin(jax.vmap(lambda x: jax.vmap(product)(x, weights))(inputs)).mean(0).sum()
+            outputs = jax.vmap(lambda x: jax.vmap(product)(x, weights))(inputs)
+            return jnp.sin(outputs).sum() * (5 / batch)  # One tolerance then suits every batch.
 
         first = jax.grad(loss, (0, 1))
         second = jax.grad(lambda *args: optax.tree.norm(first(*args)), (0, 1))
