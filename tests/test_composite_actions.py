@@ -98,6 +98,13 @@ def test_ppos_settings_of_the_deviation_reach_a_continuous_part(settings):
     assert jnp.log(later / first) == pytest.approx(settings.get("std_gain", 0.1), rel=0.01)
 
 
+def test_a_gain_of_the_deviation_is_refused_where_no_action_has_one():
+    with pytest.raises(ValueError, match="`std_gain` is for continuous actions"):
+        rl.CompositeActor(OBS, (rl.Discrete(4), flags(2)), std_gain=0.5, key=KEY)
+    with pytest.raises(ValueError, match="`std_gain` is for continuous actions"):
+        rl.presets.ppo(Lock(), std_gain=0.5, key=KEY)
+
+
 def population(preset, env, **settings):
     return eqx.filter_jit(eqx.filter_vmap(lambda key: preset(env, **settings, key=key)))(keys(3))
 

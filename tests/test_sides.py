@@ -68,6 +68,11 @@ def test_each_side_has_minibatches_for_its_own_size():
     assert (teams["cats"].num_minibatches, teams["mice"].num_minibatches) == (8, 16)
 
 
+def test_a_setting_for_continuous_actions_reaches_the_one_side_that_has_them():
+    teams = eqx.filter_eval_shape(rl.presets.ppo, Chase(), std_gain=0.5, key=KEY).agent.teams
+    assert teams["mice"].actor.std_gain == 0.5
+
+
 def test_jaxmarls_unlike_agents_are_sides():
     env = rl.JaxMARLEnv("MPE_simple_tag_v3", sides=True)
     padded = rl.JaxMARLEnv("MPE_simple_tag_v3", pad=True)

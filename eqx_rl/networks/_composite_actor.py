@@ -57,6 +57,14 @@ class _DiscretePart(NamedTuple):
         return (indices + self.least).reshape(self.shape).astype(self.dtype)
 
 
+def refuse_without_continuous(**settings: Number | None) -> None:
+    for name, value in settings.items():
+        if value is not None:
+            raise ValueError(
+                f"`{name}` is for continuous actions, and there are none: leave it out."
+            )
+
+
 @final
 class CompositeActor(AbstractNetwork):
     """An actor for `PPO` in a dict or tuple of actions, which may be discrete and continuous.
@@ -69,6 +77,7 @@ class CompositeActor(AbstractNetwork):
         observation_space: Any space. If it is `Masked`, each part's mask is respected.
         action_space: Any space whose boxes are bounded.
         std: The first deviation of the continuous parts; by default 1.
+        std_gain: As in `GaussianActor`; by default 1.
 
     The other arguments are those of `GaussianActor`.
 
@@ -96,7 +105,7 @@ class CompositeActor(AbstractNetwork):
         activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 0.05,
-        std_gain: Number = 1.0,
+        std_gain: Number | None = None,
         conv_norm: bool = False,
         weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
@@ -105,10 +114,10 @@ class CompositeActor(AbstractNetwork):
         parts, structure = flatten_space(action_space)
         boxes = list(filter(is_continuous, parts))
         self._bounds = bounds = Bounds(tuple(boxes), "CompositeActor") if boxes else None
-        if std is not None and bounds is None:
-            raise ValueError("`std` is for continuous actions, and there are none: leave it out.")
+        if bounds is None:
+            refuse_without_continuous(std=std, std_gain=std_gain)
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
-        self.std_gain = 1.0 if bounds is None else as_constant(std_gain, "std_gain", 1e-9, 1e9)
+        self.std_gain = 1.0 if std_gain is None else as_constant(std_gain, "std_gain", 1e-9, 1e9)
         self._parts = tuple(None if is_continuous(x) else _DiscretePart.of(x) for x in parts)
         self._structure = TreeDef(structure)
         bias = jnp.zeros(sum(part.outputs for part in self._discrete))

@@ -141,6 +141,10 @@ class Preset:
         return seen, self._own(self._env.action_space)
 
     @property
+    def actions_of_all_sides(self) -> Space:
+        return self._env.action_space
+
+    @property
     def is_continuous(self) -> bool:
         """Whether all parts of an action are."""
         return all(map(is_continuous, flatten_space(self.spaces[1])[0]))

@@ -10,9 +10,10 @@ from ..agents._shac import SHAC
 from ..core._learner import Optimizer
 from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._spaces import flatten_space, is_continuous, refuse_composite
+from ..core._spaces import Space, flatten_space, is_continuous, refuse_composite
 from ..core._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ..networks._actors import GaussianActor
+from ..networks._composite_actor import refuse_without_continuous
 from ..networks._network import DefaultWidths
 from ..networks._recurrent import RecurrentEncoder
 from ..networks._roles import Cell
@@ -28,7 +29,7 @@ _RECURRENT_PPO = {
     "clip": 0.1,
     "value_weight": 4.0,
 }
-_FIRST_STD = 1.25
+_DEVIATION = {"std": 1.25, "std_gain": 0.1}
 _RECURRENT_PQN = {"hidden": (64,), "learning_rate": 5e-4, "lambda_": 0.8}
 
 
@@ -42,7 +43,7 @@ def ppo(
     activation: Activation = jax.nn.tanh,
     std: Number | None = None,
     min_std: Number = 0.05,
-    std_gain: Number = 0.1,
+    std_gain: Number | None = None,
     learning_rate: Schedule = DefaultFloat(1e-3),
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = 0.5,
@@ -71,8 +72,8 @@ def ppo(
 ) -> OnPolicyRun:
     """PPO, with the actor that suits the actions.
 
-    `std`, which is by default 1.25, `min_std` and `std_gain` are for continuous actions, as in
-    `GaussianActor`. `scale_rewards` puts the agent in `ScaledRewards`.
+    `std`, `min_std` and `std_gain` are for continuous actions, as in `GaussianActor`. By default
+    `std` is 1.25 and `std_gain` 0.1. `scale_rewards` puts the agent in `ScaledRewards`.
 
     With `recurrent`, actor and critic share a `RecurrentEncoder`: `True` is a GRU, or give a cell
     or its class. The defaults then become `hidden=(64,)`, `learning_rate=2e-4`, `gamma=0.98`,
@@ -90,10 +91,17 @@ def _ppo(preset: Preset, key: Key) -> PPO:
 
 
 def ppo_actor(preset: Preset, memory: RecurrentEncoder | None, key: Key) -> Tree:
-    has_gaussian = any(map(is_continuous, flatten_space(preset.spaces[1])[0]))
-    if has_gaussian and preset.keyword("std") is None:
-        return preset.actor(GaussianActor, encoder=memory, std=_FIRST_STD, key=key)
-    return preset.actor(GaussianActor, encoder=memory, key=key)
+    if not _has_continuous_part(preset.actions_of_all_sides):
+        refuse_without_continuous(std_gain=preset.keyword("std_gain"))
+    defaults = {}
+    if _has_continuous_part(preset.spaces[1]):
+        defaults = {name: x for name, x in _DEVIATION.items() if preset.keyword(name) is None}
+    return preset.actor(GaussianActor, encoder=memory, **defaults, key=key)
+
+
+def _has_continuous_part(space: Space) -> bool:
+    parts, _ = flatten_space(space)
+    return any(map(is_continuous, parts))
 
 
 def pqn(

@@ -28,7 +28,7 @@ def mappo(
     activation: Activation = jax.nn.relu,
     std: Number | None = None,
     min_std: Number = 0.05,
-    std_gain: Number = 0.1,
+    std_gain: Number | None = None,
     learning_rate: Schedule = 1e-3,
     optimizer: Optimizer = optax.adam,
     max_grad_norm: Number | None = 0.5,
