@@ -223,15 +223,20 @@ def _setbacks(member: _Member) -> Iterator[_Finding]:
             "Lower `learning_rate`, or let it fall with an `rl.LinearSchedule`. Keep "
             "`rl.Checkpoints`, so that you have the best agent all the same.",
         )
-    elif member.is_from_the_start and (_is_frozen(member) or not _has_risen(scores, noise)):
-        evidence = f"it began at {scores[0]:.4g}, and is {last:.4g} now"
-        yield _Finding(
-            "The return is not improving",
-            "the policy is still the one that it began with" if _is_frozen(member) else evidence,
-            "Unless the first record had solved the task, train for longer and `rl.sweep` the "
-            "`learning_rate`. Check that the observation shows all that the reward depends on, and "
-            "that `gamma` reaches as far as the rewards.",
-        )
+    elif member.is_from_the_start and _is_frozen(member):
+        yield _not_improving("the policy is still the one that it began with")
+    elif member.is_from_the_start and not _has_risen(scores, noise):
+        yield _not_improving(f"it began at {scores[0]:.4g}, and is {last:.4g} now")
+
+
+def _not_improving(evidence: str) -> _Finding:
+    return _Finding(
+        "The return is not improving",
+        evidence,
+        "Unless the first record had solved the task, train for longer and `rl.sweep` the "
+        "`learning_rate`. Check that the observation shows all that the reward depends on, and "
+        "that `gamma` reaches as far as the rewards.",
+    )
 
 
 def _is_frozen(member: _Member) -> bool:
