@@ -27,7 +27,7 @@ HERE = Path(__file__).parent
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("patterns", nargs="*", help="such as 'ours.ppo.*', 'peer.*.Acrobot-v1' or 'units.*'")
+    add("patterns", nargs="*", help="such as 'ours.ppo.*', 'peer.*.Acrobot-v1.*' or 'units.*'")
     add("--quick", action="store_true", help="only small JAX tasks, without XQC and the peer")
     add("--missing", action="store_true", help="skip the cells that have a saved result")
     add("--redraw", action="store_true", help="run nothing, and write the page of what is saved")

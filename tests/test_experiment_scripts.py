@@ -1,3 +1,4 @@
+import json
 import os
 import re
 
@@ -33,3 +34,26 @@ def test_the_count_of_kernels_follows_loops_and_branches(monkeypatch):
     text += computation("ENTRY %main", f"h {kernel}", "i = f32[] while(%h), body=%step")
     found = launches(text)
     assert (found.kernels.total(), found.open_loops) == (5 * 2 + 1 + 2, 1)
+
+
+def test_the_report_card_scores_the_median_of_the_peers_seeds_that_have_ended(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from card.page import page
+
+    # On CartPole random play has 22, and the reference is 500.
+    saved = {
+        "ours.dqn.CartPole-v1": {"returns": [500, 261, float("nan"), 261]},
+        "peer.dqn.CartPole-v1.3": {"returns": [500]},
+        "peer.dqn.CartPole-v1.0": {"returns": [22]},
+        "peer.dqn.CartPole-v1.1": {"returns": [22]},
+    }
+    row = "| CartPole-v1 | 100,000 | 0.50 | 500, 261, nan, 261 | 0.00 (3 of 4) | 22, 22, 500 |"
+    assert row in page(saved)
+
+
+def test_the_manuals_report_card_is_that_of_the_saved_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from card.page import page
+
+    saved = json.loads((ROOT / "benchmarks" / "results" / "report-card.json").read_text())
+    assert (ROOT / "docs" / "report-card.md").read_text() == page(saved)

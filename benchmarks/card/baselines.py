@@ -6,10 +6,11 @@ from serving import answer, settings, versions
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from .catalogue import AGENTS, SEEDS, TEST_SEED, TRAIN_SEED, Cell
+from .catalogue import AGENTS, TEST_SEED, TRAIN_SEED, Cell
 
 
-def mean_return(cell, seed):
+def mean_return(cell):
+    seed = TRAIN_SEED + cell.seed
     algorithm = getattr(stable_baselines3, AGENTS[cell.agent].peer)
     model = algorithm("MlpPolicy", cell.task, seed=seed, device="cpu").learn(cell.steps)
     env = make_vec_env(cell.task, seed=TEST_SEED)
@@ -18,6 +19,4 @@ def mean_return(cell, seed):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    cell = Cell(**settings())
-    returns = [mean_return(cell, TRAIN_SEED + i) for i in range(SEEDS)]
-    answer(returns=returns, versions=versions())
+    answer(returns=[mean_return(Cell(**settings()))], versions=versions())

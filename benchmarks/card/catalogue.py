@@ -1,6 +1,7 @@
 """The tasks and the agents of the report card. The peer reads this too, so it imports no JAX."""
 
 import dataclasses
+import itertools
 
 SEEDS = 4
 TRAIN_SEED, TEST_SEED = 2027, 2026  # Neither was used in tuning the presets.
@@ -72,15 +73,20 @@ AGENTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """One agent on one task. `kind` is "ours", "peer", or "units" for the task in other units."""
+    """One agent on one task. `kind` is "ours", "peer", or "units" for the task in other units.
+
+    Our seeds train together. The peer's train one by one, so each is a cell, with `seed` from 0.
+    """
 
     kind: str
     agent: str
     task: str
+    seed: int | None = None
 
     @property
     def name(self):
-        return f"{self.kind}.{self.agent}.{self.task}"
+        name = f"{self.kind}.{self.agent}.{self.task}"
+        return name if self.seed is None else f"{name}.{self.seed}"
 
     @property
     def steps(self):
@@ -121,13 +127,18 @@ def plays(agent, task):
     return ("discrete" if TASKS[task].is_discrete else "continuous") in AGENTS[agent].actions
 
 
+def peer_plays(agent, task):
+    is_in_gymnasium = TASKS[task].has_twin or TASKS[task].suite == "gymnasium"
+    return AGENTS[agent].peer is not None and is_in_gymnasium and plays(agent, task)
+
+
 def cells():
-    for agent, details in AGENTS.items():
-        for name, task in TASKS.items():
-            if not plays(agent, name):
-                continue
-            yield Cell("ours", agent, name)
-            if details.peer and (task.has_twin or task.suite == "gymnasium"):
-                yield Cell("peer", agent, name)
+    """The peer takes longest, so it comes last, with a seed of every task before any second."""
+    for agent, task in itertools.product(AGENTS, TASKS):
+        if plays(agent, task):
+            yield Cell("ours", agent, task)
     for agent, (task, _) in IN_OTHER_UNITS.items():
         yield Cell("units", agent, task)
+    for seed, agent, task in itertools.product(range(SEEDS), AGENTS, TASKS):
+        if peer_plays(agent, task):
+            yield Cell("peer", agent, task, seed)

@@ -5,7 +5,7 @@ import statistics
 
 from markdown_table import markdown_table
 
-from .catalogue import AGENTS, IN_OTHER_UNITS, SEEDS, TASKS, UNITS, Cell, cells, plays
+from .catalogue import AGENTS, IN_OTHER_UNITS, SEEDS, TASKS, UNITS, Cell, cells, peer_plays, plays
 
 NOT_MEASURED = "not run"
 INTRODUCTION = f"""\
@@ -43,7 +43,11 @@ def score(task, returns):
 
 def page(saved):
     """`saved` has the record of each cell that was measured, by its name."""
-    returns = {x: saved[x.name]["returns"] for x in cells() if x.name in saved}
+    returns = {}
+    for cell in cells():
+        if cell.name in saved:
+            all_seeds = Cell(cell.kind, cell.agent, cell.task)
+            returns.setdefault(all_seeds, []).extend(saved[cell.name]["returns"])
     scores = {x: score(x.task, found) for x, found in returns.items() if x.kind != "units"}
     sections = [
         INTRODUCTION,
@@ -69,6 +73,10 @@ def _listed(returns):
     return ", ".join(f"{x:,.0f}" if abs(x) >= 100 else f"{x:.3g}" for x in returns)
 
 
+def _share(measured, wanted):
+    return f" ({measured} of {wanted})" if measured < wanted else ""
+
+
 def _scores(scores):
     def entry(agent, task):
         if not plays(agent, task):
@@ -81,8 +89,7 @@ def _scores(scores):
         measured = [scores[cell] for cell in own if cell in scores]
         if not measured:
             return NOT_MEASURED
-        share = f" ({len(measured)} of {len(own)})" * (len(measured) < len(own))
-        return f"**{statistics.mean(measured):.2f}**{share}"
+        return f"**{statistics.mean(measured):.2f}**{_share(len(measured), len(own))}"
 
     rows = [[_label(task), *(entry(agent, task) for agent in AGENTS)] for task in TASKS]
     set_aside = [name for name, task in TASKS.items() if task.is_set_aside]
@@ -103,11 +110,14 @@ def _units(returns):
 
 def _seeds(returns, scores):
     def entries(cell):
-        if cell in returns:
-            return [f"{scores[cell]:.2f}", _listed(returns[cell])]
-        return [NOT_MEASURED if cell in possible else "", ""]
+        if cell.kind == "peer" and not peer_plays(cell.agent, cell.task):
+            return ["", ""]
+        if cell not in returns:
+            return [NOT_MEASURED, ""]
+        found = returns[cell]
+        return [f"{scores[cell]:.2f}{_share(len(found), SEEDS)}", _listed(found)]
 
-    possible, rows = set(cells()), []
+    rows = []
     for cell in cells():
         peer = Cell("peer", cell.agent, cell.task)
         if cell.kind == "ours" and (cell in returns or peer in returns):
