@@ -32,6 +32,9 @@ that a tuned agent of ours had reached when the task was added. Shop, Heating an
 small tasks in their own units, in `benchmarks/card/everyday.py`. Stable-Baselines3 has its
 defaults and one environment, and plays Gymnasium's form of a task. It does not use Taxi's mask
 of legal actions, as we do."""
+SEEDS_NOTE = f"""\
+Stable-Baselines3 trains one seed at a time, for up to half an hour each. "1 of {SEEDS}" marks a
+score that rests on fewer seeds than ours, and is a rough guide only."""
 
 
 def score(task, returns):
@@ -57,6 +60,7 @@ def page(saved):
         UNITS_METHOD,
         _units(returns),
         "## Every seed",
+        SEEDS_NOTE,
         _seeds(returns, scores),
         "## The tasks",
         TASKS_NOTE,
