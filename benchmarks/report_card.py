@@ -1,7 +1,7 @@
 """Trains every general preset at its defaults on many tasks, and writes the manual's report card.
 
 Each cell runs in a process of its own and is saved as it ends. The page has all that are saved,
-from this call or from others. All of it takes two cores more than a day, most of that for
+from this call or from others. All of it takes two cores about 10 hours, most of that for
 Stable-Baselines3 and XQC.
 """
 

@@ -19,7 +19,10 @@ It is that of the median of {SEEDS} seeds. A seed's return is its mean over gree
 the end of training: 128 in JAX, and 16 on Gymnasium. No seed here was used in tuning, and a
 star marks the tasks that were set aside from it. Two of those are less of a fair test, since a low
 score on them prompted a change that was then tuned elsewhere: Knapsack the scoring of each action
-from its own row, and Reacher the settings of PPO's noise."""
+from its own row, and Reacher the settings of PPO's noise.
+
+The same seeds need not give the same returns on another machine. On a second one, the quick
+form's scores on PointRobot and Reacher moved by up to 0.14."""
 UNITS_METHOD = """\
 "Observations" shifts each entry and multiplies it by a factor of its own, from 0.004 to 700.
 "Actions" adds 5 to an action and multiplies it by 2,000. Offline presets learn from 20,000 steps
