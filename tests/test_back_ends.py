@@ -55,6 +55,14 @@ def test_the_norm_of_joined_gradients():
     assert_close(in_both_forms(_kernels.global_norm, grads), (jnp.float32(4),) * 2)
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (200,), (64, 64), (7, 33), (2, 12, 20)])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
+def test_the_norm_counts_every_entry_once(shape, dtype):
+    grads = jr.normal(jr.key(0), shape, dtype), jnp.ones(2)
+    expected = jnp.linalg.norm(jnp.concatenate([x.ravel().astype(dtype) for x in grads]))
+    assert_close(in_both_forms(_kernels.global_norm, grads), (expected,) * 2)
+
+
 def test_a_scattered_projection_is_the_dense_one():
     logits, points = jr.normal(KEY, (2, 50, 9)) * 3
     points = points.at[0].set(jnp.arange(-4, 5)).at[1].set(0.3)

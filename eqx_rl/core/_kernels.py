@@ -1,9 +1,10 @@
-"""Forms that launch fewer kernels on an accelerator. On a CPU each is the plain operation.
+"""Forms that launch fewer kernels on an accelerator. On a CPU most are the plain operation.
 
 `benchmarks/kernels.py` shows what a change here does to the counts.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import equinox as eqx
@@ -22,6 +23,7 @@ _FEW = 8
 _MOST_JOINED_ITEMS = 256
 _MOST_UNPINNED = 2**12
 _MOST_JOINED_WEIGHTS = 2**16
+_MOST_FOLDS, _LEAST_FOLDED = 16, 2**7
 
 
 def _is_few(values: Array) -> bool:
@@ -97,13 +99,27 @@ def row_major(grads: T) -> T:
 
 
 def global_norm(grads: Tree) -> Scalar:
-    """The small arrays are joined, so that they take one reduction and not one each."""
-    small, large = eqx.partition(grads, lambda x: x.size <= _MOST_JOINED_WEIGHTS)
-    if on_cpu() or not (small := jax.tree.leaves(small)):
-        return safe_sqrt(optax.tree.norm(grads, squared=True))
+    """Arrays are joined, so that they take one reduction and not one each."""
     with jax.numpy_dtype_promotion("standard"):
-        joined = materialize(jnp.concatenate([x.ravel() for x in small]))
-        return safe_sqrt(optax.tree.norm((joined, large), squared=True))
+        if on_cpu() and (arrays := jax.tree.leaves(grads)):
+            return safe_sqrt(jnp.concatenate([_folded_squares(x) for x in arrays]).sum())
+        small, large = eqx.partition(grads, lambda x: x.size <= _MOST_JOINED_WEIGHTS)
+        if small := jax.tree.leaves(small):
+            small = materialize(jnp.concatenate([x.ravel() for x in small]))
+        return safe_sqrt(optax.tree.norm((small, large), squared=True))
+
+
+def _folded_squares(x: Array) -> Float[Array, " sums"]:
+    """A shorter vector whose sum is that of the squares of `x`.
+
+    On a CPU, XLA reduces a long vector several times more slowly than it adds slices of it.
+    """
+    if x.size < _LEAST_FOLDED:
+        slices = [x]
+    else:
+        rows = x.reshape(-1, x.shape[-1])
+        slices = jnp.split(rows, math.gcd(len(rows), _MOST_FOLDS))
+    return functools.reduce(jnp.add, [(part * part.conj()).real for part in slices]).ravel()
 
 
 def join(tree: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
