@@ -51,11 +51,12 @@ def test_the_default_paths_import_no_distrax_and_no_plotting_until_it_is_used():
         env = rl.GymnaxEnv("Pendulum-v1")
         for preset in (rl.presets.sac, rl.presets.ppo):
             jax.eval_shape(lambda key: preset(env, key=key).step(), jax.random.key(0))
-        assert not {"distrax", "seaborn", "matplotlib.pyplot"} & sys.modules.keys()
+        assert not {"distrax", "seaborn", "matplotlib"} & sys.modules.keys()
 
         import gymnax, matplotlib.pyplot, seaborn
         pong = gymnax.environments.misc.pong
         assert pong.plt.subplots is matplotlib.pyplot.subplots
+        assert pong.colors.ListedColormap is matplotlib.colors.ListedColormap
         assert pong.sns.color_palette is seaborn.color_palette and seaborn.__file__
     """
     run_code(code)

@@ -64,7 +64,9 @@ class ValueMetrics(UpdateMetrics):
 
 def value_limit(rewards: Array, gamma: Scalar) -> Scalar:
     """The discounted sum of the largest reward for ever. It stays finite at a `gamma` of 1."""
-    return jnp.abs(rewards).max() / jnp.maximum(1 - gamma, 1e-6)
+    # Exploration needs both extremes anyway, so this is cheaper than the maximum of `abs`.
+    largest = jnp.maximum(rewards.max(), -rewards.min())
+    return largest / jnp.maximum(1 - gamma, 1e-6)
 
 
 def explained_variance(errors: Array, targets: Array, active: Array | None) -> Scalar:

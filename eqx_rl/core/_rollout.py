@@ -20,6 +20,7 @@ from ._env import (
     checked_step,
     gives_info_unasked,
 )
+from ._fence import fence
 from ._gradients import refuse_gradient
 from ._info import Info, check_same_keys, checked_info, without_info
 from ._kernels import materialize, unroll
@@ -194,10 +195,12 @@ def take_step(
     if joined:
         moved, made = materialize((moved, replace(transition, obs=None)))
         transition = replace(made, obs=carry.obs)
-    done = transition.terminated | transition.truncated
     if restart:
+        done = transition.terminated | transition.truncated
         return _restart_if(done, policy, env, moved, reset_key), transition
-    return select(done, carry, moved), transition
+    # Without a fence, the dynamics are compiled again for each array that depends on the end.
+    transition = replace(transition, terminated=fence(transition.terminated))
+    return select(transition.terminated | transition.truncated, carry, moved), transition
 
 
 def _restart_if(

@@ -109,11 +109,14 @@ class GymnaxEnv(AbstractEnv):
         self._options = tuple((k, freeze(options[k])) for k in sorted(options.keys() - arrays))
         env = self._make()
         self.params = _as_params(name, env.default_params, params or {})
+
+        def reset(params: dict[str, Array]) -> Tree:
+            return env.reset_env(jr.key(0), _env_params(self.name, env, params))
+
         # The observation's dtypes come from tracing `reset`, as gymnax's spaces can be wrong.
         try:
             with lenient():
-                packed = _env_params(name, env, self.params)
-                obs, _ = jax.eval_shape(env.reset_env, jr.key(0), packed)
+                obs, _ = jax.eval_shape(reset, self.params)
         except (TypeError, ValueError) as error:
             if options:  # Reacher takes any `num_joints`, and works with 2.
                 error.add_note(f"gymnax's {name} fails with {options}: leave those options out.")
@@ -221,7 +224,8 @@ def _construct_once(name: str, options: Options, precision: np.dtype) -> Environ
 
 
 def _construct(name: str, options: dict[str, object]) -> Environment:
-    with postponing("seaborn", "matplotlib.pyplot"):  # They would take most of the time.
+    # These would take most of the time.
+    with postponing("seaborn", "matplotlib", "matplotlib.colors", "matplotlib.pyplot"):
         import gymnax
 
     if name not in gymnax.registered_envs:
