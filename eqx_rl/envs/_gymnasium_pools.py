@@ -206,7 +206,9 @@ class SequentialPool(AbstractPool):
             self.plays_on = terminated & ~truncated & is_alive & (lives < self._lives)
             self._lives, is_over = lives, is_over & ~self.plays_on
         if (ended := is_over.nonzero()[0]).size:
-            self._infos = list(map(copy.copy, infos))  # A reset may empty the same dict.
+            self._infos = list(infos)
+            for i in ended.tolist():
+                self._infos[i] = copy.copy(infos[i])  # A reset may empty the same dict.
             over = [envs[i] for i in ended]
             obs = _with_rows(obs, ended, self._encode_resets(over, [env.reset() for env in over]))
         return final, reward, terminated, truncated, None, obs
