@@ -64,7 +64,7 @@ class ValueMetrics(UpdateMetrics):
 
 def value_limit(rewards: Array, gamma: Scalar) -> Scalar:
     """The discounted sum of the largest reward for ever. It stays finite at a `gamma` of 1."""
-    # Exploration needs both extremes anyway, so this is cheaper than the maximum of `abs`.
+    # On a CPU, XLA unrolls the maximum of `abs` over a rollout into a kernel that compiles slowly.
     largest = jnp.maximum(rewards.max(), -rewards.min())
     return largest / jnp.maximum(1 - gamma, 1e-6)
 
