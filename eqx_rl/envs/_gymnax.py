@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, final
@@ -20,7 +21,7 @@ from ..core._gradients import refuse_gradient
 from ..core._processes import is_global, to_host, to_local
 from ..core._spaces import Box, Discrete, Space, zeros
 from ..core._structure import conform
-from ..core._tracing import concrete_values, unused_inputs
+from ..core._tracing import concrete_values, is_traced, unused_inputs
 from ..core._tree import as_arrays, map_arrays, replace
 from ..core._types import Action, Key, Obs, Tree, default_float
 from ._foreign import (
@@ -45,8 +46,8 @@ else:
 # Parameters that gymnax stores although they derive from others: name -> (inputs, formula).
 _DERIVED = {
     "CartPole-v1": {
-        "total_mass": (("masscart", "masspole"), jnp.add),
-        "polemass_length": (("masspole", "length"), jnp.multiply),
+        "total_mass": (("masscart", "masspole"), operator.add),
+        "polemass_length": (("masspole", "length"), operator.mul),
     }
 }
 _DRAWN_BY_GYMNASIUM = ("Acrobot", "CartPole", "MountainCar", "Pendulum")
@@ -150,7 +151,8 @@ class GymnaxEnv(AbstractEnv):
 
     def _space(self, which: str) -> Space:
         with jax.ensure_compile_time_eval(), lenient():
-            env, params = self._env_and_params()
+            env = self._make()
+            params = _env_params(self.name, env, map_arrays(_as_numpy_scalar, self.params))
             dtypes = self._obs_dtypes if which == "observation_space" else ()
             space = _convert_space(getattr(env, which)(params), iter(dtypes))
         if self._instance is None and dtypes and isinstance(space, Box):
@@ -211,6 +213,12 @@ class GymnaxEnv(AbstractEnv):
         with lenient():
             states = jax.tree.map(jnp.asarray, states)
             visualize.Visualizer(*self._env_and_params(), states).animate(str(path))
+
+
+def _as_numpy_scalar(param: Array) -> Array | np.ndarray:
+    """With NumPy's numbers, gymnax computes a space's bounds without compiling each operation."""
+    is_known_float = param.ndim == 0 and eqx.is_inexact_array(param) and not is_traced(param)
+    return np.asarray(param) if is_known_float else param
 
 
 def _is_legacy_key(option: object) -> bool:
@@ -342,7 +350,7 @@ def _ignored_params(name: str, env: Environment) -> set[str]:
         return unused_inputs(play, _as_params(name, env.default_params, {}))
 
 
-def _env_params(name: str, env: Environment, params: dict[str, Array]) -> Tree:
+def _env_params(name: str, env: Environment, params: Mapping[str, Array | np.ndarray]) -> Tree:
     formulas, defaults = _DERIVED.get(name, {}), env.default_params
     derived = {key: f(*(params[x] for x in inputs)) for key, (inputs, f) in formulas.items()}
     return defaults.replace(**params, **derived)  # pyright: ignore[reportAttributeAccessIssue]
