@@ -61,9 +61,7 @@ that library's settings. Another edition of it has lower figures for PQN and, on
 higher ones for PPO (5.8, 27.1, 41.7 and 149.9). gymnax's games have no
 sticky actions, have only the actions that do something, and end after 1,000 steps (Freeway 2,500).
 So these scores do not compare with those on the original MinAtar (Young and Tian, 2019).
-SpaceInvaders has no randomness at all, and Breakout only in the side on which the ball starts.
-
-PPO's row for Freeway was measured with release 0.1.0."""
+SpaceInvaders has no randomness at all, and Breakout only in the side on which the ball starts."""
 MUJOCO_PPO = """\
 Gymnasium's v4 tasks, with 16 environments, and 16 episodes an evaluation.
 
@@ -86,8 +84,7 @@ Our XQC and SAC here are not at their presets' defaults, but nearer to the paper
 observations, and neither holds its noise. XQC has `scale_rewards="deviation"` and 2,000 steps of
 warm-up. SAC has raw rewards, one-step returns, a rate of 0.002, `tau=0.005` and batches of 256.
 
-The rows of CrossQ, of the narrower XQC and of SBX were measured with release 0.1.0 under another
-load, so their times compare only roughly with the others'."""
+SBX's row was measured under another load, so its time compares only roughly with the others'."""
 
 GAMES = tuple(f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders"))
 BODIES = "HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"
