@@ -19,7 +19,7 @@ from harness import Contender
 from machine import cores, machine
 from markdown_table import markdown_table
 
-from eqx_rl.runs._compile import _OPTIONS
+from eqx_rl.backend._compile import _OPTIONS
 
 OURS = functools.reduce(dict.__or__, _OPTIONS["gpu"])
 # It lets independent kernels overlap. `train` should set it once this script has passed it.

@@ -18,10 +18,10 @@ from loops import hand_written, shared_counters
 from markdown_table import markdown_table
 
 import eqx_rl as rl
-from eqx_rl.core._backend import tracing_for
-from eqx_rl.core._layout import Layout
+from eqx_rl.backend._compile import _OPTIONS
+from eqx_rl.backend._layout import Layout
+from eqx_rl.backend._platform import tracing_for
 from eqx_rl.runs import _jax_engine
-from eqx_rl.runs._compile import _OPTIONS
 from eqx_rl.runs._totals import Totals
 
 # By name: the title, the workload of `ours`, the members, and further settings.

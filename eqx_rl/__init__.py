@@ -24,12 +24,10 @@ from .agents._quantile_dqn import QuantileDQN as QuantileDQN
 from .agents._sac import SAC as SAC
 from .agents._scaled_rewards import ScaledRewards as ScaledRewards
 from .agents._shac import SHAC as SHAC
-from .agents._shared_team import SharedTeam as SharedTeam
 from .agents._td3 import TD3 as TD3
-from .agents._team import Team as Team
-from .agents._teams import Teams as Teams
 from .agents._wrapper import AbstractAgentWrapper as AbstractAgentWrapper
 from .agents._xqc import XQC as XQC
+from .backend._loops import scan as scan
 from .buffers._hindsight import HindsightBuffer as HindsightBuffer
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
@@ -48,14 +46,12 @@ from .core._rollout import (
 from .core._schedules import LinearSchedule as LinearSchedule
 from .core._spaces import Box as Box, Discrete as Discrete, Masked as Masked
 from .core._target import Target as Target
-from .core._tree import scan as scan
 from .core._unlearned import Frozen as Frozen
 from .envs._action_repeat import ActionRepeat as ActionRepeat
 from .envs._against import Against as Against
 from .envs._brax import BraxEnv as BraxEnv
 from .envs._check import check_env as check_env
 from .envs._frame_stack import FrameStack as FrameStack
-from .envs._gymnasium import GymnasiumEnv as GymnasiumEnv
 from .envs._gymnax import GymnaxEnv as GymnaxEnv
 from .envs._jaxmarl import JaxMARLEnv as JaxMARLEnv
 from .envs._jumanji import JumanjiEnv as JumanjiEnv
@@ -73,6 +69,7 @@ from .files._checkpoints import Checkpoints as Checkpoints
 from .files._export import export as export, load_policy as load_policy
 from .files._minari import from_minari as from_minari, to_minari as to_minari
 from .files._save import load as load, load_metadata as load_metadata, save as save
+from .host._gymnasium import GymnasiumEnv as GymnasiumEnv
 from .losses._distributional import (
     categorical_loss as categorical_loss,
     quantile_loss as quantile_loss,
@@ -122,6 +119,9 @@ from .reporting._wandb import WandbLogger as WandbLogger
 from .runs._off_policy import GymnasiumRun as GymnasiumRun, OffPolicyRun as OffPolicyRun
 from .runs._offline import OfflineRun as OfflineRun
 from .runs._on_policy import OnPolicyRun as OnPolicyRun
+from .teams._shared_team import SharedTeam as SharedTeam
+from .teams._team import Team as Team
+from .teams._teams import Teams as Teams
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate
 from .training._history import History as History
@@ -129,4 +129,5 @@ from .training._match import match as match
 from .training._notes import load_history as load_history
 from .training._train import train as train
 from .tuning._pbt import PBT as PBT
-from .tuning._sweep import grid as grid, random_draw as random_draw, sweep as sweep
+from .tuning._settings import grid as grid, random_draw as random_draw
+from .tuning._sweep import sweep as sweep

@@ -9,6 +9,7 @@ import pytest
 
 import eqx_rl as rl
 
+from .envs.test_wrappers import in_all
 from .helpers import (
     KEY,
     Aim,
@@ -22,9 +23,8 @@ from .helpers import (
     slow_for,
     train,
 )
-from .test_composite_actions import Mixer
-from .test_gymnasium_edges import Narrow
-from .test_wrappers import in_all
+from .host.test_gymnasium_edges import Narrow
+from .networks.test_composite_actions import Mixer
 from .worlds import Chase, Nim, Relay
 
 REPLAY = {"capacity": 16, "num_envs": 2, "batch_size": 4, "warmup_steps": 4}

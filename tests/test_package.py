@@ -8,10 +8,13 @@ import eqx_rl as rl
 from .helpers import ROOT, run_code
 
 LAYERS = [
+    {"support"},
+    {"backend"},
     {"core"},
     {"buffers", "networks", "losses", "envs"},
     {"planners"},
     {"agents"},
+    {"teams", "host"},
     {"runs", "files"},
     {"training"},
     {"tuning"},

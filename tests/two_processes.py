@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import eqx_rl as rl
-from eqx_rl.core._processes import to_host
+from eqx_rl.backend._processes import to_host
 
 from .helpers import KEY, Count, differ, dqn_run, keys, stopped_by, train
 

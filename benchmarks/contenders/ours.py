@@ -10,7 +10,7 @@ from serving import serve
 from sizes import DQN, IPPO, PPO, PQN, RECURRENT, SAC
 
 import eqx_rl as rl
-from eqx_rl.runs import _compile
+from eqx_rl.backend import _compile
 
 # No peer does this work, and all must do the same.
 AS_THE_PEERS = {"normalize": False, "scale_rewards": False, "hold_noise": 1}

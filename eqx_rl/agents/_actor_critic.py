@@ -11,17 +11,21 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Bool, Float, Integer
 
-from ..core._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
+from ..backend._loops import repeat_if
+from ..backend._random import split
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._gradients import detach
 from ..core._learner import Learner
 from ..core._policy import check_single
-from ..core._random import split
 from ..core._spaces import Space, continuous_parts, zeros
 from ..core._target import Target
-from ..core._tree import repeat_if, replace, select
-from ..core._types import (
+from ..losses._n_step import multi_n_step
+from ..losses._td import bootstrapped
+from ..networks._parts import with_parts
+from ..support._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
+from ..support._gradients import detach
+from ..support._tree import replace, select
+from ..support._types import (
     Action,
     Coefficient,
     Count,
@@ -34,9 +38,6 @@ from ..core._types import (
     Self,
     Tree,
 )
-from ..losses._n_step import multi_n_step
-from ..losses._td import bootstrapped
-from ..networks._parts import with_parts
 from ._base import AbstractReplayAgent
 from ._exploration import first_need, needs_held_noise
 from ._learning import AbstractLearningAgent, UpdateMetrics, ValueMetrics, value_limit

@@ -8,26 +8,26 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient
+from ..backend._kernels import argmax, log_softmax
+from ..backend._random import fused, split
 from ..core._calls import call, map_batch
 from ..core._data import Transition
 from ..core._env import Position
-from ..core._kernels import argmax, log_softmax
 from ..core._learner import Optimizer
 from ..core._masks import check_mask, mask_logits, sample_action
 from ..core._policy import Decision, Memory, check_single
-from ..core._random import fused, split
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, num_actions, unmask, zeros
-from ..core._structure import conform
-from ..core._tree import copy, replace
-from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._densities import categorical_entropy, draw_category
 from ..networks._parts import inputs
 from ..networks._roles import PolicyValueFunction
 from ..planners._search_policy import SearchPolicy
 from ..planners._tree_search import TreeSearch, check_branches, check_is_search
+from ..support._arguments import as_coefficient
+from ..support._structure import conform
+from ..support._tree import copy, replace
+from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
 from ._learning import AuxLoss, UpdateMetrics

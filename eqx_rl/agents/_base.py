@@ -9,7 +9,7 @@ import equinox as eqx
 from ..core._data import Batch, Transition
 from ..core._policy import AbstractPolicy, check_single
 from ..core._spaces import Space
-from ..core._types import Action, Key, Obs, Self, Tree
+from ..support._types import Action, Key, Obs, Self, Tree
 
 Collect: TypeAlias = Callable[[AbstractPolicy], tuple[Transition, Tree]]
 """Collects transitions `[steps, envs]` and a new carry with a policy. Gradients flow through it."""

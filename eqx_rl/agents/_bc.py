@@ -13,13 +13,13 @@ from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
 from ..core._spaces import Space, zeros
-from ..core._structure import describe
-from ..core._tree import replace
-from ..core._types import Action, Key, Number, Obs, Scalar, Tree
 from ..networks._actors import squared_distance
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._recall import has_memory
 from ..networks._roles import DensityActor, DistributionFunction, PerturbableActor
+from ..support._structure import describe
+from ..support._tree import replace
+from ..support._types import Action, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
 from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics
 

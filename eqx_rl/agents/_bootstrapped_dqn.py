@@ -10,23 +10,23 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient
+from ..backend._random import fused, random_index, split
 from ..core._calls import call
 from ..core._data import Extras
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._population import leading_size
-from ..core._random import fused, random_index, split
 from ..core._schedules import Schedule
 from ..core._spaces import unmask
-from ..core._tree import copy
-from ..core._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ..losses._n_step import NStep
 from ..losses._td import bootstrapped, double_q_value, greedy, td_loss
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
 from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
+from ..support._arguments import as_coefficient
+from ..support._tree import copy
+from ..support._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent, network_outputs
 

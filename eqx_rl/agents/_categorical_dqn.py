@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient
 from ..core._data import Extras
 from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._tracing import concrete_values
-from ..core._types import Coefficient, Count, Counts, Number, Scalar
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep
 from ..losses._td import bootstrapped
 from ..networks._roles import ValueFunction
+from ..support._arguments import as_coefficient
+from ..support._tracing import concrete_values
+from ..support._types import Coefficient, Count, Counts, Number, Scalar
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent
 from ._sequence_replay import SequenceReplay

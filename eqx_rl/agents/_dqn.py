@@ -6,14 +6,14 @@ from typing import final
 import optax
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient
 from ..core._data import Extras
 from ..core._learner import Optimizer
 from ..core._schedules import Schedule
-from ..core._types import Coefficient, Count, Counts, Number, Scalar
 from ..losses._n_step import NStep
 from ..losses._td import bootstrapped, td_loss
 from ..networks._roles import ValueFunction
+from ..support._arguments import as_coefficient
+from ..support._types import Coefficient, Count, Counts, Number, Scalar
 from ._learning import AuxLoss
 from ._q_learning import AbstractQAgent
 from ._sequence_replay import SequenceReplay

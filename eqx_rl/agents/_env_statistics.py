@@ -5,7 +5,7 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..core._types import Tree
+from ..support._types import Tree
 from ._base import AbstractAgent
 from ._wrapper import AbstractAgentWrapper, wrapper_in
 

@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient, as_count, as_optional_count
+from ..backend._data_axis import replicate, spread
+from ..backend._loops import repeat_if, scan_over
+from ..backend._random import shuffled, split
 from ..core._calls import extra_key
 from ..core._data import Transition, first_steps, flatten_steps
-from ..core._data_axis import replicate, spread
 from ..core._learner import Learner
-from ..core._random import shuffled, split
-from ..core._tree import repeat_if, replace, scan_over, select
-from ..core._types import Coefficient, Count, Flag, Key, Number, Scalar, Tree
 from ..losses._lambda_returns import check_rollout
 from ..networks._recall import has_memory, refuse_without_memory, replay
+from ..support._arguments import as_coefficient, as_count, as_optional_count
+from ..support._tree import replace, select
+from ..support._types import Coefficient, Count, Flag, Key, Number, Scalar, Tree
 from ._learning import AbstractRolloutAgent
 
 MINIBATCHES = 8

@@ -5,12 +5,12 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Integer, Real
 
+from ..backend._random import fused, random_index, split
 from ..core._data import Transition
 from ..core._masks import sample_legal
-from ..core._random import fused, random_index, split
 from ..core._schedules import LinearSchedule
-from ..core._types import Flag, Key, Number
 from ..losses._td import greedy
+from ..support._types import Flag, Key, Number
 
 
 def epsilon_greedy(

@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient
+from ..backend._random import split
 from ..core._calls import map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Learner, Optimizer
 from ..core._policy import Decision, Memory
-from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Space, zeros
 from ..core._target import Target
-from ..core._tree import replace
-from ..core._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, ValueFunction
 from ..networks._values import raw_value
+from ..support._arguments import as_coefficient
+from ..support._tree import replace
+from ..support._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
 from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms, values_from
 from ._bc import Imitator, check_imitator, imitation_loss, imitator_action
 from ._learning import AuxLoss

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..backend._random import split
 from ..core._calls import call
 from ..core._data import Step
-from ..core._gradients import detach
-from ..core._random import split
-from ..core._types import Action, Key, Obs, Scalar, Tree
 from ..losses._two_hot import from_two_hot
 from ..networks._parts import inputs
+from ..support._gradients import detach
+from ..support._types import Action, Key, Obs, Scalar, Tree
 
 
 @final

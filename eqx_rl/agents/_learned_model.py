@@ -10,17 +10,27 @@ import jax.random as jr
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float
 
-from ..core._arguments import as_count
+from ..backend._random import fused, random_index, split
 from ..core._data import Step, Transition
 from ..core._env import AbstractEnv, State
 from ..core._population import member
-from ..core._random import fused, random_index, split
 from ..core._spaces import Box, Discrete, Space, flatten_space, sample, zeros
-from ..core._structure import conform
 from ..core._sums import Moments
-from ..core._tree import copy, replace
-from ..core._types import Action, Activation, Count, Counts, Key, Obs, Scalar, Tree, default_float
 from ..networks._dynamics import GaussianMLP
+from ..support._arguments import as_count
+from ..support._structure import conform
+from ..support._tree import copy, replace
+from ..support._types import (
+    Action,
+    Activation,
+    Count,
+    Counts,
+    Key,
+    Obs,
+    Scalar,
+    Tree,
+    default_float,
+)
 
 
 @final

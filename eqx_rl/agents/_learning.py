@@ -11,21 +11,21 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from ..core._arguments import as_coefficient
+from ..backend._kernels import global_norm
 from ..core._calls import extra_key
 from ..core._data import Transition, flatten_steps
 from ..core._env import Spaces
-from ..core._functions import closes_over_tracer
-from ..core._kernels import global_norm
 from ..core._learner import Learner, Optimizer
 from ..core._rollout import example_transition
 from ..core._schedules import Schedule, value_at
 from ..core._spaces import Space, zeros
-from ..core._structure import conform, describe
-from ..core._tree import copy, replace, select
-from ..core._types import Coefficient, Flag, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ..core._unlearned import split_weights
 from ..networks._recall import as_data, first_memory, has_memory, replay
+from ..support._arguments import as_coefficient
+from ..support._functions import closes_over_tracer
+from ..support._structure import conform, describe
+from ..support._tree import copy, replace, select
+from ..support._types import Coefficient, Flag, Key, Leaf, Number, Obs, Scalar, Self, Tree
 from ._base import AbstractAgent
 
 AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]

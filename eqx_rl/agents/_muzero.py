@@ -10,24 +10,24 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_count
+from ..backend._random import split
 from ..core._calls import extra_key, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Optimizer
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
-from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete, Masked, Space, unmask, zeros
-from ..core._structure import conform
 from ..core._target import Target
-from ..core._tracing import is_traced
-from ..core._tree import copy, replace
-from ..core._types import Action, Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ..losses._two_hot import from_two_hot, two_hot_loss
 from ..losses._unroll import unroll_targets
 from ..networks._roles import DynamicsFunction, EncoderFunction, PredictionFunction
 from ..planners._tree_search import SearchResult, TreeSearch, check_branches, check_is_search
+from ..support._arguments import as_coefficient, as_count
+from ..support._structure import conform
+from ..support._tracing import is_traced
+from ..support._tree import copy, replace
+from ..support._types import Action, Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
 from ._latent_model import LatentModel
 from ._learning import AbstractLearningAgent, AuxLoss, ValueMetrics

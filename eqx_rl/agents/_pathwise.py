@@ -9,16 +9,16 @@ from jaxtyping import Array, Float, Integer
 
 from ..core._calls import call, map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._gradients import detach
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
 from ..core._spaces import Space, continuous_actions, zeros
-from ..core._tree import replace
-from ..core._types import Key, Number, Obs, Scalar, Self, Tree
 from ..core._unlearned import has_statistics
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._roles import ReparameterizedActor
+from ..support._gradients import detach
+from ..support._tree import replace
+from ..support._types import Key, Number, Obs, Scalar, Self, Tree
 from ._base import AbstractPathwiseAgent, Collect, check_method
 from ._learning import AbstractRolloutAgent, AuxLoss, UpdateMetrics
 

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_count
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
 from ..core._spaces import Space, zeros
-from ..core._structure import conform, describe
-from ..core._tree import copy, replace
-from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..planners._base import AbstractPlanner
 from ..planners._mpc import MPC, check_is_planner
+from ..support._arguments import as_coefficient, as_count
+from ..support._structure import conform, describe
+from ..support._tree import copy, replace
+from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
 from ._learned_model import DynamicsEnsemble
 from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics

@@ -9,18 +9,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from ..core._arguments import as_coefficient, as_count
 from ..core._calls import call, map_batch, map_steps
 from ..core._data import Transition
-from ..core._gradients import safe_sqrt
 from ..core._learner import Optimizer
 from ..core._masks import check_mask, choices
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, flatten_space, is_continuous, num_actions, zeros
 from ..core._sums import Moments, mean_where
-from ..core._tree import replace
-from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
@@ -30,6 +26,10 @@ from ..networks._parts import shared_parts, with_parts
 from ..networks._recall import first_memory, has_memory, recall, seen_by
 from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFunction
 from ..networks._values import raw_value, value_of
+from ..support._arguments import as_coefficient, as_count
+from ..support._gradients import safe_sqrt
+from ..support._tree import replace
+from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
 from ._exploration import first_need, needs_held_noise

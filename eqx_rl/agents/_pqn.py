@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Integer
 
-from ..core._arguments import as_count
 from ..core._calls import extra_key, map_batch
 from ..core._data import Transition
 from ..core._learner import Optimizer
@@ -16,14 +15,15 @@ from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, unmask
 from ..core._sums import mean_where
-from ..core._tree import replace
-from ..core._types import Count, Key, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..losses._td import double_q_value, greedy, take_action
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
 from ..networks._recall import first_memory, recall
 from ..networks._roles import ValueFunction
+from ..support._arguments import as_count
+from ..support._tree import replace
+from ..support._types import Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
 from ._epochs import AbstractEpochAgent
 from ._exploration import (

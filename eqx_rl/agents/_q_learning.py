@@ -9,17 +9,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
 
-from ..core._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
+from ..backend._random import split
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Extras, Transition, first_steps, windows_of
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
-from ..core._random import split
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, num_actions, unmask, zeros
 from ..core._target import Target
-from ..core._tree import replace
-from ..core._types import (
+from ..losses._n_step import NStep, multi_n_step
+from ..losses._td import bootstrapped, greedy, take_action
+from ..networks._layers import shares_noise
+from ..networks._parts import inputs
+from ..networks._recall import first_memory, has_memory, recall
+from ..support._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
+from ..support._tree import replace
+from ..support._types import (
     Action,
     Coefficient,
     Count,
@@ -32,11 +37,6 @@ from ..core._types import (
     Self,
     Tree,
 )
-from ..losses._n_step import NStep, multi_n_step
-from ..losses._td import bootstrapped, greedy, take_action
-from ..networks._layers import shares_noise
-from ..networks._parts import inputs
-from ..networks._recall import first_memory, has_memory, recall
 from ._base import AbstractReplayAgent
 from ._exploration import (
     count_informed,

@@ -8,11 +8,11 @@ from ..core._data import Transition
 from ..core._env import HasSpaces
 from ..core._policy import Decision, Memory
 from ..core._spaces import Discrete, Space, flatten_space, shifted, starts_of
-from ..core._structure import nodes_in
-from ..core._tree import replace
-from ..core._types import Key, Obs, T
 from ..networks._encoder import reads_starts
 from ..networks._network import AbstractNetwork
+from ..support._structure import nodes_in
+from ..support._tree import replace
+from ..support._types import Key, Obs, T
 from ._base import AbstractAgent
 from ._wrapper import AbstractAgentWrapper, wrapper_in
 

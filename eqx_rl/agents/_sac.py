@@ -9,17 +9,17 @@ import jax.random as jr
 import optax
 from jaxtyping import Array
 
-from ..core._arguments import as_count
+from ..backend._random import fused, split
 from ..core._calls import call
 from ..core._data import Transition
 from ..core._learner import Optimizer
-from ..core._random import fused, split
 from ..core._schedules import Schedule
 from ..core._target import Target
-from ..core._types import Count, Counts, Key, Number, Obs, Scalar, Tree
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
+from ..support._arguments import as_count
+from ..support._types import Count, Counts, Key, Number, Obs, Scalar, Tree
 from ._actor_critic import CriticTerms
 from ._learning import AuxLoss
 from ._soft_actor_critic import AbstractSoftActorCritic

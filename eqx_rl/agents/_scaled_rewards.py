@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..core._arguments import as_coefficient, as_count
+from ..backend._kernels import unroll
 from ..core._data import Batch, Transition, flatten_steps
-from ..core._gradients import safe_sqrt
-from ..core._kernels import unroll
 from ..core._policy import check_single
 from ..core._sums import Moments
-from ..core._tree import copy, replace
-from ..core._types import Coefficient, Count, Flag, Key, Number, Tree
 from ..core._unlearned import Frozen
+from ..support._arguments import as_coefficient, as_count
+from ..support._gradients import safe_sqrt
+from ..support._tree import copy, replace
+from ..support._types import Coefficient, Count, Flag, Key, Number, Tree
 from ._base import AbstractAgent, Collect
 from ._learning import ValueMetrics
 from ._task_units import VALUE_METHODS, InRawRewards

@@ -7,16 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..core._arguments import as_coefficient, as_count
+from ..backend._data_axis import spread
+from ..backend._random import split
 from ..core._calls import map_batch
 from ..core._data import StoredMemory, Transition, first_steps, flatten_steps
-from ..core._data_axis import spread
-from ..core._gradients import detach
 from ..core._policy import Memory
-from ..core._random import split
 from ..core._sums import mean_where
-from ..core._tree import replace
-from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ..networks._layers import shares_noise
 from ..networks._recall import (
     has_memory,
@@ -25,6 +21,10 @@ from ..networks._recall import (
     replay,
     with_readers,
 )
+from ..support._arguments import as_coefficient, as_count
+from ..support._gradients import detach
+from ..support._tree import replace
+from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 
 _LENGTH, _BURN_IN, _PRIORITY_MIX = 32, 8, 0.9
 

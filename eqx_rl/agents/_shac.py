@@ -14,12 +14,12 @@ from ..core._policy import check_single
 from ..core._schedules import Schedule
 from ..core._sums import Moments
 from ..core._target import Target
-from ..core._tree import replace, select
-from ..core._types import Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ..losses._lambda_returns import batched_lambda_returns
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
 from ..networks._values import raw_value, value_of
+from ..support._tree import replace, select
+from ..support._types import Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ._base import Collect, check_method
 from ._epochs import AbstractEpochAgent
 from ._learning import AuxLoss, UpdateMetrics

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient
+from ..backend._random import split
 from ..core._calls import call
 from ..core._data import Batch, Transition
 from ..core._learner import Learner
 from ..core._policy import Decision, Memory
-from ..core._random import split
-from ..core._tree import replace
-from ..core._types import Coefficient, Key, Number, Obs, Scalar, Self, Tree
 from ..networks._actors import GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..networks._distribution_actor import with_method
+from ..support._arguments import as_coefficient
+from ..support._tree import replace
+from ..support._types import Coefficient, Key, Number, Obs, Scalar, Self, Tree
 from ._actor_critic import AbstractActorCritic, ActorInfo, CriticInfo
 from ._learning import value_limit
 

@@ -9,8 +9,8 @@ from typing import final
 import equinox as eqx
 
 from ..core._calls import call
-from ..core._types import Key, Obs, Tree
 from ..core._unlearned import Frozen
+from ..support._types import Key, Obs, Tree
 
 VALUE_METHODS = frozenset({"q_values", "value", "uncertainty"})
 """The methods of our agents that take an observation, and give a number in units of reward."""

@@ -9,31 +9,21 @@ import jax.random as jr
 import optax
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient
+from ..backend._precision import Remainders, zero_remainders
+from ..backend._random import fused, split
 from ..core._calls import BATCH_AXIS, call, extra_key
 from ..core._data import Batch, Transition
-from ..core._gradients import detach
 from ..core._learner import Optimizer
 from ..core._policy import Decision, Memory
-from ..core._precision import Remainders, zero_remainders
-from ..core._random import fused, split
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._target import Target, polyak
-from ..core._tree import copy, replace
-from ..core._types import (
-    Action,
-    Coefficient,
-    Count,
-    Counts,
-    Key,
-    Number,
-    Obs,
-    Scalar,
-    Tree,
-)
 from ..networks._actors import squared_distance
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
+from ..support._arguments import as_coefficient
+from ..support._gradients import detach
+from ..support._tree import copy, replace
+from ..support._types import Action, Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms
 from ._base import check_method
 from ._learning import AuxLoss

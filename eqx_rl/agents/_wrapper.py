@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from ..core._data import Batch, Transition
 from ..core._policy import Decision, Memory
 from ..core._spaces import Space
-from ..core._structure import describe
-from ..core._tree import replace
-from ..core._types import Key, Obs, Self, T, Tree
+from ..support._structure import describe
+from ..support._tree import replace
+from ..support._types import Key, Obs, Self, T, Tree
 from ._base import AbstractAgent, Collect
 
 

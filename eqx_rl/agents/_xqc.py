@@ -8,15 +8,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient
+from ..backend._random import split
 from ..core._calls import call, map_batch
 from ..core._data import Transition, first_steps
-from ..core._gradients import detach
 from ..core._learner import Optimizer
-from ..core._random import split
 from ..core._schedules import LinearSchedule, Schedule
 from ..core._target import Target
-from ..core._types import Action, Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ..core._unlearned import in_training
 from ..losses._distributional import categorical_loss
 from ..losses._n_step import NStep, multi_n_step
@@ -25,6 +22,9 @@ from ..networks._critics import values_of
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
+from ..support._arguments import as_coefficient
+from ..support._gradients import detach
+from ..support._types import Action, Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ._actor_critic import CriticTerms, values_from
 from ._learning import AuxLoss
 from ._soft_actor_critic import AbstractSoftActorCritic

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32
 
-from ..core._arguments import as_count, as_optional_count
+from ..backend._loops import bounded_loop
+from ..backend._memory import tree_bytes
 from ..core._data import Batch, StoredMemory, Transition, flatten_steps, stand_ins
-from ..core._memory import tree_bytes
-from ..core._tracing import concrete_values, is_traced
-from ..core._tree import bounded_loop, replace
-from ..core._types import Count, Key, Leaf, Self, T, Tree
+from ..support._arguments import as_count, as_optional_count
+from ..support._tracing import concrete_values, is_traced
+from ..support._tree import replace
+from ..support._types import Count, Key, Leaf, Self, T, Tree
 from ._breaks import ring_with_breaks, with_breaks
 from ._ring import Ids, Ring
 

@@ -10,11 +10,11 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from ..backend._processes import to_host
 from ..core._data import Transition
-from ..core._processes import to_host
-from ..core._tracing import is_traced
-from ..core._tree import replace
-from ..core._types import Obs, Tree
+from ..support._tracing import is_traced
+from ..support._tree import replace
+from ..support._types import Obs, Tree
 from ._ring import Ring
 
 _BLOCK = 4_096  # Steps that are compared at once, so that images need little memory beside them.

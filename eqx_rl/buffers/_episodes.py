@@ -5,9 +5,9 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from ..core._storage import AbstractStorage
-from ..core._tracing import concrete_values
-from ..core._tree import replace
+from ..backend._storage import AbstractStorage
+from ..support._tracing import concrete_values
+from ..support._tree import replace
 from ._ring import Ring
 
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Shaped, UInt32
 
-from ..core._arguments import as_count
 from ..core._data import Transition
-from ..core._structure import describe
-from ..core._tree import replace
-from ..core._types import Count, Tree
+from ..support._arguments import as_count
+from ..support._structure import describe
+from ..support._tree import replace
+from ..support._types import Count, Tree
 
 # The room for the first frames of episodes, as a share of the capacity: what episodes of one step
 # need, or else as much as is cheap, which a buffer's or an item's bytes decide.

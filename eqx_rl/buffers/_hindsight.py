@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike
 
-from ..core._arguments import as_coefficient
+from ..backend._random import fused, random_index, split
 from ..core._calls import extra_key
 from ..core._data import Batch, StoredMemory, Transition, first_steps
-from ..core._functions import as_function
-from ..core._random import fused, random_index, split
 from ..core._spaces import remask, unmask
-from ..core._structure import conform, describe, first_difference
 from ..core._sums import mean_where
-from ..core._tree import replace, select
-from ..core._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar, Tree
+from ..support._arguments import as_coefficient
+from ..support._functions import as_function
+from ..support._structure import conform, describe, first_difference
+from ..support._tree import replace, select
+from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractBuffer, SlotsAndWeights
 from ._episodes import EpisodeIndex
 from ._ring import Ids, Ring

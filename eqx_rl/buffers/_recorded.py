@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..backend._processes import to_host
 from ..core._data import Transition
 from ..core._env import Spaces
 from ..core._masks import masks_of
-from ..core._processes import to_host
 from ..core._spaces import Box, Discrete, Space, is_leaf_space, unmask
-from ..core._tracing import is_traced
-from ..core._types import Tree
+from ..support._tracing import is_traced
+from ..support._types import Tree
 from ._ring import Ring
 
 _FAR_OUTSIDE = 3  # Times the width of a `Box`.

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32, Integer, UInt32
 
-from ..core._arguments import as_constant, as_count, as_optional_count
+from ..backend._memory import check_fits, tree_bytes
+from ..backend._storage import AbstractStorage
 from ..core._data import StoredMemory, Transition
 from ..core._info import without_info
-from ..core._memory import check_fits, tree_bytes
-from ..core._storage import AbstractStorage
-from ..core._structure import conform
-from ..core._tracing import known_members
-from ..core._tree import as_arrays, replace
-from ..core._types import Count, Number, Tree
+from ..support._arguments import as_constant, as_count, as_optional_count
+from ..support._structure import conform
+from ..support._tracing import known_members
+from ..support._tree import as_arrays, replace
+from ..support._types import Count, Number, Tree
 from ._frames import Frames, Images, map_images, with_frames, write_images
 
 _MAX_CAPACITY = 2**30  # The sum of two slot numbers must fit an int32.

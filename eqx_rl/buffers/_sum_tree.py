@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int32, Integer
 
-from ..core._random import fused
-from ..core._storage import AbstractStorage
-from ..core._tree import replace
-from ..core._types import Key, default_float
+from ..backend._random import fused
+from ..backend._storage import AbstractStorage
+from ..support._tree import replace
+from ..support._types import Key, default_float
 
 _BITS = 4
 _FANOUT = 2**_BITS

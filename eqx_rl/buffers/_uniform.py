@@ -4,9 +4,9 @@ from typing import final
 
 import jax.numpy as jnp
 
-from ..core._random import random_index
-from ..core._tree import replace
-from ..core._types import Count, Key, Number, Tree, default_float
+from ..backend._random import random_index
+from ..support._tree import replace
+from ..support._types import Count, Key, Number, Tree, default_float
 from ._base import AbstractBuffer, SlotsAndWeights
 from ._ring import Ring
 

@@ -9,10 +9,10 @@ import jax
 import jax.random as jr
 import numpy as np
 
-from ._backend import on_cpu
+from ..backend._platform import on_cpu
+from ..backend._random import fused, split, unfused
+from ..support._types import Key, Tree
 from ._data import flatten_steps
-from ._random import fused, split, unfused
-from ._types import Key, Tree
 
 # The activations of many steps of so many items, or of so many environments, would not fit a cache.
 _LARGE_STEP, _WIDE_STEP = 2**14, 2**9

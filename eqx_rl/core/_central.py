@@ -7,11 +7,11 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
+from ..support._tree import as_arrays
+from ..support._types import Obs, Tree, default_float
 from ._env import AbstractEnv, HasSpaces, State, check_is_env, checked_reset
 from ._images import layout_of, stacked_box
 from ._spaces import Box, Discrete, Space, is_leaf_space, unmask
-from ._tree import as_arrays
-from ._types import Obs, Tree, default_float
 from ._world import agent_axes, by_side, checked_obs, index_space, indices
 
 

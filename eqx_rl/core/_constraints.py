@@ -5,7 +5,7 @@ import abc
 import equinox as eqx
 import jax
 
-from ._types import Self, T
+from ..support._types import Self, T
 
 
 class AbstractConstrained(eqx.Module):

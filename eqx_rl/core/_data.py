@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
-from ._types import Action, Obs, Tree
+from ..support._types import Action, Obs, Tree
 
 Extras: TypeAlias = Tree
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
+from ..support._types import Flag, Tree
 from ._learner import Learner
-from ._types import Flag, Tree
 
 
 def count_infinities(agent: Tree) -> Float32[Array, ""]:

@@ -8,11 +8,11 @@ from typing import Protocol, TypeAlias, final, runtime_checkable
 import equinox as eqx
 import jax
 
+from ..support._structure import describe
+from ..support._types import Action, Key, Obs, Tree
 from ._data import Step
 from ._info import explaining_changed_keys
 from ._spaces import Space
-from ._structure import describe
-from ._types import Action, Key, Obs, Tree
 
 State: TypeAlias = Tree
 _STEP_FIELDS = "obs", "reward", "terminated", "truncated"

@@ -8,9 +8,9 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Integer, UInt32
 
-from ._arguments import as_int32_leaf, as_key
+from ..support._arguments import as_int32_leaf, as_key
+from ..support._types import Key, Number, Obs
 from ._policy import AbstractPolicy, Decision, Memory, Policy, as_policy
-from ._types import Key, Number, Obs
 
 
 @final

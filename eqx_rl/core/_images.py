@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 
+from ..support._tracing import is_traced
+from ..support._tree import replace
 from ._spaces import Box, Space, flatten_space, unmask
-from ._tracing import is_traced
-from ._tree import replace
 
 SMALLEST_ATARI_SIDE = 36
 SMALLEST_SIDE = 3

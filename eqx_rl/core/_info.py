@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..support._structure import describe
+from ..support._tree import as_arrays, replace
+from ..support._types import T, Tree, default_float
 from ._data import Step, Transition
-from ._structure import describe
-from ._tree import as_arrays, replace
-from ._types import T, Tree, default_float
 
 Info: TypeAlias = dict[str, Array]
 _SAME_KEYS = (

@@ -9,11 +9,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Integer
 
-from ._arguments import as_coefficient
-from ._constraints import project
-from ._functions import by_value
-from ._kernels import global_norm, row_major
-from ._precision import (
+from ..backend._kernels import global_norm, row_major
+from ..backend._precision import (
     Remainders,
     check_not_cast_later,
     has_narrow_floats,
@@ -21,10 +18,13 @@ from ._precision import (
     widen,
     zero_remainders,
 )
+from ..support._arguments import as_coefficient
+from ..support._functions import by_value
+from ..support._tracing import unused_inputs
+from ..support._tree import copy, replace
+from ..support._types import Coefficient, Number, Scalar, Tree
+from ._constraints import project
 from ._schedules import Schedule, as_schedule, value_at
-from ._tracing import unused_inputs
-from ._tree import copy, replace
-from ._types import Coefficient, Number, Scalar, Tree
 from ._unlearned import RunningStatistics, in_training, map_statistics, split_weights
 
 _CHANGED_STRUCTURE = (

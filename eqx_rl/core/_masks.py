@@ -9,7 +9,10 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32
 
-from ._random import fused, split
+from ..backend._random import fused, split
+from ..support._structure import describe, is_shaped
+from ..support._tracing import concrete_values
+from ..support._types import Action, Key, Leaf, Obs, Tree
 from ._spaces import (
     Box,
     Discrete,
@@ -20,9 +23,6 @@ from ._spaces import (
     sample,
     unmask,
 )
-from ._structure import describe, is_shaped
-from ._tracing import concrete_values
-from ._types import Action, Key, Leaf, Obs, Tree
 
 Mask = ArrayLike | None  # Which actions are legal; `None` if all are.
 _MOST_CHOICES = 2**12

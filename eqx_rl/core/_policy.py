@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 
+from ..backend._random import split
+from ..support._tree import as_arrays, replace
+from ..support._types import Action, Key, Obs, Tree
 from ._data import Extras, Transition
 from ._env import AbstractEnv, HasSpaces, State
 from ._masks import sample_action
 from ._population import refuse_list
-from ._random import split
 from ._spaces import unmask
-from ._tree import as_arrays, replace
-from ._types import Action, Key, Obs, Tree
 from ._world import agent_axes, by_side, has_sides
 
 Memory: TypeAlias = Tree

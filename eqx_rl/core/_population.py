@@ -7,11 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ._processes import to_local
-from ._structure import first_difference
-from ._tracing import is_traced
-from ._tree import map_arrays
-from ._types import T, Tree
+from ..backend._processes import to_local
+from ..support._structure import first_difference
+from ..support._tracing import is_traced
+from ..support._tree import map_arrays
+from ..support._types import T, Tree
 
 
 def stack(modules: Iterable[T]) -> T:

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float
 
-from ._arguments import as_count
+from ..backend._fence import fence
+from ..backend._kernels import materialize, unroll
+from ..backend._loops import any_member, scan_over
+from ..backend._random import split
+from ..support._arguments import as_count
+from ..support._gradients import refuse_gradient
+from ..support._structure import conform
+from ..support._tree import as_arrays, replace, select
+from ..support._types import Count, Flag, Key, Obs, Tree, default_float
 from ._central import critic_obs
 from ._data import Transition
 from ._env import (
@@ -20,10 +28,7 @@ from ._env import (
     checked_step,
     gives_info_unasked,
 )
-from ._fence import fence
-from ._gradients import refuse_gradient
 from ._info import Info, check_same_keys, checked_info, without_info
-from ._kernels import materialize, unroll
 from ._policy import (
     AbstractPolicy,
     Memory,
@@ -34,12 +39,8 @@ from ._policy import (
     random_action,
     weights_of,
 )
-from ._random import split
 from ._spaces import zeros
-from ._structure import conform
 from ._sums import compensated_add
-from ._tree import any_member, as_arrays, replace, scan_over, select
-from ._types import Count, Flag, Key, Obs, Tree, default_float
 from ._world import (
     active_in,
     agent_axes,

@@ -8,10 +8,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Integer
 
-from ._arguments import as_coefficient, as_int32_leaf
-from ._functions import by_value
-from ._tree import copy
-from ._types import Coefficient, Number, Scalar, default_float
+from ..support._arguments import as_coefficient, as_int32_leaf
+from ..support._functions import by_value
+from ..support._tree import copy
+from ..support._types import Coefficient, Number, Scalar, default_float
 
 Schedule: TypeAlias = Number | Callable[[Array], ArrayLike]
 """A number, or a function of the number of updates made so far."""

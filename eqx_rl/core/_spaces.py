@@ -13,10 +13,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Integer, Shaped
 
-from ._arguments import INT32_MAX, as_count, as_counts
-from ._random import fused, random_index, split
-from ._tracing import concrete_values, is_traced
-from ._types import Count, Flag, Key, Obs, Tree
+from ..backend._random import fused, random_index, split
+from ..support._arguments import INT32_MAX, as_count, as_counts
+from ..support._tracing import concrete_values, is_traced
+from ..support._types import Count, Flag, Key, Obs, Tree
 
 Space: TypeAlias = Tree
 

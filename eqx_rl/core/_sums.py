@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real, UInt32
 
-from ._gradients import safe_sqrt
-from ._processes import to_host
-from ._tree import replace, select
-from ._types import Flag, Tree
+from ..backend._processes import to_host
+from ..support._gradients import safe_sqrt
+from ..support._tree import replace, select
+from ..support._types import Flag, Tree
 
 
 def compensated_add(

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Integer
 
-from ._arguments import as_coefficient, as_int32_leaf
-from ._precision import Remainders, check_not_cast_later, narrow, widen, zero_remainders
-from ._tree import copy, replace, select
-from ._types import Coefficient, Number, Tree
+from ..backend._precision import Remainders, check_not_cast_later, narrow, widen, zero_remainders
+from ..support._arguments import as_coefficient, as_int32_leaf
+from ..support._tree import copy, replace, select
+from ..support._types import Coefficient, Number, Tree
 from ._unlearned import Frozen
 
 Model = TypeVar("Model")

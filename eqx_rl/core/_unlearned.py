@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ..support._gradients import detach
+from ..support._tree import map_arrays, replace
+from ..support._types import Coefficient, Key, T, Tree
 from ._calls import call
-from ._gradients import detach
-from ._tree import map_arrays, replace
-from ._types import Coefficient, Key, T, Tree
 
 
 @final

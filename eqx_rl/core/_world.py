@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from ..support._structure import conform, describe
+from ..support._types import Action, Obs, Tree
 from ._env import AbstractEnv, HasSpaces, Spaces, State
 from ._spaces import Box, Discrete, Space, flatten_space, starts_of, zeros
-from ._structure import conform, describe
-from ._types import Action, Obs, Tree
 
 _MAX_ONE_HOT = 32
 

@@ -6,17 +6,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..core._arguments import as_count
+from ..backend._random import split
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, checked_step, refuse_turns
 from ..core._info import checked_info
 from ..core._masks import is_legal
-from ..core._random import split
 from ..core._spaces import unmask
-from ..core._structure import conform
-from ..core._tree import as_arrays, replace, select
-from ..core._types import Action, Count, Flag, Key, Obs, Tree, default_float
 from ..core._world import agent_axes
+from ..support._arguments import as_count
+from ..support._structure import conform
+from ..support._tree import as_arrays, replace, select
+from ..support._types import Action, Count, Flag, Key, Obs, Tree, default_float
 from ._wrapper import AbstractWrapper
 
 _FLAGS = "terminated", "truncated"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array
 
-from ..core._arguments import as_count
+from ..backend._random import fused, split
 from ..core._data import Step
 from ..core._env import AbstractEnv, Position, State, check_takes_turns, checked_step
 from ..core._info import checked_info
@@ -22,12 +22,12 @@ from ..core._policy import (
     decide,
     random_action,
 )
-from ..core._random import fused, split
 from ..core._rollout import Carry, begin, take_step
-from ..core._structure import conform
-from ..core._tree import copy, replace, select
-from ..core._types import Action, Count, Flag, Key, Obs, Tree, default_float
 from ..core._world import checked_action
+from ..support._arguments import as_count
+from ..support._structure import conform
+from ..support._tree import copy, replace, select
+from ..support._types import Action, Count, Flag, Key, Obs, Tree, default_float
 from ._wrapper import AbstractWrapper
 
 

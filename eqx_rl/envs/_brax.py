@@ -13,14 +13,14 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._arguments import as_int32_leaf, as_key
 from ..core._env import State, check_suffix
-from ..core._extras import import_extra, lenient
-from ..core._gradients import refuse_gradient
 from ..core._spaces import Space
-from ..core._structure import describe
-from ..core._tree import as_arrays
-from ..core._types import Key, Number, Tree, default_float
+from ..support._arguments import as_int32_leaf, as_key
+from ..support._extras import import_extra, lenient
+from ..support._gradients import refuse_gradient
+from ..support._structure import describe
+from ..support._tree import as_arrays
+from ..support._types import Key, Number, Tree, default_float
 from ._brax_params import to_simulate, unread_options, with_params
 from ._foreign import (
     Options,

@@ -11,14 +11,14 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import ArrayLike
 
-from ..core._arguments import as_key, to_jax_dtype
-from ..core._extras import lenient
+from ..backend._random import fused
 from ..core._images import SMALLEST_SIDE
 from ..core._info import Info, is_number, named_values
-from ..core._random import fused
 from ..core._spaces import Box
-from ..core._tree import is_key
-from ..core._types import Key, Tree, default_float
+from ..support._arguments import as_key, to_jax_dtype
+from ..support._extras import lenient
+from ..support._tree import is_key
+from ..support._types import Key, Tree, default_float
 
 Options = tuple[tuple[str, object], ...]  # A constructor's keyword arguments, in hashable form.
 

@@ -14,16 +14,16 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
+from ..backend._processes import is_global, to_host, to_local
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._extras import import_extra, lenient
-from ..core._gradients import refuse_gradient
-from ..core._processes import is_global, to_host, to_local
 from ..core._spaces import Box, Discrete, Space, zeros
-from ..core._structure import conform
-from ..core._tracing import concrete_values, is_traced, unused_inputs
-from ..core._tree import as_arrays, map_arrays, replace
-from ..core._types import Action, Key, Obs, Tree, default_float
+from ..support._extras import import_extra, lenient
+from ..support._gradients import refuse_gradient
+from ..support._structure import conform
+from ..support._tracing import concrete_values, is_traced, unused_inputs
+from ..support._tree import as_arrays, map_arrays, replace
+from ..support._types import Action, Key, Obs, Tree, default_float
 from ._foreign import (
     Options,
     as_array,

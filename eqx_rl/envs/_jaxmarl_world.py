@@ -15,11 +15,11 @@ from jaxtyping import Array
 
 from ..core._data import Step
 from ..core._env import State
-from ..core._extras import lenient
 from ..core._spaces import Box, Discrete, Masked, Space, is_leaf_space
-from ..core._structure import describe
-from ..core._tree import as_arrays
-from ..core._types import Action, Flag, Key, Obs, Tree, default_float
+from ..support._extras import lenient
+from ..support._structure import describe
+from ..support._tree import as_arrays
+from ..support._types import Action, Flag, Key, Obs, Tree, default_float
 from ._foreign import as_features, channels_last, numbers_in, unbounded_box, with_dtypes_of
 
 Names: TypeAlias = tuple[str, ...]

@@ -17,11 +17,11 @@ from jaxtyping import Array
 
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._extras import import_extra, lenient
 from ..core._spaces import Box, Discrete, Masked, Space, remask, unmask, zeros
-from ..core._structure import conform, describe
-from ..core._tree import as_arrays
-from ..core._types import Action, Key, Obs, Tree, default_float
+from ..support._extras import import_extra, lenient
+from ..support._structure import conform, describe
+from ..support._tree import as_arrays
+from ..support._types import Action, Key, Obs, Tree, default_float
 from ._foreign import (
     Options,
     as_features,

@@ -9,10 +9,10 @@ import numpy as np
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
 from ..core._spaces import Box, Discrete, Space, is_leaf_space, remask, unmask, zeros
-from ..core._structure import conform
-from ..core._tree import replace
-from ..core._types import Action, Key, Obs, Tree, default_float
 from ..core._world import agent_axes
+from ..support._structure import conform
+from ..support._tree import replace
+from ..support._types import Action, Key, Obs, Tree, default_float
 from ._wrapper import AbstractWrapper
 
 

@@ -9,8 +9,8 @@ import jax.random as jr
 from ..core._data import Step
 from ..core._env import AbstractEnv, State
 from ..core._spaces import Space
-from ..core._tree import as_arrays, replace
-from ..core._types import Action, Key, Obs
+from ..support._tree import as_arrays, replace
+from ..support._types import Action, Key, Obs
 from ._foreign import unbounded_box
 from ._wrapper import AbstractWrapper
 

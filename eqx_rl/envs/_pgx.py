@@ -8,14 +8,14 @@ import equinox as eqx
 import jax
 import jax.random as jr
 
-from ..core._arguments import as_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._extras import import_extra, lenient
 from ..core._spaces import Box, Discrete, Masked, Space, zeros
-from ..core._structure import conform, describe
-from ..core._tree import as_arrays
-from ..core._types import Action, Key, Obs, default_float
+from ..support._arguments import as_key
+from ..support._extras import import_extra, lenient
+from ..support._structure import conform, describe
+from ..support._tree import as_arrays
+from ..support._types import Action, Key, Obs, default_float
 from ._foreign import channels_last, constructing, suggest, unbounded_box, with_dtypes_of
 
 if TYPE_CHECKING:

@@ -13,13 +13,13 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._arguments import as_int32_leaf
 from ..core._env import State
-from ..core._extras import import_extra, lenient
 from ..core._spaces import Space
-from ..core._structure import describe
-from ..core._tree import as_arrays, replace
-from ..core._types import Key, Number, Obs, Tree, default_float
+from ..support._arguments import as_int32_leaf
+from ..support._extras import import_extra, lenient
+from ..support._structure import describe
+from ..support._tree import as_arrays, replace
+from ..support._types import Key, Number, Obs, Tree, default_float
 from ._foreign import (
     Options,
     as_options,

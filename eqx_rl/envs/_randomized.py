@@ -8,13 +8,13 @@ import equinox as eqx
 import jax
 import jax.random as jr
 
+from ..backend._random import split
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
-from ..core._functions import as_function
-from ..core._random import split
 from ..core._spaces import zeros
-from ..core._structure import describe, first_difference
-from ..core._types import Action, Key, Obs, Tree
+from ..support._functions import as_function
+from ..support._structure import describe, first_difference
+from ..support._types import Action, Key, Obs, Tree
 from ._gymnax import GymnaxEnv
 from ._wrapper import AbstractWrapper
 

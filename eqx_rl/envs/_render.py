@@ -7,13 +7,13 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core._arguments import as_count
+from ..backend._loops import scan
+from ..backend._random import split
 from ..core._env import AbstractEnv, check_is_env
 from ..core._policy import AbstractPolicy, Policy, as_policy, check_single
-from ..core._random import split
 from ..core._rollout import Carry, begin, rollout
-from ..core._tree import scan
-from ..core._types import Count, Key, Tree
+from ..support._arguments import as_count
+from ..support._types import Count, Key, Tree
 
 
 def render(

@@ -5,11 +5,11 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array, Integer
 
-from ..core._arguments import as_int32_leaf
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
-from ..core._tree import replace
-from ..core._types import Action, Key, Number, Obs
+from ..support._arguments import as_int32_leaf
+from ..support._tree import replace
+from ..support._types import Action, Key, Number, Obs
 from ._foreign import check_one_env
 from ._wrapper import AbstractWrapper
 

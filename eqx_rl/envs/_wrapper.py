@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, final
 from ..core._data import Step
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
 from ..core._spaces import Space
-from ..core._structure import describe
-from ..core._tree import copy
-from ..core._types import Action, Key, Obs, Tree
 from ..core._world import refuse_sides
+from ..support._structure import describe
+from ..support._tree import copy
+from ..support._types import Action, Key, Obs, Tree
 
 
 @final

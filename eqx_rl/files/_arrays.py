@@ -15,11 +15,11 @@ from ..core._data import Transition
 from ..core._env import HasSpaces, Spaces
 from ..core._rollout import example_transition
 from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, is_continuous
-from ..core._structure import describe
-from ..core._tree import replace
-from ..core._types import Obs, Tree, default_float
-from ..envs._gymnasium import adapt
-from ..envs._gymnasium_spaces import recorded_spaces
+from ..host._gymnasium import adapt
+from ..host._spaces import recorded_spaces
+from ..support._structure import describe
+from ..support._tree import replace
+from ..support._types import Obs, Tree, default_float
 from ._columns import Columns, read_columns
 
 

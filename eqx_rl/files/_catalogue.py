@@ -19,11 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ..core._functions import OptaxFunction
 from ..core._spaces import Masked
-from ..core._structure import is_shaped
-from ..core._tree import TreeDef
-from ..core._types import Tree
+from ..support._functions import OptaxFunction
+from ..support._structure import is_shaped
+from ..support._tree import TreeDef
+from ..support._types import Tree
 from ._names import Outline, class_name, spell
 
 _ACTIVATIONS = """celu elu gelu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 
-from ..core._arguments import as_count, as_optional_count
-from ..core._processes import all_gather, is_main_process, raise_in_all
-from ..core._types import Count, Tree
+from ..backend._processes import all_gather, is_main_process, raise_in_all
+from ..support._arguments import as_count, as_optional_count
+from ..support._types import Count, Tree
 from ._lock import locked
 from ._metadata import as_json
 from ._save import PathLike, as_path, save_with_notes

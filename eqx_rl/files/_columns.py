@@ -10,12 +10,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ..backend._memory import check_fits
 from ..core._data import Transition
-from ..core._extras import import_extra
-from ..core._memory import check_fits
 from ..core._spaces import Masked
-from ..core._structure import describe
-from ..core._types import Tree
+from ..support._extras import import_extra
+from ..support._structure import describe
+from ..support._types import Tree
 from ._save import as_path
 
 Columns: TypeAlias = dict[str, Tree]

@@ -26,15 +26,15 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core._functions import OptaxFunction
-from ..core._layout import is_large_and_blank
-from ..core._processes import to_host
-from ..core._shared import Shared
-from ..core._structure import describe
-from ..core._tree import TreeDef, is_key
-from ..core._types import Tree
-from ..envs._gymnasium import GymnasiumEnv
-from ..envs._gymnasium_settings import settings_of
+from ..backend._layout import is_large_and_blank
+from ..backend._processes import to_host
+from ..backend._shared import Shared
+from ..host._gymnasium import GymnasiumEnv
+from ..host._settings import settings_of
+from ..support._functions import OptaxFunction
+from ..support._structure import describe
+from ..support._tree import TreeDef, is_key
+from ..support._types import Tree
 from ._names import outline, spell
 from ._stored import pieces
 

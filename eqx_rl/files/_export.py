@@ -14,15 +14,15 @@ from jax.custom_batching import custom_vmap
 
 from ..agents._env_statistics import env_statistics_of
 from ..agents._renumbered import with_own_actions
+from ..backend._processes import is_main_process, raise_in_all, to_host
 from ..core._env import HasSpaces
 from ..core._policy import AbstractPolicy, Decision, Memory, Policy, as_policy
-from ..core._processes import is_main_process, raise_in_all, to_host
 from ..core._spaces import shifted, starts_of
-from ..core._structure import conform
-from ..core._tracing import is_traced
-from ..core._tree import TreeDef, replace
-from ..core._types import Action, Key, Obs, Tree
-from ..envs._gymnasium_spaces import recorded_space
+from ..host._spaces import recorded_space
+from ..support._structure import conform
+from ..support._tracing import is_traced
+from ..support._tree import TreeDef, replace
+from ..support._types import Action, Key, Obs, Tree
 from ._greedy import Greedy, plain
 from ._onnx import from_onnx, to_onnx
 from ._save import PathLike, as_path

@@ -12,15 +12,15 @@ from jax.extend.core import Jaxpr, Literal
 from jax.interpreters import partial_eval
 from jaxtyping import Array
 
-from ..agents._teams import Teams, by_team
-from ..core._backend import tracing_for
+from ..backend._platform import tracing_for
+from ..backend._processes import to_local
 from ..core._divergence import has_diverged
 from ..core._policy import AbstractPolicy
-from ..core._processes import to_local
 from ..core._spaces import Space, zeros
-from ..core._tracing import is_traced, unused_inputs
-from ..core._tree import as_arrays, map_arrays, select, to_one_device
-from ..core._types import Key, Obs, Tree
+from ..support._tracing import is_traced, unused_inputs
+from ..support._tree import as_arrays, map_arrays, select, to_one_device
+from ..support._types import Key, Obs, Tree
+from ..teams._teams import Teams, by_team
 
 # By primitive, the parameter with the function that it calls.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_vmap_call": "call"}

@@ -10,8 +10,8 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from ..core._processes import is_main_process
-from ..core._types import Tree
+from ..backend._processes import is_main_process
+from ..support._types import Tree
 from ._describe import Description, describe_array, describe_rest, describe_value
 from ._names import outline
 from ._stored import pieces

@@ -6,8 +6,8 @@ from pathlib import PurePath
 
 import equinox as eqx
 
-from ..core._processes import to_host
-from ..core._structure import describe
+from ..backend._processes import to_host
+from ..support._structure import describe
 from ._tensors import Json
 
 _LONGEST, _DEEPEST = 1_000_000, 32

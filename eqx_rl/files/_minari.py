@@ -10,19 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..backend._memory import check_fits, tree_bytes
+from ..backend._processes import to_host
 from ..buffers._recorded import check_steps
 from ..buffers._uniform import ReplayBuffer
 from ..core._data import Transition
 from ..core._env import HasSpaces, Spaces
-from ..core._extras import import_extra
-from ..core._memory import check_fits, tree_bytes
-from ..core._processes import to_host
 from ..core._rollout import example_transition
 from ..core._spaces import Masked, flatten_space
-from ..core._structure import conform, describe
-from ..core._types import Tree
-from ..envs._gymnasium import GymnasiumEnv, adapt
-from ..envs._gymnasium_spaces import LAYOUTS, decode, encode, recorded_spaces, to_gymnasium
+from ..host._gymnasium import GymnasiumEnv, adapt
+from ..host._spaces import LAYOUTS, decode, encode, recorded_spaces, to_gymnasium
+from ..support._extras import import_extra
+from ..support._structure import conform, describe
+from ..support._types import Tree
 from ._arrays import clipped, full_buffer
 from ._greedy import plain
 

@@ -19,12 +19,12 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
 
-from ..core._functions import OptaxFunction
-from ..core._processes import to_host
-from ..core._shared import Shared
-from ..core._structure import describe
-from ..core._tree import TreeDef
-from ..core._types import Tree
+from ..backend._processes import to_host
+from ..backend._shared import Shared
+from ..support._functions import OptaxFunction
+from ..support._structure import describe
+from ..support._tree import TreeDef
+from ..support._types import Tree
 
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | None
 _SEGMENT = re.compile(r'"(?:[^"\\]|\\.)*+"|[^.]+')

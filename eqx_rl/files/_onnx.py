@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core._extras import import_extra, lenient
-from ..core._tracing import is_traced
-from ..core._types import Tree
+from ..support._extras import import_extra, lenient
+from ..support._tracing import is_traced
+from ..support._types import Tree
 from ._greedy import Greedy
 from ._seal import PROGRAM_NAME
 

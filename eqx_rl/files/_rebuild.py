@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core._functions import by_value
 from ..core._learner import Learner
-from ..core._structure import is_shaped
-from ..core._tree import TreeDef
-from ..core._types import Tree
 from ..envs._gymnax import state_classes
+from ..support._functions import by_value
+from ..support._structure import is_shaped
+from ..support._tree import TreeDef
+from ..support._types import Tree
 from ._catalogue import UnknownNameError, classes, parse
 from ._names import class_name, field_names, join_names, outline, segment_of, segments, spell
 from ._table import Table, one_key

@@ -11,13 +11,13 @@ from typing import TypeAlias, overload
 import jax
 import numpy as np
 
-from ..core._processes import is_main_process, is_single_process, raise_in_all
-from ..core._shared import Shared
-from ..core._structure import describe, is_shaped
-from ..core._tracing import is_traced
-from ..core._tree import is_key
-from ..core._types import T, Tree
-from ..envs._gymnasium import GymnasiumEnv
+from ..backend._processes import is_main_process, is_single_process, raise_in_all
+from ..backend._shared import Shared
+from ..host._gymnasium import GymnasiumEnv
+from ..support._structure import describe, is_shaped
+from ..support._tracing import is_traced
+from ..support._tree import is_key
+from ..support._types import T, Tree
 from ._catalogue import impostors
 from ._metadata import as_json
 from ._names import outline

@@ -13,8 +13,8 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._structure import is_shaped
-from ..core._types import T, Tree
+from ..support._structure import is_shaped
+from ..support._types import T, Tree
 from ._migrations import FIRST_RELEASE, OlderTree, migrate, part_name, with_remainders
 from ._names import Outline, outline
 from ._rebuild import ForeignPartError, rebuild

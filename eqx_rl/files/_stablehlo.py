@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-from ..core._types import Tree
+from ..support._types import Tree
 from ._greedy import Greedy
 from ._seal import PROGRAM_NAME
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..core._arguments import INT32_MAX
-from ..core._processes import is_global, to_host
-from ..core._tracing import is_traced
-from ..core._tree import is_key
-from ..core._types import Tree
+from ..backend._processes import is_global, to_host
+from ..support._arguments import INT32_MAX
+from ..support._tracing import is_traced
+from ..support._tree import is_key
+from ..support._types import Tree
 from ._tensors import Reader, Tensor
 
 _PIECE = 2**24  # The bytes of a large array that are on the host at once.

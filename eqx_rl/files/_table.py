@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 
-from ..core._structure import is_shaped
-from ..core._tree import is_key
-from ..core._types import Tree
+from ..support._structure import is_shaped
+from ..support._tree import is_key
+from ..support._types import Tree
 from ._names import Outline, segments, spell
 from ._tensors import RELEASE, Json, Tensor
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Real
 
-from ..core._backend import on_cpu
-from ..core._fence import fence
-from ..core._gradients import detach
-from ..core._types import Number, Scalar, default_float
+from ..backend._fence import fence
+from ..backend._platform import on_cpu
+from ..support._gradients import detach
+from ..support._types import Number, Scalar, default_float
 from ._td import huber
 from ._two_hot import position_among, two_hot
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from ..backend._kernels import unroll
 from ..core._calls import map_steps
 from ..core._data import Transition
-from ..core._kernels import unroll
-from ..core._types import Number, Obs, default_float
+from ..support._types import Number, Obs, default_float
 
 
 def lambda_returns(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ..core._data import Transition
-from ..core._types import Number, Obs, Tree, default_float
+from ..support._types import Number, Obs, Tree, default_float
 
 
 @final

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Integer, Real
 
-from ..core._gradients import detach
-from ..core._kernels import argmax, total
-from ..core._types import Number, Scalar, default_float
+from ..backend._kernels import argmax, total
+from ..support._gradients import detach
+from ..support._types import Number, Scalar, default_float
 
 
 def greedy(

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ..core._types import Number, Scalar, default_float
+from ..support._types import Number, Scalar, default_float
 
 
 def compress(value: ArrayLike, eps: Number = 1e-3) -> Array:

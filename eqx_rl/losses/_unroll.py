@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ..core._data import Transition
-from ..core._tree import replace
-from ..core._types import Flag, Number, Obs, Scalar
+from ..support._tree import replace
+from ..support._types import Flag, Number, Obs, Scalar
 from ._n_step import n_step
 from ._td import bootstrapped
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from ..core._arguments import as_constant
-from ..core._kernels import argmax, log_softmax
+from ..backend._kernels import argmax, log_softmax
+from ..backend._random import fused
 from ..core._masks import mask_logits
-from ..core._random import fused
 from ..core._spaces import Discrete, Space, num_actions, unmask
-from ..core._structure import conform
-from ..core._types import (
+from ..support._arguments import as_constant
+from ..support._structure import conform
+from ..support._types import (
     Action,
     Activation,
     ComputeDtype,

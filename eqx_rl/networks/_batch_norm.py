@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_constant, as_count
 from ..core._calls import BATCH_AXIS
-from ..core._types import Count, Key, Number
 from ..core._unlearned import RunningStatistics
+from ..support._arguments import as_coefficient, as_constant, as_count
+from ..support._types import Count, Key, Number
 
 
 @final

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..core._tree import select
-from ..core._types import Tree
+from ..support._tree import select
+from ..support._types import Tree
 from . import _gated_cells as gated
 from ._cells import first_state, has_own_start, is_linear, next_state, own_start
 

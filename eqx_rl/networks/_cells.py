@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_count
+from ..backend._precision import cast
 from ..core._calls import call
-from ..core._precision import cast
-from ..core._structure import conform, describe
-from ..core._tree import as_arrays, replace, select
-from ..core._types import Count, Key, Tree, default_float
 from ..core._unlearned import Frozen
+from ..support._arguments import as_count
+from ..support._structure import conform, describe
+from ..support._tree import as_arrays, replace, select
+from ..support._types import Count, Key, Tree, default_float
 from . import _gated_cells as gated
 from ._gated_cells import output_of
 from ._layers import Linear

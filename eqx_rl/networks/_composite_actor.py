@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_constant
-from ..core._kernels import argmax, log_softmax
+from ..backend._kernels import argmax, log_softmax
+from ..backend._random import split
 from ..core._masks import choices, mask_logits, masks_of
-from ..core._random import split
 from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous, unmask
-from ..core._structure import conform
-from ..core._tree import TreeDef
-from ..core._types import (
+from ..support._arguments import as_constant
+from ..support._structure import conform
+from ..support._tree import TreeDef
+from ..support._types import (
     Action,
     Activation,
     ComputeDtype,

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..core._backend import for_any_backend, on_cpu
+from ..backend._platform import for_any_backend, on_cpu
+from ..backend._precision import cast
+from ..backend._random import split
 from ..core._images import SMALLEST_ATARI_SIDE, SMALLEST_SIDE
-from ..core._precision import cast
-from ..core._random import split
-from ..core._structure import holds
-from ..core._tree import replace
-from ..core._types import Initializer, Key, Tree, default_float
+from ..support._structure import holds
+from ..support._tree import replace
+from ..support._types import Initializer, Key, Tree, default_float
 from ._layers import Linear
 
 # (channels, kernel, stride) of each layer.

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_count
+from ..backend._random import split
 from ..core._calls import call, extra_key
-from ..core._random import split
 from ..core._spaces import Space
-from ..core._tree import map_arrays
-from ..core._types import (
+from ..core._unlearned import Frozen
+from ..support._arguments import as_coefficient, as_count
+from ..support._tree import map_arrays
+from ..support._types import (
     UNSAVED,
     Action,
     Activation,
@@ -28,7 +29,6 @@ from ..core._types import (
     Scalar,
     Tree,
 )
-from ..core._unlearned import Frozen
 from ._bounds import Bounds
 from ._conv import init_after
 from ._encoder import Encoder

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_coefficient
-from ..core._gradients import detach
-from ..core._kernels import argmax, total
-from ..core._random import fused
-from ..core._tracing import concrete_values
-from ..core._types import Key, Number, Scalar
+from ..backend._kernels import argmax, total
+from ..backend._random import fused
+from ..support._arguments import as_coefficient
+from ..support._gradients import detach
+from ..support._tracing import concrete_values
+from ..support._types import Key, Number, Scalar
 
 _MAX_LOG_STD = 2.0
 _MARGIN = 1e-6

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array
 
+from ..backend._random import split
 from ..core._calls import call, extra_key
-from ..core._extras import lenient
 from ..core._masks import mask_logits, masks_of
-from ..core._random import split
 from ..core._spaces import unmask
-from ..core._structure import describe
-from ..core._tracing import unused_inputs
-from ..core._types import Action, Key, Obs, Scalar, Tree
+from ..support._extras import lenient
+from ..support._structure import describe
+from ..support._tracing import unused_inputs
+from ..support._types import Action, Key, Obs, Scalar, Tree
 from ._network import AbstractNetwork
 
 _DRAWS = 255  # From which to take a median.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._types import Activation, Counts, Key
+from ..support._types import Activation, Counts, Key
 from ._mlp import MLP
 
 

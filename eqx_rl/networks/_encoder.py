@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..backend._precision import as_compute_dtype
+from ..backend._random import split
 from ..core._images import layout_of
-from ..core._precision import as_compute_dtype
-from ..core._random import split
 from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
-from ..core._structure import conform, nodes_in
-from ..core._tracing import is_traced
-from ..core._tree import TreeDef
-from ..core._types import ComputeDtype, Initializer, Key, Obs, Tree, default_float
+from ..support._structure import conform, nodes_in
+from ..support._tracing import is_traced
+from ..support._tree import TreeDef
+from ..support._types import ComputeDtype, Initializer, Key, Obs, Tree, default_float
 from ._conv import ConvEncoder
 
 

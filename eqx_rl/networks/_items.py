@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._random import split
-from ..core._types import Activation, Initializer, Key
+from ..backend._random import split
+from ..support._types import Activation, Initializer, Key
 from ._encoder import Encoder
 from ._layers import Linear
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_count
 from ..core._spaces import Discrete, Space
-from ..core._types import Action, Count, Counts, Initializer, Key, Obs
+from ..support._arguments import as_count
+from ..support._types import Action, Count, Counts, Initializer, Key, Obs
 from ._bounds import Bounds
 from ._mlp import MLP, with_small_output
 from ._network import AbstractNetwork, DefaultWidths, layer_options

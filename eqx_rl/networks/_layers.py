@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int32
 
-from ..core._arguments import as_coefficient
-from ..core._backend import on_cpu
+from ..backend._fence import fence
+from ..backend._platform import on_cpu
+from ..backend._products import product
+from ..backend._random import fused, split
 from ..core._calls import AbstractRandomLayer
 from ..core._constraints import AbstractConstrained
-from ..core._fence import fence
-from ..core._functions import closes_over_tracer
-from ..core._random import fused, split
-from ..core._structure import describe, holds
-from ..core._tracing import is_traced
-from ..core._tree import replace
-from ..core._types import Initializer, Key, Leaf, Tree, default_float
-from ._products import product
+from ..support._arguments import as_coefficient
+from ..support._functions import closes_over_tracer
+from ..support._structure import describe, holds
+from ..support._tracing import is_traced
+from ..support._tree import replace
+from ..support._types import Initializer, Key, Leaf, Tree, default_float
 
 
 def _uniform(key: Key, shape: tuple[int, ...], bound: float) -> Array:

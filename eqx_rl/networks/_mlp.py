@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Real
 
-from ..core._arguments import as_count, as_counts
-from ..core._precision import as_compute_dtype, cast
-from ..core._random import split
-from ..core._types import (
+from ..backend._precision import as_compute_dtype, cast
+from ..backend._random import split
+from ..support._arguments import as_count, as_counts
+from ..support._types import (
     Activation,
     ComputeDtype,
     Count,

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..backend._random import split
 from ..core._calls import call, extra_key
-from ..core._random import split
 from ..core._spaces import Space, starts_of, unmask, zeros
-from ..core._tree import replace
-from ..core._types import UNSAVED, Counts, Initializer, Key, Obs, Tree, default_float
+from ..support._tree import replace
+from ..support._types import UNSAVED, Counts, Initializer, Key, Obs, Tree, default_float
 from ._conv import init_after
 from ._encoder import Encoder
 from ._items import ItemHead, describes_items

@@ -11,10 +11,10 @@ from jaxtyping import Array
 
 from ..core._calls import call, extra_key
 from ..core._spaces import unmask
-from ..core._structure import describe, first_difference, holds
-from ..core._tracing import concrete_values
-from ..core._tree import replace
-from ..core._types import Key, Obs, T, Tree
+from ..support._structure import describe, first_difference, holds
+from ..support._tracing import concrete_values
+from ..support._tree import replace
+from ..support._types import Key, Obs, T, Tree
 from ._encoder import Encoder
 
 

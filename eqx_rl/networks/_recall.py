@@ -15,12 +15,12 @@ from jaxtyping import Array
 
 from ..core._calls import extra_key
 from ..core._data import Transition
-from ..core._gradients import detach
 from ..core._policy import Memory
 from ..core._spaces import remask, unmask
-from ..core._structure import conform, holds
-from ..core._tree import replace, select
-from ..core._types import Key, Obs, T, Tree
+from ..support._gradients import detach
+from ..support._structure import conform, holds
+from ..support._tree import replace, select
+from ..support._types import Key, Obs, T, Tree
 from ._recurrent import RecurrentEncoder
 
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_count
+from ..backend._data_axis import spread
+from ..backend._random import split
 from ..core._calls import map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._data_axis import spread
-from ..core._random import split
 from ..core._spaces import Space, unmask, zeros
-from ..core._types import Count, Initializer, Key, Obs, Tree
+from ..support._arguments import as_count
+from ..support._types import Count, Initializer, Key, Obs, Tree
 from ._cell_scans import scan_cell
 from ._cells import check_cell, first_state, is_cell_maker, make_cell, next_state
 from ._conv import init_after

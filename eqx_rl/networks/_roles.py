@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from jaxtyping import Array
 
-from ..core._types import Action, Key, Obs, Tree
+from ..support._types import Action, Key, Obs, Tree
 
 if TYPE_CHECKING:
     from distrax import Distribution

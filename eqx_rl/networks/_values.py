@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_count
 from ..core._calls import call
 from ..core._spaces import Discrete, Space, num_actions
 from ..core._sums import Moments
-from ..core._types import (
+from ..support._arguments import as_count
+from ..support._types import (
     Activation,
     ComputeDtype,
     Count,

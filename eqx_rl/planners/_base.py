@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int32
 
-from ..core._arguments import as_count
-from ..core._random import split
-from ..core._structure import describe, first_difference
-from ..core._tree import copy, scan, select
-from ..core._types import Count, Key, Tree, default_float
+from ..backend._loops import scan
+from ..backend._random import split
+from ..support._arguments import as_count
+from ..support._structure import describe, first_difference
+from ..support._tree import copy, select
+from ..support._types import Count, Key, Tree, default_float
 from ._plans import AbstractPlan
 
 

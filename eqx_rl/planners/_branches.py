@@ -10,10 +10,10 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..backend._random import fused
 from ..core._masks import Mask, mask_logits
-from ..core._random import fused
-from ..core._types import Action, Key, Tree, default_float
 from ..networks._bounds import Bounds
+from ..support._types import Action, Key, Tree, default_float
 
 _DEFAULT_BINS = 5
 

@@ -5,9 +5,9 @@ from typing import final
 import equinox as eqx
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient
 from ..core._spaces import Discrete, Space
-from ..core._types import Coefficient, Count, Number
+from ..support._arguments import as_coefficient
+from ..support._types import Coefficient, Count, Number
 from ._base import AbstractPlanner, as_num_elites, select_elites
 from ._plans import AbstractPlan, CategoricalPlan, GaussianPlan
 

@@ -8,11 +8,11 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..core._arguments import as_coefficient, as_count
-from ..core._random import fused
+from ..backend._random import fused
 from ..core._spaces import Space
-from ..core._tree import replace
-from ..core._types import Coefficient, Count, Key, Number, Scalar, Tree
+from ..support._arguments import as_coefficient, as_count
+from ..support._tree import replace
+from ..support._types import Coefficient, Count, Key, Number, Scalar, Tree
 from ._base import AbstractPlanner, as_num_elites, select_elites
 from ._plans import GaussianPlan
 

@@ -5,9 +5,9 @@ from typing import final
 import jax
 from jaxtyping import Array
 
-from ..core._arguments import as_coefficient
 from ..core._spaces import Space
-from ..core._types import Coefficient, Count, Number
+from ..support._arguments import as_coefficient
+from ..support._types import Coefficient, Count, Number
 from ._base import AbstractPlanner
 from ._plans import GaussianPlan, weighted_mean
 

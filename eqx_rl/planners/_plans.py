@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_coefficient
-from ..core._random import fused
+from ..backend._random import fused
 from ..core._spaces import Space, continuous_actions
-from ..core._tree import replace
-from ..core._types import Key, Number, Scalar, Self, default_float
+from ..support._arguments import as_coefficient
+from ..support._tree import replace
+from ..support._types import Key, Number, Scalar, Self, default_float
 
 
 class AbstractPlan(eqx.Module):

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from ..core._arguments import as_coefficient, as_count
+from ..backend._random import split
 from ..core._env import AbstractEnv, State, check_is_env, refuse_turns
-from ..core._random import split
-from ..core._structure import conform
-from ..core._tree import as_arrays
-from ..core._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree, default_float
+from ..support._arguments import as_coefficient, as_count
+from ..support._structure import conform
+from ..support._tree import as_arrays
+from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree, default_float
 
 
 @final

@@ -2,11 +2,11 @@
 
 from typing import final
 
-from ..core._arguments import as_coefficient
 from ..core._env import Position
 from ..core._policy import AbstractPolicy, Decision, Memory, check_single
-from ..core._tree import copy
-from ..core._types import Coefficient, Key, Number, Obs, Tree
+from ..support._arguments import as_coefficient
+from ..support._tree import copy
+from ..support._types import Coefficient, Key, Number, Obs, Tree
 from ._tree_search import Predict, TreeSearch, check_is_search
 
 

@@ -12,19 +12,18 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float
 
-from ..core._arguments import as_coefficient, as_count, as_optional_count
+from ..backend._random import fused, split, unfused
 from ..core._calls import extra_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, State
-from ..core._extras import import_extra
 from ..core._masks import mask_logits
-from ..core._random import fused, split, unfused
 from ..core._spaces import Discrete, Space, unmask
-from ..core._structure import conform, describe
-from ..core._tree import as_arrays, select
-from ..core._types import Coefficient, Count, Key, Number, Obs, Tree
-from ..envs._foreign import lenient
 from ..networks._bounds import Bounds
+from ..support._arguments import as_coefficient, as_count, as_optional_count
+from ..support._extras import import_extra, lenient
+from ..support._structure import conform, describe
+from ..support._tree import as_arrays, select
+from ..support._types import Coefficient, Count, Key, Number, Obs, Tree
 from ._branches import AbstractBranches, AllActions, SampledBins
 
 Predict = Callable[[Obs], tuple[ArrayLike | Sequence[Tree], ArrayLike]]

@@ -7,16 +7,16 @@ import optax
 from ..agents._sac import SAC
 from ..agents._td3 import TD3
 from ..agents._xqc import XQC
+from ..backend._random import split
 from ..buffers._hindsight import RewardOf
-from ..core._arguments import as_counts
 from ..core._learner import Optimizer
-from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import continuous_parts
-from ..core._types import ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..runs._sources import Env
+from ..support._arguments import as_counts
+from ..support._types import ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ._assemble import Default, Preset, Run, values_up_to
 
 

@@ -13,19 +13,15 @@ from ..agents._base import AbstractAgent
 from ..agents._epochs import MINIBATCHES
 from ..agents._normalized import Normalized
 from ..agents._scaled_rewards import ScaledRewards
-from ..agents._shared_team import SharedTeam
-from ..agents._teams import Teams
+from ..backend._random import split
 from ..buffers._hindsight import HindsightBuffer
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
-from ..core._arguments import as_count
 from ..core._calls import extra_key
 from ..core._central import critic_space
-from ..core._random import split
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete, Space, flatten_space, is_continuous
-from ..core._types import Count, Key, Number, T, Tree
-from ..envs._gymnasium import GymnasiumEnv
+from ..host._gymnasium import GymnasiumEnv
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._encoder import Encoder
@@ -35,6 +31,10 @@ from ..runs._off_policy import GymnasiumRun, OffPolicyRun
 from ..runs._offline import OfflineRun
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import as_env, as_env_of_data, check_num_envs, world_axes
+from ..support._arguments import as_count
+from ..support._types import Count, Key, Number, T, Tree
+from ..teams._shared_team import SharedTeam
+from ..teams._teams import Teams
 
 Run: TypeAlias = OffPolicyRun | GymnasiumRun
 _USUAL_ENVS = 32  # What a default `horizon` goes with.

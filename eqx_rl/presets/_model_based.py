@@ -7,16 +7,16 @@ import optax
 from ..agents._learned_model import DynamicsEnsemble
 from ..agents._muzero import MuZero
 from ..agents._pets import PETS
+from ..backend._random import split
 from ..core._learner import Optimizer
-from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Discrete, refuse_composite
-from ..core._types import Count, Counts, Initializer, Key, Number
 from ..networks._latent import LatentDynamics, Prediction, Representation
 from ..planners._cem import CEM
 from ..planners._icem import iCEM
 from ..planners._tree_search import TreeSearch
 from ..runs._sources import Env
+from ..support._types import Count, Counts, Initializer, Key, Number
 from ._assemble import Default, Preset, Run, scales_to_fit, values_up_to
 
 _MUZERO_RETURN = 100.0  # The size of the largest scaled return, which may be one reward.

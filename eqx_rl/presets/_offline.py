@@ -8,17 +8,17 @@ import optax
 from ..agents._bc import BC
 from ..agents._iql import IQL
 from ..agents._td3 import TD3
+from ..backend._random import split
 from ..buffers._base import AbstractBuffer
 from ..core._learner import Optimizer
-from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import continuous_parts
-from ..core._types import ComputeDtype, Count, Counts, Initializer, Key, Number
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
 from ..networks._values import ValueNetwork
 from ..runs._offline import OfflineRun
 from ..runs._sources import Env
+from ..support._types import ComputeDtype, Count, Counts, Initializer, Key, Number
 from ._assemble import Preset, values_up_to
 
 

@@ -7,11 +7,10 @@ from ..agents._pathwise import APG
 from ..agents._ppo import PPO
 from ..agents._pqn import PQN
 from ..agents._shac import SHAC
+from ..backend._random import split
 from ..core._learner import Optimizer
-from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import Space, flatten_space, is_continuous, refuse_composite
-from ..core._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ..networks._actors import GaussianActor
 from ..networks._composite_actor import refuse_without_continuous
 from ..networks._network import DefaultWidths
@@ -20,6 +19,7 @@ from ..networks._roles import Cell
 from ..networks._values import QNetwork, ValueNetwork
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import Env
+from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
 from ._assemble import Default, DefaultFloat, Preset, values_up_to
 
 _RECURRENT_PPO = {

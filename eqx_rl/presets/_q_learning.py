@@ -7,17 +7,17 @@ from ..agents._bootstrapped_dqn import BootstrappedDQN
 from ..agents._categorical_dqn import CategoricalDQN
 from ..agents._dqn import DQN
 from ..agents._quantile_dqn import QuantileDQN
+from ..backend._random import split
 from ..buffers._hindsight import RewardOf
-from ..core._arguments import as_count
 from ..core._learner import Optimizer
-from ..core._random import split
 from ..core._schedules import Schedule
 from ..core._spaces import refuse_composite
-from ..core._types import ComputeDtype, Count, Counts, Initializer, Key, Number
 from ..networks._network import DefaultWidths
 from ..networks._roles import Cell
 from ..networks._values import QNetwork
 from ..runs._sources import Env
+from ..support._arguments import as_count
+from ..support._types import ComputeDtype, Count, Counts, Initializer, Key, Number
 from ._assemble import Default, Preset, Run, scales_to_fit, values_up_to
 
 _ATOMS_END = 100.0

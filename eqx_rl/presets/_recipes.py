@@ -6,14 +6,14 @@ import jax
 import optax
 from jax.nn import initializers
 
-from ..core._arguments import as_coefficient, as_count
 from ..core._images import has_image
 from ..core._schedules import LinearSchedule
 from ..core._spaces import continuous_parts
-from ..core._types import Count, Key, Tree
-from ..envs._gymnasium import GymnasiumEnv
+from ..host._gymnasium import GymnasiumEnv
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import Env, as_env
+from ..support._arguments import as_coefficient, as_count
+from ..support._types import Count, Key, Tree
 from ._assemble import Default
 from ._on_policy import ppo, pqn
 

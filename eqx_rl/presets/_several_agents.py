@@ -5,15 +5,15 @@ import optax
 
 from ..agents._alphazero import AlphaZero
 from ..agents._ppo import PPO
+from ..backend._random import split
 from ..core._learner import Optimizer
-from ..core._random import split
 from ..core._schedules import Schedule
-from ..core._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
 from ..networks._roles import Cell
 from ..networks._values import PolicyValueNetwork, ValueNetwork
 from ..planners._tree_search import TreeSearch
 from ..runs._on_policy import OnPolicyRun
 from ..runs._sources import Env, as_env, world_axes
+from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
 from ._assemble import Default, Preset
 from ._on_policy import ppo_actor
 

@@ -10,7 +10,7 @@ from typing import final
 
 import numpy as np
 
-from ..core._processes import is_main_process
+from ..backend._processes import is_main_process
 from ..files._save import PathLike, as_path
 from ..files._tensors import write_atomically
 from ..training._callbacks import AbstractLogger

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import jax.random as jr
 import numpy as np
 
-from ..core._extras import import_extra
-from ..core._structure import describe
+from ..support._extras import import_extra
+from ..support._structure import describe
 from ..training._history import History, columns_of, short_columns
 from ._statistics import Summary, bootstrap_interval, interquartile_mean
 

@@ -7,8 +7,8 @@ import numpy as np
 import numpy.typing as npt
 from jaxtyping import ArrayLike
 
-from ..core._arguments import as_count, as_key
-from ..core._types import Count, Key
+from ..support._arguments import as_count, as_key
+from ..support._types import Count, Key
 
 _MAX_SCORES_IN_MEMORY = 2**22
 Summary = np.ndarray | np.floating

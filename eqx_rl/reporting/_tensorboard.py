@@ -12,9 +12,9 @@ from typing import Any, final
 
 import numpy as np
 
-from ..core._extras import import_extra
-from ..core._processes import is_main_process
+from ..backend._processes import is_main_process
 from ..files._save import PathLike, as_path
+from ..support._extras import import_extra
 from ..training._callbacks import AbstractLogger
 from ..training._history import INFO_GROUPS, History, short_columns, table
 from ._log import AbstractLog, Records, Row, back_up

@@ -9,8 +9,8 @@ from typing import Any, final
 
 import numpy as np
 
-from ..core._extras import import_extra
-from ..core._processes import is_main_process
+from ..backend._processes import is_main_process
+from ..support._extras import import_extra
 from ..training._callbacks import AbstractLogger
 from ..training._history import History, short_columns, span_of, table
 

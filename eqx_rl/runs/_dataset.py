@@ -11,14 +11,15 @@ from jaxtyping import Array
 
 from ..agents._base import AbstractAgent
 from ..agents._scaled_rewards import scaled_envs, with_episodes_ended
+from ..backend._loops import bounded_loop
+from ..backend._random import split
+from ..backend._shared import share
 from ..buffers._base import AbstractBuffer
 from ..buffers._episodes import EpisodeIndex
 from ..buffers._ring import Ids, Ring
 from ..core._data import Batch, Transition
-from ..core._random import split
-from ..core._shared import share
-from ..core._tree import as_arrays, bounded_loop, copy, replace, select
-from ..core._types import Coefficient, Flag, Key, Obs, Tree
+from ..support._tree import as_arrays, copy, replace, select
+from ..support._types import Coefficient, Flag, Key, Obs, Tree
 
 _ROWS = 1_024  # The steps of each sequence that `observe` is given at once.
 

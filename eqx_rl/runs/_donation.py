@@ -7,9 +7,9 @@ from typing import final
 import equinox as eqx
 import jax
 
-from ..core._layout import LARGE_BYTES, copy_arrays
-from ..core._storage import is_storage
-from ..core._types import Leaf, T, Tree
+from ..backend._layout import LARGE_BYTES, copy_arrays
+from ..backend._storage import is_storage
+from ..support._types import Leaf, T, Tree
 
 
 @final

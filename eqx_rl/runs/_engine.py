@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from ..core._layout import Layout
-from ..core._memory import accelerator_bytes, check_fits, tree_bytes
-from ..core._processes import is_global, to_host, to_local
-from ..core._shared import shared_in, substitute
-from ..core._tree import map_arrays
-from ..core._types import Tree
+from ..backend._layout import Layout
+from ..backend._memory import accelerator_bytes, check_fits, tree_bytes
+from ..backend._processes import is_global, to_host, to_local
+from ..backend._shared import shared_in, substitute
+from ..support._tree import map_arrays
+from ..support._types import Tree
 from ._donation import CopyBeforeDonating
 from ._totals import Report, Totals
 

@@ -12,17 +12,17 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._data_axis import spread
+from ..backend._compile import compiler_options, for_our_devices
+from ..backend._data_axis import spread
+from ..backend._layout import Layout
+from ..backend._random import fused, split, unfused
 from ..core._env import Spaces
-from ..core._layout import Layout
 from ..core._policy import AbstractPolicy, Memory
-from ..core._random import fused, split, unfused
 from ..core._spaces import Box, Space, flatten_space, zeros
-from ..core._structure import conform
-from ..core._tree import as_arrays, select
-from ..core._types import Action, Key, Leaf, Obs, Tree
-from ..envs._gymnasium import GymnasiumEnv
-from ._compile import compiler_options, for_our_devices
+from ..host._gymnasium import GymnasiumEnv
+from ..support._structure import conform
+from ..support._tree import as_arrays, select
+from ..support._types import Action, Key, Leaf, Obs, Tree
 from ._packing import Packing
 
 

@@ -13,20 +13,21 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..agents._env_statistics import env_statistics_of
+from ..backend._compile import for_our_devices
+from ..backend._layout import Layout
+from ..backend._loops import any_member, loop
+from ..backend._processes import is_single_process
+from ..backend._random import split
+from ..backend._shared import reshared, substitute, unshared
 from ..core._data import Transition
 from ..core._divergence import count_infinities
 from ..core._env import Spaces
-from ..core._layout import Layout
-from ..core._processes import is_single_process
-from ..core._random import split
 from ..core._rollout import example_transition
-from ..core._shared import reshared, substitute, unshared
-from ..core._tree import any_member, loop, replace
-from ..core._types import Tree, default_float
-from ..envs._gymnasium import GymnasiumEnv
-from ..envs._gymnasium_pools import AbstractPool
-from ..envs._gymnasium_statistics import Statistics, read_statistics, write_statistics
-from ._compile import for_our_devices
+from ..host._gymnasium import GymnasiumEnv
+from ..host._pools import AbstractPool
+from ..host._statistics import Statistics, read_statistics, write_statistics
+from ..support._tree import replace
+from ..support._types import Tree, default_float
 from ._engine import AbstractEngine
 from ._host_acting import Acting, Signature
 from ._host_episodes import EpisodeInfo, Episodes, seed_of

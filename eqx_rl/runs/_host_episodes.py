@@ -10,8 +10,8 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._types import Key, Tree
-from ..envs._gymnasium_pools import AbstractPool
+from ..host._pools import AbstractPool
+from ..support._types import Key, Tree
 from ._host_acting import Acting
 
 

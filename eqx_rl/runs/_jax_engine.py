@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from ..backend._compile import for_our_devices, tuned_jit
+from ..backend._layout import Layout
+from ..backend._loops import loop
+from ..backend._memory import tree_bytes
+from ..backend._processes import tree_to_host
+from ..backend._shared import reshared, substitute
 from ..core._divergence import count_infinities
-from ..core._layout import Layout
-from ..core._memory import tree_bytes
-from ..core._processes import tree_to_host
-from ..core._shared import reshared, substitute
-from ..core._structure import is_shaped
-from ..core._tree import loop, map_arrays
-from ..core._types import Tree
-from ._compile import for_our_devices, tuned_jit
+from ..support._structure import is_shaped
+from ..support._tree import map_arrays
+from ..support._types import Tree
 from ._engine import CHUNK_SECONDS, AbstractEngine
 from ._run import AbstractRun
 from ._totals import Report, add_report

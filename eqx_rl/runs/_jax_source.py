@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
+from ..backend._data_axis import spread
+from ..backend._kernels import materialize
+from ..backend._random import split
 from ..core._data import Transition
-from ..core._data_axis import spread
 from ..core._env import AbstractEnv
 from ..core._held_noise import HeldMemory, HeldNoise
-from ..core._kernels import materialize
 from ..core._policy import AbstractPolicy, Memory
-from ..core._random import split
 from ..core._rollout import Carry, begin, collect_steps, track_returns
-from ..core._tree import replace
-from ..core._types import Key, Scalar, default_float
 from ..core._world import agent_axes
+from ..support._tree import replace
+from ..support._types import Key, Scalar, default_float
 from ._jax_engine import JaxEngine
 from ._run import AbstractSource
 from ._totals import Ended

@@ -11,34 +11,25 @@ from jaxtyping import Array, Integer
 
 from ..agents._base import AbstractAgent, Collect
 from ..agents._scaled_rewards import with_episodes_ended
-from ..agents._teams import Teams, by_team, teams_of
+from ..backend._data_axis import replicate
+from ..backend._loops import any_member, branchless, repeat_if
+from ..backend._platform import on_cpu
+from ..backend._processes import to_host
+from ..backend._random import split
+from ..backend._shared import reshared, unshared
 from ..buffers._base import AbstractBuffer
-from ..core._arguments import as_coefficient, as_count, as_int32_leaf
-from ..core._backend import on_cpu
 from ..core._data import Transition, flatten_steps
-from ..core._data_axis import replicate
 from ..core._env import AbstractEnv, HasSpaces
 from ..core._info import without_info
 from ..core._policy import AbstractPolicy, Decision, Memory, random_action
-from ..core._processes import to_host
-from ..core._random import split
-from ..core._shared import reshared, unshared
-from ..core._structure import conform
 from ..core._sums import Counter
-from ..core._tracing import concrete_values
-from ..core._tree import any_member, as_arrays, branchless, copy, repeat_if, replace, select
-from ..core._types import (
-    Coefficient,
-    Count,
-    Flag,
-    Key,
-    Number,
-    Obs,
-    Self,
-    Tree,
-    default_float,
-)
-from ..envs._gymnasium import GymnasiumEnv
+from ..host._gymnasium import GymnasiumEnv
+from ..support._arguments import as_coefficient, as_count, as_int32_leaf
+from ..support._structure import conform
+from ..support._tracing import concrete_values
+from ..support._tree import as_arrays, copy, replace, select
+from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Self, Tree, default_float
+from ..teams._teams import Teams, by_team, teams_of
 from ._dataset import Dataset, as_shared, observe_stored
 from ._replay import for_each, update
 from ._replay_checks import check_data, check_replay_parts

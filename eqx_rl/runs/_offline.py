@@ -9,14 +9,14 @@ from jaxtyping import Array, Bool
 from ..agents._base import AbstractAgent, Collect
 from ..agents._renumbered import with_own_actions
 from ..agents._scaled_rewards import for_num_envs
+from ..backend._shared import reshared, unshared
 from ..buffers._base import AbstractBuffer
-from ..core._arguments import as_count, as_key
 from ..core._data import Transition
 from ..core._env import HasSpaces
-from ..core._shared import reshared, unshared
 from ..core._sums import Counter
-from ..core._tree import copy, replace
-from ..core._types import Count, Key, Self, Tree, default_float
+from ..support._arguments import as_count, as_key
+from ..support._tree import copy, replace
+from ..support._types import Count, Key, Self, Tree, default_float
 from ._dataset import Dataset, as_shared, observe_stored
 from ._jax_engine import JaxEngine
 from ._replay import update

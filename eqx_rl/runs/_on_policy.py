@@ -10,15 +10,15 @@ from jaxtyping import Array
 from ..agents._base import AbstractAgent, AbstractOnPolicyAgent, AbstractPathwiseAgent, Collect
 from ..agents._epochs import AbstractEpochAgent
 from ..agents._scaled_rewards import with_episodes_ended
-from ..agents._teams import teams_of
-from ..core._arguments import as_count
 from ..core._data import flatten_steps
 from ..core._policy import AbstractPolicy
-from ..core._structure import describe
 from ..core._sums import Counter
-from ..core._tree import copy, replace
-from ..core._types import Count, Key, Tree
-from ..envs._gymnasium import GymnasiumEnv
+from ..host._gymnasium import GymnasiumEnv
+from ..support._arguments import as_count
+from ..support._structure import describe
+from ..support._tree import copy, replace
+from ..support._types import Count, Key, Tree
+from ..teams._teams import teams_of
 from ._run import AbstractRun, Metrics, scalar_fields
 from ._sources import (
     Env,

@@ -15,10 +15,10 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._layout import Layout
-from ..core._structure import is_shaped
-from ..core._tree import is_key
-from ..core._types import Leaf, Tree
+from ..backend._layout import Layout
+from ..support._structure import is_shaped
+from ..support._tree import is_key
+from ..support._types import Leaf, Tree
 
 _MOST_JOINED_ITEMS = 2**12
 

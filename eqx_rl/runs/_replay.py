@@ -4,14 +4,14 @@ import equinox as eqx
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent
-from ..agents._teams import Teams, by_team, unzip
+from ..backend._data_axis import replicate, spread
+from ..backend._random import split
 from ..buffers._base import AbstractBuffer
 from ..core._data import Batch
-from ..core._data_axis import replicate, spread
 from ..core._info import named_values
-from ..core._random import split
-from ..core._tree import replace, select
-from ..core._types import Flag, Key, Tree
+from ..support._tree import replace, select
+from ..support._types import Flag, Key, Tree
+from ..teams._teams import Teams, by_team, unzip
 from ._dataset import Dataset
 from ._run import scalar_fields
 

@@ -8,27 +8,27 @@ import numpy as np
 
 from ..agents._base import AbstractReplayAgent
 from ..agents._renumbered import Renumbered
-from ..agents._teams import Teams, by_team
 from ..agents._wrapper import wrapper_in
+from ..backend._memory import check_fits, tree_bytes
 from ..buffers._base import AbstractBuffer
 from ..buffers._recorded import check_stored
 from ..buffers._ring import stride_of
 from ..core._data import Transition
 from ..core._env import AbstractEnv, HasSpaces, Spaces
-from ..core._memory import check_fits, tree_bytes
 from ..core._population import member, refuse_list
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete, Space, remask, unmask, zeros
-from ..core._structure import conform, describe, first_difference, nodes_in
-from ..core._tracing import concrete_values, is_traced
-from ..core._types import Obs, Tree, default_float
 from ..envs._foreign import unbounded_box
-from ..envs._gymnasium import GymnasiumEnv
+from ..host._gymnasium import GymnasiumEnv
 from ..networks._actors import CategoricalActor
 from ..networks._bounds import Bounds
 from ..networks._composite_actor import CompositeActor
 from ..networks._encoder import Encoder
 from ..networks._values import QNetwork
+from ..support._structure import conform, describe, first_difference, nodes_in
+from ..support._tracing import concrete_values, is_traced
+from ..support._types import Obs, Tree, default_float
+from ..teams._teams import Teams, by_team
 from ._sources import check_agent, check_num_envs, learners_in
 
 

@@ -11,17 +11,17 @@ from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractPathwiseAgent, Collect
 from ..agents._scaled_rewards import with_episodes_ended
-from ..agents._teams import Teams, by_team
-from ..core._backend import for_any_backend
+from ..backend._kernels import materialize
+from ..backend._platform import for_any_backend
+from ..backend._random import split
 from ..core._data import Transition
 from ..core._env import gives_info_unasked
 from ..core._info import ended_sums, named_values, without_info
-from ..core._kernels import materialize
 from ..core._policy import AbstractPolicy, check_single
-from ..core._random import split
 from ..core._sums import Counter
-from ..core._tree import replace
-from ..core._types import Key, Self, Tree, default_float
+from ..support._tree import replace
+from ..support._types import Key, Self, Tree, default_float
+from ..teams._teams import Teams, by_team
 from ._engine import AbstractEngine
 from ._summary import summarize
 from ._totals import Ended, Report

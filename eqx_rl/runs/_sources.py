@@ -11,9 +11,8 @@ from ..agents._base import AbstractAgent
 from ..agents._env_statistics import with_env_statistics
 from ..agents._renumbered import renumbered
 from ..agents._scaled_rewards import for_num_envs
-from ..agents._teams import Teams, by_team, teams_of
+from ..backend._random import split
 from ..buffers._base import AbstractBuffer
-from ..core._arguments import as_key
 from ..core._central import critic_space
 from ..core._env import (
     AbstractEnv,
@@ -27,15 +26,16 @@ from ..core._env import (
 from ..core._held_noise import HeldNoise
 from ..core._policy import AbstractPolicy, check_single
 from ..core._population import member, refuse_list
-from ..core._random import split
 from ..core._spaces import Masked, Space, is_leaf_space, zeros
-from ..core._structure import describe, is_shaped
-from ..core._tracing import known_members
-from ..core._tree import copy, replace
-from ..core._types import Key, Obs, Tree
 from ..core._world import agent_axes, by_side
-from ..envs._gymnasium import GymnasiumEnv, adapt
-from ..envs._gymnasium_spaces import recorded_spaces
+from ..host._gymnasium import GymnasiumEnv, adapt
+from ..host._spaces import recorded_spaces
+from ..support._arguments import as_key
+from ..support._structure import describe, is_shaped
+from ..support._tracing import known_members
+from ..support._tree import copy, replace
+from ..support._types import Key, Obs, Tree
+from ..teams._teams import Teams, by_team, teams_of
 from ._host_engine import HostSource
 from ._jax_source import JaxSource
 from ._run import AbstractSource

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..agents._teams import Teams
 from ..agents._wrapper import AbstractAgentWrapper
-from ..core._memory import tree_bytes
-from ..core._processes import is_global
-from ..core._structure import describe, is_shaped
-from ..core._tracing import is_traced
-from ..core._types import Tree
+from ..backend._memory import tree_bytes
+from ..backend._processes import is_global
+from ..support._structure import describe, is_shaped
+from ..support._tracing import is_traced
+from ..support._types import Tree
+from ..teams._teams import Teams
 
 # Settings that a part offers as properties.
 _PROPERTIES = "learning_rate", "updates", "capacity", "num_envs", "buffer", "data"

@@ -6,16 +6,16 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
+from ..backend._processes import to_host
+from ..backend._shared import unshared
 from ..buffers._base import AbstractBuffer
 from ..buffers._hindsight import HindsightBuffer
 from ..core._population import member
-from ..core._processes import to_host
-from ..core._shared import unshared
-from ..core._types import Flag, Tree
 from ..runs._engine import AbstractEngine
 from ..runs._off_policy import AbstractReplayRun
 from ..runs._offline import OfflineRun
 from ..runs._run import AbstractRun
+from ..support._types import Flag, Tree
 
 _TOLERATED_SHARE = 0.02  # Rounding may move a step to the other side of a goal's threshold.
 

@@ -10,11 +10,11 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..backend._processes import to_host
 from ..core._env import HasSpaces
-from ..core._processes import to_host
-from ..core._structure import describe
-from ..core._types import Tree
 from ..runs._run import AbstractRun
+from ..support._structure import describe
+from ..support._types import Tree
 from ._history import History
 
 Callback: TypeAlias = Callable[[Tree, History], object]

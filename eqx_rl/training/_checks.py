@@ -5,17 +5,17 @@ import math
 import jax
 import numpy as np
 
-from ..core._arguments import to_jax_dtype
+from ..backend._processes import is_single_process
+from ..backend._shared import shared_in
 from ..core._population import check_population, refuse_list
-from ..core._processes import is_single_process
-from ..core._shared import shared_in
-from ..core._structure import check_coefficients, describe, first_difference
-from ..core._tracing import is_traced
-from ..core._tree import replace
-from ..core._types import Leaf, Tree
 from ..envs._gymnax import GymnaxEnv
 from ..runs._run import AbstractRun
 from ..runs._sources import fitted
+from ..support._arguments import to_jax_dtype
+from ..support._structure import check_coefficients, describe, first_difference
+from ..support._tracing import is_traced
+from ..support._tree import replace
+from ..support._types import Leaf, Tree
 
 
 def check_run(run: object) -> AbstractRun:

@@ -4,8 +4,8 @@ import os
 
 import jax
 
-from ..core._arguments import as_count
-from ..core._types import Count
+from ..support._arguments import as_count
+from ..support._types import Count
 
 
 def use_cpu_cores(n: Count | None = None) -> None:

@@ -8,11 +8,11 @@ from typing import final
 
 import numpy as np
 
-from ..core._processes import all_gather, any_process, is_single_process, raise_in_all
+from ..backend._processes import all_gather, any_process, is_single_process, raise_in_all
 from ..core._sums import Counter
-from ..core._tree import replace
-from ..core._types import Tree
 from ..runs._run import AbstractRun
+from ..support._tree import replace
+from ..support._types import Tree
 from ._buffer_checks import check_collected, check_recorded_goals
 from ._callbacks import AbstractLogger, Callback, LoggingPace, call_each
 from ._checks import check_changed

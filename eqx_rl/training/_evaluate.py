@@ -12,25 +12,26 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..agents._base import AbstractAgent
-from ..core._arguments import as_count
+from ..backend._compile import tuned_jit
+from ..backend._layout import Layout
+from ..backend._loops import any_member
+from ..backend._processes import to_host, to_local
+from ..backend._random import fused, split, unfused
 from ..core._divergence import has_diverged
 from ..core._env import AbstractEnv, check_is_env, may_be_population, refuse_turns
 from ..core._info import Info, check_same_keys
-from ..core._layout import Layout
 from ..core._policy import AbstractPolicy, Policy, as_policy
 from ..core._population import check_population
-from ..core._processes import to_host, to_local
-from ..core._random import fused, split, unfused
 from ..core._rollout import begin, example_info, take_step
-from ..core._structure import describe
 from ..core._sums import Counter, compensated_add
-from ..core._tracing import concrete_values, is_traced
-from ..core._tree import any_member, map_arrays, select
-from ..core._types import Count, Flag, Key, Tree, default_float
 from ..core._world import agent_axes
-from ..envs._gymnasium import GymnasiumEnv, adapt
-from ..runs._compile import tuned_jit
+from ..host._gymnasium import GymnasiumEnv, adapt
 from ..runs._sources import Env
+from ..support._arguments import as_count
+from ..support._structure import describe
+from ..support._tracing import concrete_values, is_traced
+from ..support._tree import map_arrays, select
+from ..support._types import Count, Flag, Key, Tree, default_float
 from ._host_evaluate import play_on_host
 
 Returns: TypeAlias = Float[Array, "..."]

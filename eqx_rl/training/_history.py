@@ -10,10 +10,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..core._extras import import_extra
-from ..core._processes import is_global, to_host
-from ..core._types import Tree
+from ..backend._processes import is_global, to_host
 from ..runs._run import AbstractRun
+from ..support._extras import import_extra
+from ..support._types import Tree
 
 _MAX_ARRAYS, _MAX_ITEMS = 8, 1024  # How much of an agent a fingerprint reads.
 

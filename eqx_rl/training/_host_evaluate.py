@@ -12,20 +12,20 @@ import numpy as np
 
 from ..agents._base import AbstractAgent
 from ..agents._renumbered import renumbered
+from ..backend._layout import Layout
+from ..backend._processes import is_single_process
+from ..backend._random import split
 from ..core._divergence import has_diverged
-from ..core._layout import Layout
 from ..core._policy import AbstractPolicy
 from ..core._population import member
-from ..core._processes import is_single_process
-from ..core._random import split
 from ..core._spaces import zeros
-from ..core._types import Key, Tree
-from ..envs._gymnasium import GymnasiumEnv
-from ..envs._gymnasium_statistics import Statistics, frozen_at, read_statistics
 from ..files._export import ExportedPolicy
+from ..host._gymnasium import GymnasiumEnv
+from ..host._statistics import Statistics, frozen_at, read_statistics
 from ..runs._host_acting import Acting, Signature
 from ..runs._host_engine import statistics_on_host
 from ..runs._host_episodes import Episodes, seed_of
+from ..support._types import Key, Tree
 
 
 def play_on_host(

@@ -4,12 +4,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..core._arguments import as_count
 from ..core._divergence import has_diverged
 from ..core._env import AbstractEnv, check_takes_turns
 from ..core._policy import Policy, as_policy
-from ..core._types import Count, Flag, Key, Tree
 from ..envs._against import Against
+from ..support._arguments import as_count
+from ..support._types import Count, Flag, Key, Tree
 from ._evaluate import MatchResult, evaluate
 
 

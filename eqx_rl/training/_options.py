@@ -8,11 +8,11 @@ from typing import TypeAlias, final
 import equinox as eqx
 import numpy as np
 
-from ..core._layout import Layout
-from ..core._structure import describe
-from ..core._types import Tree
+from ..backend._layout import Layout
 from ..files._checkpoints import Checkpoints
 from ..runs._run import AbstractRun
+from ..support._structure import describe
+from ..support._types import Tree
 from ._callbacks import Callback
 
 Evaluation: TypeAlias = Callable[[Tree], Tree]

@@ -5,7 +5,7 @@ from typing import final
 
 import numpy as np
 
-from ..core._processes import all_gather
+from ..backend._processes import all_gather
 from ..runs._run import AbstractRun
 
 

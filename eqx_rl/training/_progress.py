@@ -5,7 +5,7 @@ from typing import final
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..core._processes import is_main_process
+from ..backend._processes import is_main_process
 from ._history import History
 
 

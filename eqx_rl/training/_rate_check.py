@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from ..agents._learning import AbstractLearningAgent
-from ..core._arguments import INT32_MAX
+from ..backend._processes import to_host
 from ..core._learner import Learner
-from ..core._processes import to_host
 from ..core._schedules import value_at
-from ..core._structure import nodes_in
-from ..core._tree import map_arrays
-from ..core._types import Tree
 from ..runs._run import AbstractRun
+from ..support._arguments import INT32_MAX
+from ..support._structure import nodes_in
+from ..support._tree import map_arrays
+from ..support._types import Tree
 
 _NEGLIGIBLE_RATE = 1e-20
 _IDLE_SHARE = 0.05  # Of a call's updates. A schedule that was fitted to it may end a little early.

@@ -10,10 +10,8 @@ from typing import cast, final
 import jax
 import numpy as np
 
-from ..core._layout import Layout
-from ..core._processes import any_process, is_main_process, raise_in_all, to_host
-from ..core._tree import map_arrays
-from ..core._types import T
+from ..backend._layout import Layout
+from ..backend._processes import any_process, is_main_process, raise_in_all, to_host
 from ..files._checkpoints import Checkpoints, Notes
 from ..files._identity import Identity, describe_change, mismatch_error
 from ..files._migrations import (
@@ -26,6 +24,8 @@ from ..files._saved_tree import SavedTree, opened
 from ..files._table import Difference
 from ..files._tensors import DamagedFileError
 from ..runs._run import AbstractRun
+from ..support._tree import map_arrays
+from ..support._types import T
 from ._notes import CheckpointNotes, is_retired
 from ._options import Options
 from ._plan import Plan

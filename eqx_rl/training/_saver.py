@@ -7,7 +7,7 @@ from typing import final
 import jax
 import numpy as np
 
-from ..core._processes import to_host
+from ..backend._processes import to_host
 from ..files._identity import Identity
 from ..files._migrations import FIRST_RELEASE
 from ..runs._run import AbstractRun

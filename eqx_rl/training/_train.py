@@ -6,9 +6,9 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from ..core._arguments import as_count
-from ..core._types import Count
 from ..files._checkpoints import Checkpoints
+from ..support._arguments import as_count
+from ..support._types import Count
 from ._callbacks import Callback
 from ._checks import check_devices, check_run
 from ._driver import drive

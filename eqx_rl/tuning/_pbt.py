@@ -11,13 +11,14 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
-from ..core._arguments import as_count, as_key, to_jax_dtype
+from ..backend._layout import Layout
+from ..backend._loops import loop
 from ..core._env import Spaces
-from ..core._layout import Layout
-from ..core._structure import describe
-from ..core._tree import loop, map_arrays, replace, select
-from ..core._types import Count, Key, Number, Tree
 from ..runs._run import AbstractRun
+from ..support._arguments import as_count, as_key, to_jax_dtype
+from ..support._structure import describe
+from ..support._tree import map_arrays, replace, select
+from ..support._types import Count, Key, Number, Tree
 from ..training._evaluate import evaluate, mean_scores
 from ..training._options import AbstractTuner
 

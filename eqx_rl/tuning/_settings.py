@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import jax.random as jr
 import numpy as np
 
-from ..core._arguments import as_count, as_key
-from ..core._types import Count, Key
+from ..support._arguments import as_count, as_key
+from ..support._types import Count, Key
 
 
 def grid(**values: object) -> dict[str, np.ndarray]:

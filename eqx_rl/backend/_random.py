@@ -1,0 +1,103 @@
+"""JAX's default random bits through our own `_threefry`, and draws that need little work.
+
+`fused` and `split` give exactly the bits of `jax.random`.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from ..support._arguments import as_key
+from ..support._types import Key
+from ._kernels import unroll
+from ._threefry import derive_keys, random_words
+
+_SHUFFLE_ROUNDS = 32  # Each halves the chance that an item has not yet moved.
+
+
+def _random_bits(key: Array, width: int, shape: Sequence[int]) -> Array:
+    if width < 64:
+        return random_words(key, tuple(shape)).astype(f"uint{width}")
+    high, low = jnp.unstack(derive_keys(key, tuple(shape)).astype(jnp.uint64), axis=-1)
+    return (high << np.uint64(32)) | low
+
+
+_FUSED = jax.extend.random.define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jr.key_data(jr.key(seed, impl="threefry2x32")),
+    split=derive_keys,
+    random_bits=_random_bits,
+    fold_in=lambda key, data: derive_keys(key, (), jnp.asarray(data, jnp.uint32)),
+    name="fused_threefry2x32",
+    tag="ffry",
+)
+
+
+def _is_default(key: Key) -> bool:
+    partitionable = getattr(jax.config, "jax_threefry_partitionable", True)
+    return partitionable and jr.key_impl(key) == "threefry2x32"
+
+
+def fused(key: Key) -> Key:
+    """Converts `key` to the fused form. Never pass that to user code: `jr.poisson` refuses it."""
+    key = as_key(key)
+    return jr.wrap_key_data(jr.key_data(key), impl=_FUSED) if _is_default(key) else key
+
+
+def unfused(key: Key) -> Key:
+    """Undoes `fused`. Any other key is returned unchanged."""
+    is_fused = jr.key_impl(key) == _FUSED
+    return jr.wrap_key_data(jr.key_data(key), impl="threefry2x32") if is_fused else key
+
+
+def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
+    """`jax.random.split`, giving ordinary typed keys."""
+    key = as_key(key)
+    if not _is_default(key):
+        return jr.split(key, num)
+    shape = num if isinstance(num, tuple) else (num,)
+    return jr.wrap_key_data(derive_keys(jr.key_data(key), shape), impl="threefry2x32")
+
+
+def shuffled(key: Key, n: int) -> Array:
+    """Permutes 0 to `n - 1` by swap-or-not (Hoang et al., 2012), which needs no sort.
+
+    Each round pairs `i` with `pivot - i`, and swaps a pair on the toss of a coin that both compute.
+    """
+
+    def swap_or_not(order: Array, draws: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = draws
+        partner = pivot - order + jnp.where(order > pivot, n, 0)
+        coin = _scramble(jnp.maximum(order, partner).astype(jnp.uint32) ^ salt) >> np.uint32(31)
+        return jnp.where(coin.astype(bool), partner, order), None
+
+    pivot_key, salt_key = split(key)
+    rounds = (_SHUFFLE_ROUNDS,)
+    draws = random_index(pivot_key, n, rounds), jr.bits(fused(salt_key), rounds, jnp.uint32)
+    return lax.scan(swap_or_not, jnp.arange(n, dtype=jnp.int32), draws, unroll=max(unroll(), 4))[0]
+
+
+def _scramble(word: Array) -> Array:
+    """Makes the top bits depend on all others, with the constants of MurmurHash3."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        word = (word ^ (word >> np.uint32(shift))) * np.uint32(factor)
+    return word
+
+
+def random_index(key: Key, n: ArrayLike, shape: tuple[int, ...] = ()) -> Array:
+    """Uniform int32s from 0 to `n - 1` (0 if `n` is 0), for half the work of `jr.randint`.
+
+    A random word at or above the largest multiple of `n` is replaced by a second word, to reduce
+    modulo bias. No probability is then off by more than a fraction `n**2 / 2**64`.
+    """
+    is_default = _is_default(as_key(key))
+    words = jr.key_data(split(key, shape)) if is_default else jr.bits(key, (*shape, 2), jnp.uint32)
+    n = jnp.maximum(n, 1).astype(jnp.uint32)
+    word = jnp.where(words[..., 0] < np.uint32(2**32 - 1) // n * n, words[..., 0], words[..., 1])
+    return (word % n).astype(jnp.int32)

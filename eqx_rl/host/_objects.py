@@ -1,0 +1,88 @@
+"""Looking into Gymnasium's own objects, single or vector, and copying them."""
+
+import copy
+import inspect
+import itertools
+from typing import Any
+
+from ._settings import snapshot
+
+LIFE_OPTIONS = "episodic_life", "life_loss_info"
+
+
+def is_vector(env: object) -> bool:
+    from gymnasium.vector import VectorEnv
+
+    return isinstance(env, VectorEnv)
+
+
+def layers_of(env: Any) -> list[Any]:
+    """The wrappers of `env`, outermost first, and then the environment inside them."""
+    import gymnasium
+
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        layers.append(layers[-1].env)
+    return layers
+
+
+def each_has(env: Any, name: str) -> bool:
+    """Whether each single environment in `env`, or one of its wrappers, has this attribute."""
+    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+    if not is_vector(env):
+        return env.has_wrapper_attr(name)
+    is_generic = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    return is_generic and all(env.unwrapped.call("has_wrapper_attr", name))
+
+
+def singles_in(env: Any) -> list[Any]:
+    """The environments of this process that `env` steps, without their wrappers."""
+    return [x.unwrapped for x in getattr(env.unwrapped, "envs", [env])]
+
+
+def copy_of(env: Any) -> Any:
+    """An independent environment with the same settings, or `None` if there can be none.
+
+    One that renders is not copied, since its window or its videos are the user's.
+    """
+    from gymnasium.vector import AsyncVectorEnv
+
+    if isinstance(env.unwrapped, AsyncVectorEnv) or getattr(env, "render_mode", None):
+        return None
+    if _has_closure_over_env(env):
+        return None
+    try:
+        twin = copy.deepcopy(env)
+    except Exception:  # It holds a socket, a lock or a simulator's own object.
+        return None
+    for single, copied in zip(singles_in(env), singles_in(twin)):
+        copied.spec = single.spec  # MuJoCo's and Box2D's tasks are copied by building them again.
+    return twin if snapshot(twin) == snapshot(env) else None
+
+
+def _has_closure_over_env(env: Any) -> bool:
+    """Functions are not copied, so in a copy such a one would read the original."""
+    import gymnasium
+
+    singles = getattr(env.unwrapped, "envs", [])
+    for layer in itertools.chain(*map(layers_of, [env, *singles])):
+        for function in filter(inspect.isfunction, vars(layer).values()):
+            variables = inspect.getclosurevars(function)
+            read = *variables.nonlocals.values(), *variables.globals.values()
+            if any(isinstance(x, gymnasium.Env) for x in (*read, *(function.__defaults__ or ()))):
+                return True
+    return False
+
+
+def restarts_at_lost_life(env: Any) -> bool:
+    """Whether a vector environment resets an Atari game at each life, where no pool can stop it."""
+    from gymnasium.vector import SyncVectorEnv
+
+    if not is_vector(env) or type(env) is SyncVectorEnv:
+        return False
+    arguments = env.unwrapped.spec.kwargs if env.unwrapped.spec else {}
+    if any(map(arguments.get, LIFE_OPTIONS)):
+        return True
+    name = "terminal_on_life_loss"
+    return each_has(env, name) and any(env.unwrapped.get_attr(name))

@@ -1,0 +1,420 @@
+"""Stepping many Gymnasium environments together, with the true successor at each episode's end."""
+
+import abc
+import contextlib
+import copy
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from ..envs._observe_previous import with_previous
+from ..support._extras import import_extra
+from ..support._structure import describe
+from ..support._types import Action, Obs, Tree, default_float
+from . import _masks as masks
+from ._masks import Masks
+from ._objects import is_vector
+from ._spaces import decode, encode, encode_each, row_of
+
+_MOST_STEPS_TO_SETTLE = 8
+_NUMBER = int | float | np.generic | np.ndarray | jax.Array
+
+
+@final
+@dataclasses.dataclass
+class Codec:
+    """One environment's Gymnasium spaces, and how its legal actions are read.
+
+    Attributes:
+        expects_no_mask: Whether masks were looked for and not found, so that one is a fault.
+        ends_at_lost_life: Whether a lost life terminates, while the game goes on.
+        first_action: If observations show the previous action and reward, the action at a start.
+    """
+
+    observation_space: Any
+    action_space: Any
+    masks: Masks | None
+    expects_no_mask: bool
+    ends_at_lost_life: bool = False
+    first_action: Action | None = None
+
+    def with_mask(self, obs: Obs, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
+        if self.expects_no_mask and any(x is not None for x in info.get(masks.KEY, ())):
+            raise masks.unnoticed_mask()
+        return obs if self.masks is None else self.masks.apply(obs, info, needed)
+
+    def encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
+        """Observations with the leading axes of `needed`, which says where a mask must be."""
+        return self.with_mask(encode(self.observation_space, obs, needed.shape), info, needed)
+
+    def with_previous(self, obs: Obs, action: Action, reward: Tree, is_first: np.ndarray) -> Obs:
+        """`obs` as `ObservePrevious` shows it. All have the leading axes of `is_first`."""
+
+        def shown(x: Tree, first: np.ndarray) -> np.ndarray:
+            where = is_first.reshape(is_first.shape + (1,) * first.ndim)
+            return np.where(where, first, x).astype(first.dtype)
+
+        if self.first_action is None:
+            return obs
+        firsts = self.first_action, np.zeros((), default_float())
+        return with_previous(obs, *jax.tree.map(shown, (action, reward), firsts))
+
+
+@final
+@dataclasses.dataclass
+class _Usage:
+    """What all pools of one Gymnasium object share. It is kept on that object.
+
+    Attributes:
+        resetting: The environments whose next step will be a reset.
+        latest_reset: A mark, by which a pool sees that another has reset them since it did.
+        is_paused: Whether a run has had episodes under way since then.
+    """
+
+    resetting: np.ndarray
+    latest_reset: object = None
+    is_paused: bool = False
+
+
+class AbstractPool(abc.ABC):
+    """Environments that are stepped together. All arrays have a leading axis `[size]`.
+
+    Attributes:
+        paused: The episodes that a run has under way here, if any. A reset forgets them.
+        plays_on: The environments whose last step terminated with a life, and not with the game.
+    """
+
+    _infos: Any
+
+    def __init__(self, env: Any, codec: Codec):
+        self.env, self._codec, self._is_vector = env, codec, is_vector(env)
+        self.size: int = env.num_envs if self._is_vector else 1
+        usage = _Usage(np.zeros(self.size, bool))
+        self._usage: _Usage = vars(env.unwrapped).setdefault("_eqx_rl_usage", usage)
+        self._own_reset, self.paused = object(), None
+        self.plays_on, self._lives = np.zeros(self.size, bool), np.zeros(self.size, int)
+
+    def pause(self, episodes: Any) -> None:
+        self.paused, self._usage.is_paused = episodes, True
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a run, of this pool or of another, would lose its episodes at a reset."""
+        return self._usage.is_paused
+
+    @property
+    def is_undisturbed(self) -> bool:
+        return self._usage.latest_reset is self._own_reset
+
+    def can_serve(self, size: int) -> bool:
+        return self.size == size and not has_lost_a_worker(self.env)
+
+    def close(self) -> None:
+        self.env.close(**{"terminate": True} if has_lost_a_worker(self.env) else {})
+
+    def reset(self, seeds: list[int]) -> Obs:
+        """Each seed is for one member's environments, which get it and the numbers after it."""
+        self._own_reset = self._usage.latest_reset = object()
+        self.paused, each = None, self.size // len(seeds)
+        self._usage.is_paused, self._lives = False, np.zeros(self.size, int)
+        obs = self._reset([seed + i for seed in seeds for i in range(each)], len(seeds) == 1)
+        return self._codec.with_previous(obs, self._codec.first_action, 0, np.ones(self.size, bool))
+
+    @abc.abstractmethod
+    def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs: ...
+
+    def step(self, actions: Action) -> tuple[Tree, ...]:
+        """Returns `(next_obs, reward, terminated, truncated, real, obs)`.
+
+        `obs` is what to act on next. `real` says which environments stepped rather than reset, and
+        is `None` if all did.
+        """
+        final, reward, terminated, truncated, real, obs = self._step(actions)
+        if self._codec.ends_at_lost_life:
+            terminated = terminated | self._note_lives(np.logical_or(terminated, truncated))
+        if self._codec.first_action is None:
+            return final, reward, terminated, truncated, real, obs
+        is_first = terminated | truncated | (False if real is None else ~real)
+        final = self._codec.with_previous(final, actions, reward, np.zeros(self.size, bool))
+        obs = self._codec.with_previous(obs, actions, reward, is_first)
+        return final, reward, terminated, truncated, real, obs
+
+    def _note_lives(self, is_over: np.ndarray) -> np.ndarray:
+        """The libraries' own options for this restart the game, or spend a step on a reset."""
+        lives = np.array(self._infos["lives"])
+        self.plays_on = ~is_over & (lives > 0) & (lives < self._lives)
+        self._lives = np.where(is_over, 0, lives)
+        return self.plays_on
+
+    @abc.abstractmethod
+    def _step(self, actions: Action) -> tuple[Tree, ...]: ...
+
+    def numbers(self, i: int) -> dict[str, float]:
+        """The scalars in the info of environment `i`'s last step."""
+        return _scalars(self._info_of(i))
+
+    @abc.abstractmethod
+    def _info_of(self, i: int) -> Mapping[str, Any]: ...
+
+
+@final
+class SequentialPool(AbstractPool):
+    """One environment, or those of a `SyncVectorEnv`, which are cheaper to step without it."""
+
+    @functools.cached_property
+    def _envs(self) -> Sequence[Any]:
+        return self.env.envs if self._is_vector else [self.env]
+
+    @functools.cached_property
+    def _plays_atari(self) -> bool:
+        return is_atari(self._envs[0])
+
+    def _encode(
+        self, envs: Sequence[Any], obs: Sequence[Tree], infos: Sequence[Any], needed: np.ndarray
+    ) -> Obs:
+        codec, info = self._codec, {}
+        if codec.masks and codec.masks.by_method:
+            info = {masks.KEY: [masks.from_method(env)[0] for env in envs]}
+        elif codec.masks or (codec.expects_no_mask and masks.KEY in infos[0]):
+            info = {masks.KEY: [x.get(masks.KEY) for x in infos]}
+            info[f"_{masks.KEY}"] = [masks.KEY in x for x in infos]
+        return codec.with_mask(encode_each(codec.observation_space, obs), info, needed)
+
+    def _encode_resets(self, envs: Sequence[Any], results: list[Any]) -> Obs:
+        obs, infos = zip(*map(_reset_result, results))
+        return self._encode(envs, obs, infos, np.ones(len(obs), bool))
+
+    def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
+        results = [env.reset(seed=x) for env, x in zip(self._envs, seeds)]
+        return self._encode_resets(self._envs, results)
+
+    def _step(self, actions: Action) -> tuple[Tree, ...]:
+        envs, space = self._envs, self._codec.action_space
+        results = [env.step(x) for env, x in zip(envs, _unbatch(decode(space, actions)))]
+        obs, (reward, terminated, truncated), infos = _columns(results)
+        terminated, truncated = terminated != 0, truncated != 0
+        obs = final = self._encode(envs, obs, infos, ~terminated)
+        self._infos, is_over = infos, terminated | truncated
+        if self._plays_atari:  # A wrapper such as `AtariPreprocessing` may terminate at each life.
+            is_alive = [not env.unwrapped.ale.game_over() for env in envs]
+            lives = np.array([env.unwrapped.ale.lives() for env in envs])
+            self.plays_on = terminated & ~truncated & is_alive & (lives < self._lives)
+            self._lives, is_over = lives, is_over & ~self.plays_on
+        if (ended := is_over.nonzero()[0]).size:
+            self._infos = list(infos)
+            for i in ended.tolist():
+                self._infos[i] = copy.copy(infos[i])  # A reset may empty the same dict.
+            over = [envs[i] for i in ended]
+            obs = _with_rows(obs, ended, self._encode_resets(over, [env.reset() for env in over]))
+        return final, reward, terminated, truncated, None, obs
+
+    def _info_of(self, i: int) -> Mapping[str, Any]:
+        return self._infos[i] if isinstance(self._infos[i], Mapping) else {}
+
+
+@final
+class VectorPool(AbstractPool):
+    """Any other vector environment, in any autoreset mode."""
+
+    @functools.cached_property
+    def _mode(self) -> str:
+        return _autoreset_mode(self.env)
+
+    def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
+        self._settle()
+        each = np.array(seeds) if is_atari(self.env) else seeds
+        obs, info = _reset_result(self.env.reset(seed=seeds[0] if are_consecutive else each))
+        return self._encode(obs, info, np.ones(self.size, bool))
+
+    def _encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
+        if self._codec.masks and self._codec.masks.by_method:
+            info = {masks.KEY: masks.from_method(self.env)}
+        return self._codec.encode(obs, info, needed)
+
+    def _settle(self) -> None:
+        """Gets automatic resets that are due out of the way, if `reset` does not cancel them."""
+        if not _keeps_due_resets(self.env):
+            self._usage.resetting = np.zeros(self.size, bool)
+        for _ in range(_MOST_STEPS_TO_SETTLE if self._usage.resetting.any() else 0):
+            *_, terminated, truncated, _ = self.env.step(self.env.action_space.sample())
+            self._usage.resetting = terminated | truncated
+            if not self._usage.resetting.any():
+                break
+
+    def _step(self, actions: Action) -> tuple[Tree, ...]:
+        codec, mode = self._codec, self._mode
+        result = self.env.step(decode(codec.action_space, actions))
+        obs, reward, terminated, truncated, info = _step_result(result, self.size)
+        done, real = terminated | truncated, ~self._usage.resetting
+        self._infos, self._was_reset = info, done & (mode == "same step")
+        obs = final = self._encode(obs, info, ~terminated | (mode == "same step"))
+        ended = done.nonzero()[0]
+        if mode == "next step":
+            self._usage.resetting = done
+        elif ended.size and mode == "same step":
+            finals = [self._final(info, i, terminated[i]) for i in ended]
+            final = _with_rows(obs, ended, jax.tree.map(lambda *xs: np.stack(xs), *finals))
+        elif ended.size:
+            fresh = _reset_result(self.env.reset(options={"reset_mask": done.copy()}))
+            obs = _with_rows(
+                obs, ended, jax.tree.map(lambda x: x[ended], self._encode(*fresh, done))
+            )
+        return final, reward, terminated, truncated, None if real.all() else real, obs
+
+    def _info_of(self, i: int) -> Mapping[str, Any]:
+        return row_of(self._infos.get("final_info", {}) if self._was_reset[i] else self._infos, i)
+
+    def _final(self, info: Mapping[str, Any], i: np.integer, terminated: np.bool_) -> Obs:
+        codec = self._codec
+        obs = encode(codec.observation_space, info["final_obs"][i], (), "final_obs")
+        if codec.masks is None:
+            return obs
+        # After such a reset, a method can no longer tell the last mask. All actions then count.
+        is_needed = np.asarray(~terminated & (not codec.masks.by_method))
+        return codec.with_mask(obs, self._info_of(int(i)), is_needed)
+
+
+@final
+class EnvPool(AbstractPool):
+    """EnvPool's C++ environments. They take seeds only when made, so a reset remakes them."""
+
+    def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
+        self._seeded = make_envpool(*self.env.recipe, seed=seeds)
+        obs, info = self._seeded.reset()
+        return self._codec.encode(obs, info, np.ones(self.size, bool))
+
+    def _step(self, actions: Action) -> tuple[Tree, ...]:
+        codec, env = self._codec, self._seeded
+        obs, reward, terminated, truncated, info = env.step(decode(codec.action_space, actions))
+        obs = final = codec.encode(obs, info, ~terminated)
+        self._infos = info
+        if (ended := (terminated | truncated).nonzero()[0]).size:
+            fresh, info = env.reset(ended.astype(np.int32))
+            obs = _with_rows(
+                obs, info["env_id"], codec.encode(fresh, info, np.ones(ended.size, bool))
+            )
+        return final, reward, terminated, truncated, None, obs
+
+    def _info_of(self, i: int) -> Mapping[str, Any]:
+        return row_of(self._infos, i)
+
+
+def _scalars(info: Mapping[str, Any]) -> dict[str, float]:
+    """Nested dicts are left out, such as the episode statistics, which have the wall time."""
+    arrays = {name: np.asarray(x) for name, x in info.items() if isinstance(x, _NUMBER)}
+    return {
+        name: float(x)
+        for name, x in arrays.items()
+        if isinstance(name, str) and name != "env_id" and not x.ndim and x.dtype.kind in "biuf"
+    }
+
+
+def make_envpool(name: str, count: int, options: Mapping[str, Any], **seed: Tree) -> Any:
+    envpool = import_extra("envpool", "envpool", '`vectorization="envpool"`')
+    if name not in envpool.list_all_envs():
+        raise ValueError(f"EnvPool has no task {name!r}: see `envpool.list_all_envs()`.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        env = envpool.make_gymnasium(name, num_envs=count, **options, **seed)
+        _ = env.single_observation_space, env.single_action_space
+    env.recipe = name, count, options
+    return env
+
+
+def has_lost_a_worker(env: Any) -> bool:
+    """An error or a Ctrl-C ends a process of an `AsyncVectorEnv` for good."""
+    workers = zip(vars(env).get("parent_pipes", ()), vars(env).get("processes", ()))
+    return any(pipe is None or not process.is_alive() for pipe, process in workers)
+
+
+def is_atari(env: Any) -> bool:
+    return type(env.unwrapped).__module__.startswith("ale_py.")
+
+
+def _unbatch(values: Tree) -> Iterable[Tree]:
+    if isinstance(values, dict):
+        return [dict(zip(values, row)) for row in zip(*map(_unbatch, values.values()))]
+    return list(zip(*map(_unbatch, values))) if isinstance(values, tuple) else values
+
+
+def _with_rows(obs: Obs, where: np.ndarray, rows: Obs) -> Obs:
+    def put(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        (old := old.copy())[where] = new
+        return old
+
+    return jax.tree.map(put, obs, rows)
+
+
+def _columns(results: list[Any]) -> tuple[Sequence[Tree], np.ndarray, Sequence[Any]]:
+    """The observations, the rewards and flags as `[3, envs]`, and the infos of single steps."""
+    with contextlib.suppress(TypeError, ValueError):
+        obs, *numbers, infos = zip(*results, strict=True)
+        array = np.array(numbers, float).reshape(3, len(results))
+        if not np.count_nonzero(array != array):
+            return obs, array, infos
+    obs, *numbers, infos = zip(*(_step_result(result, 1) for result in results))  # It names a slip.
+    return obs, np.array(numbers, float).reshape(3, -1), infos
+
+
+def _reset_result(result: Any) -> tuple[Any, Any]:
+    if (
+        not isinstance(result, tuple | list)
+        or len(result) != 2
+        or not isinstance(result[1], Mapping)
+    ):
+        raise TypeError(
+            f"The environment's `reset` must return `(obs, info)`, but returned "
+            f"{describe(result)}. The old Gym's interface gave the observation alone: add `{{}}`."
+        )
+    return result[0], result[1]
+
+
+def _step_result(result: Any, num_envs: int) -> tuple[Any, ...]:
+    """Checked, with the reward and the flags as arrays `[num_envs]`."""
+    count = len(result) if isinstance(result, tuple | list) else 1
+    if count != 5:
+        raise TypeError(
+            "The environment's `step` must return five values, `(obs, reward, terminated, "
+            f"truncated, info)`, but returned {count}. The old Gym's interface had four: split its "
+            "`done` into `terminated` and `truncated`."
+        )
+    names, dtypes = ("reward", "terminated", "truncated"), (float, bool, bool)
+    arrays = [np.asarray(x) for x in result[1:4]]
+    for name, given, array in zip(names, result[1:4], arrays):
+        if array.dtype.kind not in "biuf" or array.size != num_envs:
+            raise TypeError(
+                f"The environment's `step` gave {given!r} as its `{name}`, which must be one "
+                f"{'number' if name == 'reward' else 'boolean'} for each environment at every step."
+            )
+    if np.isnan(arrays[0]).any():  # A vector environment turns `None` into NaN.
+        raise ValueError(
+            "The environment's `step` gave a `reward` of NaN or `None`: always give a number."
+        )
+    return result[0], *(x.astype(t).reshape(num_envs) for x, t in zip(arrays, dtypes)), result[4]
+
+
+def _keeps_due_resets(env: Any) -> bool:
+    """Without shared memory, an asynchronous worker resets again after it was told to reset."""
+    from gymnasium.vector import AsyncVectorEnv
+
+    return isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
+
+
+def _autoreset_mode(env: Any) -> str:
+    from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+    # These and Atari's share `metadata` with a class, where another may overwrite it.
+    is_generic = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    mode = AutoresetMode(env.unwrapped.autoreset_mode if is_generic or is_atari(env) else declared)
+    if mode is AutoresetMode.SAME_STEP:
+        return "same step"
+    # Resetting by hand spares a wasted step, but wrappers and native vector tasks may not allow it.
+    allows_it = is_generic and env is env.unwrapped and not _keeps_due_resets(env)
+    by_hand = mode is AutoresetMode.DISABLED or allows_it
+    return "by hand" if by_hand else "next step"

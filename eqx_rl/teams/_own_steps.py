@@ -1,0 +1,45 @@
+"""One agent's own steps in a shared world, and learning from those in which it was active."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ..core._data import Batch, StoredMemory, Transition, stand_ins
+from ..support._tree import replace, select
+from ..support._types import Key, Tree
+
+
+def with_own_ends(steps: Transition) -> Transition:
+    """A world's steps with end flags for each agent, for whom leaving is a termination."""
+    terminated, truncated = (
+        jnp.broadcast_to(flag[..., None], steps.reward.shape)
+        for flag in (steps.terminated, steps.truncated)
+    )
+    if steps.next_active is not None:
+        terminated |= ~steps.next_active
+    return replace(steps, terminated=terminated, truncated=truncated, next_active=None)
+
+
+def update_if_active(agent: Tree, experience: Batch | Transition, key: Key) -> tuple[Tree, Tree]:
+    """`agent.update`, unless no step is active. A batch's other windows give way to active ones.
+
+    Rollouts and a memory's sequences must stay whole, so there the loss reads `active` itself.
+    """
+    steps = experience.items if isinstance(experience, Batch) else experience
+    if not isinstance(steps, Transition) or steps.active is None:
+        return agent.update(experience, key=key)
+    if not isinstance(experience, Batch):
+        updated, info = agent.update(experience, key=key)
+        return select(steps.active.any(), updated, agent), info
+    active = steps.active.reshape(len(steps.active), -1)
+    are_whole = isinstance(steps.extras, StoredMemory)
+    is_active = active.any(1) if are_whole else active[:, 0]
+    rows = stand_ins(is_active)
+    batch = experience if are_whole else jax.tree.map(lambda x: x[rows], experience)
+    # Idle steps end with the least priority, and so the weight that all others are divided by.
+    batch = replace(
+        batch, weights=batch.weights / jnp.maximum(experience.weights[rows].max(), 1e-30)
+    )
+    updated, info = agent.update(batch, key=key)
+    info = eqx.tree_at(lambda x: x.priorities, info, jnp.where(is_active, info.priorities, 0))
+    return select(is_active.any(), updated, agent), info

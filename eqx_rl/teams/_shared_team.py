@@ -1,0 +1,129 @@
+"""One agent that plays for all the agents of a shared world."""
+
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ..agents._base import AbstractAgent, Collect
+from ..agents._wrapper import AbstractAgentWrapper
+from ..backend._random import split
+from ..core._data import Batch, Transition
+from ..core._policy import Decision, Memory, check_single
+from ..core._spaces import Space, remask, unmask, zeros
+from ..core._world import index_space, indices
+from ..support._arguments import as_count
+from ..support._tree import as_arrays, copy, replace
+from ..support._types import Count, Key, Obs, Tree
+from ._own_steps import update_if_active, with_own_ends
+from ._team import check_agent_axis
+
+
+@final
+class SharedTeam(AbstractAgentWrapper):
+    """Agents in one world with shared parameters: one agent acts for each, and learns from all.
+
+    Each has its own observation, key, memory and reward. To the agent inside, they are so many more
+    environments: a buffer or a `ScaledRewards` for it has `num_envs` times `num_agents` of them.
+
+    Args:
+        agent: Any agent that learns from replay or from rollouts, with its wrappers. Its
+            attributes, such as `gamma`, are the team's too.
+        num_agents: The length of the world's agent axis.
+        agent_index: Whether it also sees which agent it acts for. Its networks are then built on
+            `SharedTeam.indexed_space(env.observation_space, num_agents)`.
+
+    Example:
+        ```python
+        agent = rl.PQN(rl.QNetwork(env.observation_space, env.action_space, key=key))
+        actions = rl.SharedTeam(agent, 3).act(jnp.zeros((3, 4)), key=key)  # [3]
+        ```
+    """
+
+    num_agents: int = eqx.field(static=True)
+    agent_index: bool = eqx.field(static=True)
+
+    def __init__(self, agent: AbstractAgent, num_agents: Count, *, agent_index: bool = False):
+        self.agent = copy(agent)
+        self.__check_init__()
+        check_single(agent, "SharedTeam")
+        if agent._team_shape:
+            raise TypeError("`SharedTeam` takes one agent, not a team: pass one of its `agents`.")
+        self.num_agents, self.agent_index = as_count(num_agents, "num_agents"), agent_index
+
+    @staticmethod
+    def indexed_space(observation_space: Space, num_agents: Count) -> Space:
+        """What the agent sees with `agent_index`: a dict of its `"index"` and its `"obs"`.
+
+        In a team of more than 32, the index is an array of its bits, the lowest first.
+        """
+        return _with_index(observation_space, index_space(as_count(num_agents, "num_agents")))
+
+    @property
+    def _team_shape(self) -> tuple[int, ...]:
+        return (self.num_agents,)
+
+    @property
+    def _streams(self) -> int:
+        return self.num_agents
+
+    def _seen(self, obs: Obs, leading: tuple[int, ...]) -> Obs:
+        if not self.agent_index:
+            return obs
+        index = indices(self.num_agents)
+        return _with_index(obs, jnp.broadcast_to(index, leading + index.shape[1:]))
+
+    def start(self, *, key: Key) -> Memory:
+        keys = split(key, self.num_agents)
+        return jax.vmap(lambda key: as_arrays(self.agent.start(key=key)))(keys)
+
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        def step(obs: Obs, memory: Memory, key: Key) -> Tree:
+            return as_arrays(self.agent.step(obs, memory, key=key, explore=explore))
+
+        check_agent_axis(obs, self.num_agents)
+        seen = self._seen(obs, self._team_shape)
+        return jax.vmap(step)(seen, memory, split(key, self.num_agents))
+
+    def pool(self, transitions: Transition) -> Transition:
+        """A world's steps `[..., envs, agents]` as the agent's, `[..., envs * agents]`.
+
+        `update` and a buffer take them in this form. A run calls it for you.
+        """
+        steps, shape = with_own_ends(transitions), transitions.reward.shape
+        obs, next_obs = (self._seen(x, shape) for x in (steps.obs, steps.next_obs))
+        steps, pooled = replace(steps, obs=obs, next_obs=next_obs), (*shape[:-2], -1)
+        return jax.tree.map(lambda x: x.reshape(pooled + x.shape[len(shape) :]), steps)
+
+    def _experience(self, steps: Transition) -> Transition:
+        return self.pool(steps)
+
+    def _example(self, step: Transition) -> Transition:
+        index = zeros(index_space(self.num_agents))
+        obs = _with_index(step.obs, index) if self.agent_index else step.obs
+        return self.agent._example(replace(step, obs=obs, next_obs=obs))
+
+    def observe(self, transitions: Transition) -> "SharedTeam":
+        return replace(self, agent=self.agent.observe(self.pool(transitions)))
+
+    def update(self, experience: Batch | Transition | Collect, *, key: Key) -> tuple[Tree, ...]:
+        """Updates the agent on steps that `pool` has given, or on a batch of them."""
+        if not isinstance(experience, Batch | Transition):
+            raise TypeError("A team cannot differentiate through its world: use PPO or PQN.")
+        agent, info = update_if_active(self.agent, experience, key)
+        return replace(self, agent=agent), info
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        if not self.agent_index:
+            return self.agent.check_spaces(observation_space, action_space)
+        try:
+            space = self.indexed_space(observation_space, self.num_agents)
+            self.agent.check_spaces(space, action_space)
+        except (TypeError, ValueError) as error:
+            error.add_note("With `agent_index`, build it on `rl.SharedTeam.indexed_space(...)`.")
+            raise
+
+
+def _with_index(obs: Tree, index: Tree) -> Tree:
+    return remask({"index": index, "obs": unmask(obs)[0]}, obs)
