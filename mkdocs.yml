@@ -68,6 +68,8 @@ nav:
       - reference/tuning.md
       - reference/training.md
       - reference/runs.md
+      - reference/host.md
+      - reference/teams.md
       - reference/files.md
       - reference/agents.md
       - reference/planners.md

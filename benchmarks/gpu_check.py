@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import harness
 import numpy as np
-from children import answer_of
-from harness import Contender
-from machine import cores, machine
-from markdown_table import markdown_table
+from common import harness
+from common.children import answer_of
+from common.harness import Contender
+from common.machine import cores, machine
+from common.markdown_table import markdown_table
 
 from eqx_rl.backend._compile import _OPTIONS
 

@@ -11,17 +11,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+from common.harness import HERE
+from common.loops import hand_written, shared_counters
+from common.markdown_table import markdown_table
 from contenders import ours
 from gpu.offline import compiled, h100, launches
-from harness import HERE
-from loops import hand_written, shared_counters
-from markdown_table import markdown_table
 
 import eqx_rl as rl
 from eqx_rl.backend._compile import _OPTIONS
 from eqx_rl.backend._layout import Layout
 from eqx_rl.backend._platform import tracing_for
-from eqx_rl.runs import _jax_engine
+from eqx_rl.runs import _chunk, _engine
 from eqx_rl.runs._totals import Totals
 
 # By name: the title, the workload of `ours`, the members, and further settings.
@@ -60,14 +60,14 @@ def through_train(shapes, static):
 
     def chunk(state, counts):
         run, totals = eqx.combine(state[0], static), state[1]
-        results = _jax_engine.advance([], run, totals, counts, layout, layout.share, lockstep=True)
+        results = _chunk.advance([], run, totals, counts, layout, layout.share, lockstep=True)
         return eqx.filter(results, eqx.is_array)
 
     with tracing_for("gpu"):
         report = eqx.filter_eval_shape(
-            _jax_engine._report, eqx.combine(shapes, static), [], layout, True
+            _chunk.report_of, eqx.combine(shapes, static), [], layout, True
         )
-        records = _jax_engine.JaxEngine.most_records
+        records = _engine.Engine.most_records
         totals = Totals.zeros((*layout.shape, records), report).array
         return compiled(chunk, (shapes, totals), jnp.zeros(records, jnp.int32), options=options)
 

@@ -13,11 +13,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import jax
-from children import answer_of, as_they_end
+from common.children import answer_of, as_they_end
+from common.machine import SHARING, describe
+from common.serving import answer
 from experiments.catalogue import EXPERIMENTS, LONG
 from experiments.table import table
-from machine import SHARING, describe
-from serving import answer
 
 import eqx_rl as rl
 

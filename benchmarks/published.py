@@ -11,11 +11,11 @@ import queue
 import sys
 from pathlib import Path
 
-import harness
-from children import answer_of, as_they_end
+from common import harness
+from common.children import answer_of, as_they_end
+from common.machine import cores, machine
+from common.peers import SBX, Unavailable
 from literature.suites import SUITES
-from machine import cores, machine
-from peers import SBX, Unavailable
 
 CELLS = {
     f"{name}.{agent}.{task}": {"suite": name, "agent": agent, "task": task}

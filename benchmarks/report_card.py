@@ -16,10 +16,10 @@ from pathlib import Path
 
 from card.catalogue import Cell, cells
 from card.page import page
-from children import answer_of, as_they_end
-from machine import SHARING, cores
-from peers import BASELINES, Unavailable
-from serving import answer
+from common.children import answer_of, as_they_end
+from common.machine import SHARING, cores
+from common.peers import BASELINES, Unavailable
+from common.serving import answer
 
 HERE = Path(__file__).parent
 

@@ -10,12 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import harness
 from board import record
 from board.figure import draw
 from board.table import table
 from board.workloads import workloads
-from machine import machine
+from common import harness
+from common.machine import machine
 
 
 def parse():

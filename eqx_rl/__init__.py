@@ -5,15 +5,23 @@ from .agents._alphazero import AlphaZero as AlphaZero
 from .agents._base import (
     AbstractAgent as AbstractAgent,
     AbstractOnPolicyAgent as AbstractOnPolicyAgent,
+    AbstractPathwiseAgent as AbstractPathwiseAgent,
     AbstractReplayAgent as AbstractReplayAgent,
 )
 from .agents._bc import BC as BC
 from .agents._bootstrapped_dqn import BootstrappedDQN as BootstrappedDQN
 from .agents._categorical_dqn import CategoricalDQN as CategoricalDQN
 from .agents._dqn import DQN as DQN
-from .agents._exploration import epsilon_greedy as epsilon_greedy
+from .agents._epochs import Epochs as Epochs, replayed as replayed
+from .agents._exploration import (
+    AbstractExploration as AbstractExploration,
+    EpsilonGreedy as EpsilonGreedy,
+    NoiseHold as NoiseHold,
+    epsilon_greedy as epsilon_greedy,
+)
 from .agents._iql import IQL as IQL
 from .agents._learned_model import DynamicsEnsemble as DynamicsEnsemble
+from .agents._learning import AbstractLearningAgent as AbstractLearningAgent
 from .agents._muzero import MuZero as MuZero
 from .agents._normalized import Normalized as Normalized
 from .agents._pathwise import APG as APG
@@ -21,22 +29,32 @@ from .agents._pets import PETS as PETS
 from .agents._ppo import PPO as PPO
 from .agents._pqn import PQN as PQN
 from .agents._quantile_dqn import QuantileDQN as QuantileDQN
+from .agents._reports import UpdateMetrics as UpdateMetrics
 from .agents._sac import SAC as SAC
 from .agents._scaled_rewards import ScaledRewards as ScaledRewards
+from .agents._sequence_replay import SequenceReplay as SequenceReplay
 from .agents._shac import SHAC as SHAC
+from .agents._soft_actor_critic import EntropyTuner as EntropyTuner
 from .agents._td3 import TD3 as TD3
 from .agents._wrapper import AbstractAgentWrapper as AbstractAgentWrapper
 from .agents._xqc import XQC as XQC
 from .backend._loops import scan as scan
+from .buffers._base import AbstractBuffer as AbstractBuffer
 from .buffers._hindsight import HindsightBuffer as HindsightBuffer
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
+from .core._calls import call as call, map_batch as map_batch
 from .core._central import critic_space as critic_space
-from .core._data import Batch as Batch, Step as Step, Transition as Transition
+from .core._data import (
+    Batch as Batch,
+    Step as Step,
+    Transition as Transition,
+    windows_of as windows_of,
+)
 from .core._env import AbstractEnv as AbstractEnv
 from .core._held_noise import HeldNoise as HeldNoise
 from .core._learner import Learner as Learner
-from .core._policy import AbstractPolicy as AbstractPolicy, OpenLoop as OpenLoop
+from .core._policy import AbstractPolicy as AbstractPolicy, Needs as Needs, OpenLoop as OpenLoop
 from .core._population import member as member, stack as stack
 from .core._rollout import (
     Carry as Carry,
@@ -45,6 +63,7 @@ from .core._rollout import (
 )
 from .core._schedules import LinearSchedule as LinearSchedule
 from .core._spaces import Box as Box, Discrete as Discrete, Masked as Masked
+from .core._sums import Moments as Moments
 from .core._target import Target as Target
 from .core._unlearned import Frozen as Frozen
 from .envs._action_repeat import ActionRepeat as ActionRepeat
@@ -70,13 +89,40 @@ from .files._export import export as export, load_policy as load_policy
 from .files._minari import from_minari as from_minari, to_minari as to_minari
 from .files._save import load as load, load_metadata as load_metadata, save as save
 from .host._gymnasium import GymnasiumEnv as GymnasiumEnv
+from .losses._critic_terms import (
+    ActorSample as ActorSample,
+    AdvantageWeightedLoss as AdvantageWeightedLoss,
+    CriticRegression as CriticRegression,
+    CriticSample as CriticSample,
+    DeterministicPolicyLoss as DeterministicPolicyLoss,
+    ExpectileLoss as ExpectileLoss,
+    MinimumTarget as MinimumTarget,
+    MixtureTarget as MixtureTarget,
+    SoftPolicyLoss as SoftPolicyLoss,
+)
 from .losses._distributional import (
     categorical_loss as categorical_loss,
     quantile_loss as quantile_loss,
 )
 from .losses._lambda_returns import lambda_returns as lambda_returns
 from .losses._n_step import n_step as n_step
+from .losses._q_terms import (
+    CategoricalLoss as CategoricalLoss,
+    GreedyTarget as GreedyTarget,
+    HuberLoss as HuberLoss,
+    QSample as QSample,
+    QuantileLoss as QuantileLoss,
+)
+from .losses._rollout_terms import (
+    ClippedSurrogate as ClippedSurrogate,
+    LambdaReturns as LambdaReturns,
+    PolicySample as PolicySample,
+    ReturnsMinusValues as ReturnsMinusValues,
+    SquaredValueLoss as SquaredValueLoss,
+    ValuedRollout as ValuedRollout,
+)
 from .losses._td import double_q_value as double_q_value, td_loss as td_loss, td_target as td_target
+from .losses._terms import ReturnDistribution as ReturnDistribution
 from .losses._two_hot import two_hot as two_hot
 from .networks._actors import (
     CategoricalActor as CategoricalActor,
@@ -94,12 +140,28 @@ from .networks._latent import (
     Representation as Representation,
 )
 from .networks._mlp import MLP as MLP
+from .networks._recall import first_memory as first_memory, recall as recall
 from .networks._recurrent import RecurrentEncoder as RecurrentEncoder
+from .networks._roles import (
+    BodyFunction as BodyFunction,
+    Critics as Critics,
+    DensityActor as DensityActor,
+    DistributionFunction as DistributionFunction,
+    DynamicsFunction as DynamicsFunction,
+    EncoderFunction as EncoderFunction,
+    LikelihoodActor as LikelihoodActor,
+    PerturbableActor as PerturbableActor,
+    PolicyValueFunction as PolicyValueFunction,
+    PredictionFunction as PredictionFunction,
+    ReparameterizedActor as ReparameterizedActor,
+    ValueFunction as ValueFunction,
+)
 from .networks._values import (
     PolicyValueNetwork as PolicyValueNetwork,
     QNetwork as QNetwork,
     ValueNetwork as ValueNetwork,
 )
+from .planners._base import AbstractPlanner as AbstractPlanner
 from .planners._cem import CEM as CEM
 from .planners._icem import iCEM as iCEM
 from .planners._mpc import MPC as MPC
@@ -107,6 +169,7 @@ from .planners._mppi import MPPI as MPPI
 from .planners._score import model_score as model_score
 from .planners._search_policy import SearchPolicy as SearchPolicy
 from .planners._tree_search import TreeSearch as TreeSearch
+from .presets._task import Task as Task
 from .reporting._csv import CSVLogger as CSVLogger
 from .reporting._diagnose import diagnose as diagnose
 from .reporting._plots import plot_curves as plot_curves, plot_sweep as plot_sweep
@@ -116,7 +179,7 @@ from .reporting._statistics import (
 )
 from .reporting._tensorboard import TensorBoardLogger as TensorBoardLogger
 from .reporting._wandb import WandbLogger as WandbLogger
-from .runs._off_policy import GymnasiumRun as GymnasiumRun, OffPolicyRun as OffPolicyRun
+from .runs._off_policy import OffPolicyRun as OffPolicyRun
 from .runs._offline import OfflineRun as OfflineRun
 from .runs._on_policy import OnPolicyRun as OnPolicyRun
 from .teams._shared_team import SharedTeam as SharedTeam

@@ -130,7 +130,7 @@ def test_links_and_names_exist(page):
 
 def test_the_reference_lists_every_public_name_once_on_the_page_of_its_layer():
     public = [
-        (value.__module__.split(".")[1], f"{module.__name__}.{name}")
+        (value.__module__.split(".")[1].replace("backend", "core"), f"{module.__name__}.{name}")
         for module in (rl, rl.presets)
         for name, value in vars(module).items()
         if callable(value) and not name.startswith("_")

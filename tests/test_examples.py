@@ -229,3 +229,15 @@ def test_a_second_run_finds_its_programs_in_the_cache(tmp_path):
 
     first = cached()
     assert first and cached() == first
+
+
+def test_munchausen(example):
+    assert len(returns(example("munchausen", "--members 2 --steps 1200"))) == 2
+
+
+def test_lagrangian(example):
+    assert len(returns(example("lagrangian", "--members 2 --steps 2048"))) == 2
+
+
+def test_central_critic(example):
+    assert min(returns(example("central_critic", "--members 2"))) > 2.2  # Chance gets 0.6.

@@ -2,7 +2,7 @@
 
 import itertools
 
-from sizes import DQN, PPO, PQN, RECURRENT, SAC
+from common.sizes import DQN, PPO, PQN, RECURRENT, SAC
 
 
 def forward(widths):

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from harness import Result
+from common.harness import Result
 
 _SECONDS = {"s": 1, "ms": 1e-3, "µs": 1e-6}
 

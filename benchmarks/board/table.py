@@ -1,7 +1,7 @@
 """The scoreboard as Markdown."""
 
-from harness import COLD_SECONDS
-from markdown_table import markdown_table
+from common.harness import COLD_SECONDS
+from common.markdown_table import markdown_table
 
 from .record import rounded
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from harness import Contender
-from machine import cores, machine
-from peers import CPPRB, FLASHBAX, JAXNASIUM, REJAX, TORCH
-from sizes import SOLVE
+from common.harness import Contender
+from common.machine import cores, machine
+from common.peers import CPPRB, FLASHBAX, JAXNASIUM, REJAX, TORCH
+from common.sizes import SOLVE
 
 from . import flops
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import jaxmarl
-from sizes import IPPO
+from common.sizes import IPPO
 
 from . import ppo
 

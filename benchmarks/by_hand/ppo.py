@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from sizes import PPO
+from common.sizes import PPO
 
 from .parts import Envs, epochs, lambda_returns, layers, mlp, of_action
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from sizes import PQN
+from common.sizes import PQN
 
 from .parts import Envs, epochs, epsilon_greedy, lambda_returns, layers
 

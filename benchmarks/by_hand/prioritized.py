@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from sizes import DQN
+from common.sizes import DQN
 
 from . import dqn
 from .parts import descend, write

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from sizes import RECURRENT
+from common.sizes import RECURRENT
 
 from .parts import Envs, descend, lambda_returns, layers, mlp, of_action
 

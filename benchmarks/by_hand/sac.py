@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from sizes import SAC
+from common.sizes import SAC
 
 from .parts import Envs, columns, descend, layers, mlp, write
 

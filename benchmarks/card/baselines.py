@@ -2,7 +2,7 @@
 
 import stable_baselines3
 import torch
-from serving import answer, settings, versions
+from common.serving import answer, settings, versions
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 

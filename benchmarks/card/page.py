@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from markdown_table import markdown_table
+from common.markdown_table import markdown_table
 
 from .catalogue import AGENTS, IN_OTHER_UNITS, SEEDS, TASKS, UNITS, Cell, cells, peer_plays, plays
 

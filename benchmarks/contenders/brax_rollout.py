@@ -4,8 +4,8 @@ import brax.envs
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from loops import repeating
-from serving import serve
+from common.loops import repeating
+from common.serving import serve
 
 import eqx_rl as rl
 

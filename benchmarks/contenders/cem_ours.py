@@ -10,9 +10,9 @@ import gymnax
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from loops import repeating
-from serving import serve
-from sizes import CEM
+from common.loops import repeating
+from common.serving import serve
+from common.sizes import CEM
 
 import eqx_rl as rl
 

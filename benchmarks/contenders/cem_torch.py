@@ -3,9 +3,9 @@
 import math
 
 import torch
+from common.serving import serve
+from common.sizes import CEM
 from pytorch_mppi import MPPI
-from serving import serve
-from sizes import CEM
 
 
 def dynamics(state, torque):

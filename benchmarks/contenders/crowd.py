@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-from serving import serve
+from common.serving import serve
 
 import eqx_rl as rl
 

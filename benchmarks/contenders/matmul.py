@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+from common.loops import iterate, repeating
+from common.serving import serve
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from loops import iterate, repeating
-from serving import serve
 
 
 def setup(flops):

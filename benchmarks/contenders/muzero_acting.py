@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import mctx
-from loops import repeating
-from serving import serve
+from common.loops import repeating
+from common.serving import serve
 
 import eqx_rl as rl
 
@@ -16,7 +16,7 @@ def ours(agent, obs, key):
 
 
 def mctx_alone(agent, obs, key):
-    model = agent._model(agent._learner.model)
+    model = agent._model(agent.learner.model)
 
     def recurrent(params, key, actions, latents):
         latents, step = jax.vmap(lambda z, a: model.step(z, a, key=key))(latents, actions)

@@ -6,8 +6,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from serving import serve
-from sizes import DQN, IPPO, PPO, PQN, RECURRENT, SAC
+from common.serving import serve
+from common.sizes import DQN, IPPO, PPO, PQN, RECURRENT, SAC
 
 import eqx_rl as rl
 from eqx_rl.backend import _compile

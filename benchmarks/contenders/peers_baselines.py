@@ -6,8 +6,8 @@ Neither has double targets for DQN. The PPO with an LSTM is sb3-contrib's.
 import importlib
 
 import torch
-from serving import serve
-from sizes import DQN, PPO, RECURRENT, SAC
+from common.serving import serve
+from common.sizes import DQN, PPO, RECURRENT, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 

@@ -2,12 +2,12 @@
 
 import jax.random as jr
 import jaxnasium
+from common.loops import training
+from common.serving import serve
+from common.sizes import DQN
 from jaxnasium.algorithms import DQN as Trainer
 from jaxnasium.algorithms.architectures import MLP
 from jaxnasium.algorithms.core import TransitionBuffer
-from loops import training
-from serving import serve
-from sizes import DQN
 
 trainer = Trainer(
     learning_rate_start=DQN.rate,

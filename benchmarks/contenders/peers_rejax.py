@@ -1,9 +1,9 @@
 """The DQN, SAC and PPO workloads in rejax, without its evaluations."""
 
 import rejax
-from loops import training
-from serving import serve
-from sizes import DQN, PPO, SAC
+from common.loops import training
+from common.serving import serve
+from common.sizes import DQN, PPO, SAC
 
 
 def dqn():

@@ -1,7 +1,7 @@
 """A loop of `by_hand/`, under a bare `scan` and `vmap`, with one device for each core."""
 
-from loops import hand_written, training
-from serving import serve
+from common.loops import hand_written, training
+from common.serving import serve
 
 # Iterations in one compiled call, if more than one.
 LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3}

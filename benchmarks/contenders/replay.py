@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from loops import repeating
-from serving import serve
-from sizes import REPLAY
+from common.loops import repeating
+from common.serving import serve
+from common.sizes import REPLAY
 
 EXAMPLE = {
     k: jnp.zeros(shape, bool if k == "done" else float) for k, shape in REPLAY.shapes.items()

@@ -2,8 +2,8 @@
 
 import cpprb
 import numpy as np
-from serving import serve
-from sizes import REPLAY
+from common.serving import serve
+from common.sizes import REPLAY
 
 
 def setup():

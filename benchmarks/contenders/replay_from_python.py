@@ -2,9 +2,9 @@
 
 import jax
 import numpy as np
-from loops import repeating
+from common.loops import repeating
+from common.serving import serve
 from replay import EXAMPLE
-from serving import serve
 
 import eqx_rl as rl
 

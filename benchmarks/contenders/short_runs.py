@@ -1,7 +1,7 @@
 """Short calls of `rl.train`, with its defaults or with as little bookkeeping as it allows."""
 
+from common.serving import serve
 from ours import population
-from serving import serve
 
 import eqx_rl as rl
 

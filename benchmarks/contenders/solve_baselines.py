@@ -11,10 +11,10 @@ import threading
 import numpy as np
 import stable_baselines3
 import torch
-from machine import cores
-from serving import peak_resident_bytes, settings
-from sizes import SOLVE
-from solving import solve
+from common.machine import cores
+from common.serving import peak_resident_bytes, settings
+from common.sizes import SOLVE
+from common.solving import solve
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger

@@ -2,9 +2,9 @@
 
 import equinox as eqx
 import jax.random as jr
-from serving import settings
-from sizes import SOLVE
-from solving import solve
+from common.serving import settings
+from common.sizes import SOLVE
+from common.solving import solve
 
 import eqx_rl as rl
 

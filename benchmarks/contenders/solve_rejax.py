@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 import jax.random as jr
 import rejax
-from loops import iterate, population
+from common.loops import iterate, population
+from common.serving import settings
+from common.sizes import SOLVE
+from common.solving import solve
 from rejax.evaluate import evaluate
-from serving import settings
-from sizes import SOLVE
-from solving import solve
 
 
 # The settings are those of `configs/gymnax/cartpole.yaml` in the repository keraJLi/rejax, where

@@ -1,7 +1,7 @@
 """The saved results of the experiments as Markdown."""
 
 import jax.random as jr
-from markdown_table import markdown_table
+from common.markdown_table import markdown_table
 
 import eqx_rl as rl
 

@@ -12,8 +12,8 @@ import jax
 import jax.random as jr
 import numpy as np
 import optax
+from common.serving import answer
 from contenders import ours
-from serving import answer
 
 import eqx_rl as rl
 from eqx_rl.backend._platform import tracing_for

@@ -9,8 +9,8 @@ import equinox as eqx
 import jax
 import jax.random as jr
 import numpy as np
-from machine import describe
-from serving import answer, settings
+from common.machine import describe
+from common.serving import answer, settings
 
 import eqx_rl as rl
 

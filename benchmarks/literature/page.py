@@ -2,8 +2,8 @@
 
 import jax.random as jr
 import numpy as np
+from common.markdown_table import markdown_table
 from experiments.spelling import every_seed, number
-from markdown_table import markdown_table
 from matplotlib.figure import Figure
 
 import eqx_rl as rl

@@ -5,8 +5,8 @@ import time
 import gymnasium
 import numpy as np
 import sbx
-from machine import describe
-from serving import answer, settings
+from common.machine import describe
+from common.serving import answer, settings
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 

@@ -1,26 +1,29 @@
 """Self-play with a search of the true rules."""
 
+import functools
 from typing import final
 
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Integer
 
 from ..backend._kernels import argmax, log_softmax
 from ..backend._random import fused, split
 from ..core._calls import call, map_batch
 from ..core._data import Transition
 from ..core._env import Position
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._masks import check_mask, mask_logits, sample_action
-from ..core._policy import Decision, Memory, check_single
+from ..core._policy import Decision, Memory, Needs, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, num_actions, unmask, zeros
-from ..losses._lambda_returns import batched_lambda_returns
+from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout, returns_of
+from ..losses._terms import chosen_term
 from ..networks._densities import categorical_entropy, draw_category
 from ..networks._parts import inputs
+from ..networks._recall import has_memory
 from ..networks._roles import PolicyValueFunction
 from ..planners._search_policy import SearchPolicy
 from ..planners._tree_search import TreeSearch, check_branches, check_is_search
@@ -29,8 +32,9 @@ from ..support._structure import conform
 from ..support._tree import copy, replace
 from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
-from ._epochs import AbstractEpochAgent
-from ._learning import AuxLoss, UpdateMetrics
+from ._epochs import Epochs
+from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at
+from ._reports import UpdateMetrics
 
 
 @final
@@ -43,7 +47,7 @@ class AlphaZeroInfo(UpdateMetrics):
 
 
 @final
-class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
+class AlphaZero(AbstractOnPolicyAgent, AbstractLearningAgent):
     """AlphaZero (Silver et al., 2018): it plays both sides of a game, searching the true rules.
 
     The network learns the search's policy, and the lambda-return of the player to move. Runs,
@@ -53,7 +57,8 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
     Args:
         network: A `PolicyValueNetwork`, or any module from an observation to `(logits, value)`.
         search: A `TreeSearch`.
-        lambda_: 1 learns the outcomes of games, and less leans on the network's later values.
+        lambda_: 1 learns the outcomes of games, and less leans on the network's later values. By
+            default it is 0.8.
         epsilon: The chance of a random move in self-play, so that it also meets the positions that
             a weak opponent leads to. Returns stop at such a move, on the search's value.
         value_weight: The weight of the value's loss.
@@ -68,9 +73,17 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
         ```
     """
 
+    updates: Integer[Array, "*members"]
+    gamma: Coefficient
+    epochs: Epochs
+    td_target: RolloutTarget
     search: TreeSearch
     epsilon: Schedule
     value_weight: Coefficient
+
+    lambda_ = setting_at("td_target.lambda_")
+    num_epochs = setting_at("epochs.num_epochs")
+    num_minibatches = setting_at("epochs.num_minibatches")
 
     def __init__(
         self,
@@ -79,20 +92,32 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
         *,
         learning_rate: Schedule = 2e-3,
         gamma: Number = 1.0,
-        lambda_: Number = 0.8,
+        lambda_: Number | None = None,
         epsilon: Schedule = 0.4,
         value_weight: Number = 1.0,
         num_epochs: Count = 2,
         num_minibatches: Count = 8,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 5.0,
+        td_target: RolloutTarget | None = None,
         aux_loss: AuxLoss | None = None,
     ):
         check_is_search(search)
         self.search = copy(search)
-        self._set_learner(network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches)
-        if self._is_recurrent:
+        self.learner = Learner(
+            network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.updates = jnp.zeros((), jnp.int32)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.epochs = Epochs(num_epochs, num_minibatches)
+        self.td_target = chosen_term(
+            td_target,
+            "td_target(rollout)",
+            functools.partial(LambdaReturns, lambda_=0.8),
+            lambda_=lambda_,
+        )
+        if has_memory(network):
             raise TypeError("AlphaZero keeps no memory: give it no `RecurrentEncoder`.")
         self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
         self.value_weight = as_coefficient(value_weight, "value_weight")
@@ -100,11 +125,14 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
     @property
     def network(self) -> Tree:
         """The network that learns."""
-        return self._learner.model
+        return self.learner.model
 
     @property
-    def _searches(self) -> bool:
-        return True
+    def needs(self) -> Needs:
+        return Needs(position=True)
+
+    def minibatch_sizes(self, horizon: int, num_envs: int) -> list[int]:
+        return [self.epochs.minibatch_size(self.learner.model, horizon, num_envs)]
 
     def predict(self, obs: Obs) -> tuple[Float[Array, " actions"], Scalar]:
         """The network's log-probability of each move, and its value for the player to move."""
@@ -138,11 +166,12 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
             transitions, reward=reward, terminated=transitions.terminated | extras["is_random"]
         )
         # The next value is the opponent's, so the discount is negative.
-        returns = batched_lambda_returns(
-            cut, lambda obs: self.predict(obs)[1], -self.gamma, self.lambda_
+        rollout = ValuedRollout.of(cut, lambda obs: self.predict(obs)[1], -self.gamma)
+        returns = returns_of(self.td_target, rollout)
+        learner, info = self.epochs.train(
+            self.descend, self.learner, self._loss, (transitions, returns), key=key
         )
-        learner, info = self._train_on_rollout((transitions, returns), key)
-        return self._updated(learner), info
+        return replace(self, learner=learner, updates=optax.safe_increment(self.updates)), info
 
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, AlphaZeroInfo]:
         def terms(step: Transition, target: Scalar, key: Key) -> AlphaZeroInfo:
@@ -155,9 +184,9 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractEpochAgent):
 
         info = jax.tree.map(jnp.mean, map_batch(terms, *minibatch, key=key))
         loss = info.policy_loss + self.value_weight * info.value_loss
-        return self._with_aux_loss(loss, info, networks, minibatch[0], key)
+        return self.with_aux_loss(loss, info, networks, minibatch[0], key)
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs, actions = zeros(observation_space), num_actions(action_space, "AlphaZero")
         check_mask(obs, action_space)
         check_branches(self.search, action_space)

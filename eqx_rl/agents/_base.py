@@ -1,14 +1,24 @@
 """The interfaces of agents."""
 
 import abc
-from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import ClassVar, TypeAlias, cast
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Integer
 
+from ..buffers._base import AbstractBuffer
+from ..core._central import critic_space
 from ..core._data import Batch, Transition
+from ..core._env import AbstractEnv, HasSpaces, check_is_env, check_takes_turns, refuse_turns
 from ..core._policy import AbstractPolicy, check_single
 from ..core._spaces import Space
+from ..core._world import check_agent_axes, world_axes
+from ..support._structure import describe
 from ..support._types import Action, Key, Obs, Self, Tree
 
 Collect: TypeAlias = Callable[[AbstractPolicy], tuple[Transition, Tree]]
@@ -18,32 +28,15 @@ Collect: TypeAlias = Callable[[AbstractPolicy], tuple[Transition, Tree]]
 class AbstractAgent(AbstractPolicy):
     """A policy that learns. It has no loop of its own: a run, or your code, feeds it."""
 
-    _value_networks: ClassVar[tuple[str, ...]] = ()
-    """The attributes that are networks whose call gives values, in units of reward."""
+    value_networks: ClassVar[tuple[str, ...]] = ()
+    """The attributes that are networks whose call gives values. `ScaledRewards` scales those."""
+    can_be_wrapped: ClassVar[bool] = True
+    """False for a team whose members have to be wrapped in its place."""
 
     @property
     @abc.abstractmethod
     def population_shape(self) -> tuple[int, ...]:
         """The leading member axes: the shape of any leaf that is a scalar in one agent."""
-
-    @property
-    def _innermost(self) -> "AbstractAgent":
-        """The agent, or stack of agents, that does the learning inside any wrappers and teams."""
-        return self
-
-    @property
-    def _learners_shape(self) -> tuple[int, ...]:
-        """The axes of the stack of agents that learn apart: `(agents,)` for a `Team`."""
-        return ()
-
-    @property
-    def _streams(self) -> int:
-        """How many agents' steps each of those learns from."""
-        return 1
-
-    def _experience(self, steps: Transition) -> Tree:
-        """A rollout `[steps, envs]` in the form that `update` and this agent's buffers take."""
-        return steps
 
     def act(self, obs: Obs, *, key: Key, explore: bool = True) -> Action:
         """The action for one observation. An agent that needs memory raises: use `step`."""
@@ -67,6 +60,80 @@ class AbstractAgent(AbstractPolicy):
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Raises if the agent does not fit these spaces. A run calls it when it is built."""
 
+    def check_critic_space(self, critic_space: Space) -> None:
+        """Likewise for a central critic, if `needs` asks for one."""
+        for agent in self.inner_agents:
+            agent.check_critic_space(critic_space)
+
+    def held_steps(self) -> int | Integer[Array, "..."]:
+        """The most steps for which a run now gives `step` the same key; see `HeldNoise`.
+
+        An agent that ever holds its noise must give more than a Python 1 from the start, since the
+        run then makes room for it. The agents inside one share a key, so the shortest applies.
+        """
+        steps = [agent.held_steps() for agent in self.inner_agents]
+        if not steps or any(isinstance(x, int) and x == 1 for x in steps):
+            return 1
+        return functools.reduce(jnp.minimum, map(jnp.min, steps))
+
+    # A run learns all else through the methods below. Their defaults are for one learner, and an
+    # agent that is made of several overrides them.
+
+    @property
+    def unwrapped(self) -> "AbstractAgent":
+        """The agent that does the learning, inside any wrappers."""
+        return self
+
+    @property
+    def inner_agents(self) -> list["AbstractAgent"]:
+        """The agents that it acts and learns through."""
+        return []
+
+    def experience(self, steps: Transition) -> Tree:
+        """A rollout `[steps, envs]` in the form that `update` and this agent's buffers take."""
+        return steps
+
+    def map_learners(self, f: Callable[..., Tree], *values: Tree, key: Key | None = None) -> Tree:
+        """`f(learner, *values)` for each learner that has experience of its own.
+
+        The `values` and the result have the form of `experience`, with an entry for each learner.
+        With a `key`, `f` is given one for each as its last argument.
+        """
+        if key is None:
+            return f(self, *values)
+        return f(self, *values, key)
+
+    def for_num_envs(self, num_envs: int) -> Self:
+        """This agent, for observing the steps of so many environments side by side."""
+
+        def is_inner(node: object) -> bool:
+            return isinstance(node, AbstractAgent) and node is not self
+
+        def fit(node: Tree) -> Tree:
+            return node.for_num_envs(num_envs) if is_inner(node) else node
+
+        return jax.tree.map(fit, self, is_leaf=is_inner)
+
+    def minibatch_sizes(self, horizon: int, num_envs: int) -> list[int]:
+        """The sizes of the minibatches that it makes of such a rollout. It raises if it cannot."""
+        sizes = []
+        for agent in self.inner_agents:
+            sizes += agent.minibatch_sizes(horizon, num_envs)
+        return sizes
+
+    def check_env(self, env: HasSpaces) -> None:
+        """Raises if the agent cannot play in `env`."""
+        check_players(self, env)
+        self.check_spaces(env.observation_space, env.action_space)
+        if self.needs.central_critic:
+            check_is_env(env)
+            with explaining_critic_space():
+                self.check_critic_space(critic_space(cast(AbstractEnv, env)))
+
+    def num_envs_in(self, buffer: object) -> int:
+        """How many environments fill `buffer`. It raises if that cannot be this agent's."""
+        return width_of(buffer, ())
+
 
 class AbstractReplayAgent(AbstractAgent):
     """An agent that learns from samples of a buffer.
@@ -76,7 +143,7 @@ class AbstractReplayAgent(AbstractAgent):
     """
 
     window: eqx.AbstractVar[int]
-    _is_branchless: ClassVar[bool] = False
+    has_cheap_update: ClassVar[bool] = False
     """Whether an accelerator does best to compute a lone update, and drop it if it is not due."""
 
     @abc.abstractmethod
@@ -116,3 +183,41 @@ def check_method(module: object, method: str, name: str, example: str) -> None:
             f"`{name}` must have a method `{method}`, as `{example}` does, got a "
             f"{type(module).__name__}."
         )
+
+
+def check_players(agent: AbstractAgent, env: HasSpaces, axes: Tree = None) -> None:
+    """Checks that `agent` plays for as many as `env` has. `axes` are its own, if it has sides."""
+    name = type(agent.unwrapped).__name__
+    if agent.needs.position:
+        check_takes_turns(env, name)
+    else:
+        refuse_turns(env, name)
+    if agent.needs.position and world_axes(env):
+        raise TypeError(
+            f"{name} is for two players in turn, not agents that act at once: use MAPPO."
+        )
+    check_agent_axes(env, axes or agent.needs.agents)
+
+
+@contextlib.contextmanager
+def explaining_critic_space() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.add_note("Build a central critic on `rl.critic_space(env)`.")
+        raise
+
+
+def width_of(buffer: object, stack: tuple[int, ...]) -> int:
+    """How many sequences of steps `buffer` holds side by side, if it has the axes `stack`."""
+    if not isinstance(buffer, AbstractBuffer):
+        raise TypeError(
+            f"`buffer` must be a buffer such as `rl.ReplayBuffer`, got {describe(buffer)}."
+        )
+    if buffer.size.shape != stack:
+        raise ValueError(
+            f"The agent axes must agree, but `agent` has {stack} and `buffer` "
+            f"{buffer.size.shape}. A `Team` takes a stack of as many buffers, and a `SharedTeam` "
+            "one; for a population, map the run with `eqx.filter_vmap`."
+        )
+    return buffer.num_envs or 1

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from ..core._calls import call, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
@@ -21,7 +21,8 @@ from ..support._structure import describe
 from ..support._tree import replace
 from ..support._types import Action, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics
+from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at, try_out
+from ._reports import UpdateMetrics
 
 Imitator = DensityActor | DistributionFunction | PerturbableActor
 
@@ -50,6 +51,7 @@ class BC(AbstractReplayAgent, AbstractLearningAgent):
     """
 
     window = 1
+    updates = setting_at("learner.updates")
 
     def __init__(
         self,
@@ -61,12 +63,15 @@ class BC(AbstractReplayAgent, AbstractLearningAgent):
         aux_loss: AuxLoss | None = None,
     ):
         check_imitator(actor, "BC")
-        self._set_learner(actor, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self.learner = Learner(
+            actor, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
 
     @property
     def actor(self) -> Tree:
         """The network that acts, as trained so far."""
-        return self._learner.model
+        return self.learner.model
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return imitator_action(self.actor, obs, key, explore), None, None
@@ -79,16 +84,16 @@ class BC(AbstractReplayAgent, AbstractLearningAgent):
         def loss(actor: Tree) -> tuple[Scalar, BCInfo]:
             losses = map_batch(lambda step, key: imitation_loss(actor, step, key), steps, key=key)
             total = jnp.mean(batch.weights * losses)
-            return self._with_aux_loss(
+            return self.with_aux_loss(
                 total, BCInfo(jnp.ones_like(losses), total), actor, steps, key
             )
 
-        learner, info = self._descend(self._learner, loss)
-        return replace(self, _learner=learner), info
+        learner, info = self.descend(self.learner, loss)
+        return replace(self, learner=learner), info
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_mask(obs := zeros(observation_space), action_space)
-        self._try_out(obs, action_space, lambda obs: None)
+        try_out(self, obs, action_space, lambda obs: None)
 
 
 def _offers(actor: Tree, method: str) -> bool:

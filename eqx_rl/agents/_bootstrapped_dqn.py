@@ -1,6 +1,5 @@
 """Deep exploration with an ensemble of Q-networks."""
 
-import math
 from typing import final
 
 import equinox as eqx
@@ -13,22 +12,32 @@ from jaxtyping import Array, Float
 from ..backend._random import fused, random_index, split
 from ..core._calls import call
 from ..core._data import Extras
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._population import leading_size
 from ..core._schedules import Schedule
 from ..core._spaces import unmask
-from ..losses._n_step import NStep
-from ..losses._td import bootstrapped, double_q_value, greedy, td_loss
+from ..core._target import Target
+from ..losses._q_terms import GreedyTarget, HuberLoss, QLoss, QSample, QTarget
+from ..losses._td import greedy
+from ..losses._terms import chosen_term
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
 from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
-from ..support._arguments import as_coefficient
-from ..support._tree import copy
-from ..support._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
-from ._learning import AuxLoss
+from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
+from ..support._tree import copy, replace
+from ..support._types import Coefficient, Counts, Key, Number, Obs, Tree
+from ._exploration import (
+    AbstractExploration,
+    EpsilonGreedy,
+    NoiseHold,
+    chosen_exploration,
+    explored_action,
+)
+from ._learning import AuxLoss, as_aux_loss, setting_at
 from ._q_learning import AbstractQAgent, network_outputs
+from ._sequence_replay import StepLoss
 
 
 @final
@@ -47,13 +56,14 @@ class BootstrappedDQN(AbstractQAgent):
         prior_scale: Make it five times the returns that might be found, or more.
         mask_probability: The chance that a head may learn from a step.
 
-    The other arguments are those of `DQN`, except that `epsilon` is 0 by default.
+    The other arguments are those of `DQN`, except that `epsilon` is 0 by default. The terms of
+    the loss are given one head at a time.
     """
 
     priors: Tree
     prior_scale: Coefficient
     mask_probability: Coefficient
-    huber_delta: Coefficient
+    huber_delta = setting_at("td_loss.huber_delta")
     num_heads: int = eqx.field(static=True)
 
     def __init__(
@@ -66,13 +76,16 @@ class BootstrappedDQN(AbstractQAgent):
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
         n_steps: Counts = 1,
-        epsilon: Schedule = 0.0,
-        double: bool = True,
-        huber_delta: Number = math.inf,
+        epsilon: Schedule | None = None,
+        double: bool | None = None,
+        huber_delta: Number | None = None,
         tau: Number = 1.0,
         target_period: Number = 4,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        exploration: AbstractExploration | None = None,
+        td_target: QTarget | None = None,
+        td_loss: QLoss | None = None,
         aux_loss: AuxLoss | None = None,
     ):
         if has_memory((q_network, priors)):
@@ -80,23 +93,36 @@ class BootstrappedDQN(AbstractQAgent):
                 "BootstrappedDQN's heads cannot have a `RecurrentEncoder`. Use `rl.DQN`, or give "
                 "them a history with `rl.FrameStack`."
             )
-        self.num_heads, self._sequences = leading_size(q_network, "q_network"), None
+        self.num_heads = leading_size(q_network, "q_network")
+        self.sequences = None
         if priors is not None and (count := leading_size(priors, "priors")) != self.num_heads:
             raise ValueError(
                 f"There are {self.num_heads} heads but {count} `priors`: give one each."
             )
-        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_targets(gamma, n_steps, tau, target_period)
-        self._set_choices(epsilon, double, hold_noise=1)  # Each step draws a mask of its own.
+        self.learner = Learner(
+            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.target = Target(
+            self.learner.model, tau=tau, period=as_int32_leaf(target_period, "target_period")
+        )
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(n_steps)
+        self._takes_short_windows = False
+        self.exploration = chosen_exploration(exploration, epsilon, default=EpsilonGreedy(0.0))
+        self.noise_hold = NoiseHold(1)  # Each step draws a mask of its own.
+        self.td_target = chosen_term(td_target, "td_target(sample)", GreedyTarget, double=double)
+        self.td_loss = chosen_term(
+            td_loss, "td_loss(sample, target)", HuberLoss, huber_delta=huber_delta
+        )
         self.priors = copy(priors)
         self.prior_scale = as_coefficient(prior_scale, "prior_scale")
         self.mask_probability = as_coefficient(mask_probability, "mask_probability", high=1.0)
-        self.huber_delta = as_coefficient(huber_delta, "huber_delta")
 
     def uncertainty(self, obs: Obs) -> Float[Array, " actions"]:
         """The heads' disagreement: the standard deviation of their values of each action."""
         check_single(self, "uncertainty")
-        return self._outputs(self.q_network, inputs(obs), None).std(1)
+        return self.outputs(self.q_network, obs, None).std(1)
 
     def start(self, *, key: Key) -> Memory:
         return random_index(key, self.num_heads)
@@ -106,31 +132,37 @@ class BootstrappedDQN(AbstractQAgent):
         mask = jr.bernoulli(fused(mask_key), self.mask_probability, (self.num_heads,))
         if not explore:
             return greedy(self.q_values(obs), unmask(obs)[1]), memory, mask
-        values = self._outputs(self.q_network, inputs(obs), noise_key)[:, memory]
-        return self._explore(values, obs, action_key), memory, mask
+        values = self.outputs(self.q_network, obs, noise_key)[:, memory]
+        action = explored_action(self.exploration, values, obs, self.updates, action_key)
+        return action, memory, mask
 
-    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
+    def outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
+        obs = inputs(obs)
+
         def head(network: Tree, prior: Tree, key: Key | None) -> Array:
             values = network_outputs(network, obs, key, ("actions",))
-            return values if prior is None else values + self.prior_scale * call(prior, obs)
+            if prior is None:
+                return values
+            return values + self.prior_scale * call(prior, obs)
 
-        is_shared = shares_noise(network)
-        keys, axis = (key, None) if key is None or is_shared else (split(key, self.num_heads), 0)
-        each = eqx.filter_vmap(head, in_axes=(eqx.if_array(0), eqx.if_array(0), axis))
-        return each(network, self.priors, keys).T
+        key_axis = None
+        if key is not None and not shares_noise(network):
+            key = split(key, self.num_heads)
+            key_axis = 0
+        each_head = eqx.filter_vmap(head, in_axes=(eqx.if_array(0), eqx.if_array(0), key_axis))
+        return each_head(network, self.priors, key).T
 
-    def _value(self, output: Array) -> Scalar:
-        return output.mean()
-
-    def _next_output(self, chooser: Array, target: Array, legal: Tree) -> Array:
-        return jax.vmap(double_q_value, (1, 1, None))(chooser, target, legal)
-
-    def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
-        if extras is None or jnp.shape(extras) != output.shape:
+    def sample_loss(self, sample: QSample, extras: Extras) -> StepLoss:
+        if extras is None or jnp.shape(extras) != (self.num_heads,):
             raise ValueError(
                 f"Each transition's `extras` must be a mask of the {self.num_heads} heads: build "
                 "the buffer from `rl.example_transition(env, agent)`, and store what `step` gives."
             )
-        targets = bootstrapped(ahead.reward, ahead.discount, next_output)
-        losses = jax.vmap(td_loss, (0, 0, None))(output, targets, self.huber_delta)
-        return jnp.where(extras, losses, 0).mean()
+        names = "values", "target_values", "next_values", "next_target_values"
+
+        def head_loss(values: dict[str, Array]) -> StepLoss:
+            return AbstractQAgent.sample_loss(self, replace(sample, **values), None)
+
+        heads = jax.vmap(head_loss, 1)({name: getattr(sample, name) for name in names})
+        heads = heads._replace(loss=jnp.where(extras, heads.loss, 0))
+        return jax.tree.map(jnp.mean, heads)

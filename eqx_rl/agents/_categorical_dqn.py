@@ -3,23 +3,23 @@
 import math
 from typing import final
 
-import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from ..core._data import Extras
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._schedules import Schedule
-from ..losses._distributional import categorical_loss
-from ..losses._n_step import NStep
-from ..losses._td import bootstrapped
+from ..core._target import Target
+from ..losses._q_terms import CategoricalLoss, GreedyTarget, QLoss, QTarget
+from ..losses._terms import chosen_term
+from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
-from ..support._arguments import as_coefficient
+from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tracing import concrete_values
-from ..support._types import Coefficient, Count, Counts, Number, Scalar
-from ._learning import AuxLoss
-from ._q_learning import AbstractQAgent
+from ..support._types import Coefficient, Count, Counts, Number
+from ._exploration import AbstractExploration, NoiseHold, chosen_exploration
+from ._learning import AuxLoss, as_aux_loss
+from ._q_learning import DEFAULT_N_STEPS, AbstractQAgent, default_exploration
 from ._sequence_replay import SequenceReplay
 
 
@@ -35,13 +35,14 @@ class CategoricalDQN(AbstractQAgent):
             `QNetwork(..., num_atoms=51)`.
         v_min: The lowest discounted return that can be represented.
         v_max: The highest. Returns outside the two are clipped, so let them cover the task's.
+        td_target: As for `DQN`, but it gives a `ReturnDistribution`.
 
     The other arguments are those of `DQN`.
     """
 
     v_min: Coefficient
     v_max: Coefficient
-    _axes = "actions", "atoms"
+    output_axes = "actions", "atoms"
 
     def __init__(
         self,
@@ -54,21 +55,35 @@ class CategoricalDQN(AbstractQAgent):
         n_steps: Counts | None = None,
         epsilon: Schedule | None = None,
         hold_noise: Count = 64,
-        double: bool = True,
+        double: bool | None = None,
         tau: Number = 1.0,
         target_period: Number = 50,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        exploration: AbstractExploration | None = None,
+        td_target: QTarget | None = None,
+        td_loss: QLoss | None = None,
         aux_loss: AuxLoss | None = None,
         sequence_length: Count | None = None,
         burn_in: Count | None = None,
         stride: Count | None = None,
         priority_mix: Number | None = None,
     ):
-        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_targets(gamma, n_steps, tau, target_period)
-        self._set_choices(epsilon, double, hold_noise)
-        self._sequences = SequenceReplay.of(
+        self.learner = Learner(
+            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.target = Target(
+            self.learner.model, tau=tau, period=as_int32_leaf(target_period, "target_period")
+        )
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(DEFAULT_N_STEPS if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None and not has_memory(q_network)
+        self.exploration = chosen_exploration(exploration, epsilon, default=default_exploration())
+        self.noise_hold = NoiseHold(hold_noise)
+        self.td_target = chosen_term(td_target, "td_target(sample)", GreedyTarget, double=double)
+        self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CategoricalLoss)
+        self.sequences = SequenceReplay.of(
             q_network, sequence_length, burn_in, stride, priority_mix
         )
         self.v_min = as_coefficient(v_min, "v_min", low=-math.inf)
@@ -78,19 +93,10 @@ class CategoricalDQN(AbstractQAgent):
                 f"`v_min` must be below `v_max`, both finite, got {v_min} and {v_max}."
             )
 
-    def _atoms(self, logits: Array) -> Array:
-        if len(logits) < 2:
+    def atoms_of(self, outputs: Float[Array, "actions atoms"]) -> Float[Array, " atoms"]:
+        num_atoms = outputs.shape[1]
+        if num_atoms < 2:
             raise ValueError(
                 "A categorical distribution needs at least 2 atoms: raise `num_atoms`."
             )
-        return jnp.linspace(self.v_min, self.v_max, len(logits))
-
-    def _value(self, output: Array) -> Scalar:
-        return jnp.sum(jax.nn.softmax(output) * self._atoms(output))
-
-    def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
-        atoms = self._atoms(output)
-        # After a termination every atom lands on the reward, whatever the next logits are.
-        probs = jax.nn.softmax(jnp.where(ahead.discount == 0, 0, next_output))
-        targets = bootstrapped(ahead.reward, ahead.discount, atoms)
-        return categorical_loss(output, atoms, probs, targets)
+        return jnp.linspace(self.v_min, self.v_max, num_atoms)

@@ -1,21 +1,21 @@
 """Deep Q-learning."""
 
-import math
 from typing import final
 
 import optax
-from jaxtyping import Array
 
-from ..core._data import Extras
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._schedules import Schedule
-from ..losses._n_step import NStep
-from ..losses._td import bootstrapped, td_loss
+from ..core._target import Target
+from ..losses._q_terms import GreedyTarget, HuberLoss, QLoss, QTarget
+from ..losses._terms import chosen_term
+from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
-from ..support._arguments import as_coefficient
-from ..support._types import Coefficient, Count, Counts, Number, Scalar
-from ._learning import AuxLoss
-from ._q_learning import AbstractQAgent
+from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
+from ..support._types import Count, Counts, Number
+from ._exploration import AbstractExploration, NoiseHold, chosen_exploration
+from ._learning import AuxLoss, as_aux_loss, setting_at
+from ._q_learning import DEFAULT_N_STEPS, AbstractQAgent, default_exploration
 from ._sequence_replay import SequenceReplay
 
 
@@ -39,14 +39,15 @@ class DQN(AbstractQAgent):
             at 1 until a batch has a termination or unequal rewards, and then falls to 0.01 over
             2,500 updates.
         hold_noise: A run repeats a random action for up to so many steps; see `HeldNoise`.
-        double: Whether the online network, rather than the target, chooses the next action.
-        huber_delta: The error at which the loss turns from quadratic to linear. By default it
-            never does. A linear loss discounts rare, large errors, such as those at a termination,
-            which are all that keeps the values from growing without end.
+        double: Whether the online network chooses the next action, as by default, or the target.
+        huber_delta: The error at which the loss turns from quadratic to linear; by default none.
         tau: How far the target network moves towards the online one; 1 copies it.
         target_period: The number of updates between those moves.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        exploration: An `AbstractExploration`, in place of `EpsilonGreedy(epsilon)`.
+        td_target: `td_target(sample)` for a `QSample`, in place of `GreedyTarget(double)`.
+        td_loss: `td_loss(sample, target)`, in place of `HuberLoss(huber_delta)`.
         aux_loss: `aux_loss(q_network, transitions, key)` gives a scalar that is added to the loss.
         sequence_length: With a `RecurrentEncoder`, a sample is a sequence of this many steps, which
             is as far back as a gradient goes; by default 32. The next three also need a memory.
@@ -64,8 +65,8 @@ class DQN(AbstractQAgent):
         ```
     """
 
-    huber_delta: Coefficient
-    _value_networks = "q_network", "target_network"
+    huber_delta = setting_at("td_loss.huber_delta")
+    value_networks = "q_network", "target_network"
 
     def __init__(
         self,
@@ -76,29 +77,37 @@ class DQN(AbstractQAgent):
         n_steps: Counts | None = None,
         epsilon: Schedule | None = None,
         hold_noise: Count = 64,
-        double: bool = True,
-        huber_delta: Number = math.inf,
+        double: bool | None = None,
+        huber_delta: Number | None = None,
         tau: Number = 1.0,
         target_period: Number = 50,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        exploration: AbstractExploration | None = None,
+        td_target: QTarget | None = None,
+        td_loss: QLoss | None = None,
         aux_loss: AuxLoss | None = None,
         sequence_length: Count | None = None,
         burn_in: Count | None = None,
         stride: Count | None = None,
         priority_mix: Number | None = None,
     ):
-        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_targets(gamma, n_steps, tau, target_period)
-        self._set_choices(epsilon, double, hold_noise)
-        self._sequences = SequenceReplay.of(
+        self.learner = Learner(
+            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.target = Target(
+            self.learner.model, tau=tau, period=as_int32_leaf(target_period, "target_period")
+        )
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(DEFAULT_N_STEPS if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None and not has_memory(q_network)
+        self.exploration = chosen_exploration(exploration, epsilon, default=default_exploration())
+        self.noise_hold = NoiseHold(hold_noise)
+        self.td_target = chosen_term(td_target, "td_target(sample)", GreedyTarget, double=double)
+        self.td_loss = chosen_term(
+            td_loss, "td_loss(sample, target)", HuberLoss, huber_delta=huber_delta
+        )
+        self.sequences = SequenceReplay.of(
             q_network, sequence_length, burn_in, stride, priority_mix
         )
-        self.huber_delta = as_coefficient(huber_delta, "huber_delta")
-
-    def _value(self, output: Array) -> Scalar:
-        return output
-
-    def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
-        target = bootstrapped(ahead.reward, ahead.discount, next_output)
-        return td_loss(output, target, self.huber_delta)

@@ -1,9 +1,8 @@
-"""The base of the agents that make several epochs over the lambda-returns of a rollout."""
+"""Several passes over a rollout, in shuffled minibatches."""
 
-import abc
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -17,90 +16,103 @@ from ..core._calls import extra_key
 from ..core._data import Transition, first_steps, flatten_steps
 from ..core._learner import Learner
 from ..losses._lambda_returns import check_rollout
-from ..networks._recall import has_memory, refuse_without_memory, replay
-from ..support._arguments import as_coefficient, as_count, as_optional_count
+from ..networks._recall import has_memory, replay
+from ..support._arguments import as_count, as_optional_count
 from ..support._tree import replace, select
-from ..support._types import Coefficient, Count, Flag, Key, Number, Scalar, Tree
-from ._learning import AbstractRolloutAgent
+from ..support._types import Count, Flag, Key, Scalar, Tree
 
 MINIBATCHES = 8
 Stop: TypeAlias = Callable[[Tree], Flag] | None
 """Whether the report on a minibatch ends the epochs, without that minibatch's step."""
+Descend: TypeAlias = Callable[..., tuple[Learner, Tree]]
+"""`descend(learner, loss, *args)`, such as `Learner.step` or an agent's own."""
 
 
-class AbstractEpochAgent(AbstractRolloutAgent):
-    lambda_: Coefficient
+@final
+class Epochs(eqx.Module):
+    """Trains a learner on a rollout. With a memory, the minibatches are made of whole sequences.
+
+    Args:
+        num_epochs: Passes over the steps.
+        num_minibatches: Gradient steps in each pass. It must divide the number of steps, or with a
+            memory the number of sequences. By default it is 8, or the most of 4, 2 and 1 that does.
+        sequence_length: With a memory, the steps in a sequence; by default all of an environment's.
+    """
+
     num_epochs: int = eqx.field(static=True)
     num_minibatches: int = eqx.field(static=True)
     sequence_length: int | None = eqx.field(static=True)
-    _may_use_fewer_minibatches: bool = eqx.field(static=True, default=False, kw_only=True)
+    _may_use_fewer_minibatches: bool = eqx.field(static=True, default=False)
 
-    def _set_epochs(
+    def __init__(
         self,
-        gamma: Number,
-        lambda_: Number,
-        epochs: Count,
-        parts: Count | None,
-        length: Count | None = None,
-    ) -> None:
-        self._set_rollouts(gamma)
-        self.lambda_ = as_coefficient(lambda_, "lambda_", high=1.0)
-        self.num_epochs = as_count(epochs, "num_epochs")
-        self.num_minibatches = as_count(MINIBATCHES if parts is None else parts, "num_minibatches")
-        self._may_use_fewer_minibatches = parts is None
-        self.sequence_length = as_optional_count(length, "sequence_length")
-        if not self._is_recurrent:
-            refuse_without_memory(sequence_length=length)
+        num_epochs: Count,
+        num_minibatches: Count | None = None,
+        sequence_length: Count | None = None,
+    ):
+        self.num_epochs = as_count(num_epochs, "num_epochs")
+        self._may_use_fewer_minibatches = num_minibatches is None
+        if num_minibatches is None:
+            num_minibatches = MINIBATCHES
+        self.num_minibatches = as_count(num_minibatches, "num_minibatches")
+        self.sequence_length = as_optional_count(sequence_length, "sequence_length")
 
-    @property
-    def _is_recurrent(self) -> bool:
-        return has_memory(self._learner.model)
+    def minibatch_size(self, networks: Tree, horizon: int, num_envs: int) -> int:
+        """In steps, or for `networks` with a memory in sequences. It raises if none fits."""
+        rows = self._count_rows(has_memory(networks), horizon, num_envs)
+        return rows // self._minibatches_of(rows)
 
-    def _replayed(self, transitions: Transition) -> tuple[Tree, Transition]:
-        """The networks, and a rollout as they see it from the memory that it began with."""
-        check_rollout(transitions)
-        if not self._is_recurrent:
-            return self._learner.model, transitions
-        if not isinstance(transitions.extras, dict) or "memory" not in transitions.extras:
-            raise ValueError(
-                "An agent with a memory needs the `extras` of its own `step`: collect with "
-                "`rl.rollout(agent, ...)`, leaving `explore` on."
-            )
-        memory = jax.tree.map(lambda x: x[0], transitions.extras["memory"])
-        return replay(self._learner.model, transitions, memory)
+    def train(
+        self,
+        descend: Descend,
+        learner: Learner,
+        loss: Callable[[Tree, Tree, Key], tuple[Scalar, Tree]],
+        samples: tuple[Tree, ...],
+        *,
+        key: Key,
+        stop: Stop = None,
+    ) -> tuple[Learner, Tree]:
+        """Returns the trained learner, and the mean of what `loss` reported.
 
-    def _train_on_rollout(self, samples: Tree, key: Key, stop: Stop = None) -> tuple[Learner, Tree]:
-        """`samples` are the transitions, and then what `_loss` needs of each: `[steps, envs]`."""
+        Args:
+            descend: Makes one gradient step, as `descend(learner, loss, minibatch, key)`.
+            learner: What to train.
+            loss: `loss(model, minibatch, key) -> (scalar, report)`. A minibatch is like `samples`,
+                with one leading axis. Any memory has been run along its observations.
+            samples: The transitions, and then whatever else `loss` needs of each: `[steps, envs]`.
+            key: For the order, and for `loss`.
+            stop: `stop(report)` ends the epochs, without that minibatch's step.
+        """
         steps, *targets = samples
-        rows = self._count_rows(*steps.reward.shape)
-        if not self._is_recurrent:
-            return self._train_epochs(self._learner, flatten_steps(samples), key, stop)
+        is_recurrent = has_memory(learner.model)
+        rows = self._count_rows(is_recurrent, *steps.reward.shape)
+        if not is_recurrent:
+            return self._train_on_rows(descend, learner, loss, flatten_steps(samples), key, stop)
 
         def as_sequences(x: Array) -> Array:
             return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[2:])
 
+        def sequence_loss(networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Tree]:
+            memory, sequences = minibatch
+            steps, *targets = jax.tree.map(lambda x: x.swapaxes(0, 1), sequences)
+            networks, steps = replay(networks, steps, memory, key)
+            return loss(networks, spread(flatten_steps((steps, *targets))), key)
+
         steps, targets = jax.tree.map(as_sequences, (steps, targets))
         extras = dict(steps.extras)
         memory = first_steps(extras.pop("memory"))
-        samples = memory, (replace(steps, extras=extras), *targets)
-        return self._train_epochs(self._learner, samples, key, stop)
+        sequences = replace(steps, extras=extras), *targets
+        return self._train_on_rows(descend, learner, sequence_loss, (memory, sequences), key, stop)
 
-    @abc.abstractmethod
-    def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Tree]: ...
-
-    def _train_on(self, learner: Learner, minibatch: Tree, key: Key) -> tuple[Learner, Tree]:
-        loss = self._sequence_loss if self._is_recurrent else self._loss
-        return self._descend(learner, loss, minibatch, key)
-
-    def _sequence_loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Tree]:
-        steps, *targets = jax.tree.map(lambda x: x.swapaxes(0, 1), minibatch[1])
-        networks, steps = replay(networks, steps, minibatch[0], key)
-        return self._loss(networks, spread(flatten_steps((steps, *targets))), key)
-
-    def _train_epochs(
-        self, learner: Learner, samples: Tree, key: Key, stop: Stop = None
+    def _train_on_rows(
+        self,
+        descend: Descend,
+        learner: Learner,
+        loss: Callable[..., Tree],
+        samples: Tree,
+        key: Key,
+        stop: Stop,
     ) -> tuple[Learner, Tree]:
-        """Shuffles `samples` for each epoch. Also returns the mean of what `_loss` reports."""
         count = len(jax.tree.leaves(samples)[0])
         steps = self.num_epochs * self._minibatches_of(count)
         samples = replicate(samples)  # Any device may draw any of them.
@@ -109,22 +121,22 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         def once(learner: Learner, draws: tuple[Array, Key]) -> tuple[Learner, Tree]:
             rows, key = draws
             minibatch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), samples)
-            return self._train_on(learner, spread(minibatch), key)
+            return descend(learner, loss, spread(minibatch), key)
 
-        draws = orders.reshape(steps, -1), split(extra_key(key), steps)
+        draws = orders.reshape(steps, -1), split(extra_key(key, "minibatches"), steps)
         if stop is not None:
             return _train_until(stop, once, learner, draws)
-        learner, infos = scan_over(once, learner, draws, joined=True)
-        return learner, jax.tree.map(jnp.mean, infos)
+        learner, reports = scan_over(once, learner, draws, joined=True)
+        return learner, jax.tree.map(jnp.mean, reports)
 
     def _minibatches_of(self, rows: int) -> int:
         if self._may_use_fewer_minibatches:
             return math.gcd(rows, self.num_minibatches)
         return self.num_minibatches
 
-    def _count_rows(self, horizon: int, num_envs: int) -> int:
+    def _count_rows(self, is_recurrent: bool, horizon: int, num_envs: int) -> int:
         """How many steps, or with a memory how many sequences, the minibatches share."""
-        length = (self.sequence_length or horizon) if self._is_recurrent else 1
+        length = (self.sequence_length or horizon) if is_recurrent else 1
         if horizon % length:
             raise ValueError(
                 f"Cannot cut {horizon} steps into sequences of {length}: choose a "
@@ -133,7 +145,7 @@ class AbstractEpochAgent(AbstractRolloutAgent):
         rows = num_envs * horizon // length
         if rows % self._minibatches_of(rows) == 0:
             return rows
-        if self._is_recurrent:
+        if is_recurrent:
             raise ValueError(
                 f"Cannot split {rows} sequences of {length} steps into {self.num_minibatches} "
                 f"equal minibatches: choose a `num_minibatches` that divides {rows}, or make more "
@@ -143,6 +155,20 @@ class AbstractEpochAgent(AbstractRolloutAgent):
             f"Cannot split {rows} steps into {self.num_minibatches} equal minibatches: choose a "
             "`num_minibatches` that divides `num_envs * horizon`."
         )
+
+
+def replayed(networks: Tree, steps: Transition) -> tuple[Tree, Transition]:
+    """The networks, and a rollout as they see it from the memory that it began with."""
+    check_rollout(steps)
+    if not has_memory(networks):
+        return networks, steps
+    if not isinstance(steps.extras, dict) or "memory" not in steps.extras:
+        raise ValueError(
+            "An agent with a memory needs the `extras` of its own `step`: collect with "
+            "`rl.rollout(agent, ...)`, leaving `explore` on."
+        )
+    memory = jax.tree.map(lambda x: x[0], steps.extras["memory"])
+    return replay(networks, steps, memory)
 
 
 def _train_until(

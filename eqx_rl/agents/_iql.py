@@ -1,5 +1,6 @@
 """Implicit Q-learning."""
 
+from collections.abc import Callable
 from typing import final
 
 import equinox as eqx
@@ -16,15 +17,31 @@ from ..core._policy import Decision, Memory
 from ..core._schedules import Schedule
 from ..core._spaces import Space, zeros
 from ..core._target import Target
+from ..losses._critic_terms import (
+    AdvantageWeightedLoss,
+    CriticLoss,
+    CriticRegression,
+    CriticTarget,
+    ExpectileLoss,
+    MinimumTarget,
+)
+from ..losses._terms import checked_term, chosen_term
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, ValueFunction
 from ..networks._values import raw_value
-from ..support._arguments import as_coefficient
+from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import replace
-from ..support._types import Coefficient, Counts, Key, Number, Obs, Scalar, Tree
-from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms, values_from
+from ..support._types import Counts, Key, Number, Obs, Scalar, Tree
+from ._actor_critic import (
+    DEFAULT_CRITIC_N_STEPS,
+    AbstractActorCritic,
+    ActorInfo,
+    CriticTerms,
+    values_from,
+)
 from ._bc import Imitator, check_imitator, imitation_loss, imitator_action
-from ._learning import AuxLoss
+from ._exploration import NoiseHold
+from ._learning import AuxLoss, as_aux_loss, setting_at
 
 
 @final
@@ -40,19 +57,26 @@ class IQL(AbstractActorCritic):
         critics: As for `SAC`.
         value_network: A `ValueNetwork`, or a module with the same call.
         expectile: At 0.5, `V` is the value of the policy that made the data. Towards 1, it is that
-            of the best actions in the data.
+            of the best actions in the data. By default it is 0.7.
         beta: The inverse temperature, in inverse units of the values. At 0 the actor only clones.
-        max_weight: The largest weight of an action.
+            By default it is 3.
+        max_weight: The largest weight of an action; by default 100.
+        value_loss: `value_loss(A)`, in place of `ExpectileLoss(expectile)`.
+        policy_loss: `policy_loss(A, cloning_loss)`, in place of
+            `AdvantageWeightedLoss(beta, max_weight)`.
         actor_period: The actor and the value network learn at every so many updates.
 
     The other arguments are those of `SAC`.
     """
 
-    _value: Learner
+    value_learner: Learner
+    value_loss: Callable[[Scalar], Number]
+    policy_loss: Callable[[Scalar, Scalar], Number]
     _shared_with_value: tuple[str, ...] = eqx.field(static=True)
-    expectile: Coefficient
-    beta: Coefficient
-    max_weight: Coefficient
+
+    expectile = setting_at("value_loss.expectile")
+    beta = setting_at("policy_loss.beta")
+    max_weight = setting_at("policy_loss.max_weight")
 
     def __init__(
         self,
@@ -64,43 +88,69 @@ class IQL(AbstractActorCritic):
         gamma: Number = 0.99,
         n_steps: Counts | None = None,
         tau: Number = 0.005,
-        expectile: Number = 0.7,
-        beta: Number = 3.0,
-        max_weight: Number = 100.0,
+        expectile: Number | None = None,
+        beta: Number | None = None,
+        max_weight: Number | None = None,
         actor_period: Number = 1,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        td_target: CriticTarget | None = None,
+        td_loss: CriticLoss | None = None,
+        value_loss: Callable[[Scalar], Number] | None = None,
+        policy_loss: Callable[[Scalar, Scalar], Number] | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
     ):
         check_imitator(actor, "IQL")
-        self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_actor(actor, shared_parts(critics, actor, share_encoder), actor_period, 1)
-        self._set_targets(gamma, n_steps, Target(self.critics, tau=tau))
-        self._shared_with_value = shared = shared_parts(critics, value_network, share_encoder)
-        self._value = self._learner._follower(with_parts(value_network, shared, None))
-        self.expectile = as_coefficient(expectile, "expectile", 1e-6, 1 - 1e-6)
-        self.beta = as_coefficient(beta, "beta")
-        self.max_weight = as_coefficient(max_weight, "max_weight", low=1e-30)
+        self.learner = Learner(
+            critics, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self._shared = shared_parts(critics, actor, share_encoder)
+        self.actor_learner = self.learner.follower(with_parts(actor, self._shared, None))
+        self.actor_period = as_int32_leaf(actor_period, "actor_period")
+        self._since_actor = jnp.zeros((), jnp.int32)
+        self.noise_hold = NoiseHold(1)
+        self.target = Target(self.critics, tau=tau)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(DEFAULT_CRITIC_N_STEPS if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None
+        self.td_target = chosen_term(td_target, "td_target(sample)", MinimumTarget)
+        self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
+        self._shared_with_value = shared_parts(critics, value_network, share_encoder)
+        value_network = with_parts(value_network, self._shared_with_value, None)
+        self.value_learner = self.learner.follower(value_network)
+        self.value_loss = chosen_term(
+            value_loss, "value_loss(advantage)", ExpectileLoss, expectile=expectile
+        )
+        self.policy_loss = chosen_term(
+            policy_loss,
+            "policy_loss(advantage, cloning_loss)",
+            AdvantageWeightedLoss,
+            beta=beta,
+            max_weight=max_weight,
+        )
 
     @property
     def value_network(self) -> Tree:
         """The network that values observations, as trained so far."""
-        return with_parts(self._value.model, self._shared_with_value, self.critics)
+        return with_parts(self.value_learner.model, self._shared_with_value, self.critics)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         return imitator_action(self.actor, obs, key, explore), None, None
 
-    def _critic_terms(
+    def critic_terms(
         self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
-        def next_value(obs: Obs, key: Key) -> tuple[Scalar, None]:
-            return raw_value(self.value_network, obs), None
+        def next_values(obs: Obs, key: Key) -> tuple[Array, None]:
+            return raw_value(self.value_network, obs)[None], None
 
-        return self._squared_errors(critics, next_value, windows, mask, key)
+        return self.window_terms(critics, next_values, windows, mask, key)
 
-    def _delayed_update(self, batch: Batch, key: Key) -> "IQL":
-        steps, (value_key, actor_key) = first_steps(windows_of(batch, 1)[0]), split(key)
+    def delayed_update(self, batch: Batch, key: Key) -> "IQL":
+        value_key, actor_key = split(key)
+        windows, _ = windows_of(batch, 1)
+        steps = first_steps(windows)
 
         def value_loss(network: Tree) -> tuple[Scalar, Array]:
             network = with_parts(network, self._shared_with_value, self.critics)
@@ -111,17 +161,21 @@ class IQL(AbstractActorCritic):
                 return values.min() - raw_value(network, step.obs, key)
 
             advantages = map_batch(advantage, steps, key=value_key)
-            sides = jnp.where(advantages < 0, 1 - self.expectile, self.expectile)
-            return jnp.mean(batch.weights * sides * advantages**2), advantages
+            losses = checked_term(
+                jax.vmap(self.value_loss)(advantages), advantages.shape, "value_loss"
+            )
+            return jnp.mean(batch.weights * losses), advantages
 
-        def actor_loss(actor: Tree, step: Transition, weight: Scalar, key: Key) -> ActorInfo:
-            return ActorInfo(weight * imitation_loss(actor, step, key))
+        def actor_loss(
+            actor: Tree, step: Transition, weight: Scalar, advantage: Scalar, key: Key
+        ) -> ActorInfo:
+            loss = self.policy_loss(advantage, imitation_loss(actor, step, key))
+            return ActorInfo(weight * checked_term(loss, (), "policy_loss"))
 
-        value, advantages = self._descend(self._value, value_loss)
-        weights = batch.weights * jnp.minimum(jnp.exp(self.beta * advantages), self.max_weight)
-        agent, _ = self._step_actor(actor_loss, batch, actor_key, weights)
-        return replace(agent, _value=value)
+        value_learner, advantages = self.descend(self.value_learner, value_loss)
+        agent, _ = self.step_actor(actor_loss, batch, actor_key, batch.weights, advantages)
+        return replace(agent, value_learner=value_learner)
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
-        AbstractActorCritic._check_networks(self, observation_space, action_space)
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
+        AbstractActorCritic.check_networks(self, observation_space, action_space)
         jax.eval_shape(lambda: raw_value(self.value_network, zeros(observation_space)))

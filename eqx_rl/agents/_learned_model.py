@@ -116,6 +116,10 @@ class DynamicsEnsemble(AbstractEnv):
         errors = (mean - self._targets.standardize(target)) ** 2
         return jnp.mean(errors * jnp.exp(-log_variance) + log_variance) / 2, errors.mean()
 
+    @property
+    def takes_turns(self) -> bool:
+        return False
+
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         """A draw from the observation space: where episodes really start is not learned."""
         obs = sample(self.observation_space, key=key)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from ..backend._random import split
 from ..core._calls import extra_key, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
@@ -30,7 +30,8 @@ from ..support._tree import copy, replace
 from ..support._types import Action, Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
 from ._latent_model import LatentModel
-from ._learning import AbstractLearningAgent, AuxLoss, ValueMetrics
+from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at
+from ._reports import ValueMetrics
 
 
 @final
@@ -88,7 +89,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
     """
 
     search: TreeSearch
-    _target: Target
+    target: Target
     gamma: Coefficient
     max_reward: Coefficient
     max_value: Coefficient
@@ -99,6 +100,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
     n_steps: int = eqx.field(static=True)
     fresh_values: bool = eqx.field(static=True)
     reanalyze: float = eqx.field(static=True)
+    updates = setting_at("learner.updates")
 
     def __init__(
         self,
@@ -126,8 +128,11 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         check_is_search(search)
         networks = representation, dynamics, prediction
         self.search = copy(search)
-        self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._target = Target(networks, tau=tau)
+        self.learner = Learner(
+            networks, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.target = Target(networks, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         max_reward = 20.0 if max_reward is None else max_reward
         max_value = 1_000.0 if max_value is None else max_value
@@ -138,23 +143,24 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         self.entropy_weight = as_coefficient(entropy_weight, "entropy_weight")
         self.unroll_steps = as_count(unroll_steps, "unroll_steps")
         self.n_steps = as_count(n_steps, "n_steps")
-        self.fresh_values, self.reanalyze = fresh_values, _as_share(reanalyze)
+        self.fresh_values = fresh_values
+        self.reanalyze = _as_share(reanalyze)
 
     @property
     def representation(self) -> Tree:
-        return self._learner.model[0]
+        return self.learner.model[0]
 
     @property
     def dynamics(self) -> Tree:
-        return self._learner.model[1]
+        return self.learner.model[1]
 
     @property
     def prediction(self) -> Tree:
-        return self._learner.model[2]
+        return self.learner.model[2]
 
     @property
     def tau(self) -> Leaf:
-        return self._target.tau
+        return self.target.tau
 
     @property
     def window(self) -> int:
@@ -166,12 +172,12 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
     def prior_action(self, obs: Obs) -> Action:
         """The likeliest action of the policy network: the cheap way to act, without a search."""
         check_single(self, "prior_action")
-        model = self._model(self._learner.model)
+        model = self._model(self.learner.model)
         logits, _ = model.predict(model.encode(obs))
         return self.search._branches.greedy_action(logits, unmask(obs)[1])
 
     def _search(self, obs: Obs, key: Key, explore: bool) -> SearchResult:
-        model, legal = self._model(self._learner.model), unmask(obs)[1]
+        model, legal = self._model(self.learner.model), unmask(obs)[1]
         latent = model.encode(obs)
         root = latent if legal is None else Masked(latent, legal)
         settings = {"predict": model.predict, "gamma": self.gamma, "explore": explore}
@@ -197,13 +203,15 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
 
         def loss(networks: Tree) -> tuple[Scalar, MuZeroInfo]:
             sample_loss = functools.partial(self._sample_loss, networks)
-            each = map_batch(sample_loss, (windows, mask, policies, fresh), key=extra_key(key))
+            each = map_batch(
+                sample_loss, (windows, mask, policies, fresh), key=extra_key(key, "loss")
+            )
             total = jnp.mean(batch.weights * each.loss)
             info = replace(jax.tree.map(jnp.mean, each), priorities=each.priorities, loss=total)
-            return self._with_aux_loss(total, info, networks, first_steps(windows), key)
+            return self.with_aux_loss(total, info, networks, first_steps(windows), key)
 
-        learner, info = self._descend(self._learner, loss)
-        return replace(self, _learner=learner, _target=self._target.track(learner.model)), info
+        learner, info = self.descend(self.learner, loss)
+        return replace(self, learner=learner, target=self.target.track(learner.model)), info
 
     def _policies(self, windows: Transition, renewed: int, key: Key) -> Array:
         """The policy's targets, searched anew for the first `renewed` windows."""
@@ -217,7 +225,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
 
     def _sample_loss(self, networks: Tree, sample: Tree, key: Key) -> MuZeroInfo:
         window, mask, policies, fresh = sample
-        target, steps = self._model(self._target.model), self.unroll_steps
+        target, steps = self._model(self.target.model), self.unroll_steps
         settings = {"fresh": fresh, "gamma": self.gamma, "n_steps": self.n_steps}
         targets = unroll_targets(window, mask, window.extras["value"], target.value, **settings)
         taken = jax.tree.map(lambda x: x[:steps], window)
@@ -244,7 +252,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         parts = reward, value, policy, consistency, entropy
         return MuZeroInfo(error, loss, *parts, first_value, td_error=error)
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs, action = zeros(observation_space), zeros(action_space)
         if isinstance(action_space, Discrete):
             check_mask(obs, action_space)

@@ -30,7 +30,8 @@ _NETWORKS = """actor critic critics q_network representation target_actor target
 target_network value_network""".split()  # noqa: SIM905
 _ON_OBSERVATIONS = _METHODS.union(_NETWORKS)
 # What may be a function, but of no observation.
-_FUNCTIONS = "aux_loss", "learning_rate", "epsilon", "exploration_noise", "entropy_weight", "clip"
+_FUNCTIONS = """advantages aux_loss clip entropy_weight epsilon exploration exploration_noise
+learning_rate policy_loss td_loss td_target value_clip value_loss""".split()  # noqa: SIM905
 
 
 @final
@@ -127,27 +128,27 @@ class Normalized(AbstractAgentWrapper):
         self.agent = copy(agent)
         self.__check_init__()
         check_single(agent, "Normalized")
-        if agent._searches:
+        if agent.needs.position:
             raise TypeError("`Normalized` cannot reach into a search: scale with `rl.MapObs`.")
         self.obs_clip = as_coefficient(obs_clip, "obs_clip")
         if parts not in (None, "floats", "all"):
             raise ValueError(f'The parts to normalise must be "floats" or "all", got {parts!r}.')
-        if agent._has_central_critic != (critic_space is not None):
+        if agent.needs.central_critic != (critic_space is not None):
             raise TypeError(
                 "Give `Normalized` `critic_space=rl.critic_space(env)` if its agent has a central "
                 "critic, and only then."
             )
         if parts is None and holds(agent, Encoder):
             parts = "all"
-        self._obs = _Statistics(observation_space, parts, agent._team_shape)
-        self._critic_obs = critic_space and _Statistics(critic_space, parts, agent._team_shape)
+        self._obs = _Statistics(observation_space, parts, agent.needs.agents)
+        self._critic_obs = critic_space and _Statistics(critic_space, parts, agent.needs.agents)
 
     def __getattr__(self, name: str) -> Tree:
         value = AbstractAgentWrapper.__getattr__(self, name)
         if not callable(value) or isinstance(value, LinearSchedule) or name in _FUNCTIONS:
             return value
         is_network = name not in _METHODS
-        if name not in _ON_OBSERVATIONS or self._team_shape or (is_network and has_memory(value)):
+        if name not in _ON_OBSERVATIONS or self.needs.agents or (is_network and has_memory(value)):
             raise AttributeError(
                 f"`{name}` belongs to the agent inside, which expects normalised observations: use "
                 f"`agent.agent.{name}` with `agent.normalize(obs)`."
@@ -157,13 +158,13 @@ class Normalized(AbstractAgentWrapper):
         return OnRawObservations(value, Frozen(normalizer))
 
     def _normalizer(self, statistics: Tree) -> _Normalizer:
-        is_for_replay = isinstance(self._innermost, AbstractReplayAgent)
+        is_for_replay = isinstance(self.unwrapped, AbstractReplayAgent)
         return _Normalizer(statistics, self.obs_clip, is_for_replay)
 
     def normalize(self, obs: Obs) -> Tree:
         """One observation as the agent inside sees it."""
         check_single(self, "normalize")
-        return self._normalizer(self._obs)(obs, self._team_shape)
+        return self._normalizer(self._obs)(obs, self.needs.agents)
 
     def transform(self, transitions: Transition) -> Transition:
         names = dict.fromkeys(["obs", "next_obs"], self._obs)
@@ -179,9 +180,9 @@ class Normalized(AbstractAgentWrapper):
         return self.agent.step(self.normalize(obs), memory, key=key, explore=explore)
 
     def observe(self, transitions: Transition) -> "Normalized":
-        if self._team_shape and transitions.active is not None:
+        if self.needs.agents and transitions.active is not None:
             raise TypeError("Where agents can leave, put each in `Normalized`, not their `Team`.")
-        how = transitions.reward.shape[:1] + self._team_shape, transitions.active
+        how = transitions.reward.shape[:1] + self.needs.agents, transitions.active
         obs = self._obs.add(transitions.obs, *how)
         critic_obs = self._critic_obs and self._critic_obs.add(transitions.critic_obs, *how)
         agent = self.agent.observe(self.transform(transitions))

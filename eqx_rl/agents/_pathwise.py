@@ -3,24 +3,27 @@
 import abc
 from typing import final
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Integer
 
-from ..core._calls import call, map_batch
+from ..core._calls import call, map_batch, map_steps
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
 from ..core._spaces import Space, continuous_actions, zeros
 from ..core._unlearned import has_statistics
-from ..losses._lambda_returns import batched_lambda_returns
+from ..losses._lambda_returns import check_rollout, lambda_returns
 from ..networks._roles import ReparameterizedActor
+from ..support._arguments import as_coefficient
 from ..support._gradients import detach
 from ..support._tree import replace
-from ..support._types import Key, Number, Obs, Scalar, Self, Tree
+from ..support._types import Coefficient, Key, Number, Obs, Scalar, Self, Tree
 from ._base import AbstractPathwiseAgent, Collect, check_method
-from ._learning import AbstractRolloutAgent, AuxLoss, UpdateMetrics
+from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, try_out
+from ._reports import UpdateMetrics
 
 
 @final
@@ -35,7 +38,7 @@ class PathwiseInfo(UpdateMetrics):
     skipped: Float[Array, "*members"]
 
 
-class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
+class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
     """A reparameterised actor that maximises the discounted return of each stretch of steps.
 
     A stretch ends with its episode or with the rollout. A subclass says what is left to gain there.
@@ -44,6 +47,8 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
         skipped: How many updates of the actor were skipped, because the gradient was not finite.
     """
 
+    updates: Integer[Array, "*members"]
+    gamma: Coefficient
     skipped: Integer[Array, "*members"]
 
     @abc.abstractmethod
@@ -53,10 +58,13 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
     @property
     def actor(self) -> Tree:
         """The network that acts, as trained so far."""
-        return self._learner.model
+        return self.learner.model
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
-        return self.actor.sample(obs, key=key)[0] if explore else call(self.actor, obs), None, None
+        if not explore:
+            return call(self.actor, obs), None, None
+        action, _ = self.actor.sample(obs, key=key)
+        return action, None, None
 
     def _update_actor(
         self, collect: Collect, key: Key
@@ -64,27 +72,37 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractRolloutAgent):
         check_single(self, "update")
 
         def loss(actor: Tree) -> tuple[Scalar, Tree]:
-            agent = replace(self, _learner=replace(self._learner, model=actor))
+            agent = replace(self, learner=replace(self.learner, model=actor))
             transitions, rest = collect(agent)
-            returns = batched_lambda_returns(transitions, self._terminal_value, self.gamma, 1.0)
+            check_rollout(transitions)
+            next_values = map_steps(self._terminal_value, transitions.next_obs)
+            each_env = jax.vmap(lambda_returns, (1, 1, None, None), 1)
+            returns = each_env(transitions, next_values, self.gamma, 1.0)
             done = transitions.terminated | transitions.truncated
             starts = jnp.concatenate([jnp.ones_like(done[:1]), done[:-1]])
-            total, steps = -jnp.where(starts, returns, 0).mean(), flatten_steps(transitions)
+            total = -jnp.where(starts, returns, 0).mean()
+            steps = flatten_steps(transitions)
             if has_statistics(actor):  # Acting records none, so add a pass of weight 0 that does.
                 obs = detach(steps.obs)
                 total += 0 * map_batch(lambda obs, _: call(actor, obs), obs, key=key).sum()
-            total, info = self._with_aux_loss(total, UpdateMetrics(), agent._networks, steps, key)
+            total, info = self.with_aux_loss(total, UpdateMetrics(), agent.networks, steps, key)
             return total, (transitions, rest, info.aux_loss)
 
-        actor, results, norm, skipped = self._descend_if_finite(self._learner, loss)
+        actor, results, norm, is_finite = self.descend_if_finite(self.learner, loss)
+        skipped = ~is_finite
         transitions, rest, aux = results
         info = PathwiseInfo(skipped.astype(norm.dtype), aux_loss=aux, grad_norm=norm)
-        agent = self._updated(actor, skipped=self.skipped + skipped.astype(jnp.int32))
+        agent = replace(
+            self,
+            learner=actor,
+            updates=optax.safe_increment(self.updates),
+            skipped=self.skipped + skipped.astype(jnp.int32),
+        )
         return agent, info, transitions, rest
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_actions(action_space, type(self).__name__)
-        self._try_out(zeros(observation_space), action_space, self._terminal_value)
+        try_out(self, zeros(observation_space), action_space, self._terminal_value)
 
 
 @final
@@ -114,8 +132,12 @@ class APG(AbstractPathwiseActor):
         aux_loss: AuxLoss | None = None,
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self._set_learner(actor, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_rollouts(gamma)
+        self.learner = Learner(
+            actor, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.updates = jnp.zeros((), jnp.int32)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.skipped = jnp.zeros((), jnp.int32)
 
     def _terminal_value(self, obs: Obs) -> Scalar:

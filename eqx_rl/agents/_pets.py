@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Float
 
 from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._policy import Decision, Memory, check_single
 from ..core._schedules import Schedule
 from ..core._spaces import Space, zeros
@@ -21,7 +21,8 @@ from ..support._tree import copy, replace
 from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
 from ._learned_model import DynamicsEnsemble
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics
+from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at
+from ._reports import UpdateMetrics
 
 _BOUND_PENALTY = 0.01
 
@@ -64,6 +65,7 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
     _rest: DynamicsEnsemble
     """The model without its networks. Only those learn, and they are in `_learner`."""
     num_particles: int = eqx.field(static=True)
+    updates = setting_at("learner.updates")
 
     def __init__(
         self,
@@ -80,7 +82,13 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
         if not isinstance(model, DynamicsEnsemble):
             raise TypeError(f"`model` must be an `rl.DynamicsEnsemble`, got {describe(model)}.")
         check_is_planner(planner)
-        self._set_learner(model.networks, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self.learner = Learner(
+            model.networks,
+            learning_rate=learning_rate,
+            optimizer=optimizer,
+            max_grad_norm=max_grad_norm,
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
         self.planner, self._rest = copy((planner, replace(model, networks=None)))
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.num_particles = as_count(num_particles, "num_particles")
@@ -88,10 +96,10 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
     @property
     def model(self) -> Tree:
         """The `DynamicsEnsemble` as learned so far."""
-        return replace(self._rest, networks=self._learner.model)
+        return replace(self._rest, networks=self.learner.model)
 
     @property
-    def _networks(self) -> Tree:
+    def networks(self) -> Tree:
         return self.model
 
     @property
@@ -119,11 +127,11 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
             width = jnp.mean(networks.max_log_variance - networks.min_log_variance)
             info = PETSInfo(errors.mean(0), total, errors.mean())
             model = replace(self._rest, networks=networks)
-            return self._with_aux_loss(total + _BOUND_PENALTY * width, info, model, steps, key)
+            return self.with_aux_loss(total + _BOUND_PENALTY * width, info, model, steps, key)
 
-        learner, info = self._descend(self._learner, loss)
-        return replace(self, _learner=learner), info
+        learner, info = self.descend(self.learner, loss)
+        return replace(self, learner=learner), info
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
         self._rest._join(zeros(observation_space), zeros(action_space))
         conform(self.planner.init().action, zeros(action_space), "planner.init().action")

@@ -1,39 +1,59 @@
 """Proximal policy optimisation."""
 
 import functools
-from typing import final
+from typing import cast, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Integer
 
-from ..core._calls import call, map_batch, map_steps
-from ..core._data import Transition
-from ..core._learner import Optimizer
+from ..core._calls import call, map_batch
+from ..core._data import Transition, flatten_steps
+from ..core._learner import Learner, Optimizer
 from ..core._masks import check_mask, choices
-from ..core._policy import Decision, Memory, check_single
+from ..core._policy import Decision, Memory, Needs, check_single
 from ..core._schedules import Schedule, as_schedule, value_at
 from ..core._spaces import Space, flatten_space, is_continuous, num_actions, zeros
 from ..core._sums import Moments, mean_where
-from ..losses._lambda_returns import batched_lambda_returns
+from ..losses._rollout_terms import (
+    Advantages,
+    ClippedSurrogate,
+    LambdaReturns,
+    PolicySample,
+    PolicyTerm,
+    ReturnsMinusValues,
+    RolloutTarget,
+    SquaredValueLoss,
+    ValuedRollout,
+    returns_of,
+)
+from ..losses._terms import checked_loss, checked_term, chosen_term
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._network import encoded_once
 from ..networks._parts import shared_parts, with_parts
-from ..networks._recall import first_memory, has_memory, recall, seen_by
+from ..networks._recall import (
+    first_memory,
+    has_memory,
+    recall,
+    refuse_without_memory,
+    seen_by,
+    without_features,
+)
 from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFunction
 from ..networks._values import raw_value, value_of
-from ..support._arguments import as_coefficient, as_count
+from ..support._arguments import as_coefficient
 from ..support._gradients import safe_sqrt
 from ..support._tree import replace
-from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
-from ._epochs import AbstractEpochAgent
-from ._exploration import first_need, needs_held_noise
-from ._learning import AuxLoss, ValueMetrics, explained_variance, value_limit
+from ._epochs import Epochs, replayed
+from ._exploration import NoiseHold
+from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at, try_out
+from ._reports import ValueMetrics, explained_variance, value_limit
 
 _SEARCHING_UPDATES = 40
 
@@ -43,11 +63,10 @@ class PPOInfo(ValueMetrics):
     """The report on one update: means over its samples and epochs.
 
     Attributes:
-        policy_loss: Minus the clipped objective.
-        value_loss: Half the squared error of the critic, in the units that it learns.
+        policy_loss: By default, minus the clipped objective.
+        value_loss: By default, half the critic's squared error in the units that it learns.
         entropy: That of the actor.
         kl: An estimate of the divergence of the actor from the one that collected.
-        clipped: The share of samples whose ratio was outside the clip.
         value: The critic's mean value before the update, in the units of the rewards.
         explained_variance: The share of the returns' variance that those values account for.
     """
@@ -56,13 +75,17 @@ class PPOInfo(ValueMetrics):
     value_loss: Float[Array, "*members"]
     entropy: Float[Array, "*members"]
     kl: Float[Array, "*members"]
-    clipped: Float[Array, "*members"]
     value: Float[Array, "*members"] | None = None
     explained_variance: Float[Array, "*members"] | None = None
 
+    @property
+    def clipped(self) -> Float[Array, "*members"] | None:
+        """The share of samples whose ratio was outside the clip, if the policy's loss says."""
+        return self.metrics.get("clipped")
+
 
 @final
-class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
+class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
     """Proximal policy optimisation (Schulman et al., 2017), for actions of any space.
 
     With `r` the ratio of new to old probability, `G` the lambda-return and `A = G - V(s)`, it
@@ -74,8 +97,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         critic: A `ValueNetwork`, or any module for which `critic(obs)` is a scalar.
         learning_rate: For both. Schedules count calls of `update`, not minibatches.
         gamma: The discount, from 0 to 1.
-        lambda_: The mix of the returns: lower has less variance and more bias.
-        clip: How far the ratio may leave 1. It may be a schedule.
+        lambda_: The mix of the returns: lower has less variance and more bias; by default 0.95.
+        clip: How far the ratio may leave 1; by default 0.2. It may be a schedule.
         value_weight: The weight of the critic's loss.
         entropy_weight: The weight of the entropy. It may be a schedule.
         num_epochs: Passes over the steps of one update.
@@ -90,6 +113,12 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
             `HeldNoise`. With 1, the actions are independent and the gradient is the paper's.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        td_target: `td_target(rollout)` gives the returns of a `ValuedRollout`, in place of
+            `LambdaReturns(lambda_)`.
+        advantages: `advantages(rollout, returns)`, in place of `ReturnsMinusValues()`.
+        policy_loss: `policy_loss(sample)` for a `PolicySample`, in place of
+            `ClippedSurrogate(clip)`.
+        value_loss: `value_loss(sample)`, in place of `SquaredValueLoss(value_clip)`.
         aux_loss: `aux_loss((actor, critic), transitions, key)` is added to the loss.
         share_encoder: Whether the critic uses the actor's `encoder`, which both losses then train.
             By default they share any one module that both were given as `encoder=` or `body=`.
@@ -111,19 +140,31 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         ```
     """
 
-    _scale: Moments
-    clip: Schedule
+    updates: Integer[Array, "*members"]
+    gamma: Coefficient
+    epochs: Epochs
+    td_target: RolloutTarget
+    advantages: Advantages
+    policy_loss: PolicyTerm
+    value_loss: PolicyTerm
     value_weight: Coefficient
     entropy_weight: Schedule
+    return_moments: Moments
+    noise_hold: NoiseHold
     normalize_advantages: bool = eqx.field(static=True)
     normalize_values: bool = eqx.field(static=True)
     _shared: tuple[str, ...] = eqx.field(static=True)
-    hold_noise: int = eqx.field(static=True)
-    _needs_held_noise: Bool[Array, "*members"] | None
     advantage_floor: Coefficient | None = None
-    value_clip: Schedule | None = None
     max_kl: Coefficient | None = None
     central_critic: bool = eqx.field(default=False, static=True)
+
+    lambda_ = setting_at("td_target.lambda_")
+    num_epochs = setting_at("epochs.num_epochs")
+    num_minibatches = setting_at("epochs.num_minibatches")
+    sequence_length = setting_at("epochs.sequence_length")
+    clip = setting_at("policy_loss.clip")
+    value_clip = setting_at("value_loss.value_clip")
+    hold_noise = setting_at("noise_hold.hold_noise")
 
     def __init__(
         self,
@@ -132,8 +173,8 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         *,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        lambda_: Number = 0.95,
-        clip: Schedule = 0.2,
+        lambda_: Number | None = None,
+        clip: Schedule | None = None,
         value_weight: Number = 0.5,
         entropy_weight: Schedule = 0.01,
         num_epochs: Count = 4,
@@ -144,6 +185,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         hold_noise: Count = 64,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 0.5,
+        td_target: RolloutTarget | None = None,
+        advantages: Advantages | None = None,
+        policy_loss: PolicyTerm | None = None,
+        value_loss: PolicyTerm | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
         sequence_length: Count | None = None,
@@ -160,38 +205,61 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
                 "part of the actor, and no `RecurrentEncoder`."
             )
         networks = actor, with_parts(critic, self._shared, None)
-        self._set_learner(networks, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._scale = Moments(())
-        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches, sequence_length)
-        self.clip = as_schedule(clip, "clip")
+        self.learner = Learner(
+            networks, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.return_moments = Moments(())
+        self.updates = jnp.zeros((), jnp.int32)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.epochs = Epochs(num_epochs, num_minibatches, sequence_length)
+        if not has_memory(self.learner.model):
+            refuse_without_memory(sequence_length=sequence_length)
+        self.td_target = chosen_term(
+            td_target, "td_target(rollout)", LambdaReturns, lambda_=lambda_
+        )
+        self.advantages = chosen_term(
+            advantages, "advantages(rollout, returns)", ReturnsMinusValues
+        )
+        self.policy_loss = chosen_term(
+            policy_loss, "policy_loss(sample)", ClippedSurrogate, clip=clip
+        )
+        self.value_loss = chosen_term(
+            value_loss, "value_loss(sample)", SquaredValueLoss, value_clip=value_clip
+        )
         self.value_weight = as_coefficient(value_weight, "value_weight")
         self.entropy_weight = as_schedule(entropy_weight, "entropy_weight")
-        self.normalize_advantages, self.normalize_values = normalize_advantages, normalize_values
-        self.hold_noise = as_count(hold_noise, "hold_noise")
-        self._needs_held_noise = first_need(self.hold_noise)
+        self.normalize_advantages = normalize_advantages
+        self.normalize_values = normalize_values
+        self.noise_hold = NoiseHold(hold_noise)
         self.advantage_floor = None
         if advantage_floor is not None:
             self.advantage_floor = as_coefficient(advantage_floor, "advantage_floor")
-        self.value_clip = None if value_clip is None else as_schedule(value_clip, "value_clip")
         self.max_kl = None if max_kl is None else as_coefficient(max_kl, "max_kl")
 
     @property
     def actor(self) -> Tree:
         """The network that acts, as trained so far."""
-        return self._learner.model[0]
+        return self.learner.model[0]
 
     @property
     def critic(self) -> Tree:
         """The network behind `value`, whose outputs may be in other units."""
-        return self._joined(self._learner.model)[1]
+        return self._joined(self.learner.model)[1]
 
     @property
-    def _networks(self) -> Tree:
+    def networks(self) -> Tree:
         return self.actor, self.critic
 
     @property
-    def _has_central_critic(self) -> bool:
-        return self.central_critic
+    def needs(self) -> Needs:
+        return Needs(central_critic=self.central_critic)
+
+    def held_steps(self) -> int | Integer[Array, "..."]:
+        return self.noise_hold.held_steps()
+
+    def minibatch_sizes(self, horizon: int, num_envs: int) -> list[int]:
+        return [self.epochs.minibatch_size(self.learner.model, horizon, num_envs)]
 
     def _joined(self, networks: Tree) -> Tree:
         """The actor, and the critic with the parts that it shares with the actor."""
@@ -205,18 +273,18 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         """
         check_single(self, "value")
         if self.central_critic:
-            return self._value(self._learner.model, obs)
-        return self._value(*recall(self._learner.model, obs, memory)[:2])
+            return self._value(self.learner.model, obs)
+        return self._value(*recall(self.learner.model, obs, memory)[:2])
 
     def _value(self, networks: Tree, obs: Obs) -> Scalar:
         critic = self._joined(networks)[1]
-        return value_of(critic, self._scale, seen_by(critic, obs))
+        return value_of(critic, self.return_moments, seen_by(critic, obs))
 
     def start(self, *, key: Key) -> Memory:
-        return first_memory(self._learner.model)
+        return first_memory(self.learner.model)
 
     def _recall_actor(self, obs: Obs, memory: Memory) -> tuple[Tree, Obs, Memory]:
-        (actor, _), obs, memory = recall(self._learner.model, obs, memory)
+        (actor, _), obs, memory = recall(self.learner.model, obs, memory)
         return actor, seen_by(actor, obs), memory
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
@@ -225,8 +293,10 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         if not explore:
             return call(actor, obs), next_memory, None
         action, draw, log_prob = actor.propose(obs, key=key)
-        stored = {"memory": memory} if self._is_recurrent else {}
-        return action, next_memory, {"draw": draw, "log_prob": log_prob} | stored
+        extras = {"draw": draw, "log_prob": log_prob}
+        if has_memory(self.learner.model):
+            extras["memory"] = memory
+        return action, next_memory, extras
 
     def update(self, transitions: Transition, *, key: Key) -> tuple["PPO", PPOInfo]:
         """Several epochs over steps `[steps, envs]` that this agent took while exploring."""
@@ -237,29 +307,24 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
                 "PPO needs the `extras` of its own `step`: collect with `rl.rollout(agent, ...)`, "
                 "leaving `explore` on."
             )
-        networks, seen = self._replayed(transitions)
-        if self.central_critic:
-            seen = replace(seen, obs=seen.critic_obs, next_obs=seen.next_critic_obs)
-        # Until it has seen a return, a critic's outputs have no units. Taken as values, they would
-        # swamp small rewards, and stay in the statistics.
-        is_blank = (self._scale.count == 0) & self.normalize_values
-
-        def value(obs: Obs) -> Scalar:
-            return jnp.where(is_blank, 0, self._value(networks, obs))
-
-        returns = batched_lambda_returns(seen, value, self.gamma, self.lambda_).ravel()
-        values = map_steps(value, seen.obs).ravel()
-        advantages = returns - values
-        active = jax.tree.map(jnp.ravel, seen.active)
-        scale = self._scale.add(returns, active) if self.normalize_values else self._scale
+        rollout = self._valued(transitions)
+        returns = returns_of(self.td_target, rollout)
+        advantages = checked_term(self.advantages(rollout, returns), returns.shape, "advantages")
+        returns, values, advantages, active = flatten_steps(
+            (returns, rollout.values, advantages, transitions.active)
+        )
+        moments = self.return_moments
+        if self.normalize_values:
+            moments = moments.add(returns, active)
         if self.normalize_advantages:
-            spread = scale.std if self.normalize_values else safe_sqrt(returns.var(where=active))
-            advantages = self._normalized(advantages, spread, active)
-        outputs = None if self.value_clip is None else self._scale.standardize(values)
-        targets = advantages, scale.standardize(returns), outputs
-        targets = jax.tree.map(lambda x: x.reshape(seen.reward.shape), targets)
-        stop = None if self.max_kl is None else lambda info: info.kl > self.max_kl
-        learner, info = self._train_on_rollout((transitions, *targets), key, stop)
+            advantages = self._normalized(advantages, returns, moments, active)
+        old_values = self.return_moments.standardize(values)
+        targets = advantages, moments.standardize(returns), old_values
+        targets = jax.tree.map(lambda x: x.reshape(transitions.reward.shape), targets)
+        stop = None if self.max_kl is None else self._has_moved_too_far
+        learner, info = self.epochs.train(
+            self.descend, self.learner, self._loss, (transitions, *targets), key=key, stop=stop
+        )
         info = replace(
             info,
             value=mean_where(values, active),
@@ -267,22 +332,52 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
             td_error=mean_where(jnp.abs(returns - values), active),
             value_limit=value_limit(transitions.reward, self.gamma),
         )
-        holds = needs_held_noise(transitions, self.hold_noise, self.updates < _SEARCHING_UPDATES)
-        return self._updated(learner, _scale=scale, _needs_held_noise=holds), info
+        is_searching = self.updates < _SEARCHING_UPDATES
+        agent = replace(
+            self,
+            learner=learner,
+            updates=optax.safe_increment(self.updates),
+            return_moments=moments,
+            noise_hold=self.noise_hold.after_update(transitions, is_searching),
+        )
+        return agent, info
 
-    def _normalized(self, advantages: Array, spread_of_returns: Scalar, active: Tree) -> Array:
-        spread = safe_sqrt(advantages.var(where=active))
+    def _valued(self, transitions: Transition) -> ValuedRollout:
+        networks, seen = replayed(self.learner.model, transitions)
+        if self.central_critic:
+            seen = replace(seen, obs=seen.critic_obs, next_obs=seen.next_critic_obs)
+        # Until it has seen a return, a critic's outputs have no units. Taken as values, they would
+        # swamp small rewards, and stay in the statistics.
+        is_blank = (self.return_moments.count == 0) & self.normalize_values
+
+        def value(obs: Obs) -> Scalar:
+            return jnp.where(is_blank, 0, self._value(networks, obs))
+
+        return replace(ValuedRollout.of(seen, value, self.gamma), steps=transitions)
+
+    def _has_moved_too_far(self, info: PPOInfo) -> Flag:
+        return info.kl > cast(Array, self.max_kl)
+
+    def _normalized(
+        self, advantages: Array, returns: Array, moments: Moments, active: Array | None
+    ) -> Array:
+        std = safe_sqrt(advantages.var(where=active))
         if self.advantage_floor is not None:
-            spread = jnp.maximum(spread, self.advantage_floor * spread_of_returns)
-        return (advantages - advantages.mean(where=active)) / jnp.where(spread > 0, spread, 1)
+            if self.normalize_values:
+                std_of_returns = moments.std
+            else:
+                std_of_returns = safe_sqrt(returns.var(where=active))
+            std = jnp.maximum(std, self.advantage_floor * std_of_returns)
+        return (advantages - advantages.mean(where=active)) / jnp.where(std > 0, std, 1)
 
     def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
         networks = self._joined(networks)
+        steps = minibatch[0]
         terms = map_batch(functools.partial(self._terms, networks), *minibatch, key=key)
-        info = jax.tree.map(lambda x: mean_where(x, minibatch[0].active), terms)
+        info = jax.tree.map(lambda x: mean_where(x, steps.active), terms)
         bonus = value_at(self.entropy_weight, self.updates) * info.entropy
         loss = info.policy_loss + self.value_weight * info.value_loss - bonus
-        return self._with_aux_loss(loss, info, networks, minibatch[0], key)
+        return self.with_aux_loss(loss, info, networks, steps, key)
 
     def _terms(
         self,
@@ -290,37 +385,42 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
         step: Transition,
         advantage: Scalar,
         target: Scalar,
-        old_value: Scalar | None,
+        old_value: Scalar,
         key: Key,
     ) -> PPOInfo:
-        (actor, critic), extras = networks, step.extras
+        actor, critic = networks
         obs = seen_by(actor, step.obs)
         critic_obs = step.critic_obs if self.central_critic else seen_by(critic, step.obs)
         if "encoder" in self._shared:
             actor, critic = encoded_once(networks, obs, key)
         actor = with_method(actor, "propose")
         # With one key for both, a shared part makes one forward pass.
-        log_prob, entropy = call(actor, obs, extras["draw"], key=key, method="assess")
-        log_ratio, clip = log_prob - extras["log_prob"], value_at(self.clip, self.updates)
-        ratio = jnp.exp(jnp.minimum(log_ratio, 20))  # An infinite ratio has a gradient of NaN.
-        clipped = jnp.clip(ratio, 1 - clip, 1 + clip)
-        return PPOInfo(
-            policy_loss=-jnp.minimum(ratio * advantage, clipped * advantage),
-            value_loss=self._value_loss(raw_value(critic, critic_obs, key), old_value, target),
-            entropy=entropy,
-            kl=ratio - 1 - log_ratio,
-            clipped=(ratio != clipped).astype(ratio.dtype),
+        log_prob, entropy = call(actor, obs, step.extras["draw"], key=key, method="assess")
+        sample = PolicySample(
+            step=replace(
+                step, obs=without_features(step.obs), next_obs=without_features(step.next_obs)
+            ),
+            advantage=advantage,
+            log_prob=log_prob,
+            old_log_prob=step.extras["log_prob"],
+            value=raw_value(critic, critic_obs, key),
+            old_value=old_value,
+            target=target,
+            updates=self.updates,
         )
+        policy_loss, policy_metrics = checked_loss(self.policy_loss(sample), (), "policy_loss")
+        value_loss, value_metrics = checked_loss(self.value_loss(sample), (), "value_loss")
+        kl = sample.ratio - 1 - (log_prob - sample.old_log_prob)
+        info = PPOInfo(policy_loss, value_loss, entropy, kl)
+        return info.with_metrics(**policy_metrics).with_metrics(**value_metrics)
 
-    def _value_loss(self, value: Scalar, old: Scalar | None, target: Scalar) -> Scalar:
-        if self.value_clip is None or old is None:
-            return (value - target) ** 2 / 2
-        limit = value_at(self.value_clip, self.updates)
-        clipped = jnp.clip(value, old - limit, old + limit)
-        return jnp.maximum((value - target) ** 2, (clipped - target) ** 2) / 2
+    def check_critic_space(self, critic_space: Space) -> None:
+        if self.central_critic:
+            eqx.filter_eval_shape(self.value, zeros(critic_space))
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
-        obs, memory = zeros(observation_space), first_memory(self._learner.model)
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
+        obs = zeros(observation_space)
+        memory = first_memory(self.learner.model)
         actor = with_method(self.actor, "propose")
         if isinstance(actor, CategoricalActor):
             num_actions(action_space, "A CategoricalActor")
@@ -328,7 +428,7 @@ class PPO(AbstractOnPolicyAgent, AbstractEpochAgent):
             check_mask(obs, action_space)
             _check_choices(eqx.filter_eval_shape(self._choices, obs, memory), action_space)
         value = (lambda _: None) if self.central_critic else lambda obs: self.value(obs, memory)
-        self._try_out(obs, action_space, value)
+        try_out(self, obs, action_space, value)
 
     def _choices(self, obs: Obs, memory: Memory) -> list[int | None]:
         actor, obs, _ = self._recall_actor(obs, memory)

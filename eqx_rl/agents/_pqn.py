@@ -3,38 +3,39 @@
 import functools
 from typing import final
 
-import equinox as eqx
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Integer
+from jaxtyping import Array, Float, Integer
 
 from ..core._calls import extra_key, map_batch
 from ..core._data import Transition
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import Schedule, as_schedule, value_at
+from ..core._schedules import LinearSchedule, Schedule
 from ..core._spaces import Space, unmask
 from ..core._sums import mean_where
-from ..losses._lambda_returns import batched_lambda_returns
+from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout, returns_of
 from ..losses._td import double_q_value, greedy, take_action
+from ..losses._terms import chosen_term
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
-from ..networks._recall import first_memory, recall
+from ..networks._recall import first_memory, has_memory, recall, refuse_without_memory
 from ..networks._roles import ValueFunction
-from ..support._arguments import as_count
+from ..support._arguments import as_coefficient
 from ..support._tree import replace
-from ..support._types import Count, Key, Number, Obs, Scalar, Tree
+from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
-from ._epochs import AbstractEpochAgent
+from ._epochs import Epochs, replayed
 from ._exploration import (
-    count_informed,
-    default_epsilon,
-    epsilon_greedy,
-    first_need,
-    needs_held_noise,
+    AbstractExploration,
+    EpsilonGreedy,
+    NoiseHold,
+    chosen_exploration,
+    explored_action,
 )
-from ._learning import AuxLoss, ValueMetrics, explained_variance, value_limit
+from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at
 from ._q_learning import check_q_values, network_outputs
+from ._reports import ValueMetrics, explained_variance, value_limit
 
 
 @final
@@ -53,7 +54,7 @@ class PQNInfo(ValueMetrics):
 
 
 @final
-class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
+class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
     """Parallelised Q-learning (Gallici et al., 2025): epsilon-greedy, with Q(lambda) targets.
 
     It minimises `(Q(s, a) - G)**2 / 2`, where `G` is the lambda-return under `V = max Q`, fixed at
@@ -66,15 +67,26 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         epsilon: The chance of a random action, as a number or a schedule. By default it stays at
             1 until a rollout has a termination or unequal rewards, and then falls to 0.1 over 100
             updates.
+        lambda_: As for `PPO`, but by default 0.85.
+        exploration: As for `DQN`.
 
     The other arguments are those of `PPO`.
     """
 
-    epsilon: Schedule
-    hold_noise: int = eqx.field(static=True)
-    _informed_updates: Integer[Array, "*members"] | None
-    _needs_held_noise: Bool[Array, "*members"] | None
-    _value_networks = ("q_network",)
+    updates: Integer[Array, "*members"]
+    gamma: Coefficient
+    epochs: Epochs
+    td_target: RolloutTarget
+    exploration: AbstractExploration
+    noise_hold: NoiseHold
+    value_networks = ("q_network",)
+
+    lambda_ = setting_at("td_target.lambda_")
+    num_epochs = setting_at("epochs.num_epochs")
+    num_minibatches = setting_at("epochs.num_minibatches")
+    sequence_length = setting_at("epochs.sequence_length")
+    epsilon = setting_at("exploration.epsilon")
+    hold_noise = setting_at("noise_hold.hold_noise")
 
     def __init__(
         self,
@@ -82,29 +94,47 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
         *,
         learning_rate: Schedule = 1e-3,
         gamma: Number = 0.99,
-        lambda_: Number = 0.85,
+        lambda_: Number | None = None,
         epsilon: Schedule | None = None,
         hold_noise: Count = 64,
         num_epochs: Count = 4,
         num_minibatches: Count | None = None,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 10.0,
+        exploration: AbstractExploration | None = None,
+        td_target: RolloutTarget | None = None,
         aux_loss: AuxLoss | None = None,
         sequence_length: Count | None = None,
     ):
-        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches, sequence_length)
-        self.hold_noise = as_count(hold_noise, "hold_noise")
-        self._needs_held_noise = first_need(self.hold_noise)
-        self._informed_updates = None
-        if epsilon is None:
-            epsilon, self._informed_updates = default_epsilon(0.1, 100)
-        self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
+        self.learner = Learner(
+            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.updates = jnp.zeros((), jnp.int32)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.epochs = Epochs(num_epochs, num_minibatches, sequence_length)
+        if not has_memory(self.learner.model):
+            refuse_without_memory(sequence_length=sequence_length)
+        self.td_target = chosen_term(
+            td_target,
+            "td_target(rollout)",
+            functools.partial(LambdaReturns, lambda_=0.85),
+            lambda_=lambda_,
+        )
+        default = EpsilonGreedy(LinearSchedule(1.0, 0.1, 100), waits=True)
+        self.exploration = chosen_exploration(exploration, epsilon, default=default)
+        self.noise_hold = NoiseHold(hold_noise)
+
+    def held_steps(self) -> int | Integer[Array, "..."]:
+        return self.noise_hold.held_steps()
+
+    def minibatch_sizes(self, horizon: int, num_envs: int) -> list[int]:
+        return [self.epochs.minibatch_size(self.learner.model, horizon, num_envs)]
 
     @property
     def q_network(self) -> Tree:
         """The network that learns."""
-        return self._learner.model
+        return self.learner.model
 
     def q_values(self, obs: Obs, memory: Memory = None) -> Float[Array, " actions"]:
         """The expected return of each action, legal or not, in one observation.
@@ -119,27 +149,32 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         check_single(self, "step")
-        noise_key = extra_key(key) if explore else None
+        noise_key = extra_key(key, "noise") if explore else None
         network, obs, next_memory = recall(self.q_network, obs, memory, noise_key)
-        values, legal = _q_values(network, obs, noise_key), unmask(obs)[1]
+        values = _q_values(network, obs, noise_key)
         if not explore:
-            return greedy(values, legal), next_memory, None
-        count = self.updates if self._informed_updates is None else self._informed_updates
-        action = epsilon_greedy(values, value_at(self.epsilon, count), legal, key=key)
-        return action, next_memory, {"memory": memory} if self._is_recurrent else None
+            return greedy(values, unmask(obs)[1]), next_memory, None
+        action = explored_action(self.exploration, values, obs, self.updates, key)
+        extras = {"memory": memory} if has_memory(self.q_network) else None
+        return action, next_memory, extras
 
     def update(self, transitions: Transition, *, key: Key) -> tuple["PQN", PQNInfo]:
         """Several epochs over steps `[steps, envs]`."""
         check_single(self, "update")
-        network, seen = self._replayed(transitions)
-        value = functools.partial(_best_value, network)
-        returns = batched_lambda_returns(seen, value, self.gamma, self.lambda_)
-        learner, info = self._train_on_rollout((transitions, returns), key)
-        limit = value_limit(transitions.reward, self.gamma)
-        informed = count_informed(self._informed_updates, transitions, transitions.active)
-        holds = needs_held_noise(transitions, self.hold_noise)
-        agent = self._updated(learner, _informed_updates=informed, _needs_held_noise=holds)
-        return agent, replace(info, value_limit=limit)
+        network, seen = replayed(self.q_network, transitions)
+        rollout = ValuedRollout.of(seen, functools.partial(_best_value, network), self.gamma)
+        returns = returns_of(self.td_target, replace(rollout, steps=transitions))
+        learner, info = self.epochs.train(
+            self.descend, self.learner, self._loss, (transitions, returns), key=key
+        )
+        agent = replace(
+            self,
+            learner=learner,
+            updates=optax.safe_increment(self.updates),
+            exploration=self.exploration.after_update(transitions, transitions.active),
+            noise_hold=self.noise_hold.after_update(transitions),
+        )
+        return agent, replace(info, value_limit=value_limit(transitions.reward, self.gamma))
 
     def _loss(self, network: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:
         def value(step: Transition, key: Key) -> Scalar:
@@ -155,9 +190,9 @@ class PQN(AbstractOnPolicyAgent, AbstractEpochAgent):
             explained_variance(errors, targets, steps.active),
             td_error=mean_where(jnp.abs(errors), steps.active),
         )
-        return self._with_aux_loss(loss, info, network, steps, key)
+        return self.with_aux_loss(loss, info, network, steps, key)
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_q_values(self, observation_space, action_space)
 
 

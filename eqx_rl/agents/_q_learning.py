@@ -1,6 +1,6 @@
 """The base of the agents that learn action values from replay."""
 
-import abc
+import functools
 from collections.abc import Callable
 from typing import ClassVar, final
 
@@ -14,24 +14,22 @@ from ..core._calls import call, map_batch
 from ..core._data import Batch, Extras, Transition, first_steps, windows_of
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import Schedule, as_schedule, value_at
+from ..core._schedules import LinearSchedule
 from ..core._spaces import Space, num_actions, unmask, zeros
 from ..core._target import Target
-from ..losses._n_step import NStep, multi_n_step
-from ..losses._td import bootstrapped, greedy, take_action
+from ..losses._n_step import multi_n_step
+from ..losses._q_terms import QLoss, QSample, QTarget, expected_values
+from ..losses._td import greedy
+from ..losses._terms import checked_loss, checked_target, expected_return
 from ..networks._layers import shares_noise
 from ..networks._parts import inputs
-from ..networks._recall import first_memory, has_memory, recall
-from ..support._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
+from ..networks._recall import first_memory, recall, without_features
+from ..support._gradients import detach
 from ..support._tree import replace
 from ..support._types import (
-    Action,
     Coefficient,
-    Count,
-    Counts,
     Key,
     Leaf,
-    Number,
     Obs,
     Scalar,
     Self,
@@ -39,16 +37,16 @@ from ..support._types import (
 )
 from ._base import AbstractReplayAgent
 from ._exploration import (
-    count_informed,
-    default_epsilon,
-    epsilon_greedy,
-    first_need,
-    needs_held_noise,
+    AbstractExploration,
+    EpsilonGreedy,
+    NoiseHold,
+    explored_action,
 )
-from ._learning import AbstractLearningAgent, ValueMetrics, value_limit
-from ._sequence_replay import Losses, SequenceReplay
+from ._learning import AbstractLearningAgent, setting_at
+from ._reports import ValueMetrics, value_limit
+from ._sequence_replay import Estimates, Losses, SequenceReplay, StepLoss
 
-_N_STEPS = 6
+DEFAULT_N_STEPS = 6
 
 
 @final
@@ -68,85 +66,69 @@ class QInfo(ValueMetrics):
 
 
 class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
-    """Epsilon-greedy acting, and n-step updates against a target network.
+    """Acting on action values, and n-step updates against a target network.
 
-    A subclass says what its network outputs for each action (a value, a distribution, a value for
-    each head), and what the loss of one such output is.
+    A subclass says what its network outputs for each action: a value, a distribution, or a value
+    for each head.
+
+    Attributes:
+        target: The target network, with its `tau` and `period`.
+        exploration: How it chooses among the values while it explores.
+        noise_hold: For how long a run holds those choices.
+        sequences: How it reads the buffer if it has a memory, and otherwise `None`.
+        td_target: `td_target(sample)`, the target of a `QSample`.
+        td_loss: `td_loss(sample, target)`, the loss of one.
     """
 
-    _target: Target
+    target: Target
     gamma: Coefficient
-    epsilon: Schedule
+    exploration: AbstractExploration
+    noise_hold: NoiseHold
+    sequences: SequenceReplay | None
+    td_target: QTarget
+    td_loss: QLoss
     n_steps: tuple[int, ...] = eqx.field(static=True)
-    double: bool = eqx.field(static=True)
-    hold_noise: int = eqx.field(static=True)
-    _sequences: SequenceReplay | None
-    _informed_updates: Integer[Array, "*members"] | None
-    _needs_held_noise: Bool[Array, "*members"] | None
     _takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
-    _axes: ClassVar[tuple[str, ...]] = ("actions",)
-    _is_branchless = True
+    output_axes: ClassVar[tuple[str, ...]] = ("actions",)
+    has_cheap_update = True
 
-    def _set_targets(
-        self, gamma: Number, n_steps: Counts | None, tau: Number, period: Number
-    ) -> None:
-        period = as_int32_leaf(period, "target_period")
-        self._target = Target(self.q_network, tau=tau, period=period)
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.n_steps = as_n_steps(_N_STEPS if n_steps is None else n_steps)
-        self._takes_short_windows = n_steps is None and not has_memory(self.q_network)
-
-    def _set_choices(self, epsilon: Schedule | None, double: bool, hold_noise: Count) -> None:
-        self._informed_updates = None
-        if epsilon is None:
-            epsilon, self._informed_updates = default_epsilon(0.01, 2_500)
-        self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
-        self.double = double
-        self.hold_noise = as_count(hold_noise, "hold_noise")
-        self._needs_held_noise = first_need(self.hold_noise)
-
-    def _outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
-        """The output of `network` for each action. A key turns its noise on, if it has any."""
-        return network_outputs(network, obs, key, self._axes)
-
-    @abc.abstractmethod
-    def _value(self, output: Array) -> Scalar:
-        """The expected return that one action's output stands for."""
-
-    @abc.abstractmethod
-    def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
-        """The loss of one action's output, given the target's output some steps `ahead`."""
-
-    def _next_output(self, chooser: Array, target: Array, legal: Tree) -> Array:
-        """The target's output for the action that is best by `chooser`'s outputs."""
-        return take_action(target, greedy(jax.vmap(self._value)(chooser), legal))
+    updates = setting_at("learner.updates")
+    tau = setting_at("target.tau")
+    target_period = setting_at("target.period")
+    epsilon = setting_at("exploration.epsilon")
+    hold_noise = setting_at("noise_hold.hold_noise")
+    double = setting_at("td_target.double")
 
     @property
     def q_network(self) -> Tree:
         """The network that learns."""
-        return self._learner.model
+        return self.learner.model
 
     @property
     def target_network(self) -> Tree:
         """The copy of `q_network` that targets come from."""
-        return self._target.model
-
-    @property
-    def tau(self) -> Leaf:
-        return self._target.tau
-
-    @property
-    def target_period(self) -> Leaf:
-        return self._target.period
+        return self.target.model
 
     @property
     def priority_mix(self) -> Leaf:
-        return self._sequences and self._sequences.priority_mix
+        return None if self.sequences is None else self.sequences.priority_mix
 
     @property
     def window(self) -> int:
-        sequences = self._sequences
-        return max(self.n_steps) + (sequences.burn_in + sequences.length - 1 if sequences else 0)
+        if self.sequences is None:
+            return max(self.n_steps)
+        return self.sequences.burn_in + self.sequences.length + max(self.n_steps) - 1
+
+    def held_steps(self) -> int | Integer[Array, "..."]:
+        return self.noise_hold.held_steps()
+
+    def outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
+        """The output of `network` for each action. A key turns its noise on, if it has any."""
+        return network_outputs(network, inputs(obs), key, self.output_axes)
+
+    def atoms_of(self, outputs: Float[Array, "actions ..."]) -> Float[Array, " atoms"] | None:
+        """The returns that `outputs` are the logits of, if they are logits."""
+        return None
 
     def q_values(self, obs: Obs, memory: Memory = None) -> Float[Array, " actions"]:
         """The expected return of each action, legal or not, in one observation.
@@ -154,11 +136,13 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         A recurrent agent needs the `memory` that `step` would be given with it.
         """
         check_single(self, "q_values")
-        return self._q_values(obs, memory, None)[0]
+        values, _ = self._q_values(obs, memory, None)
+        return values
 
     def _q_values(self, obs: Obs, memory: Memory, key: Key | None) -> tuple[Array, Memory]:
         network, obs, memory = recall(self.q_network, obs, memory, key)
-        return jax.vmap(self._value)(self._outputs(network, inputs(obs), key)), memory
+        outputs = self.outputs(network, obs, key)
+        return expected_values(outputs, self.atoms_of(outputs)), memory
 
     def start(self, *, key: Key) -> Memory:
         return first_memory(self.q_network)
@@ -168,14 +152,12 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
             check_single(self, "step")
             values, next_memory = self._q_values(obs, memory, None)
             return greedy(values, unmask(obs)[1]), next_memory, None
-        noise_key, key = split(key)
+        noise_key, action_key = split(key)
         values, next_memory = self._q_values(obs, memory, noise_key)
-        extras = self._sequences and self._sequences.store(memory)
-        return self._explore(values, obs, key), next_memory, extras
-
-    def _explore(self, values: Array, obs: Obs, key: Key) -> Action:
-        count = self.updates if self._informed_updates is None else self._informed_updates
-        return epsilon_greedy(values, value_at(self.epsilon, count), unmask(obs)[1], key=key)
+        action = explored_action(self.exploration, values, obs, self.updates, action_key)
+        if self.sequences is None:
+            return action, next_memory, None
+        return action, next_memory, self.sequences.store(memory)
 
     def update(self, batch: Batch, *, key: Key) -> tuple[Self, QInfo]:
         """One gradient step on the weighted mean loss of `batch`, and one tick of the target."""
@@ -184,75 +166,113 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
 
         def loss(network: Tree) -> tuple[Scalar, QInfo]:
-            if self._sequences is None:
-                found = self._window_losses(network, windows, mask, key)
+            if self.sequences is None:
+                each = self._window_losses(network, windows, mask, key)
             else:
-                found = self._sequences.losses(self, network, windows, mask, key)
-            total = jnp.mean(batch.weights * found.losses)
+                each = self.sequences.losses(self, network, windows, mask, key)
+            total = jnp.mean(batch.weights * each.losses)
             info = QInfo(
-                found.priorities, total, found.q_value, td_error=found.td_error, value_limit=limit
+                each.priorities, total, each.q_value, td_error=each.td_error, value_limit=limit
             )
-            return self._with_aux_loss(total, info, found.network, found.steps, key)
+            info = info.with_metrics(**each.metrics)
+            return self.with_aux_loss(total, info, each.network, each.steps, key)
 
-        learner, info = self._descend(self._learner, loss)
-        target = self._target.track(learner.model)
+        learner, info = self.descend(self.learner, loss)
         agent = replace(
             self,
-            _learner=learner,
-            _target=target,
-            _informed_updates=count_informed(self._informed_updates, windows, mask),
-            _needs_held_noise=needs_held_noise(first_steps(windows), self.hold_noise),
+            learner=learner,
+            target=self.target.track(learner.model),
+            exploration=self.exploration.after_update(windows, mask),
+            noise_hold=self.noise_hold.after_update(first_steps(windows)),
         )
         return agent, info
 
     def _window_losses(self, network: Tree, windows: Transition, mask: Array, key: Key) -> Losses:
         """Without a memory, only the first step of each window is learned from."""
 
-        def one(window: Transition, mask: Array, key: Key) -> tuple[Scalar, Scalar, Scalar]:
-            key, *keys = split(key, 3)
+        def one(window: Transition, mask: Array, key: Key) -> StepLoss:
+            key, online_key, target_key = split(key, 3)
 
-            def bootstrap(obs: Obs) -> Array:
-                return self._bootstrap((self.q_network, obs), (self.target_network, obs), keys)
+            def estimate(obs: Obs) -> Estimates:
+                online = self.outputs(self.q_network, obs, online_key)
+                return Estimates(obs, online, self.outputs(self.target_network, obs, target_key))
 
-            return self._step_loss(network, window, mask, bootstrap, key)
+            return self.step_loss(network, window, mask, estimate, key)
 
-        is_shared = shares_noise(network)
-        losses, values, errors = map_batch(one, windows, mask, key=key, shared_key=is_shared)
-        return Losses(losses, losses, values.mean(), errors.mean(), network, first_steps(windows))
+        each = map_batch(one, windows, mask, key=key, shared_key=shares_noise(network))
+        _, q_value, td_error, metrics = jax.tree.map(jnp.mean, each)
+        steps = first_steps(windows)
+        return Losses(each.loss, each.loss, q_value, td_error, metrics, network, steps)
 
-    def _bootstrap(self, online: tuple[Tree, Obs], target: tuple[Tree, Obs], keys: Tree) -> Array:
-        """The output to bootstrap from, given each network with the successor as it sees that."""
-        obs, legal = unmask(online[1])
-        outputs = self._outputs(target[0], unmask(target[1])[0], keys[1])
-        chooser = self._outputs(online[0], obs, keys[0]) if self.double else outputs
-        return self._next_output(chooser, outputs, legal)
-
-    def _step_loss(
+    def step_loss(
         self,
         network: Tree,
         window: Transition,
         mask: Array,
-        bootstrap: Callable[[Obs], Array],
+        estimate: Callable[[Obs], Estimates],
         key: Key,
-    ) -> tuple[Scalar, Scalar, Scalar]:
-        """The summed n-step losses of a window's first step, its value and its mean TD error."""
-        first = jax.tree.map(lambda x: x[0], window)
-        output = take_action(self._outputs(network, inputs(first.obs), key), first.action)
-        value = self._value(output)
-        loss = error = jnp.zeros((), output.dtype)
-        for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
-            next_output = bootstrap(ahead.next_obs)
-            loss += self._loss(output, ahead, next_output, first.extras)
-            target = bootstrapped(ahead.reward, ahead.discount, self._value(next_output))
-            error += jnp.abs(value - target)
-        return loss, value, error / len(self.n_steps)
+    ) -> StepLoss:
+        """The loss of a window's first step, summed over `n_steps`.
 
-    def _check_networks(self, observation_space: Space, action_space: Space) -> None:
+        `estimate` is given the window's observations, and values them without a gradient.
+        """
+        first = jax.tree.map(lambda x: x[0], window)
+        now = estimate(first.obs)
+        values = self.outputs(network, now.obs, key)
+        atoms = self.atoms_of(values)
+        each = []
+        for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
+            later = estimate(ahead.next_obs)
+            # What follows a termination may be anything, even NaN, and `0 * NaN` is NaN.
+            has_ended = ahead.discount == 0
+            sample = QSample(
+                obs=without_features(now.obs),
+                action=first.action,
+                info=first.info,
+                reward=ahead.reward,
+                discount=ahead.discount,
+                next_obs=without_features(later.obs),
+                values=values,
+                target_values=now.target,
+                next_values=jnp.where(has_ended, 0, later.online),
+                next_target_values=jnp.where(has_ended, 0, later.target),
+                legal=_legal_in(now.obs, len(values)),
+                next_legal=_legal_in(later.obs, len(values)),
+                atoms=atoms,
+                updates=self.updates,
+            )
+            each.append(self.sample_loss(sample, first.extras))
+        total = jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *each)
+        means = jax.tree.map(lambda x: x / len(each), total)
+        return means._replace(loss=total.loss)
+
+    def sample_loss(self, sample: QSample, extras: Extras) -> StepLoss:
+        """Applies the two terms. `extras` is what `step` stored with the step."""
+        target = checked_target(self.td_target(sample), sample.value.shape, sample.atoms)
+        target = detach(target, beside=sample.values)
+        loss, metrics = checked_loss(self.td_loss(sample, target), (), "td_loss")
+        (value,) = expected_values(sample.value[None], sample.atoms)
+        return StepLoss(loss, value, jnp.abs(value - expected_return(target)), metrics)
+
+    def check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_q_values(self, observation_space, action_space)
 
 
+def default_exploration() -> EpsilonGreedy:
+    return EpsilonGreedy(LinearSchedule(1.0, 0.01, 2_500), waits=True)
+
+
+def _legal_in(obs: Obs, num_actions: int) -> Bool[Array, " actions"]:
+    _, legal = unmask(obs)
+    if legal is None:
+        return jnp.ones(num_actions, bool)
+    legal = jnp.asarray(legal, bool)
+    return legal | ~legal.any()  # A soft maximum over no action would be infinite.
+
+
 def check_q_values(agent: Tree, observation_space: Space, action_space: Space) -> None:
-    actions, obs = num_actions(action_space, type(agent).__name__), zeros(observation_space)
+    actions = num_actions(action_space, type(agent).__name__)
+    obs = zeros(observation_space)
     values = jax.eval_shape(lambda: agent.q_values(obs, first_memory(agent.q_network)))
     if len(values) != actions:
         raise ValueError(

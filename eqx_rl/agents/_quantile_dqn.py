@@ -3,19 +3,19 @@
 from typing import final
 
 import optax
-from jaxtyping import Array
 
-from ..core._data import Extras
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._schedules import Schedule
-from ..losses._distributional import quantile_loss
-from ..losses._n_step import NStep
-from ..losses._td import bootstrapped
+from ..core._target import Target
+from ..losses._q_terms import GreedyTarget, QLoss, QTarget, QuantileLoss
+from ..losses._terms import chosen_term
+from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
-from ..support._arguments import as_coefficient
-from ..support._types import Coefficient, Count, Counts, Number, Scalar
-from ._learning import AuxLoss
-from ._q_learning import AbstractQAgent
+from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
+from ..support._types import Count, Counts, Number
+from ._exploration import AbstractExploration, NoiseHold, chosen_exploration
+from ._learning import AuxLoss, as_aux_loss, setting_at
+from ._q_learning import DEFAULT_N_STEPS, AbstractQAgent, default_exploration
 from ._sequence_replay import SequenceReplay
 
 
@@ -29,14 +29,16 @@ class QuantileDQN(AbstractQAgent):
     Args:
         q_network: Any module for which `q_network(obs)` is `[actions, quantiles]`, such as
             `QNetwork(..., num_atoms=32)`.
-        huber_delta: Errors below it are smoothed; 0 gives plain quantile regression.
+        huber_delta: Errors below it are smoothed; by default 1, and 0 gives plain quantile
+            regression.
+        td_target: As for `DQN`, but it gives `[quantiles]`.
 
     The other arguments are those of `DQN`.
     """
 
-    huber_delta: Coefficient
-    _value_networks = "q_network", "target_network"
-    _axes = "actions", "atoms"
+    huber_delta = setting_at("td_loss.huber_delta")
+    value_networks = "q_network", "target_network"
+    output_axes = "actions", "atoms"
 
     def __init__(
         self,
@@ -47,29 +49,37 @@ class QuantileDQN(AbstractQAgent):
         n_steps: Counts | None = None,
         epsilon: Schedule | None = None,
         hold_noise: Count = 64,
-        double: bool = True,
-        huber_delta: Number = 1.0,
+        double: bool | None = None,
+        huber_delta: Number | None = None,
         tau: Number = 1.0,
         target_period: Number = 50,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        exploration: AbstractExploration | None = None,
+        td_target: QTarget | None = None,
+        td_loss: QLoss | None = None,
         aux_loss: AuxLoss | None = None,
         sequence_length: Count | None = None,
         burn_in: Count | None = None,
         stride: Count | None = None,
         priority_mix: Number | None = None,
     ):
-        self._set_learner(q_network, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_targets(gamma, n_steps, tau, target_period)
-        self._set_choices(epsilon, double, hold_noise)
-        self._sequences = SequenceReplay.of(
+        self.learner = Learner(
+            q_network, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
+        self.target = Target(
+            self.learner.model, tau=tau, period=as_int32_leaf(target_period, "target_period")
+        )
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(DEFAULT_N_STEPS if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None and not has_memory(q_network)
+        self.exploration = chosen_exploration(exploration, epsilon, default=default_exploration())
+        self.noise_hold = NoiseHold(hold_noise)
+        self.td_target = chosen_term(td_target, "td_target(sample)", GreedyTarget, double=double)
+        self.td_loss = chosen_term(
+            td_loss, "td_loss(sample, target)", QuantileLoss, huber_delta=huber_delta
+        )
+        self.sequences = SequenceReplay.of(
             q_network, sequence_length, burn_in, stride, priority_mix
         )
-        self.huber_delta = as_coefficient(huber_delta, "huber_delta", high=1e30)
-
-    def _value(self, output: Array) -> Scalar:
-        return output.mean()
-
-    def _loss(self, output: Array, ahead: NStep, next_output: Array, extras: Extras) -> Scalar:
-        targets = bootstrapped(ahead.reward, ahead.discount, next_output)
-        return quantile_loss(output, targets, self.huber_delta)

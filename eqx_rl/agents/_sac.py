@@ -12,17 +12,27 @@ from jaxtyping import Array
 from ..backend._random import fused, split
 from ..core._calls import call
 from ..core._data import Transition
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._schedules import Schedule
 from ..core._target import Target
+from ..losses._critic_terms import (
+    ActorTerm,
+    CriticLoss,
+    CriticRegression,
+    CriticTarget,
+    MinimumTarget,
+    SoftPolicyLoss,
+)
+from ..losses._terms import chosen_term
 from ..networks._distribution_actor import check_actor, with_method
-from ..networks._parts import shared_parts
+from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
-from ..support._arguments import as_count
+from ..support._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
 from ..support._types import Count, Counts, Key, Number, Obs, Scalar, Tree
-from ._actor_critic import CriticTerms
-from ._learning import AuxLoss
-from ._soft_actor_critic import AbstractSoftActorCritic
+from ._actor_critic import DEFAULT_CRITIC_N_STEPS, CriticTerms
+from ._exploration import NoiseHold
+from ._learning import AuxLoss, as_aux_loss
+from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, usual_entropy
 
 
 @final
@@ -50,11 +60,16 @@ class SAC(AbstractSoftActorCritic):
             distribution it is in the actions' own units, and the default is converted.
         num_target_critics: If given, the target's minimum is over this many critics, drawn anew
             for each batch. The critics must then take `only=indices`.
-        pessimistic_actor: Whether the actor climbs the critics' minimum, or else their mean.
+        pessimistic_actor: Whether the actor climbs the critics' minimum, as by default, or else
+            their mean.
         hold_noise: A run keeps a draw of the actor's noise for up to so many steps; see
             `HeldNoise`.
         optimizer: A function from the learning rate to an optax transformation.
         max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
+        td_target: `td_target(sample)` for a `CriticSample`, in place of `MinimumTarget()`.
+        td_loss: `td_loss(sample, target)` gives `[critics]`, in place of `CriticRegression()`.
+        policy_loss: `policy_loss(sample)` for an `ActorSample`, in place of
+            `SoftPolicyLoss(pessimistic_actor)`.
         aux_loss: `aux_loss((actor, critics), transitions, key)` is added to the loss of each.
         share_encoder: As for `PPO`, except that only the critics' loss trains the shared encoder
             (Yarats et al., 2021).
@@ -67,7 +82,7 @@ class SAC(AbstractSoftActorCritic):
     """
 
     num_target_critics: int | None = eqx.field(static=True)
-    _is_branchless = True
+    has_cheap_update = True
 
     def __init__(
         self,
@@ -83,30 +98,47 @@ class SAC(AbstractSoftActorCritic):
         learn_temperature: bool = True,
         target_entropy: Number | None = None,
         num_target_critics: Count | None = None,
-        pessimistic_actor: bool = True,
+        pessimistic_actor: bool | None = None,
         hold_noise: Count = 64,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        td_target: CriticTarget | None = None,
+        td_loss: CriticLoss | None = None,
+        policy_loss: ActorTerm | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
     ):
         check_actor(actor, ("sample",), "rl.GaussianActor")
-        self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_actor(
-            actor, shared_parts(critics, actor, share_encoder), actor_period, hold_noise
+        self.learner = Learner(
+            critics, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )
-        self._set_targets(gamma, n_steps, Target(self.critics, tau=tau))
-        self._set_temperature(temperature, learn_temperature, target_entropy)
+        self.aux_loss = as_aux_loss(aux_loss)
+        self._shared = shared_parts(critics, actor, share_encoder)
+        self.actor_learner = self.learner.follower(with_parts(actor, self._shared, None))
+        self.actor_period = as_int32_leaf(actor_period, "actor_period")
+        self._since_actor = jnp.zeros((), jnp.int32)
+        self.noise_hold = NoiseHold(hold_noise)
+        self.target = Target(self.critics, tau=tau)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(DEFAULT_CRITIC_N_STEPS if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None
+        self.td_target = chosen_term(td_target, "td_target(sample)", MinimumTarget)
+        self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
+        if target_entropy is None:
+            target_entropy = usual_entropy(actor, critics, -1.0, is_needed=learn_temperature)
+        self.entropy_tuner = EntropyTuner(temperature, target_entropy, learns=learn_temperature)
         self.num_target_critics = _as_subset_size(num_target_critics, critics)
-        self.pessimistic_actor = pessimistic_actor
+        self.policy_loss = chosen_term(
+            policy_loss, "policy_loss(sample)", SoftPolicyLoss, pessimistic_actor=pessimistic_actor
+        )
 
-    def _critic_terms(
+    def critic_terms(
         self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
-        next_value = functools.partial(self._next_value, batch_key=batch_key)
-        return self._squared_errors(critics, next_value, windows, mask, key)
+        next_values = functools.partial(self._next_values, batch_key=batch_key)
+        return self.window_terms(critics, next_values, windows, mask, key)
 
-    def _next_value(self, obs: Obs, key: Key, batch_key: Key) -> tuple[Scalar, Scalar]:
+    def _next_values(self, obs: Obs, key: Key, batch_key: Key) -> tuple[Array, Scalar]:
         action_key, dropout_key = split(key)
         action, log_prob = with_method(self.actor, "sample").sample(obs, key=action_key)
         subset = {}
@@ -114,7 +146,7 @@ class SAC(AbstractSoftActorCritic):
             order = jnp.argsort(jr.uniform(fused(batch_key), (self.critics.num_critics,)))
             subset["only"] = order[: self.num_target_critics]
         values = call(self.target_critics, obs, action, key=dropout_key, **subset)
-        return values.min() - self.temperature * log_prob, -log_prob
+        return values, log_prob
 
 
 def _as_subset_size(value: Count | None, critics: Tree) -> int | None:

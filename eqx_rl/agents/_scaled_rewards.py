@@ -15,9 +15,9 @@ from ..core._unlearned import Frozen
 from ..support._arguments import as_coefficient, as_count
 from ..support._gradients import safe_sqrt
 from ..support._tree import copy, replace
-from ..support._types import Coefficient, Count, Flag, Key, Number, Tree
+from ..support._types import Coefficient, Count, Flag, Key, Number, T, Tree
 from ._base import AbstractAgent, Collect
-from ._learning import ValueMetrics
+from ._reports import ValueMetrics
 from ._task_units import VALUE_METHODS, InRawRewards
 from ._wrapper import AbstractAgentWrapper, wrapper_in
 
@@ -70,7 +70,7 @@ class ScaledRewards(AbstractAgentWrapper):
         self.agent = copy(agent)
         self.__check_init__()
         check_single(agent, "ScaledRewards")
-        if agent._team_shape:
+        if agent.needs.agents:
             raise TypeError("Each agent of a team has rewards of its own: wrap them, not the team.")
         if getattr(agent, "gamma", None) is None:
             raise TypeError("`ScaledRewards` discounts by `agent.gamma`: give your agent one.")
@@ -86,7 +86,7 @@ class ScaledRewards(AbstractAgentWrapper):
 
     def __getattr__(self, name: str) -> Tree:
         value = AbstractAgentWrapper.__getattr__(self, name)
-        if callable(value) and (name in VALUE_METHODS or name in self._innermost._value_networks):
+        if callable(value) and (name in VALUE_METHODS or name in self.unwrapped.value_networks):
             return InRawRewards(value, Frozen(replace(self, agent=None)))
         return value
 
@@ -103,6 +103,18 @@ class ScaledRewards(AbstractAgentWrapper):
         if self._has_gained is not None:
             scale = jnp.where(self._has_gained, scale, _COSTS_IN_A_PRIZE * scale)
         return jnp.where(self._largest == 0, 1, scale)
+
+    def for_num_envs(self, num_envs: int) -> "ScaledRewards":
+        """With a running return for each of so many environments."""
+        wrapper = replace(self, agent=self.agent.for_num_envs(num_envs))
+        if self.num_envs == num_envs:
+            return wrapper
+        if self._has_own_num_envs:
+            raise ValueError(
+                f"The agent learns from {num_envs} environments, but its `ScaledRewards` has "
+                f"{self.num_envs}: leave its `num_envs` out, or give it `num_envs={num_envs}`."
+            )
+        return replace(wrapper, _returns=jnp.zeros((*self._returns.shape[:-1], num_envs)))
 
     def transform(self, transitions: Transition) -> Transition:
         return replace(transitions, reward=transitions.reward / self.scale)
@@ -160,26 +172,7 @@ class ScaledRewards(AbstractAgentWrapper):
         return replace(self, _returns=latest, _largest=largest, _moments=moments)
 
 
-def for_num_envs(agent: AbstractAgent, num_envs: int) -> AbstractAgent:
-    """`agent` with a running return for each of so many environments, wherever it keeps any."""
-
-    def resize(node: Tree) -> Tree:
-        if not isinstance(node, ScaledRewards):
-            return node
-        node = replace(node, agent=for_num_envs(node.agent, num_envs))
-        if node.num_envs == num_envs:
-            return node
-        if node._has_own_num_envs:
-            raise ValueError(
-                f"The agent learns from {num_envs} environments, but its `ScaledRewards` has "
-                f"{node.num_envs}: leave its `num_envs` out, or give it `num_envs={num_envs}`."
-            )
-        return replace(node, _returns=jnp.zeros((*node._returns.shape[:-1], num_envs)))
-
-    return jax.tree.map(resize, agent, is_leaf=lambda x: isinstance(x, ScaledRewards))
-
-
-def with_episodes_ended(agent: AbstractAgent, where: Flag | bool = True) -> AbstractAgent:
+def with_episodes_ended(agent: T, where: Flag | bool = True) -> T:
     """`agent` for steps that do not follow on from the last that it observed."""
 
     def restart(node: Tree) -> Tree:

@@ -13,6 +13,7 @@ from ..core._calls import map_batch
 from ..core._data import StoredMemory, Transition, first_steps, flatten_steps
 from ..core._policy import Memory
 from ..core._sums import mean_where
+from ..losses._terms import Metrics
 from ..networks._layers import shares_noise
 from ..networks._recall import (
     has_memory,
@@ -26,7 +27,26 @@ from ..support._gradients import detach
 from ..support._tree import replace
 from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 
-_LENGTH, _BURN_IN, _PRIORITY_MIX = 32, 8, 0.9
+_LENGTH = 32
+_BURN_IN = 8
+_PRIORITY_MIX = 0.9
+
+
+class Estimates(NamedTuple):
+    """An observation, with the online and the target network's outputs for it as constants."""
+
+    obs: Obs
+    online: Float[Array, "..."]
+    target: Float[Array, "..."]
+
+
+class StepLoss(NamedTuple):
+    """The loss of one step, and what is recorded of it."""
+
+    loss: Array
+    q_value: Array
+    td_error: Array
+    metrics: Metrics
 
 
 class Losses(NamedTuple):
@@ -36,6 +56,7 @@ class Losses(NamedTuple):
     priorities: Float[Array, " batch"]
     q_value: Scalar
     td_error: Scalar
+    metrics: Metrics
     network: Tree
     steps: Transition
 
@@ -86,26 +107,41 @@ class SequenceReplay(eqx.Module):
         network, steps = self._replay(network, agent.q_network, windows, online_key)
         target = agent.target_network
         target, target_steps = self._replay(target, target, windows, target_key)
-        chooser, shared = with_readers(agent.q_network), shares_noise(network)
+        online = with_readers(agent.q_network)
+        shared_key = shares_noise(network)
 
-        def bootstrap(obs: Obs, target_obs: Obs, key: Key) -> Array:
-            return agent._bootstrap((chooser, obs), (target, target_obs), split(key))
+        def outputs(obs: Obs, target_obs: Obs, key: Key) -> tuple[Array, Array]:
+            online_key, target_key = split(key)
+            online_outputs = agent.outputs(online, obs, online_key)
+            return online_outputs, agent.outputs(target, target_obs, target_key)
 
-        def step_loss(window: Transition, mask: Array, key: Key) -> tuple[Scalar, ...]:
-            return agent._step_loss(network, window, mask, lambda output: output, key)
+        def estimates(obs: Obs, target_obs: Obs) -> Estimates:
+            """Once for each step, and not for each of the windows that it lies in."""
+            flat = spread(detach(flatten_steps((obs, target_obs))))
+            results = map_batch(outputs, *flat, key=next_key, shared_key=shared_key)
+            return Estimates(obs, *(x.reshape(steps.reward.shape + x.shape[1:]) for x in results))
 
-        successors = detach(flatten_steps((steps.next_obs, target_steps.next_obs)))
-        outputs = map_batch(bootstrap, *spread(successors), key=next_key, shared_key=shared)
-        outputs = outputs.reshape(steps.reward.shape + outputs.shape[1:])
-        is_real = self._after_burn_in(mask if windows.active is None else mask & windows.active)
-        # With what it bootstraps from in the place of `next_obs`, an n-step window needs no memory.
-        each = self._window_from_each_step((replace(steps, next_obs=outputs), is_real))
-        results = map_batch(step_loss, *spread(each), key=step_key, shared_key=shared)
+        def step_loss(window: Transition, mask: Array, key: Key) -> StepLoss:
+            return agent.step_loss(network, window, mask, lambda estimates: estimates, key)
+
+        if windows.active is None:
+            is_real = self._after_burn_in(mask)
+        else:
+            is_real = self._after_burn_in(mask & windows.active)
+        # With estimates in the place of its observations, an n-step window needs no memory.
+        estimated = replace(
+            steps,
+            obs=estimates(steps.obs, target_steps.obs),
+            next_obs=estimates(steps.next_obs, target_steps.next_obs),
+        )
+        n_step_windows = spread(self._window_from_each_step((estimated, is_real)))
+        each = map_batch(step_loss, *n_step_windows, key=step_key, shared_key=shared_key)
         steps, is_real = jax.tree.map(lambda x: x[: self.length], (steps, is_real))
-        losses, values, errors = (jnp.where(is_real, x.reshape(is_real.shape), 0) for x in results)
-        means = mean_where(values, is_real), mean_where(errors, is_real)
-        priorities = self._priorities(losses, mask[:, -1])
-        return Losses(losses.mean(0), priorities, *means, network, flatten_steps(steps))
+        each = jax.tree.map(lambda x: jnp.where(is_real, x.reshape(is_real.shape), 0), each)
+        _, q_value, td_error, metrics = jax.tree.map(lambda x: mean_where(x, is_real), each)
+        priorities = self._priorities(each.loss, mask[:, -1])
+        steps = flatten_steps(steps)
+        return Losses(each.loss.mean(0), priorities, q_value, td_error, metrics, network, steps)
 
     def _replay(
         self, network: Tree, constant: Tree, windows: Transition, key: Key

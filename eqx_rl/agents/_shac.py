@@ -8,22 +8,25 @@ import optax
 from jaxtyping import Array, Float
 
 from ..core._calls import map_batch
-from ..core._data import Transition, flatten_steps
+from ..core._data import Transition
 from ..core._learner import Learner, Optimizer
 from ..core._policy import check_single
 from ..core._schedules import Schedule
 from ..core._sums import Moments
 from ..core._target import Target
-from ..losses._lambda_returns import batched_lambda_returns
+from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout, returns_of
+from ..losses._terms import chosen_term
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
 from ..networks._values import raw_value, value_of
+from ..support._arguments import as_coefficient
 from ..support._tree import replace, select
 from ..support._types import Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ._base import Collect, check_method
-from ._epochs import AbstractEpochAgent
-from ._learning import AuxLoss, UpdateMetrics
+from ._epochs import Epochs
+from ._learning import AuxLoss, as_aux_loss, setting_at
 from ._pathwise import AbstractPathwiseActor
+from ._reports import UpdateMetrics
 
 
 @final
@@ -35,7 +38,7 @@ class SHACInfo(UpdateMetrics):
 
 
 @final
-class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
+class SHAC(AbstractPathwiseActor):
     """Short-horizon actor-critic (Xu et al., 2022): APG with a learned value at the horizon.
 
     The actor climbs `sum(gamma**t * r_t) + gamma**h * V_target(s_h)`. The critic then learns the
@@ -44,7 +47,8 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
     Args:
         critic: A `ValueNetwork`, or any module for which `critic(obs)` is a scalar. The actor
             follows its slope, so give it a smooth activation.
-        lambda_: The mix of the critic's returns.
+        lambda_: The mix of the critic's returns; by default 0.95.
+        td_target: As for `PPO`: what the critic learns.
         tau: How far the target critic moves towards the critic after each update.
         num_epochs: The critic's passes over the steps of one update.
         num_minibatches: Its gradient steps in each pass. It must divide the number of steps.
@@ -54,10 +58,19 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
     `(actor, critic)`, and is added to the loss of each.
     """
 
-    _critic: Learner
-    _target: Target
-    _scale: Moments
+    critic_learner: Learner
+    target: Target
+    return_moments: Moments
+    epochs: Epochs
+    td_target: RolloutTarget
     _shared: tuple[str, ...] = eqx.field(static=True)
+
+    lambda_ = setting_at("td_target.lambda_")
+    num_epochs = setting_at("epochs.num_epochs")
+    num_minibatches = setting_at("epochs.num_minibatches")
+
+    def minibatch_sizes(self, horizon: int, num_envs: int) -> list[int]:
+        return [self.epochs.minibatch_size(self.critic_learner.model, horizon, num_envs)]
 
     def __init__(
         self,
@@ -66,31 +79,41 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
         *,
         learning_rate: Schedule = 3e-3,
         gamma: Number = 0.97,
-        lambda_: Number = 0.95,
+        lambda_: Number | None = None,
         tau: Number = 0.8,
         num_epochs: Count = 4,
         num_minibatches: Count = 4,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = 1.0,
+        td_target: RolloutTarget | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
     ):
         check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self._set_learner(actor, learning_rate, optimizer, max_grad_norm, aux_loss)
+        self.learner = Learner(
+            actor, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
+        )
+        self.aux_loss = as_aux_loss(aux_loss)
         self._shared = shared_parts(actor, critic, share_encoder)
         critic = with_parts(critic, self._shared, None)
-        self._critic = self._learner._follower(critic)
-        self._target, self._scale = Target(critic, tau=tau), Moments(())
-        self._set_epochs(gamma, lambda_, num_epochs, num_minibatches)
+        self.critic_learner = self.learner.follower(critic)
+        self.target = Target(critic, tau=tau)
+        self.return_moments = Moments(())
+        self.updates = jnp.zeros((), jnp.int32)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.epochs = Epochs(num_epochs, num_minibatches)
+        self.td_target = chosen_term(
+            td_target, "td_target(rollout)", LambdaReturns, lambda_=lambda_
+        )
         self.skipped = jnp.zeros((), jnp.int32)
 
     @property
     def critic(self) -> Tree:
         """The network behind `value`, whose outputs may be in other units."""
-        return self._joined(self._critic.model)
+        return self._joined(self.critic_learner.model)
 
     @property
-    def _networks(self) -> Tree:
+    def networks(self) -> Tree:
         return self.actor, self.critic
 
     def _joined(self, critic: Tree) -> Tree:
@@ -98,39 +121,42 @@ class SHAC(AbstractPathwiseActor, AbstractEpochAgent):
 
     @property
     def tau(self) -> Leaf:
-        return self._target.tau
+        return self.target.tau
 
     def value(self, obs: Obs) -> Scalar:
         """The expected return from one observation, in the units of the rewards."""
         check_single(self, "value")
-        return value_of(self.critic, self._scale, obs)
+        return value_of(self.critic, self.return_moments, obs)
 
     def _terminal_value(self, obs: Obs) -> Scalar:
-        return value_of(self._joined(self._target.model), self._scale, obs)
+        return value_of(self._joined(self.target.model), self.return_moments, obs)
 
     def update(self, collect: Collect, *, key: Key) -> tuple["SHAC", SHACInfo, Tree]:
         agent, info, transitions, rest = self._update_actor(collect, key)
         critic, scale, loss = self._update_critic(transitions, key)
-        target = self._target.track(critic.model)
-        agent = replace(agent, _critic=critic, _scale=scale, _target=target)
+        target = self.target.track(critic.model)
+        agent = replace(agent, critic_learner=critic, return_moments=scale, target=target)
         info = SHACInfo(info.skipped, loss, aux_loss=info.aux_loss, grad_norm=info.grad_norm)
         return agent, info, rest
 
     def _update_critic(self, transitions: Transition, key: Key) -> tuple[Learner, Moments, Scalar]:
-        returns = batched_lambda_returns(
-            transitions, self._terminal_value, self.gamma, self.lambda_
-        )
-        scale = select(jnp.isfinite(returns).all(), self._scale.add(returns.ravel()), self._scale)
-        self._count_rows(*returns.shape)
-        samples = flatten_steps((transitions, scale.standardize(returns)))
-        critic, loss = self._train_epochs(self._critic, samples, key)
-        return critic, scale, loss
+        rollout = ValuedRollout.of(transitions, self._terminal_value, self.gamma)
+        returns = returns_of(self.td_target, rollout)
+        moments = self.return_moments
+        moments = select(jnp.isfinite(returns).all(), moments.add(returns.ravel()), moments)
 
-    def _train_on(self, critic: Learner, minibatch: Tree, key: Key) -> tuple[Learner, Scalar]:
-        return self._descend_if_finite(critic, self._loss, minibatch, key)[:2]
+        def descend(critic: Learner, *args: Tree) -> tuple[Learner, Scalar]:
+            critic, loss, _, _ = self.descend_if_finite(critic, *args)
+            return critic, loss
+
+        samples = transitions, moments.standardize(returns)
+        critic, loss = self.epochs.train(descend, self.critic_learner, self._loss, samples, key=key)
+        return critic, moments, loss
 
     def _loss(self, critic: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Scalar]:
-        (steps, targets), critic = minibatch, self._joined(critic)
+        steps, targets = minibatch
+        critic = self._joined(critic)
         values = map_batch(lambda obs, key: raw_value(critic, obs, key), steps.obs, key=key)
         loss = jnp.mean((values - targets) ** 2 / 2)
-        return self._with_aux_loss(loss, UpdateMetrics(), (self.actor, critic), steps, key)[0], loss
+        total, _ = self.with_aux_loss(loss, UpdateMetrics(), (self.actor, critic), steps, key)
+        return total, loss

@@ -11,22 +11,32 @@ from jaxtyping import Array
 
 from ..backend._precision import Remainders, zero_remainders
 from ..backend._random import fused, split
-from ..core._calls import BATCH_AXIS, call, extra_key
+from ..core._calls import call, extra_key
 from ..core._data import Batch, Transition
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._policy import Decision, Memory
 from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._target import Target, polyak
+from ..losses._critic_terms import (
+    ActorSample,
+    ActorTerm,
+    CriticLoss,
+    CriticRegression,
+    CriticTarget,
+    DeterministicPolicyLoss,
+    MinimumTarget,
+)
+from ..losses._terms import checked_term, chosen_term
 from ..networks._actors import squared_distance
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
-from ..support._arguments import as_coefficient
-from ..support._gradients import detach
+from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import copy, replace
-from ..support._types import Action, Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
-from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms
+from ..support._types import Action, Coefficient, Count, Counts, Key, Number, Obs, Tree
+from ._actor_critic import DEFAULT_CRITIC_N_STEPS, AbstractActorCritic, ActorInfo, CriticTerms
 from ._base import check_method
-from ._learning import AuxLoss
+from ._exploration import NoiseHold
+from ._learning import AuxLoss, as_aux_loss, setting_at
 
 
 @final
@@ -44,10 +54,9 @@ class TD3(AbstractActorCritic):
             By default it falls from 1 to 0.1 over 10,000 updates.
         target_noise: That of the noise on the action in a target.
         noise_clip: The largest size of the latter noise.
-        bc_alpha: If given, it is TD3+BC (Fujimoto and Gu, 2021), for recorded data: the actor
-            minimises `(pi(s) - a)**2 - bc_alpha * Q(s, pi(s)) / mean |Q|`. The paper has 2.5.
-        normalize_bc: Whether the squared error is divided by its mean too, so that the actor keeps
-            closer to data whose actions vary less. `bc_alpha` should then be about 50.
+        bc_alpha: If given, it is TD3+BC, for recorded data; see `DeterministicPolicyLoss`.
+        normalize_bc: Likewise.
+        policy_loss: As for `SAC`, in place of that.
 
     The other arguments are those of `SAC`.
     """
@@ -57,8 +66,10 @@ class TD3(AbstractActorCritic):
     exploration_noise: Schedule
     target_noise: Coefficient
     noise_clip: Coefficient
-    bc_alpha: Coefficient | None
-    normalize_bc: bool = eqx.field(static=True)
+    policy_loss: ActorTerm
+
+    bc_alpha = setting_at("policy_loss.bc_alpha")
+    normalize_bc = setting_at("policy_loss.normalize_bc")
 
     def __init__(
         self,
@@ -74,30 +85,46 @@ class TD3(AbstractActorCritic):
         target_noise: Number = 0.2,
         noise_clip: Number = 0.5,
         bc_alpha: Number | None = None,
-        normalize_bc: bool = False,
+        normalize_bc: bool | None = None,
         hold_noise: Count = 64,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        td_target: CriticTarget | None = None,
+        td_loss: CriticLoss | None = None,
+        policy_loss: ActorTerm | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
     ):
         check_method(actor, "perturb", "actor", "rl.DeterministicActor")
-        self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_actor(
-            actor, shared_parts(critics, actor, share_encoder), actor_period, hold_noise
+        self.learner = Learner(
+            critics, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )
-        self._set_targets(gamma, n_steps, Target(self.critics, tau=tau))
-        self._target_actor = copy(self._actor.model)
+        self.aux_loss = as_aux_loss(aux_loss)
+        self._shared = shared_parts(critics, actor, share_encoder)
+        self.actor_learner = self.learner.follower(with_parts(actor, self._shared, None))
+        self.actor_period = as_int32_leaf(actor_period, "actor_period")
+        self._since_actor = jnp.zeros((), jnp.int32)
+        self.noise_hold = NoiseHold(hold_noise)
+        self.target = Target(self.critics, tau=tau)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(DEFAULT_CRITIC_N_STEPS if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None
+        self.td_target = chosen_term(td_target, "td_target(sample)", MinimumTarget)
+        self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
+        self._target_actor = copy(self.actor_learner.model)
         self._target_remainders = zero_remainders(self._target_actor)
         if exploration_noise is None:
             exploration_noise = LinearSchedule(1.0, 0.1, 10_000)
         self.exploration_noise = as_schedule(exploration_noise, "exploration_noise")
         self.target_noise = as_coefficient(target_noise, "target_noise")
         self.noise_clip = as_coefficient(noise_clip, "noise_clip")
-        self.bc_alpha = None if bc_alpha is None else as_coefficient(bc_alpha, "bc_alpha")
-        if normalize_bc and bc_alpha is None:
-            raise ValueError("`normalize_bc` is for TD3+BC: give `bc_alpha` too.")
-        self.normalize_bc = normalize_bc
+        self.policy_loss = chosen_term(
+            policy_loss,
+            "policy_loss(sample)",
+            DeterministicPolicyLoss,
+            bc_alpha=bc_alpha,
+            normalize_bc=normalize_bc,
+        )
 
     @property
     def target_actor(self) -> Tree:
@@ -111,43 +138,42 @@ class TD3(AbstractActorCritic):
             action = self.actor.perturb(action, scale * _noise(action, key))
         return action, None, None
 
-    def _critic_terms(
+    def critic_terms(
         self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
-        return self._squared_errors(critics, self._next_value, windows, mask, key)
+        return self.window_terms(critics, self._next_values, windows, mask, key)
 
-    def _next_value(self, obs: Obs, key: Key) -> tuple[Scalar, None]:
+    def _next_values(self, obs: Obs, key: Key) -> tuple[Array, None]:
         noise_key, dropout_key = split(key)
         action = call(self.target_actor, obs)
         noise = self.target_noise * _noise(action, noise_key)
         action = self.actor.perturb(action, jnp.clip(noise, -self.noise_clip, self.noise_clip))
-        return call(self.target_critics, obs, action, key=dropout_key).min(), None
+        return call(self.target_critics, obs, action, key=dropout_key), None
 
     def update_actor(self, batch: Batch, *, key: Key) -> tuple["TD3", ActorInfo]:
         """One gradient step of the actor and one move of its target. The report has its `loss`."""
 
         def sample_loss(actor: Tree, step: Transition, key: Key) -> ActorInfo:
-            action = call(actor, step.obs, key=extra_key(key, 3))
-            value = call(self.critics, step.obs, action, key=key)[0]
-            if self.bc_alpha is None:
-                return ActorInfo(-value)
-            distance = squared_distance(actor, action, step.action)
-            distance = _relative(distance) if self.normalize_bc else distance
-            return ActorInfo(distance - self.bc_alpha * _relative(value))
+            action = call(actor, step.obs, key=extra_key(key, "actor"))
+            sample = ActorSample(
+                step=step,
+                action=action,
+                values=call(self.critics, step.obs, action, key=key),
+                log_prob=jnp.zeros(()),
+                temperature=jnp.zeros(()),
+                distance=squared_distance(actor, action, step.action),
+                updates=self.updates,
+            )
+            return ActorInfo(checked_term(self.policy_loss(sample), (), "policy_loss"))
 
-        agent, info = self._step_actor(sample_loss, batch, key)
-        old = self._target_actor, self._target_remainders
-        target, rest = polyak(*old, agent._actor.model, self.tau)
+        agent, info = self.step_actor(sample_loss, batch, key)
+        target, rest = polyak(
+            self._target_actor, self._target_remainders, agent.actor_learner.model, self.tau
+        )
         return replace(agent, _target_actor=target, _target_remainders=rest), info
 
-    def _delayed_update(self, batch: Batch, key: Key) -> "TD3":
+    def delayed_update(self, batch: Batch, key: Key) -> "TD3":
         return self.update_actor(batch, key=key)[0]
-
-
-def _relative(term: Scalar) -> Scalar:
-    """One sample's `term` over its mean size in the batch, which gets no gradient."""
-    size = jax.lax.pmean(jnp.abs(detach(term)), BATCH_AXIS)
-    return term / jnp.maximum(size, 1e-8)
 
 
 def _noise(action: Action, key: Key) -> Array:

@@ -1,10 +1,12 @@
 """The base of an agent that changes how another one sees, acts or learns."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
 from ..core._data import Batch, Transition
-from ..core._policy import Decision, Memory
+from ..core._policy import Decision, Memory, Needs
 from ..core._spaces import Space
 from ..support._structure import describe
 from ..support._tree import replace
@@ -17,7 +19,8 @@ class AbstractAgentWrapper(AbstractAgent):
 
     It goes in the run that the agent inside goes in, and can wrap a `Team` or be a member of one.
     Override `transform` to change what the agent learns from, `step` to change how it acts, or
-    `update` and `observe` to learn something of your own.
+    `update` and `observe` to learn something of your own. List the entries of a step's `info`
+    that it reads in a class attribute `reads_info`.
 
     Attributes:
         agent: The agent inside. Its attributes, such as `gamma`, are the wrapper's too.
@@ -38,7 +41,8 @@ class AbstractAgentWrapper(AbstractAgent):
     def __check_init__(self) -> None:
         if not isinstance(self.agent, AbstractAgent):
             raise TypeError(f"`agent` must be an agent, got {describe(self.agent)}.")
-        if self.agent._team_shape != self.agent._learners_shape:
+        # `transform` is given a world's steps or a stack of agents' own, and nothing in between.
+        if not self.agent.can_be_wrapped:
             raise TypeError(
                 f"`{type(self).__name__}` goes around the agent inside a `SharedTeam` or `Teams`, "
                 "not around that: wrap the agent first."
@@ -54,27 +58,27 @@ class AbstractAgentWrapper(AbstractAgent):
         return self.agent.population_shape
 
     @property
-    def _team_shape(self) -> tuple[int, ...]:
-        return self.agent._team_shape
+    def needs(self) -> Needs:
+        return self.agent.needs
 
     @property
-    def _innermost(self) -> AbstractAgent:
-        return self.agent._innermost
+    def inner_agents(self) -> list[AbstractAgent]:
+        return [self.agent]
 
     @property
-    def _learners_shape(self) -> tuple[int, ...]:
-        return self.agent._learners_shape
+    def unwrapped(self) -> AbstractAgent:
+        return self.agent.unwrapped
 
-    @property
-    def _has_central_critic(self) -> bool:
-        return self.agent._has_central_critic
+    def experience(self, steps: Transition) -> Tree:
+        return self.agent.experience(steps)
 
-    @property
-    def _searches(self) -> bool:
-        return self.agent._searches
+    def map_learners(self, f: Callable[..., Tree], *values: Tree, key: Key | None = None) -> Tree:
+        if self.agent.needs.agents:
+            return self.agent.map_learners(f, *values, key=key)
+        return super().map_learners(f, *values, key=key)
 
-    def _experience(self, steps: Transition) -> Tree:
-        return self.agent._experience(steps)
+    def num_envs_in(self, buffer: object) -> int:
+        return self.agent.num_envs_in(buffer)
 
     def transform(self, transitions: Transition) -> Transition:
         """The transitions as the agent inside sees them in `update` and `observe`.
@@ -102,7 +106,7 @@ class AbstractAgentWrapper(AbstractAgent):
         if isinstance(experience, Batch):
             return replace(experience, items=self._transform_experience(experience.items))
         if isinstance(experience, Transition):
-            if not self._team_shape:
+            if not self.needs.agents:
                 return self.transform(experience)
             last = experience.reward.ndim - 1  # A team's `update` takes the agent axis first.
             steps = self.transform(jax.tree.map(lambda x: jnp.moveaxis(x, 0, last), experience))

@@ -11,23 +11,29 @@ from jaxtyping import Array, Float
 from ..backend._random import split
 from ..core._calls import call, map_batch
 from ..core._data import Transition, first_steps
-from ..core._learner import Optimizer
+from ..core._learner import Learner, Optimizer
 from ..core._schedules import LinearSchedule, Schedule
 from ..core._target import Target
 from ..core._unlearned import in_training
-from ..losses._distributional import categorical_loss
+from ..losses._critic_terms import (
+    ActorTerm,
+    CriticLoss,
+    CriticRegression,
+    CriticTarget,
+    MixtureTarget,
+    SoftPolicyLoss,
+)
 from ..losses._n_step import NStep, multi_n_step
-from ..losses._td import bootstrapped
-from ..networks._critics import values_of
+from ..losses._terms import chosen_term
 from ..networks._distribution_actor import check_actor, with_method
-from ..networks._parts import shared_parts
+from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
-from ..support._arguments import as_coefficient
-from ..support._gradients import detach
-from ..support._types import Action, Coefficient, Count, Counts, Key, Number, Obs, Scalar, Tree
+from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
+from ..support._types import Action, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ._actor_critic import CriticTerms, values_from
-from ._learning import AuxLoss
-from ._soft_actor_critic import AbstractSoftActorCritic
+from ._exploration import NoiseHold
+from ._learning import AuxLoss, as_aux_loss, setting_at
+from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, usual_entropy
 
 
 @final
@@ -47,7 +53,9 @@ class XQC(AbstractSoftActorCritic):
         n_steps: As for `SAC`, but by default 2.
         tau: As for `SAC`, or `None` for no target critics, as in CrossQ.
         pessimism: At 1 the critics learn from the target with the lowest mean, at 0 from the
-            average of the targets, and in between from a mixture of the two.
+            average of the targets, and in between from a mixture of the two. By default it is 0.3.
+        td_target: As for `SAC`, in place of `MixtureTarget(pessimism)`. For critics with atoms it
+            gives a `ReturnDistribution`.
         target_entropy: By default half of `SAC`'s, for actions scaled to [-1, 1].
 
     The other arguments are those of `SAC`.
@@ -60,10 +68,8 @@ class XQC(AbstractSoftActorCritic):
         ```
     """
 
-    pessimism: Coefficient
-
-    _default_n_steps = 2
-    _is_branchless = True
+    pessimism = setting_at("td_target.pessimism")
+    has_cheap_update = True
 
     def __init__(
         self,
@@ -75,74 +81,89 @@ class XQC(AbstractSoftActorCritic):
         n_steps: Counts | None = None,
         actor_period: Number = 3,
         tau: Number | None = 0.01,
-        pessimism: Number = 0.3,
+        pessimism: Number | None = None,
         temperature: Number = 0.01,
         learn_temperature: bool = True,
         target_entropy: Number | None = None,
-        pessimistic_actor: bool = True,
+        pessimistic_actor: bool | None = None,
         hold_noise: Count = 64,
         optimizer: Optimizer = optax.adam,
         max_grad_norm: Number | None = None,
+        td_target: CriticTarget | None = None,
+        td_loss: CriticLoss | None = None,
+        policy_loss: ActorTerm | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
     ):
         check_actor(actor, ("sample",), "rl.GaussianActor")
         if learning_rate is None:
             learning_rate = LinearSchedule(2e-3, 2e-4, 96_000)
-        self._set_learner(critics, learning_rate, optimizer, max_grad_norm, aux_loss)
-        self._set_actor(
-            actor, shared_parts(critics, actor, share_encoder), actor_period, hold_noise
+        self.learner = Learner(
+            critics, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )
-        self._set_targets(gamma, n_steps, None if tau is None else Target(self.critics, tau=tau))
-        self._set_temperature(temperature, learn_temperature, target_entropy, per_action=-0.5)
-        self.pessimism = as_coefficient(pessimism, "pessimism", high=1.0)
-        self.pessimistic_actor = pessimistic_actor
+        self.aux_loss = as_aux_loss(aux_loss)
+        self._shared = shared_parts(critics, actor, share_encoder)
+        self.actor_learner = self.learner.follower(with_parts(actor, self._shared, None))
+        self.actor_period = as_int32_leaf(actor_period, "actor_period")
+        self._since_actor = jnp.zeros((), jnp.int32)
+        self.noise_hold = NoiseHold(hold_noise)
+        self.target = None if tau is None else Target(self.critics, tau=tau)
+        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
+        self.n_steps = as_n_steps(2 if n_steps is None else n_steps)
+        self._takes_short_windows = n_steps is None
+        self.td_target = chosen_term(
+            td_target, "td_target(sample)", MixtureTarget, pessimism=pessimism
+        )
+        self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
+        if target_entropy is None:
+            target_entropy = usual_entropy(actor, critics, -0.5, is_needed=learn_temperature)
+        self.entropy_tuner = EntropyTuner(temperature, target_entropy, learns=learn_temperature)
+        self.policy_loss = chosen_term(
+            policy_loss, "policy_loss(sample)", SoftPolicyLoss, pessimistic_actor=pessimistic_actor
+        )
 
-    def _critic_terms(
+    def critic_terms(
         self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
-        first, (action_key, target_key) = first_steps(windows), split(batch_key)
-        aheads = jax.vmap(lambda w, m: multi_n_step(w, self.gamma, m, self.n_steps))(windows, mask)
-        ahead, actor = _concatenate(*aheads), with_method(self.actor, "sample")
-        draw = lambda obs, key: actor.sample(obs, key=key)  # noqa: E731
+        action_key, target_key = split(batch_key)
+        steps = first_steps(windows)
+        size = len(mask)
+        actor = with_method(self.actor, "sample")
+
+        def look_ahead(window: Transition, mask: Array) -> list[NStep]:
+            return multi_n_step(window, self.gamma, mask, self.n_steps)
+
+        def draw(obs: Obs, key: Key) -> tuple[Action, Scalar]:
+            return actor.sample(obs, key=key)
+
+        ahead = _concatenate(*jax.vmap(look_ahead)(windows, mask))
         next_actions, log_probs = map_batch(draw, ahead.next_obs, key=action_key)
-        pairs = _concatenate((first.obs, first.action), (ahead.next_obs, next_actions))
-        outputs = targets = map_batch(functools.partial(_outputs, critics), *pairs, key=key)
-        if self._target is not None:
+        pairs = _concatenate((steps.obs, steps.action), (ahead.next_obs, next_actions))
+        outputs = map_batch(functools.partial(_outputs, critics), *pairs, key=key)
+        targets = outputs
+        if self.target is not None:
             predict = functools.partial(_outputs, in_training(self.target_critics, records=False))
             targets = map_batch(predict, *pairs, key=target_key)
-        size = len(mask)
-        later = jax.tree.map(
-            lambda x: x.reshape(-1, size, *x.shape[1:]), (ahead, targets[size:], log_probs)
-        )
-        each = jax.vmap(jax.vmap(self._terms, (None, 0, 0, 0)), (0, 1, 1, 1))
-        losses, errors, values = each(outputs[:size], *later)
-        return losses, errors, values[:, 0], -log_probs
 
-    def _terms(
-        self, outputs: Array, ahead: NStep, next_outputs: Array, log_prob: Scalar
-    ) -> tuple[Float[Array, " critics"], ...]:
-        """Each critic's loss, TD error and value, for one sample and one length of return."""
-        atoms, bonus = getattr(self.critics, "atoms", None), -self.temperature * log_prob
-        values, next_values = values_of(outputs, atoms), values_of(next_outputs, atoms)
-        lowest = jax.nn.one_hot(jnp.argmin(next_values), len(next_values))
-        weights = self.pessimism * lowest + (1 - self.pessimism) / len(next_values)
-        next_value = jnp.sum(weights * next_values)
-        target = bootstrapped(ahead.reward, ahead.discount, next_value + bonus)
-        errors = values - detach(target, beside=values)
-        if atoms is None:
-            return errors**2 / 2, errors, values
-        probs = jnp.sum(weights[:, None] * jax.nn.softmax(next_outputs), 0)
-        returns = bootstrapped(ahead.reward, ahead.discount, atoms + bonus)
-        losses = jax.vmap(lambda logits: categorical_loss(logits, atoms, probs, returns))(outputs)
-        return losses, errors, values
+        def by_length(x: Array) -> Array:
+            return x.reshape(len(self.n_steps), size, *x.shape[1:])
+
+        ahead, next_values, log_probs = jax.tree.map(by_length, (ahead, targets[size:], log_probs))
+        each_length = jax.vmap(self.sample_terms, (None, 0, None, 0, 0, None))
+        each_sample = jax.vmap(each_length, (0, 1, 0, 1, 1, None))
+        atoms = _atoms(self.critics)
+        return each_sample(steps, ahead, outputs[:size], next_values, log_probs, atoms)
 
 
 def _concatenate(*trees: Tree) -> Tree:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, dtype=parts[-1].dtype), *trees)
 
 
-def _outputs(critics: Tree, obs: Obs, action: Action, key: Key) -> Float[Array, "critics outputs"]:
-    if getattr(critics, "atoms", None) is None:
-        return values_from(critics, obs, action, key)[:, None]
+def _atoms(critics: Tree) -> Array | None:
+    return getattr(critics, "atoms", None)  # A user's critics may lack the attribute.
+
+
+def _outputs(critics: Tree, obs: Obs, action: Action, key: Key) -> Float[Array, "critics ..."]:
+    if _atoms(critics) is None:
+        return values_from(critics, obs, action, key)
     return call(critics, obs, action, key=key, method="outputs")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import equinox as eqx
 import equinox.internal as eqxi
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero

@@ -120,7 +120,7 @@ class HindsightBuffer(AbstractBuffer):
     def sample(self, batch_size: Count, *, key: Key, window: Count | None = None) -> Batch:
         """The sample of the buffer inside, with some goals replaced."""
         batch, ring = self.buffer.sample(batch_size, key=key, window=window), self._ring
-        slots, (coin_key, step_key) = batch.ids.slot, split(extra_key(key))
+        slots, (coin_key, step_key) = batch.ids.slot, split(extra_key(key, "hindsight"))
         later = self._index.later_steps(ring, slots)
         ahead = random_index(step_key, later + 1, slots.shape)
         futures = ring.read((slots + ahead * ring.width) % ring.capacity, None)[0]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Int32, Integer, UInt32
 from ..backend._memory import check_fits, tree_bytes
 from ..backend._storage import AbstractStorage
 from ..core._data import StoredMemory, Transition
-from ..core._info import without_info
+from ..core._info import with_info_only
 from ..support._arguments import as_constant, as_count, as_optional_count
 from ..support._structure import conform
 from ..support._tracing import known_members
@@ -135,12 +135,15 @@ class Ring(AbstractStorage):
         return map_images(lambda frames, _: frames.example, self.frames, one)
 
     @property
-    def stores_info(self) -> bool:
-        return isinstance(self.items, Transition) and self.items.info is not None
+    def info_names(self) -> list[str]:
+        """The entries of a step's `info` that it stores."""
+        if not isinstance(self.items, Transition) or self.items.info is None:
+            return []
+        return list(self.items.info)
 
     def checked(self, items: Tree, name: str, leading: tuple[int, ...], xp: Tree = jnp) -> Tree:
-        """`items` as they are stored: without their info, unless the example had one."""
-        items = items if self.stores_info else without_info(items)
+        """`items` as they are stored: with only the entries of `info` that the example had."""
+        items = with_info_only(items, self.info_names)
         return conform(items, self.example, name, leading, exact=True, xp=xp)
 
     def flatten(self, items: Tree, steps: tuple[int, ...], name: str) -> Tree:

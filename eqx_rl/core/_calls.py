@@ -2,6 +2,7 @@
 
 import abc
 import inspect
+import zlib
 from collections.abc import Callable
 
 import equinox as eqx
@@ -60,12 +61,16 @@ def _turn_off(path: tuple[object, ...], node: Tree) -> Tree:
     return True if node is False and path[-1:] == (jax.tree_util.GetAttrKey("inference"),) else node
 
 
-def extra_key(key: Key | None, index: int = 0) -> Tree:
-    """A key that is independent of all draws and splits of `key`, or `None` without one.
+def extra_key(key: Key | None, purpose: str) -> Tree:
+    """A key for this `purpose`, independent of all draws and splits of `key`; `None` without one.
 
     An optional part, such as the user's dropout, thus changes no other random number of a run.
     """
-    return None if key is None else unfused(jr.fold_in(fused(key), np.uint32(2**32 - 1 - index)))
+    if key is None:
+        return None
+    # The splits of a key are its lowest counters, so this takes one from the upper half.
+    counter = zlib.crc32(purpose.encode()) | 2**31
+    return unfused(jr.fold_in(fused(key), np.uint32(counter)))
 
 
 def map_batch(f: Callable[..., Tree], *batches: Tree, key: Key, shared_key: bool = False) -> Tree:

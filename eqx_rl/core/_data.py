@@ -39,7 +39,7 @@ class Transition(eqx.Module):
 
     `next_obs` is always the true successor, never the start of the next episode. `extras` is
     whatever the policy asked to have stored, such as a log-probability. `info` is the `Step`'s,
-    which a buffer drops unless its example has one.
+    of which a buffer keeps the entries that its example has.
 
     In a world that agents can leave, `active` and `next_active` say who is in it before and after
     the step. `critic_obs` and `next_critic_obs` are there for an agent with a central critic.

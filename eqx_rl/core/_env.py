@@ -1,12 +1,10 @@
 """The interface of an environment."""
 
 import abc
-import weakref
 from pathlib import Path
 from typing import Protocol, TypeAlias, final, runtime_checkable
 
 import equinox as eqx
-import jax
 
 from ..support._structure import describe
 from ..support._types import Action, Key, Obs, Tree
@@ -16,8 +14,6 @@ from ._spaces import Space
 
 State: TypeAlias = Tree
 _STEP_FIELDS = "obs", "reward", "terminated", "truncated"
-# By `id`, the environments that came straight from a constructor, not out of `vmap` or `stack`.
-_CONSTRUCTED: "weakref.WeakValueDictionary[int, AbstractEnv]" = weakref.WeakValueDictionary()
 
 
 @runtime_checkable
@@ -52,9 +48,6 @@ class AbstractEnv(eqx.Module):
     observation_space: eqx.AbstractVar[Space]
     action_space: eqx.AbstractVar[Space]
 
-    def __check_init__(self) -> None:
-        _CONSTRUCTED[id(self)] = self
-
     @abc.abstractmethod
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         """Starts an episode. The state is any PyTree of arrays."""
@@ -78,7 +71,7 @@ class AbstractEnv(eqx.Module):
         The observation is then that of the player to move, and the reward that of the one who
         moved. An agent for one player refuses such a game, and `AlphaZero` refuses `False`.
         """
-        return False if type(self).__module__.startswith("eqx_rl.") else None
+        return None
 
     def _position(self, state: State, obs: Obs) -> "Position":
         return Position(self, state, obs, self.takes_turns)
@@ -104,14 +97,6 @@ class AbstractEnv(eqx.Module):
 
     def world_state(self, state: State) -> Tree:
         """What a central critic sees of a shared world: arrays, or `None` for all observations."""
-        return None
-
-    @property
-    def _info_on_request(self) -> bool | None:
-        """Whether rollouts omit its info by default, to keep the tree that saved ones have.
-
-        `None` leaves that to any environments inside it.
-        """
         return None
 
     def draw(self, states: list[State], path: Path) -> None:
@@ -162,25 +147,6 @@ def check_is_env(env: object) -> None:
             "subclass `rl.AbstractEnv`. A Gymnasium environment cannot be compiled, so only runs "
             "and `rl.evaluate` take one."
         )
-
-
-def gives_info_unasked(env: Tree) -> bool:
-    """Whether rollouts in `env` have its info by default."""
-
-    def decides(node: object) -> bool:
-        return isinstance(node, AbstractEnv) and node._info_on_request is not None
-
-    return not any(x._info_on_request for x in jax.tree.leaves(env, decides) if decides(x))
-
-
-def may_be_population(env: AbstractEnv, shape: tuple[int, ...]) -> bool:
-    """Whether `env` looks like one environment for each member of a population of `shape`.
-
-    Shapes alone cannot tell three members with a number each from one environment with a vector.
-    """
-    leaves = filter(eqx.is_array, jax.tree.leaves(env))
-    fits = {leaf.shape[: len(shape)] for leaf in leaves} == {shape}
-    return bool(shape) and fits and id(env) not in _CONSTRUCTED
 
 
 def checked_reset(env: AbstractEnv, key: Key) -> tuple[State, Obs]:

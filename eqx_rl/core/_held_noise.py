@@ -10,7 +10,7 @@ from jaxtyping import Array, Integer, UInt32
 
 from ..support._arguments import as_int32_leaf, as_key
 from ..support._types import Key, Number, Obs
-from ._policy import AbstractPolicy, Decision, Memory, Policy, as_policy
+from ._policy import AbstractPolicy, Decision, Memory, Needs, Policy, as_policy
 
 
 @final
@@ -33,8 +33,8 @@ class HeldNoise(AbstractPolicy):
     A key lasts `n` steps or more with probability `1 / n`, so that about as much time is spent in
     stretches of 2 to 4 steps as in those of 32 to 64. Each episode begins with a new one.
 
-    A run collects with this wherever its agent has a `hold_noise` above 1. Ours do without it
-    once the rewards that they learn from differ. Use it yourself with `rollout`.
+    A run collects with this for as many steps as its agent's `held_steps()` says. Ours do without
+    it once the rewards that they learn from differ. Use it yourself with `rollout`.
 
     Args:
         policy: An agent, another `AbstractPolicy`, or a callable `policy(obs, key=key)`.
@@ -59,16 +59,8 @@ class HeldNoise(AbstractPolicy):
         return self.policy.population_shape
 
     @property
-    def _team_shape(self) -> tuple[int, ...]:
-        return self.policy._team_shape
-
-    @property
-    def _has_central_critic(self) -> bool:
-        return self.policy._has_central_critic
-
-    @property
-    def _searches(self) -> bool:
-        return self.policy._searches
+    def needs(self) -> Needs:
+        return self.policy.needs
 
     def start(self, *, key: Key) -> Memory:
         return HeldMemory(self.policy.start(key=key), jnp.zeros(2, jnp.uint32))

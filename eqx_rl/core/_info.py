@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import equinox as eqx
@@ -79,9 +79,34 @@ def explaining_changed_keys() -> Iterator[None]:
         raise
 
 
-def without_info(items: T) -> T:
-    has_info = isinstance(items, Transition) and items.info is not None
-    return replace(items, info=None) if has_info else items
+def info_read_by(tree: Tree) -> list[str]:
+    """The entries of `info` that any part of `tree` names in an attribute `reads_info`."""
+    names = set()
+
+    def visit(node: object) -> bool:
+        wanted = getattr(node, "reads_info", ())
+        names.update([wanted] if isinstance(wanted, str) else wanted)
+        return False
+
+    jax.tree.leaves(tree, is_leaf=visit)
+    return sorted(names)
+
+
+def check_has_info(names: Iterable[str], available: Collection[str]) -> None:
+    for name in names:
+        if name not in available:
+            raise ValueError(
+                f"`info[{name!r}]` is needed, but the numbers in the environment's info are "
+                f"{sorted(available)}. Correct the name, or give that entry at every step."
+            )
+
+
+def with_info_only(items: T, names: Collection[str]) -> T:
+    """`items` without the other entries of their `info`, if they are `Transition`s."""
+    if not isinstance(items, Transition) or items.info is None:
+        return items
+    kept = {name: x for name, x in items.info.items() if name in names}
+    return replace(items, info=kept or None)
 
 
 def ended_sums(transitions: Transition) -> Info:

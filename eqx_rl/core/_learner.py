@@ -106,7 +106,7 @@ class Learner(eqx.Module, Generic[Model]):
     def _check_optimizer(self, rate: Scalar) -> None:
         grads = eqx.filter(self.model, eqx.is_inexact_array)
         try:
-            unused = unused_inputs(lambda x: self._apply(grads, x["rate"], None), {"rate": rate})
+            unused = unused_inputs(lambda x: self.apply_at(grads, x["rate"], None), {"rate": rate})
         except TypeError as error:
             if "required keyword-only argument" not in str(error):
                 raise
@@ -123,23 +123,28 @@ class Learner(eqx.Module, Generic[Model]):
 
     def step(self, loss: Callable[..., Tree], *args: Tree) -> tuple["Learner", Tree]:
         """One gradient step on `loss(model, *args) -> (scalar, aux)`. Also returns `aux`."""
-        grads, aux = self._gradients(loss, *args)
+        grads, aux = self.gradients(loss, *args)
         return self.apply(grads), aux
 
-    def _gradients(self, loss: Callable[..., Tree], *args: Tree) -> tuple[Tree, Tree]:
+    def gradients(self, loss: Callable[..., Tree], *args: Tree) -> tuple[Tree, Tree]:
+        """The first half of `step`: the gradients of `loss(model, *args)`, and its `aux`."""
         return eqx.filter_grad(lambda x: loss(in_training(x), *args), has_aux=True)(self.model)
 
-    def _follower(self, model: Tree, optimizer: Optimizer | None = None) -> "Learner":
-        """A learner for a second model, which keeps no rate and is stepped at this one's."""
+    def follower(self, model: Tree, optimizer: Optimizer | None = None) -> "Learner":
+        """A learner for a second model. It keeps no rate, so it is stepped with `apply_at`.
+
+        An agent with several learners thus has one `learning_rate` to tune.
+        """
         optimizer = optimizer or self.optimizer
         learner = Learner(model, learning_rate=self.learning_rate, optimizer=optimizer)
         return replace(learner, learning_rate=None)
 
     def apply(self, grads: Tree) -> "Learner":
         """One step along gradients that you have computed with `eqx.filter_grad`."""
-        return self._apply(grads, self._rate(), self.max_grad_norm)
+        return self.apply_at(grads, self._rate(), self.max_grad_norm)
 
-    def _apply(self, grads: Tree, rate: Scalar, max_norm: Scalar | None) -> "Learner":
+    def apply_at(self, grads: Tree, rate: Scalar, max_norm: Scalar | None) -> "Learner":
+        """`apply`, with this learning rate and this limit on the norm in place of its own."""
         stored, static = split_weights(map_statistics(RunningStatistics.updated, self.model, grads))
         grads = row_major(split_weights(grads)[0])
         check_not_cast_later(stored, self._remainders)

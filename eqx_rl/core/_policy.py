@@ -1,6 +1,7 @@
 """The interface of a policy, and the simplest policies."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import TypeAlias, final
 
@@ -24,6 +25,24 @@ Decision: TypeAlias = tuple[Action, Memory, Extras]
 """What a policy's `step` returns: the action, the next memory, and what to store with the step."""
 
 
+@final
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a policy asks of whatever collects with it. It is the policy's attribute `needs`.
+
+    Attributes:
+        agents: The leading axes of its observations: `(n,)` for a team of `n`.
+        central_critic: Whether its transitions have `critic_obs` and `next_critic_obs`, which are
+            values of `critic_space(env)`.
+        position: Whether `step` is given the rules and the state in place of the observation, so
+            that it can search them.
+    """
+
+    agents: tuple[int, ...] = ()
+    central_critic: bool = False
+    position: bool = False
+
+
 class AbstractPolicy(eqx.Module):
     """Chooses actions, perhaps with a memory that lasts one episode.
 
@@ -36,33 +55,28 @@ class AbstractPolicy(eqx.Module):
         return ()
 
     @property
-    def _team_shape(self) -> tuple[int, ...]:
-        """The agent axes of its observations: `(agents,)` for a team, and otherwise `()`."""
-        return ()
+    def needs(self) -> Needs:
+        """What the collector must give it, beyond one observation."""
+        return Needs()
 
-    @property
-    def _has_central_critic(self) -> bool:
-        """Whether its transitions need `critic_obs`."""
-        return False
+    def example_step(self, step: Tree) -> Tree:
+        """`step`, a `Transition` of zeros, as a buffer holds it: with room for the extras."""
+        if not isinstance(step, Transition):  # A dict by side, which only `Teams` can fill in.
+            return step
+        agents = self.needs.agents
+        obs = jax.tree.map(lambda x: jnp.broadcast_to(x, agents + x.shape), step.obs)
 
-    @property
-    def _searches(self) -> bool:
-        """Whether the collector gives `step` a whole `Position`."""
-        return False
+        def first_extras(key: Key) -> Extras:
+            _, _, extras = self.step(obs, self.start(key=key), key=key)
+            return as_arrays(extras)
 
-    def _side(self, name: str) -> "AbstractPolicy | None":
-        """The part of it that plays this side of a world, if it has one."""
-        return None
-
-    def _example(self, step: Transition) -> Transition:
-        """One agent's `step` of zeros, as a buffer of this policy holds it."""
-        team = self._team_shape
-        seen = jax.tree.map(lambda x: jnp.broadcast_to(x, team + x.shape), step.obs)
-        shapes = eqx.filter_eval_shape(
-            lambda key: as_arrays(self.step(seen, self.start(key=key), key=key)[2]), jr.key(0)
-        )
-        extras = jax.tree.map(lambda x: jnp.zeros(x.shape[len(team) :], x.dtype), shapes)
+        shapes = eqx.filter_eval_shape(first_extras, jr.key(0))
+        extras = jax.tree.map(lambda x: jnp.zeros(x.shape[len(agents) :], x.dtype), shapes)
         return replace(step, extras=extras)
+
+    def _in_numbers_of(self, spaces: HasSpaces) -> "AbstractPolicy":
+        """This policy for `Discrete` spaces that do not begin at 0. Most know their numbers."""
+        return self
 
     def start(self, *, key: Key) -> Memory:
         """The memory with which an episode begins: a PyTree of arrays, by default `None`."""
@@ -120,7 +134,9 @@ def decide(
     policy: AbstractPolicy, env: AbstractEnv, state: State, obs: Obs, memory: Memory, **how: Tree
 ) -> Decision:
     """`policy.step`, with the rules and the state for a policy that searches them."""
-    return policy.step(env._position(state, obs) if policy._searches else obs, memory, **how)
+    if policy.needs.position:
+        obs = env._position(state, obs)
+    return policy.step(obs, memory, **how)
 
 
 def weights_of(policy: AbstractPolicy, obs: Obs) -> Tree:

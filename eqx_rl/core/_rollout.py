@@ -1,5 +1,6 @@
 """The one collector of experience."""
 
+from collections.abc import Iterable
 from typing import final
 
 import equinox as eqx
@@ -17,18 +18,10 @@ from ..support._gradients import refuse_gradient
 from ..support._structure import conform
 from ..support._tree import as_arrays, replace, select
 from ..support._types import Count, Flag, Key, Obs, Tree, default_float
-from ._central import critic_obs
+from ._central import critic_obs, critic_space
 from ._data import Transition
-from ._env import (
-    AbstractEnv,
-    HasSpaces,
-    State,
-    check_is_env,
-    checked_reset,
-    checked_step,
-    gives_info_unasked,
-)
-from ._info import Info, check_same_keys, checked_info, without_info
+from ._env import AbstractEnv, HasSpaces, State, check_is_env, checked_reset, checked_step
+from ._info import Info, check_has_info, check_same_keys, checked_info, info_read_by
 from ._policy import (
     AbstractPolicy,
     Memory,
@@ -39,7 +32,7 @@ from ._policy import (
     random_action,
     weights_of,
 )
-from ._spaces import zeros
+from ._spaces import Space, zeros
 from ._sums import compensated_add
 from ._world import (
     active_in,
@@ -48,7 +41,6 @@ from ._world import (
     checked_action,
     checked_obs,
     for_each_agent,
-    has_sides,
 )
 
 _DISCRETE = (
@@ -88,7 +80,7 @@ def rollout(
     key: Key,
     explore: bool = True,
     remat: bool = True,
-    info: bool | None = None,
+    info: bool = True,
 ) -> tuple[Transition, Carry]:
     """Runs one policy in one environment; `jax.vmap` it for more.
 
@@ -105,8 +97,7 @@ def rollout(
         explore: Passed to the policy.
         remat: Whether a gradient keeps only each step's carry and computes the rest again, which
             takes far less memory and somewhat more time.
-        info: Whether the transitions have each step's `info`. By default they do, except for the
-            metrics of brax's and gymnax's own tasks, bare or in a `TimeLimit` or `ObserveState`.
+        info: Whether the transitions have each step's `info`.
 
     Returns:
         Transitions with a leading axis `[steps]`, and the `Carry` to go on from.
@@ -118,7 +109,6 @@ def rollout(
     if carry is None:
         key, begin_key = split(key)
         carry = begin(policy, env, begin_key)
-    info = gives_info_unasked(env) if info is None else info
     first: Carry = as_arrays(carry)
     transitions, last = collect_steps(
         policy, env, first, steps, key, explore=explore, remat=remat, info=info
@@ -145,10 +135,12 @@ def collect_steps(
     """`rollout` for checked arguments. `joined` is that of `scan_over`, and saves kernels."""
 
     def step(carry: Carry, key: Key) -> tuple[Carry, Transition]:
-        carry, made = take_step(
+        carry, transition = take_step(
             policy, env, carry, key, explore=explore, restart=True, joined=joined
         )
-        return carry, made if info else without_info(made)
+        if not info:
+            transition = replace(transition, info=None)
+        return carry, transition
 
     if steps == 1:
         last, transitions = step(first, split(key, 1)[0])
@@ -190,7 +182,7 @@ def take_step(
         active=active_in(env, carry.state, carry.obs),
         next_active=active_in(env, moved.state, moved.obs),
     )
-    if explore and policy._has_central_critic:
+    if explore and policy.needs.central_critic:
         now, ahead = (critic_obs(env, x.state, x.obs) for x in (carry, moved))
         transition = replace(transition, critic_obs=now, next_critic_obs=ahead)
     if joined:
@@ -246,29 +238,67 @@ def example_info(env: AbstractEnv) -> Info | None:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
-def example_transition(env: HasSpaces, agent: Policy | None = None, *, info: bool = False) -> Tree:
+def example_transition(
+    env: HasSpaces, agent: Policy | None = None, *, info: bool | Iterable[str] = False
+) -> Tree:
     """One `Transition` of zeros, from which to build a buffer.
 
-    It has room for the extras of `agent`, if one is given. In a shared world it is one agent's,
-    and in one with sides there is a dict of them. With `info=True` it has the `info` of an
-    `AbstractEnv`'s steps, which the buffer then stores.
+    In a shared world it is one agent's, and in one with sides there is a dict of them.
+
+    Args:
+        env: Anything with the two spaces.
+        agent: The example has room for its extras, for the entries of `info` that its parts name
+            in `reads_info`, and for what its central critic sees.
+        info: Further entries of `info` to store, or `True` for all of an `AbstractEnv`'s.
     """
-    reported = None
-    if info:
-        if not isinstance(env, AbstractEnv):
-            raise TypeError("Only the info of an `rl.AbstractEnv` can be stored: leave `info` out.")
-        reported = jax.tree.map(lambda x: jnp.zeros((), x.dtype), example_info(env))
-    policy = None if agent is None else as_policy(agent, "example_transition")
-    if policy is not None:
+    policy = None
+    if agent is not None:
+        policy = as_policy(agent, "example_transition")
         check_single(policy, "example_transition")
-    reward, no = jnp.zeros((), default_float()), jnp.array(False)
-    active = ~no if isinstance(env, AbstractEnv) and env._agents_can_leave else None
+    stored_info = _info_to_store(env, policy, info)
+    reward = jnp.zeros((), default_float())
+    ended = jnp.array(False)
+    active = None
+    if isinstance(env, AbstractEnv) and env._agents_can_leave:
+        active = jnp.array(True)
 
-    def example(own: HasSpaces, policy: AbstractPolicy | None) -> Transition:
-        obs, action = zeros(own.observation_space), zeros(own.action_space)
-        step = Transition(obs, action, reward, obs, no, no, None, reported, active=active)
-        return as_arrays(step if policy is None else policy._example(step))
+    def example(side: HasSpaces) -> Transition:
+        obs = zeros(side.observation_space)
+        action = zeros(side.action_space)
+        return Transition(obs, action, reward, obs, ended, ended, None, stored_info, active=active)
 
-    if has_sides(env):
-        return by_side(example, env, {x: policy and policy._side(x) for x in env.action_space})
-    return example(env, policy)
+    def with_critic_obs(_: HasSpaces, step: Transition, space: Space) -> Transition:
+        return replace(step, critic_obs=zeros(space), next_critic_obs=zeros(space))
+
+    step = by_side(example, env)
+    if policy is None:
+        return as_arrays(step)
+    if policy.needs.central_critic and isinstance(env, AbstractEnv):
+        step = by_side(with_critic_obs, env, step, critic_space(env))
+    return as_arrays(policy.example_step(step))
+
+
+def _info_to_store(
+    env: HasSpaces, policy: AbstractPolicy | None, info: bool | Iterable[str]
+) -> Info | None:
+    names = info_read_by(policy)
+    if isinstance(info, str):
+        names.append(info)
+    elif isinstance(info, Iterable):
+        names.extend(info)
+    wants_all = not isinstance(info, Iterable) and bool(info)
+    if not names and not wants_all:
+        return None
+    if not isinstance(env, AbstractEnv):
+        # What a host environment reports shows only once it has been stepped.
+        if wants_all:
+            raise TypeError(
+                "Only an `rl.AbstractEnv` can list its info. Name the entries to store, as in "
+                '`info=["cost"]`.'
+            )
+        return {name: jnp.zeros((), default_float()) for name in names}
+    available = example_info(env) or {}
+    check_has_info(names, available)
+    if wants_all:
+        names = list(available)
+    return {name: jnp.zeros((), available[name].dtype) for name in names} or None

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax.random as jr
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from ..support._structure import conform, describe
+from ..support._structure import conform, describe, is_shaped
 from ..support._types import Action, Obs, Tree
-from ._env import AbstractEnv, HasSpaces, Spaces, State
-from ._spaces import Box, Discrete, Space, flatten_space, starts_of, zeros
+from ._env import AbstractEnv, HasSpaces, Spaces, State, checked_reset
+from ._spaces import Box, Discrete, Space, flatten_space, is_leaf_space, starts_of, zeros
 
 _MAX_ONE_HOT = 32
 
@@ -109,3 +111,38 @@ def indices(num_agents: int) -> Array:
     if not isinstance(space, Box):
         return index
     return (index[:, None] >> jnp.arange(space.shape[0], dtype=jnp.int32)[None]) % 2 == 1
+
+
+def world_axes(env: HasSpaces) -> Tree:
+    """`(agents,)` for a shared world, a dict of those if it has sides, and otherwise `()`."""
+    if not isinstance(env, AbstractEnv):
+        return ()
+    obs = eqx.filter_eval_shape(checked_reset, env, jr.key(0))[1]
+    if not _has_unlike_agents(env, obs):
+        return by_side(agent_axes, env, obs)
+    raise ValueError(
+        "The agents of a shared world need equal spaces, and their observations are stacked. This "
+        f"one gave {describe(obs)}. For unlike agents, give it `has_sides`, and use `rl.Teams`."
+    )
+
+
+def _has_unlike_agents(env: AbstractEnv, obs: Obs) -> bool:
+    """Whether `obs` is a list or dict of arrays that differ in shape, where its space has one."""
+    shapes = {x.shape for x in jax.tree.leaves(obs) if is_shaped(x)}
+    return is_leaf_space(env.observation_space) and len(shapes) > 1
+
+
+def check_agent_axes(env: HasSpaces, axes: Tree) -> None:
+    """Raises unless an agent with these `axes` plays for all of the agents in `env`."""
+    world = world_axes(env)
+    if axes == world:
+        return
+    remedy = "one agent, not a team"
+    if isinstance(world, dict):
+        remedy = "`rl.Teams`, with a team of that size for each side"
+    elif world:
+        remedy = f"an `rl.SharedTeam` or an `rl.Team` of {world[0]} agents"
+    raise ValueError(
+        f"The agent axes must agree, but `agent` has {axes} and the environment's "
+        f"observations {world}. This environment takes {remedy}."
+    )

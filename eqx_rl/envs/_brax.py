@@ -107,10 +107,6 @@ class BraxEnv(AbstractPhysicsEnv):
         obs = _state_shapes(self._env, default_float()).obs
         return jax.tree.map(unbounded_box, obs)
 
-    @property
-    def _info_on_request(self) -> bool:
-        return True
-
     def _reset_task(self, key: Key) -> State:
         return _reset(self._env, self.params, as_key(key))
 

@@ -52,7 +52,6 @@ _DERIVED = {
 }
 _DRAWN_BY_GYMNASIUM = ("Acrobot", "CartPole", "MountainCar", "Pendulum")
 _DRAWN = (*_DRAWN_BY_GYMNASIUM, "Catch", "FourRooms", "MetaMaze", "MinAtar", "PointRobot", "Pong")
-_WITH_INFO = "FrozenLake", "Snake"
 _NO_GRADIENTS = (
     "gymnax gives no gradients through {}. It does through Pendulum, MountainCarContinuous, "
     "Reacher, Swimmer and PointRobot. To treat the steps as data, use `jax.lax.stop_gradient`."
@@ -168,8 +167,8 @@ class GymnaxEnv(AbstractEnv):
         return self._space("action_space")
 
     @property
-    def _info_on_request(self) -> bool:
-        return self._instance is None and self.name.startswith(_WITH_INFO)
+    def takes_turns(self) -> bool:
+        return False
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         check_one_env(self.params["max_steps_in_episode"])

@@ -111,6 +111,10 @@ class JaxMARLEnv(AbstractEnv):
     def costly_reset(self) -> bool:
         return "MPE" not in self._env.name
 
+    @property
+    def takes_turns(self) -> bool:
+        return False
+
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         return world.reset(self._env, self._has_sides, as_key(key))
 

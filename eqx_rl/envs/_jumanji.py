@@ -88,6 +88,10 @@ class JumanjiEnv(AbstractEnv):
     def costly_reset(self) -> bool:
         return True
 
+    @property
+    def takes_turns(self) -> bool:
+        return False
+
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         state, first = _reset(self._env, as_raw_key(key))
         return state, _as_obs(first.observation, self.action_space)

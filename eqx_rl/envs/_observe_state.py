@@ -27,10 +27,6 @@ class ObserveState(AbstractWrapper):
         state, _ = eqx.filter_eval_shape(self.reset, key=jr.key(0))
         return jax.tree.map(unbounded_box, state)
 
-    @property
-    def _info_on_request(self) -> None:
-        return None
-
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         state = as_arrays(self.env.reset(key=key)[0])
         return state, state

@@ -55,6 +55,10 @@ class AbstractPhysicsEnv(AbstractEnv):
     def costly_reset(self) -> bool:
         return True
 
+    @property
+    def takes_turns(self) -> bool:
+        return False
+
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         check_one_env(self.max_steps)
         state = self._reset_task(key)

@@ -34,10 +34,6 @@ class TimeLimit(AbstractWrapper):
     def inner_state(self, state: State) -> State:
         return state[0]
 
-    @property
-    def _info_on_request(self) -> None:
-        return None
-
     def reset(self, *, key: Key) -> tuple[State, Obs]:
         check_one_env(self.max_steps)
         state, obs = checked_reset(self.env, key)

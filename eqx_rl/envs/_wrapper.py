@@ -112,10 +112,6 @@ class AbstractWrapper(AbstractEnv):
                 error.add_note(f"If {name} has a state of its own, give it `inner_state(state)`.")
             raise
 
-    @property
-    def _info_on_request(self) -> bool | None:
-        return False
-
     def inner_state(self, state: State) -> State:
         """The state of `env` within this wrapper's. By default they are the same."""
         return state

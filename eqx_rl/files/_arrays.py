@@ -15,8 +15,8 @@ from ..core._data import Transition
 from ..core._env import HasSpaces, Spaces
 from ..core._rollout import example_transition
 from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, is_continuous
-from ..host._gymnasium import adapt
 from ..host._spaces import recorded_spaces
+from ..runs._environments import adapt
 from ..support._structure import describe
 from ..support._tree import replace
 from ..support._types import Obs, Tree, default_float

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from ..agents._env_statistics import env_statistics_of
 from ..agents._renumbered import with_own_actions
 from ..backend._processes import is_main_process, raise_in_all, to_host
 from ..core._env import HasSpaces
 from ..core._policy import AbstractPolicy, Decision, Memory, Policy, as_policy
 from ..core._spaces import shifted, starts_of
+from ..host._env_statistics import env_statistics_of
 from ..host._spaces import recorded_space
 from ..support._structure import conform
 from ..support._tracing import is_traced
@@ -147,7 +147,7 @@ class ExportedPolicy(AbstractPolicy):
     def _inputs(self) -> tuple[Tree, ...]:
         return self._structure.unflatten(self._shapes)
 
-    def _renumbered(self, spaces: HasSpaces) -> "ExportedPolicy":
+    def _in_numbers_of(self, spaces: HasSpaces) -> "ExportedPolicy":
         """This policy as it takes and gives the numbers of `spaces`."""
         if not self._counts_from_zero:
             return self

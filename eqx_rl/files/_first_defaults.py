@@ -52,12 +52,12 @@ class _Moved(NamedTuple):
 
 _VIEWS = OnRawObservations | InRawRewards
 _Q_AGENTS = "DQN CategoricalDQN QuantileDQN"
-HOLDING_NOISE = f"{_Q_AGENTS} PQN PPO SAC TD3 XQC"
+_HOLDING_NOISE = f"{_Q_AGENTS} PQN PPO SAC TD3 XQC"
 _NEWLY_NORMALIZED = f"{_Q_AGENTS} BootstrappedDQN SAC TD3 XQC"
 _NEWLY_SCALED = f"{_NEWLY_NORMALIZED} PQN IQL MuZero APG"
 
 _STATIC = [
-    _Moved(HOLDING_NOISE, "hold_noise", ("1",), "64"),
+    _Moved(_HOLDING_NOISE, "hold_noise", ("1",), "64"),
     _Moved(_Q_AGENTS, "n_steps", ("(1)", "(3)", "(1, 3)"), "(6)"),
     _Moved("SAC TD3 IQL", "n_steps", ("(1)",), "(3)"),
     _Moved("XQC", "n_steps", ("(1)",), "(2)"),
@@ -98,7 +98,7 @@ _NOW_SCHEDULES = [
     _Moved("XQC", "learning_rate", (), "LinearSchedule"),
 ]
 # Without these arrays an agent does as it did.
-_NEW_ARRAYS = "informed_updates", "needs_held_noise", "advantage_floor"
+_NEW_ARRAYS = "informed_updates", "is_needed", "advantage_floor"
 
 
 def _places(rules: list[_Moved], today: Outline) -> Iterator[tuple[str, _Moved]]:

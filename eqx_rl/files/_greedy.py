@@ -20,7 +20,7 @@ from ..core._spaces import Space, zeros
 from ..support._tracing import is_traced, unused_inputs
 from ..support._tree import as_arrays, map_arrays, select, to_one_device
 from ..support._types import Key, Obs, Tree
-from ..teams._teams import Teams, by_team
+from ..teams._teams import Teams
 
 # By primitive, the parameter with the function that it calls.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_vmap_call": "call"}
@@ -108,10 +108,13 @@ def _from_plain(given: Tree, like: Tree) -> Tree:
 
 def _example_obs(policy: AbstractPolicy, space: Space) -> Obs:
     def for_team(team: AbstractPolicy, space: Space) -> Obs:
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, team._team_shape + x.shape), zeros(space))
+        return jax.tree.map(
+            lambda x: jnp.broadcast_to(x, team.needs.agents + x.shape), zeros(space)
+        )
 
     if isinstance(policy, Teams) and isinstance(space, Mapping):
-        return by_team(for_team, policy, space)
+        policy.check_sides(space)
+        return {side: for_team(team, space[side]) for side, team in policy.teams.items()}
     return for_team(policy, space)
 
 

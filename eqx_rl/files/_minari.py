@@ -18,8 +18,9 @@ from ..core._data import Transition
 from ..core._env import HasSpaces, Spaces
 from ..core._rollout import example_transition
 from ..core._spaces import Masked, flatten_space
-from ..host._gymnasium import GymnasiumEnv, adapt
+from ..host._gymnasium import GymnasiumEnv
 from ..host._spaces import LAYOUTS, decode, encode, recorded_spaces, to_gymnasium
+from ..runs._environments import adapt
 from ..support._extras import import_extra
 from ..support._structure import conform, describe
 from ..support._types import Tree

@@ -15,8 +15,9 @@ from jaxtyping import Array
 
 from ..support._structure import is_shaped
 from ..support._types import T, Tree
-from ._migrations import FIRST_RELEASE, OlderTree, migrate, part_name, with_remainders
+from ._migrations import FIRST_RELEASE, migrate, part_name
 from ._names import Outline, outline
+from ._older_tree import OlderTree, with_remainders
 from ._rebuild import ForeignPartError, rebuild
 from ._stored import StoredArray, is_sharded, pieces, shard_like
 from ._table import NOTE, Difference, Table, tensor_of

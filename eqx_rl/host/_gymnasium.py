@@ -11,17 +11,27 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from ..core._env import HasSpaces
+from ..agents._base import AbstractAgent
+from ..agents._renumbered import renumbered
+from ..buffers._base import AbstractBuffer
+from ..core._data import Transition
+from ..core._env import HasSpaces, Spaces
+from ..core._policy import AbstractPolicy
 from ..core._spaces import Masked, Space, zeros
 from ..envs._observe_previous import first_action, space_with_previous
+from ..runs._source import AbstractHostEnv
 from ..support._arguments import as_count
 from ..support._extras import import_extra
 from ..support._structure import conform
-from ..support._types import Action, Count, Number, Obs, Tree
+from ..support._tracing import known_members
+from ..support._types import Action, Count, Key, Number, Obs, Tree
 from . import _masks as masks, _pools as pools
+from ._env_statistics import with_env_statistics
+from ._evaluate import play_on_host
 from ._objects import LIFE_OPTIONS, copy_of, is_vector, layers_of, restarts_at_lost_life, singles_in
+from ._session import HostSource
 from ._settings import settings_of, snapshot
-from ._spaces import convert, decode, with_layout
+from ._spaces import convert, decode, recorded_spaces, with_layout
 from ._statistics import read_statistics, statistics_shapes
 
 _NATIVE = "envpool", "ale"
@@ -34,7 +44,7 @@ _TAKEN_OPTIONS = {
 
 
 @final
-class GymnasiumEnv:
+class GymnasiumEnv(AbstractHostEnv):
     """A [Gymnasium](https://gymnasium.farama.org) environment, for a run or for `evaluate`.
 
     It has state and lives on the host, so it is no `AbstractEnv` and cannot be compiled. A later
@@ -155,7 +165,7 @@ class GymnasiumEnv:
         return not is_native and (masks.has_method(self.env) or masks.is_in_info(self.env))
 
     @functools.cached_property
-    def observation_space(self) -> Space:
+    def observation_space(self) -> Space:  # pyright: ignore[reportIncompatibleVariableOverride]
         codec = self._codec
         space = self._plain_space if codec.masks is None else codec.masks.space
         if codec.first_action is None:
@@ -221,6 +231,54 @@ class GymnasiumEnv:
         self.env.close()
         for name in self._pools.keys() - {"own"}:
             self._pools.pop(name).close()
+
+    @classmethod
+    def _accepts(cls, env: object) -> bool:
+        gymnasium = sys.modules.get("gymnasium")  # Without it, there can be none of its objects.
+        if gymnasium is None:
+            return False
+        return isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
+
+    @classmethod
+    def _recorded_spaces(cls, owner: HasSpaces) -> Spaces:
+        return recorded_spaces(owner)
+
+    def _for_data(self, data: AbstractBuffer) -> "GymnasiumEnv":
+        steps = data._ring.items
+        has_masks = isinstance(steps, Transition) and isinstance(steps.obs, Masked)
+        return self._without_masks if self._has_found_masks and not has_masks else self
+
+    def _fitted(self, agent: AbstractAgent) -> AbstractAgent:
+        return with_env_statistics(renumbered(agent, self), self._statistics_shapes)
+
+    def _check_num_envs(self, num_envs: int, name: str) -> None:
+        if num_envs != self.num_envs:
+            raise ValueError(
+                f"{name} is {num_envs}, but the Gymnasium environment brings {self.num_envs}. Pass "
+                f"`num_envs=env.num_envs`, or use `rl.GymnasiumEnv(name, num_envs={num_envs})`."
+            )
+
+    def _no_gradients(self, user: str) -> TypeError:
+        return TypeError(
+            f"{user} differentiates through its environment, and a Gymnasium one has no gradients. "
+            "Use `rl.presets.ppo` or `rl.presets.sac` there, or a task from `rl.GymnaxEnv` or "
+            "`rl.BraxEnv`."
+        )
+
+    def _source(self) -> HostSource:
+        self._check_members(known_members())
+        return HostSource(self.num_envs)
+
+    def _play(
+        self,
+        policy: AbstractPolicy,
+        episodes: int,
+        key: Key,
+        max_steps: int,
+        info: bool,
+        explore: bool,
+    ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        return play_on_host(policy, self, episodes, key, max_steps, info, explore)
 
     def _settings(self) -> dict[str, Any]:
         """What identifies it in an experiment."""
@@ -365,10 +423,3 @@ def _as_vectorization(vectorization: str, env: object) -> str:
     if vectorization == "ale" and not (isinstance(env, str) and env.startswith("ALE/")):
         raise TypeError('`vectorization="ale"` needs the name of a game, such as "ALE/Pong-v5".')
     return vectorization
-
-
-def adapt(env: Tree) -> Tree:
-    """`env` as a `GymnasiumEnv` if it is one of Gymnasium's own objects, and else unchanged."""
-    gymnasium = sys.modules.get("gymnasium")
-    is_raw = gymnasium and isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
-    return GymnasiumEnv(env) if is_raw else env

@@ -1,15 +1,12 @@
 """TD(lambda) returns."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ..backend._kernels import unroll
-from ..core._calls import map_steps
 from ..core._data import Transition
-from ..support._types import Number, Obs, default_float
+from ..support._types import Number, default_float
 
 
 def lambda_returns(
@@ -53,12 +50,3 @@ def check_rollout(transitions: Transition) -> None:
             "`update` takes transitions with leading axes [steps, envs], but the rewards are "
             f"{jnp.shape(transitions.reward)}. Map `rollout` over keys with `out_axes=(1, 0)`."
         )
-
-
-def batched_lambda_returns(
-    transitions: Transition, value: Callable[[Obs], Array], gamma: Number, lambda_: Number
-) -> Float[Array, "steps envs"]:
-    """Computes `lambda_returns` for transitions `[steps, envs]`, bootstrapping on `value(obs)`."""
-    check_rollout(transitions)
-    next_values = map_steps(value, transitions.next_obs)
-    return jax.vmap(lambda_returns, (1, 1, None, None), 1)(transitions, next_values, gamma, lambda_)

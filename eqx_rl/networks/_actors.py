@@ -29,13 +29,15 @@ from ..support._types import (
 from . import _densities as densities
 from ._bounds import Bounds
 from ._mlp import with_small_output
-from ._network import AbstractNetwork, DefaultWidths, layer_options
+from ._network import AbstractNetwork
 from ._roles import BodyFunction, EncoderFunction
 
 
 @final
 class CategoricalActor(AbstractNetwork):
     """A softmax over discrete actions, at first nearly uniform. Illegal ones get no probability.
+
+    By default `hidden` is `(64, 64)`, or none after a `body`.
 
     Args:
         observation_space: Any space. If it is `Masked`, the mask is respected.
@@ -53,7 +55,7 @@ class CategoricalActor(AbstractNetwork):
         *,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((64, 64)),
+        hidden: Counts | None = None,
         activation: Activation = jax.nn.relu,
         conv_norm: bool = False,
         weight_init: Initializer | None = None,
@@ -61,8 +63,19 @@ class CategoricalActor(AbstractNetwork):
         key: Key,
     ):
         actions = num_actions(action_space, "CategoricalActor")
-        layers = layer_options(locals())
-        self._build(observation_space, actions, encoder, body, hidden, key, **layers)
+        self._build(
+            observation_space,
+            actions,
+            encoder,
+            body,
+            hidden,
+            key,
+            usual_hidden=(64, 64),
+            activation=activation,
+            weight_init=weight_init,
+            compute_dtype=compute_dtype,
+            conv_norm=conv_norm,
+        )
         self._note_starts(action_space)
         if encoder is None and body is None:
             self._add_item_head(observation_space, actions, 1, weight_init, key)
@@ -105,6 +118,8 @@ class CategoricalActor(AbstractNetwork):
 class GaussianActor(AbstractNetwork):
     """A diagonal Gaussian that is squashed by tanh and scaled to the bounds of the actions.
 
+    By default `hidden` is `(256, 256)`, or none after a `body`.
+
     Args:
         observation_space: Any space.
         action_space: A `Box` of floats, of any shape and with any finite bounds, or a dict or
@@ -133,7 +148,7 @@ class GaussianActor(AbstractNetwork):
         *,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((256, 256)),
+        hidden: Counts | None = None,
         activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 2e-9,
@@ -149,8 +164,21 @@ class GaussianActor(AbstractNetwork):
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
         self.std_gain = as_constant(std_gain, "std_gain", 1e-9, 1e9)
         size = 2 * self._bounds.size
-        layers = layer_options(locals())
-        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        self._build(
+            observation_space,
+            size,
+            encoder,
+            body,
+            hidden,
+            key,
+            usual_hidden=(256, 256),
+            activation=activation,
+            batch_norm=batch_norm,
+            weight_norm=weight_norm,
+            weight_init=weight_init,
+            compute_dtype=compute_dtype,
+            conv_norm=conv_norm,
+        )
         if std is not None and weight_norm:
             raise ValueError(
                 "`std` needs a small last layer, which `weight_norm` undoes: drop one."
@@ -203,6 +231,8 @@ class DeterministicActor(AbstractNetwork):
     """A network whose output is squashed by tanh and scaled to the bounds of the actions.
 
     Its arguments are those of `GaussianActor`, without the deviation's and the two norms.
+
+    By default `hidden` is `(256, 256)`, or none after a `body`.
     """
 
     _bounds: Bounds
@@ -214,7 +244,7 @@ class DeterministicActor(AbstractNetwork):
         *,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((256, 256)),
+        hidden: Counts | None = None,
         activation: Activation = jax.nn.relu,
         conv_norm: bool = False,
         weight_init: Initializer | None = None,
@@ -223,8 +253,19 @@ class DeterministicActor(AbstractNetwork):
     ):
         self._bounds = Bounds(action_space, "DeterministicActor")
         size = self._bounds.size
-        layers = layer_options(locals())
-        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        self._build(
+            observation_space,
+            size,
+            encoder,
+            body,
+            hidden,
+            key,
+            usual_hidden=(256, 256),
+            activation=activation,
+            weight_init=weight_init,
+            compute_dtype=compute_dtype,
+            conv_norm=conv_norm,
+        )
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Action:
         """The action. A key turns on the dropout of an encoder or a body."""

@@ -30,7 +30,7 @@ from ..support._types import (
 from . import _densities as densities
 from ._bounds import Bounds
 from ._mlp import with_small_output
-from ._network import AbstractNetwork, DefaultWidths, layer_options
+from ._network import AbstractNetwork
 from ._roles import BodyFunction, EncoderFunction
 
 Draw: TypeAlias = tuple[list[Array], Array | None]
@@ -73,6 +73,8 @@ class CompositeActor(AbstractNetwork):
     up. A `Discrete` part, and each entry of a `Box` of integers, has a softmax over its legal
     values. A `Box` of floats has a squashed Gaussian, as in `GaussianActor`.
 
+    By default `hidden` is `(64, 64)`, or none after a `body`.
+
     Args:
         observation_space: Any space. If it is `Masked`, each part's mask is respected.
         action_space: Any space whose boxes are bounded.
@@ -101,7 +103,7 @@ class CompositeActor(AbstractNetwork):
         *,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((64, 64)),
+        hidden: Counts | None = None,
         activation: Activation = jax.nn.relu,
         std: Number | None = None,
         min_std: Number = 0.05,
@@ -125,8 +127,19 @@ class CompositeActor(AbstractNetwork):
             std = 1 if std is None else std
             first = densities.gaussian_outputs(std, self.min_std, bounds.size, self.std_gain)
             bias = jnp.concatenate([bias, first])
-        layers = layer_options(locals())
-        self._build(observation_space, len(bias), encoder, body, hidden, key, **layers)
+        self._build(
+            observation_space,
+            len(bias),
+            encoder,
+            body,
+            hidden,
+            key,
+            usual_hidden=(64, 64),
+            activation=activation,
+            weight_init=weight_init,
+            compute_dtype=compute_dtype,
+            conv_norm=conv_norm,
+        )
         self._note_starts(action_space)
         self.mlp = with_small_output(self.mlp, bias)
 

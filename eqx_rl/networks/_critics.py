@@ -34,11 +34,9 @@ from ._conv import init_after
 from ._encoder import Encoder
 from ._mlp import MLP
 from ._network import (
-    DefaultWidths,
-    after_body,
     body_size,
     check_compute_dtype,
-    layer_options,
+    hidden_layers,
     own_encoder,
 )
 from ._parts import Origins, encode
@@ -56,9 +54,9 @@ class _Critic(eqx.Module):
         """Without an encoder of its own, it is given the shared encoder's features as `obs`."""
         x = obs if self.encoder is None else self.encoder(obs)
         if self.body_takes_action:
-            x = call(self.body, jnp.concatenate([x, action]), key=extra_key(key, 1))
+            x = call(self.body, jnp.concatenate([x, action]), key=extra_key(key, "body"))
             return self.mlp(x, key=key)
-        x = x if self.body is None else call(self.body, x, key=extra_key(key, 1))
+        x = x if self.body is None else call(self.body, x, key=extra_key(key, "body"))
         return self.mlp(jnp.concatenate([x, action]), key=key)
 
 
@@ -77,6 +75,7 @@ class CriticEnsemble(eqx.Module):
             It is given the features and then the action, as one vector. If it takes only the
             features, the action joins after it, and the hidden layers stay.
         hidden: The widths of the hidden layers.
+            By default they are `(256, 256)`, or none after a `body`.
         dropout: The rate of dropout in the hidden layers, which applies when a call has a key.
         layer_norm: Whether the hidden layers are normalised.
         batch_norm: As for `MLP`, and so is `weight_norm`. An action from the actor and one from
@@ -106,7 +105,7 @@ class CriticEnsemble(eqx.Module):
         num_critics: Count = 2,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((256, 256)),
+        hidden: Counts | None = None,
         dropout: Number = 0.0,
         layer_norm: bool = False,
         batch_norm: bool = False,
@@ -121,10 +120,18 @@ class CriticEnsemble(eqx.Module):
     ):
         self._bounds = bounds = Bounds(action_space, "CriticEnsemble")
         self.num_critics = as_count(num_critics, "num_critics")
-        self.encoder, self._origins = encoder, Origins(encoder=encoder)
+        self.encoder = encoder
+        self._origins = Origins(encoder=encoder)
         self.num_atoms, self._max_value = _as_support(num_atoms, max_value)
-        layers = layer_options(locals())
-        del layers["conv_norm"]
+        layers = {
+            "activation": activation,
+            "dropout": dropout,
+            "layer_norm": layer_norm,
+            "batch_norm": batch_norm,
+            "weight_norm": weight_norm,
+            "weight_init": weight_init,
+            "compute_dtype": compute_dtype,
+        }
 
         def make(key: Key) -> _Critic:
             encoder_key, mlp_key = split(key)
@@ -133,7 +140,7 @@ class CriticEnsemble(eqx.Module):
             )
             layers["weight_init"] = init_after((own, encoder), weight_init)
             size, takes_action = _head_inputs(body, size, bounds.size)
-            widths = after_body(hidden, layers) if takes_action else hidden
+            widths = hidden_layers(hidden, (256, 256), takes_action, layers)
             mlp = MLP(size, self.num_atoms or 1, hidden=widths, **layers, key=mlp_key)
             check_compute_dtype(mlp, own)
             return _Critic(own, body, mlp, takes_action)

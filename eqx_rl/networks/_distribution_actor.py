@@ -204,7 +204,7 @@ class _DistributionActor(eqx.Module):
 
     @lenient()
     def sample(self, obs: Obs, *, key: Key) -> tuple[Action, Scalar]:
-        parts, structure = self._parts(obs, extra_key(key, 4))
+        parts, structure = self._parts(obs, extra_key(key, "distribution"))
         actions, log_probs = zip(*map(_Part.sample, parts, split(key, len(parts))))
         return structure.unflatten(actions), jnp.stack(log_probs).sum()
 
@@ -228,5 +228,5 @@ class _DistributionActor(eqx.Module):
         parts, _ = self._parts(obs, key)
         learned = map(_Part.first, parts, self._depths(parts, obs))
         log_probs = map(_Part.log_prob, learned, draw)
-        entropies = map(_Part.entropy, parts, split(extra_key(key, 4), len(parts)))
+        entropies = map(_Part.entropy, parts, split(extra_key(key, "distribution"), len(parts)))
         return jnp.stack(list(log_probs)).sum(), jnp.stack(list(entropies)).sum()

@@ -11,14 +11,14 @@ from jaxtyping import Array, Float
 from ..backend._random import split
 from ..support._types import Activation, Initializer, Key
 from ._encoder import Encoder
-from ._layers import Linear
+from ._layers import AbstractActivated, Linear
 
 _WIDTH = 32
 _FEWEST_ITEMS = 8  # Fewer are soon learned one by one, and more often match a shape by chance.
 
 
 @final
-class ItemHead(eqx.Module):
+class ItemHead(AbstractActivated):
     """One small network for all actions, where each picks an item that the observation describes.
 
     A dense layer has to learn for every action anew which inputs belong to it. This one is given

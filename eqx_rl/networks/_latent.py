@@ -13,13 +13,15 @@ from ..support._arguments import as_count
 from ..support._types import Action, Count, Counts, Initializer, Key, Obs
 from ._bounds import Bounds
 from ._mlp import MLP, with_small_output
-from ._network import AbstractNetwork, DefaultWidths, layer_options
+from ._network import AbstractNetwork
 from ._roles import BodyFunction, EncoderFunction
 
 
 @final
 class Representation(AbstractNetwork):
     """Maps an observation to a latent vector.
+
+    By default `hidden` is `(64,)`, or none after a `body`.
 
     Args:
         observation_space: Any space.
@@ -36,13 +38,23 @@ class Representation(AbstractNetwork):
         latent_size: Count = 32,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((64,)),
+        hidden: Counts | None = None,
         conv_norm: bool = False,
         weight_init: Initializer | None = None,
         key: Key,
     ):
-        size, layers = as_count(latent_size, "latent_size"), layer_options(locals())
-        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        size = as_count(latent_size, "latent_size")
+        self._build(
+            observation_space,
+            size,
+            encoder,
+            body,
+            hidden,
+            key,
+            usual_hidden=(64,),
+            weight_init=weight_init,
+            conv_norm=conv_norm,
+        )
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " latent"]:
         return self._outputs(obs, key)

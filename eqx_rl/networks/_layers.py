@@ -1,7 +1,7 @@
 """Affine layers and dropout."""
 
 import math
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -20,7 +20,7 @@ from ..support._functions import closes_over_tracer
 from ..support._structure import describe, holds
 from ..support._tracing import is_traced
 from ..support._tree import replace
-from ..support._types import Initializer, Key, Leaf, Tree, default_float
+from ..support._types import Activation, Initializer, Key, Leaf, Tree, default_float
 
 
 def _uniform(key: Key, shape: tuple[int, ...], bound: float) -> Array:
@@ -157,3 +157,25 @@ class Dropout(AbstractRandomLayer):
 def shares_noise(network: Tree) -> bool:
     """Whether a batch shares one key: noisy layers alone share one draw, as in their paper."""
     return holds(network, NoisyLinear) and not holds(network, Dropout | eqx.nn.Dropout)
+
+
+class AbstractActivated(eqx.Module):
+    """A module with an `activation`, which it pickles by name if that is one of JAX's.
+
+    `pickle` fails on `jax.nn.relu` and the like, since they are not the functions that they wrap.
+    """
+
+    activation: eqx.AbstractVar[Activation]
+
+    def __getstate__(self) -> dict[str, Any]:
+        for module in ("nn", "numpy"):
+            for name, function in vars(getattr(jax, module)).items():
+                if function is self.activation:
+                    return vars(self) | {"activation": (module, name)}
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Tree]) -> None:
+        vars(self).update(state)
+        if isinstance(state["activation"], tuple):
+            module, name = state["activation"]
+            vars(self)["activation"] = getattr(getattr(jax, module), name)

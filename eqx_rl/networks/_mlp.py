@@ -25,11 +25,11 @@ from ..support._types import (
     default_float,
 )
 from ._batch_norm import BatchNorm
-from ._layers import Dropout, Linear, NoisyLinear
+from ._layers import AbstractActivated, Dropout, Linear, NoisyLinear
 
 
 @final
-class MLP(eqx.Module):
+class MLP(AbstractActivated):
     """A multi-layer perceptron for one input vector, with no activation on its output.
 
     Args:

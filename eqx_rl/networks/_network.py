@@ -1,8 +1,5 @@
 """The form that our networks share: an encoder, an optional body, and an MLP as the head."""
 
-import inspect
-from typing import final
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -22,11 +19,6 @@ from ._recall import first_memory, recall
 from ._roles import BodyFunction, EncoderFunction
 
 
-@final
-class DefaultWidths(tuple[int, ...]):
-    """Hidden layers that the caller did not choose, and that a `body` takes the place of."""
-
-
 class AbstractNetwork(eqx.Module):
     """`mlp(body(encoder(obs)))`. A subclass says what the outputs mean."""
 
@@ -44,8 +36,10 @@ class AbstractNetwork(eqx.Module):
         out_size: int,
         encoder: EncoderFunction | None,
         body: BodyFunction | None,
-        hidden: Counts,
+        hidden: Counts | None,
         key: Key,
+        *,
+        usual_hidden: Counts,
         conv_norm: bool = False,
         privileged: bool = False,
         **layers: Tree,
@@ -53,12 +47,15 @@ class AbstractNetwork(eqx.Module):
         encoder_key, mlp_key = split(key)
         own, size = own_encoder(space, encoder, conv_norm, privileged, layers, encoder_key)
         self.encoder = encoder if own is None else own
-        self._origins, self._action_starts = Origins(encoder=encoder, body=body), ()
+        self._origins = Origins(encoder=encoder, body=body)
+        self._action_starts = ()
         self._item_head = None
         layers["weight_init"] = init_after(self.encoder, layers.get("weight_init"))
         if body is not None:
-            size, hidden = body_size(body, size), after_body(hidden, layers)
-        self.body, self.mlp = body, MLP(size, out_size, hidden=hidden, **layers, key=mlp_key)
+            size = body_size(body, size)
+        hidden = hidden_layers(hidden, usual_hidden, body is not None, layers)
+        self.body = body
+        self.mlp = MLP(size, out_size, hidden=hidden, **layers, key=mlp_key)
         check_compute_dtype(self.mlp, own)
 
     def _add_item_head(
@@ -76,7 +73,7 @@ class AbstractNetwork(eqx.Module):
             per_action,
             activation=self.mlp.activation,
             weight_init=weight_init,
-            key=extra_key(key),
+            key=extra_key(key, "item head"),
         )
 
     def _note_starts(self, action_space: Space) -> None:
@@ -86,7 +83,7 @@ class AbstractNetwork(eqx.Module):
     def _outputs(self, obs: Obs, key: Key | None) -> Array:
         features = encode(self.encoder, obs, key)
         if self.body is not None:
-            features = call(self.body, features, key=extra_key(key, 1))
+            features = call(self.body, features, key=extra_key(key, "body"))
         outputs = self.mlp(features, key=key)
         if self._item_head is None:
             return outputs
@@ -104,12 +101,6 @@ def encoded_once(networks: tuple[Tree, ...], obs: Obs, key: Key) -> tuple[Tree, 
         return networks
     features = encode(networks[0].encoder, obs, key)
     return tuple(replace(network, encoder=lambda _: features) for network in networks)
-
-
-def layer_options(arguments: dict[str, Tree]) -> dict[str, Tree]:
-    """Those of a network's `arguments` that `_build` hands on to its encoder or its `MLP`."""
-    names = {*inspect.signature(MLP.__init__).parameters, "conv_norm"} - {"self", "hidden", "key"}
-    return {name: arguments[name] for name in names & arguments.keys()}
 
 
 def own_encoder(
@@ -133,10 +124,14 @@ def own_encoder(
     return None, encoder_size(given, space)
 
 
-def after_body(hidden: Counts, layers: dict[str, Tree]) -> Counts:
-    """The hidden layers between a body and the output: none, unless the caller asked for them."""
-    if not isinstance(hidden, DefaultWidths):
+def hidden_layers(
+    hidden: Counts | None, usual: Counts, has_body: bool, layers: dict[str, Tree]
+) -> Counts:
+    """The widths that the caller asked for. By default a body takes the place of the `usual`."""
+    if hidden is not None:
         return hidden
+    if not has_body:
+        return usual
     defaults = {"layer_norm": False, "batch_norm": False, "dropout": 0.0, "activation": jax.nn.relu}
     for name, default in defaults.items():
         if (given := layers.get(name, default)) is not default and (eqx.is_array(given) or given):

@@ -22,14 +22,24 @@ from ._encoder import Encoder
 class Origins:
     """Which modules a network was given as its parts, so that an agent can tell what two share.
 
-    Unlike the modules' own identities, this survives `jax.tree.map` and `eqx.tree_at`. It equals
-    any other, so that networks stack and share a compilation whatever they were given.
+    A PyTree has no identity: `jax.tree.map` rebuilds each module, and under `jit` not even their
+    values can be compared. So a network keeps this note in a static field, which does survive. It
+    equals any other, so that networks stack and share a compilation whatever they were given.
     """
 
     def __init__(self, **parts: Tree):
-        # A module has one weak reference, whose `id` no other has for as long as it is held.
-        self._held = {k: weakref.ref(x) for k, x in parts.items() if isinstance(x, eqx.Module)}
-        self.ids = {name: id(reference) for name, reference in self._held.items()}
+        # Weak, so that it keeps no arrays alive. Python gives a module one such reference.
+        self._given: dict[str, weakref.ref | None] = {
+            name: weakref.ref(part) for name, part in parts.items() if isinstance(part, eqx.Module)
+        }
+
+    def has(self, name: str) -> bool:
+        return name in self._given
+
+    def shares(self, name: str, other: "Origins") -> bool:
+        """Whether both networks were given the same module as this part."""
+        reference = self._given.get(name)
+        return reference is not None and reference is other._given.get(name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origins)
@@ -37,8 +47,12 @@ class Origins:
     def __hash__(self) -> int:
         return 0
 
+    def __deepcopy__(self, memo: object) -> "Origins":
+        return self
+
     def __getstate__(self) -> dict[str, Tree]:
-        return {"_held": {}, "ids": self.ids}
+        """`pickle` cannot hold references, but it does keep one module in two places as one."""
+        return {"_given": dict.fromkeys(self._given)}
 
     def __repr__(self) -> str:
         return "..."
@@ -52,7 +66,7 @@ def inputs(obs: Obs) -> Obs:
 def encode(encoder: Tree, obs: Obs, key: Key | None) -> Array:
     if isinstance(encoder, Encoder):
         return encoder(obs)
-    return call(encoder, inputs(obs), key=extra_key(key))
+    return call(encoder, inputs(obs), key=extra_key(key, "encoder"))
 
 
 def output_size(
@@ -99,14 +113,16 @@ def shared_parts(owner: Tree, other: Tree, share_encoder: bool | None) -> tuple[
 
 
 def _is_shared(name: str, ours: dict[str, Tree], theirs: dict[str, Tree]) -> bool:
-    first, second = (x.get("_origins", Origins()).ids.get(name) for x in (ours, theirs))
-    part, twin = ours.get(name), theirs.get(name)
+    first = ours.get("_origins", Origins())
+    second = theirs.get("_origins", Origins())
+    part = ours.get(name)
+    twin = theirs.get(name)
     if not isinstance(part, eqx.Module) or twin is None:
         return False
     if part is twin:  # Also where one network is the user's own, or both come from a file.
         was_given = "_origins" in ours and not isinstance(part, Encoder)
-        return was_given or first is not None or second is not None
-    if first is None or first != second:
+        return was_given or first.has(name) or second.has(name)
+    if not first.shares(name, second):
         return False
     if first_difference(part, twin) is None and not _differ_in_values(part, twin):
         return True

@@ -97,7 +97,7 @@ def recall(networks: T, obs: Obs, memory: Memory, key: Key | None = None) -> tup
             "This agent has a memory, which the call needs: that of `agent.start(key=key)` at an "
             "episode's start, and later the one that `agent.step` returns."
         )
-    memory, key = conform(memory, first_memory(networks), "memory"), extra_key(key, 5)
+    memory, key = conform(memory, first_memory(networks), "memory"), extra_key(key, "memory")
     features, memory = zip(*(x.step(obs, state, key=key) for x, state in zip(encoders, memory)))
     return with_readers(networks), _with_features(obs, features), memory
 
@@ -112,7 +112,7 @@ def replay(
     """
     if not (encoders := _encoders(networks)):
         return networks, steps
-    key = extra_key(key, 5)
+    key = extra_key(key, "memory")
     now, ahead = zip(*(x._replay(steps, state, key) for x, state in zip(encoders, memory)))
     obs, next_obs = _with_features(steps.obs, now), _with_features(steps.next_obs, ahead)
     return with_readers(networks), replace(steps, obs=obs, next_obs=next_obs)
@@ -136,8 +136,12 @@ def _is_recalled(node: object) -> bool:
     return isinstance(node, Recalled)
 
 
+def without_features(obs: Obs) -> Obs:
+    """An observation as it came from the environment."""
+    recalled, _ = unmask(obs)
+    return remask(recalled.obs, obs) if isinstance(recalled, Recalled) else obs
+
+
 def seen_by(network: Tree, obs: Obs) -> Obs:
     """`obs` for one of an agent's networks: as it came, if that one has no memory."""
-    recalled = unmask(obs)[0]
-    is_plain = isinstance(recalled, Recalled) and not holds(network, _Reader)
-    return remask(recalled.obs, obs) if is_plain else obs
+    return obs if holds(network, _Reader) else without_features(obs)

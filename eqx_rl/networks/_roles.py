@@ -20,6 +20,8 @@ else:
 
 @runtime_checkable
 class EncoderFunction(Protocol):
+    """The role of an `encoder=`."""
+
     def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Array:
         """The features of an observation, as a vector."""
         ...
@@ -31,6 +33,8 @@ Cell: TypeAlias = Callable[..., Tree]
 
 @runtime_checkable
 class BodyFunction(Protocol):
+    """The role of a `body=`."""
+
     def __call__(self, features: Array, /, *args: Any, **kwargs: Any) -> Array:
         """Another vector."""
         ...
@@ -38,6 +42,8 @@ class BodyFunction(Protocol):
 
 @runtime_checkable
 class ValueFunction(Protocol):
+    """The role of a Q-network, or of a critic of observations."""
+
     def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Array:
         """A scalar for a critic; `[actions]` or `[actions, atoms]` for a Q-network."""
         ...
@@ -45,6 +51,8 @@ class ValueFunction(Protocol):
 
 @runtime_checkable
 class PolicyValueFunction(Protocol):
+    """The role of AlphaZero's network."""
+
     def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
         """The logits of the actions, and a scalar value."""
         ...
@@ -52,6 +60,8 @@ class PolicyValueFunction(Protocol):
 
 @runtime_checkable
 class Critics(Protocol):
+    """The role of the critics of SAC, XQC, TD3 and IQL."""
+
     def __call__(self, obs: Obs, action: Action, /, *args: Any, **kwargs: Any) -> Array:
         """Each critic's value of a continuous action, `[critics]`."""
         ...
@@ -64,6 +74,8 @@ class Actor(Protocol):
 
 @runtime_checkable
 class DistributionFunction(Protocol):
+    """The role of an actor that returns a distribution."""
+
     def __call__(self, obs: Obs, /, *args: Any, **kwargs: Any) -> Distributions:
         """A distrax distribution of the action, or a dict or tuple with one for each part."""
         ...
@@ -71,6 +83,8 @@ class DistributionFunction(Protocol):
 
 @runtime_checkable
 class ReparameterizedActor(Actor, Protocol):
+    """The role of the actor of SAC, XQC, APG and SHAC."""
+
     def sample(self, obs: Obs, /, *, key: Key) -> tuple[Action, Array]:
         """An action through which gradients flow, and its log-density."""
         ...
@@ -78,6 +92,8 @@ class ReparameterizedActor(Actor, Protocol):
 
 @runtime_checkable
 class LikelihoodActor(Actor, Protocol):
+    """The role of PPO's actor."""
+
     def propose(self, obs: Obs, /, *, key: Key) -> tuple[Action, Tree, Array]:
         """An action, the draw that it was made from, and that draw's log-probability."""
         ...
@@ -89,6 +105,8 @@ class LikelihoodActor(Actor, Protocol):
 
 @runtime_checkable
 class DensityActor(Actor, Protocol):
+    """The role of the actor of BC and IQL."""
+
     def log_prob(self, obs: Obs, action: Action, /, *args: Any, **kwargs: Any) -> Array:
         """The log-probability of a given action."""
         ...
@@ -96,6 +114,8 @@ class DensityActor(Actor, Protocol):
 
 @runtime_checkable
 class PerturbableActor(Actor, Protocol):
+    """The role of TD3's actor."""
+
     def perturb(self, action: Action, noise: Array, /) -> Action:
         """The action with noise, within its bounds."""
         ...
@@ -103,6 +123,8 @@ class PerturbableActor(Actor, Protocol):
 
 @runtime_checkable
 class DynamicsFunction(Protocol):
+    """The role of MuZero's dynamics."""
+
     def __call__(
         self, latent: Array, action: Action, /, *args: Any, **kwargs: Any
     ) -> tuple[Array, Array]:
@@ -112,6 +134,8 @@ class DynamicsFunction(Protocol):
 
 @runtime_checkable
 class PredictionFunction(Protocol):
+    """The role of MuZero's prediction."""
+
     def __call__(self, latent: Array, /, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
         """The logits of the policy and of the value."""
         ...

@@ -23,7 +23,7 @@ from ..support._types import (
     Tree,
 )
 from ._mlp import with_small_output
-from ._network import AbstractNetwork, DefaultWidths, layer_options
+from ._network import AbstractNetwork
 from ._roles import BodyFunction, EncoderFunction
 
 
@@ -37,6 +37,7 @@ class QNetwork(AbstractNetwork):
         encoder: Your own module from an observation to a vector. By default, an `Encoder`.
         body: Your own module from that vector to another, in place of the hidden layers.
         hidden: The widths of the hidden layers. With a `body`, there are none unless you give them.
+            By default they are `(128, 128)`, or none after a `body`.
         dueling: Whether to form `Q = V + A - mean(A)` from a state value and advantages (Wang et
             al., 2016). Unlike in the paper, the two share all hidden layers.
         noisy: Whether the `MLP` has learned noise, which is drawn when a call is given a key.
@@ -70,7 +71,7 @@ class QNetwork(AbstractNetwork):
         *,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((128, 128)),
+        hidden: Counts | None = None,
         dueling: bool = False,
         noisy: bool = False,
         layer_norm: bool = False,
@@ -85,8 +86,21 @@ class QNetwork(AbstractNetwork):
         self.dueling = dueling
         self.num_atoms = None if num_atoms is None else as_count(num_atoms, "num_atoms")
         size = (actions + dueling) * (self.num_atoms or 1)
-        layers = layer_options(locals())
-        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        self._build(
+            observation_space,
+            size,
+            encoder,
+            body,
+            hidden,
+            key,
+            usual_hidden=(128, 128),
+            activation=activation,
+            layer_norm=layer_norm,
+            weight_init=weight_init,
+            noisy=noisy,
+            compute_dtype=compute_dtype,
+            conv_norm=conv_norm,
+        )
         self._note_starts(action_space)
         if encoder is None and body is None:
             self._add_item_head(observation_space, actions, self.num_atoms or 1, weight_init, key)
@@ -108,6 +122,8 @@ class QNetwork(AbstractNetwork):
 class ValueNetwork(AbstractNetwork):
     """The value of one observation, as a scalar.
 
+    By default `hidden` is `(64, 64)`, or none after a `body`.
+
     Args:
         observation_space: Any space.
         encoder: As for `QNetwork`, and so are `body` and `hidden`.
@@ -123,7 +139,7 @@ class ValueNetwork(AbstractNetwork):
         *,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((64, 64)),
+        hidden: Counts | None = None,
         layer_norm: bool = False,
         activation: Activation = jax.nn.relu,
         conv_norm: bool = False,
@@ -131,8 +147,21 @@ class ValueNetwork(AbstractNetwork):
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
-        layers = layer_options(locals())
-        self._build(observation_space, 1, encoder, body, hidden, key, privileged=True, **layers)
+        self._build(
+            observation_space,
+            1,
+            encoder,
+            body,
+            hidden,
+            key,
+            usual_hidden=(64, 64),
+            privileged=True,
+            activation=activation,
+            layer_norm=layer_norm,
+            weight_init=weight_init,
+            compute_dtype=compute_dtype,
+            conv_norm=conv_norm,
+        )
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> Scalar:
         return self._outputs(obs, key)[0]
@@ -144,6 +173,8 @@ class PolicyValueNetwork(AbstractNetwork):
 
     At first the policy is nearly uniform and the value nearly 0. The action space is `Discrete`,
     and the other arguments are those of `ValueNetwork`.
+
+    By default `hidden` is `(64, 64)`, or none after a `body`.
     """
 
     def __init__(
@@ -153,7 +184,7 @@ class PolicyValueNetwork(AbstractNetwork):
         *,
         encoder: EncoderFunction | None = None,
         body: BodyFunction | None = None,
-        hidden: Counts = DefaultWidths((64, 64)),
+        hidden: Counts | None = None,
         layer_norm: bool = False,
         activation: Activation = jax.nn.relu,
         conv_norm: bool = False,
@@ -161,9 +192,21 @@ class PolicyValueNetwork(AbstractNetwork):
         compute_dtype: ComputeDtype = None,
         key: Key,
     ):
-        layers = layer_options(locals())
         size = num_actions(action_space, "A `PolicyValueNetwork` (for AlphaZero)") + 1
-        self._build(observation_space, size, encoder, body, hidden, key, **layers)
+        self._build(
+            observation_space,
+            size,
+            encoder,
+            body,
+            hidden,
+            key,
+            usual_hidden=(64, 64),
+            activation=activation,
+            layer_norm=layer_norm,
+            weight_init=weight_init,
+            compute_dtype=compute_dtype,
+            conv_norm=conv_norm,
+        )
         self.mlp = with_small_output(self.mlp)
 
     def __call__(self, obs: Obs, *, key: Key | None = None) -> tuple[Array, Scalar]:

@@ -3,7 +3,7 @@
 from typing import final
 
 from ..core._env import Position
-from ..core._policy import AbstractPolicy, Decision, Memory, check_single
+from ..core._policy import AbstractPolicy, Decision, Memory, Needs, check_single
 from ..support._arguments import as_coefficient
 from ..support._tree import copy
 from ..support._types import Coefficient, Key, Number, Obs, Tree
@@ -42,8 +42,8 @@ class SearchPolicy(AbstractPolicy):
         return self.gamma.shape
 
     @property
-    def _searches(self) -> bool:
-        return True
+    def needs(self) -> Needs:
+        return Needs(position=True)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         check_single(self, "step")

@@ -167,7 +167,7 @@ class TreeSearch(eqx.Module):
         legal = unmask(obs)[1]
         prior, table = self._branches.expand(logits, legal, root_key, explore)
         if self.puct and explore:
-            prior = _with_noise(prior, legal, self.noise, extra_key(root_key))
+            prior = _with_noise(prior, legal, self.noise, extra_key(root_key, "root noise"))
         node = as_arrays((state, table, False))
         root = _mctx().RootFnOutput(prior_logits=prior, value=value, embedding=node)
         illegal = None if legal is None else jnp.logical_not(legal)

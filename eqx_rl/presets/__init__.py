@@ -1,8 +1,9 @@
 """Tuned runs, ready for `train`.
 
-Each keyword means what it does in the constructor that it is passed on to. Map a preset with
-`eqx.filter_vmap` for a population. A Gymnasium environment brings its own `num_envs`. In a
-world of several agents, a preset's agent plays for all of them, in a `SharedTeam`.
+Each keyword means what it does in the constructor that it is passed on to, and those that a preset
+does not name go to its agent. Map a preset with `eqx.filter_vmap` for a population.
+A Gymnasium environment brings its own `num_envs`. In a world of several agents, a
+preset's agent plays for all of them, in a `SharedTeam`.
 """
 
 from ._actor_critic import (

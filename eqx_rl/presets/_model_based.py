@@ -1,23 +1,23 @@
 """The presets that plan on a learned model."""
 
 from collections.abc import Callable
-
-import optax
+from typing import Any
 
 from ..agents._learned_model import DynamicsEnsemble
 from ..agents._muzero import MuZero
 from ..agents._pets import PETS
 from ..backend._random import split
-from ..core._learner import Optimizer
-from ..core._schedules import Schedule
-from ..core._spaces import Discrete, refuse_composite
+from ..core._spaces import Discrete
 from ..networks._latent import LatentDynamics, Prediction, Representation
+from ..networks._roles import EncoderFunction
 from ..planners._cem import CEM
 from ..planners._icem import iCEM
 from ..planners._tree_search import TreeSearch
-from ..runs._sources import Env
+from ..runs._environments import Env
+from ..runs._off_policy import OffPolicyRun
 from ..support._types import Count, Counts, Initializer, Key, Number
-from ._assemble import Default, Preset, Run, scales_to_fit, values_up_to
+from ._settings import scales_to_fit
+from ._task import Task, Wrap
 
 _MUZERO_RETURN = 100.0  # The size of the largest scaled return, which may be one reward.
 
@@ -29,39 +29,64 @@ def pets(
     terminated: Callable[..., Number] | None = None,
     num_models: Count = 5,
     hidden: Counts = (64, 64),
-    learning_rate: Schedule = 3e-3,
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = None,
-    gamma: Number = 1.0,
     horizon: Count = 20,
     num_samples: Count = 64,
     num_elites: Count = 10,
     num_iterations: Count = 3,
-    num_particles: Count = 4,
+    wrap: Wrap | None = None,
     prioritized: bool = False,
     capacity: Count = 100_000,
-    num_envs: Count = Default(1),
+    num_envs: Count | None = None,
     batch_size: Count = 64,
     warmup_steps: Number = 200,
     updates_per_step: Count = 4,
     update_period: Count = 1,
     key: Key,
-) -> Run:
-    """PETS, planning with iCEM, or with CEM if the actions are discrete.
+    **settings: Any,
+) -> OffPolicyRun[PETS, Any, Any]:
+    """PETS, planning with iCEM, or with CEM if the actions are discrete. `settings` go to `PETS`.
 
-    Give `terminated` for a task that can end, and `reward` if you know it.
+    Give `terminated` for a task that can end, and `reward` if you know it. By default it steps one
+    environment.
     """
-    preset, (model_key, run_key) = Preset(locals()), split(key)
-    refuse_composite(preset.spaces[1], "PETS")
-    model, actions = preset.build(DynamicsEnsemble, *preset.spaces, key=model_key), preset.spaces[1]
-    planner = preset.build(CEM if isinstance(actions, Discrete) else iCEM, actions)
-    return preset.replay_run(preset.build(PETS, model, planner), run_key)
+    task = Task(env, num_envs=num_envs, usual_num_envs=1)
+    task.check_single_action("PETS")
+    model_key, run_key = split(key)
+    model = DynamicsEnsemble(
+        *task.spaces,
+        num_models=num_models,
+        hidden=hidden,
+        reward=reward,
+        terminated=terminated,
+        key=model_key,
+    )
+    kind = CEM if isinstance(task.action_space, Discrete) else iCEM
+    planner = kind(
+        task.action_space,
+        horizon=horizon,
+        num_samples=num_samples,
+        num_elites=num_elites,
+        num_iterations=num_iterations,
+    )
+    agent = task.wrap(PETS(model, planner, **settings), wrap=wrap)
+    buffer = task.buffer(agent, capacity, prioritized=prioritized)
+    return OffPolicyRun(
+        agent,
+        task.env,
+        buffer,
+        batch_size=batch_size,
+        warmup_steps=warmup_steps,
+        updates_per_step=updates_per_step,
+        update_period=update_period,
+        key=run_key,
+    )
 
 
 def muzero(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    encoder: EncoderFunction | None = None,
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     latent_size: Count = 32,
@@ -70,43 +95,76 @@ def muzero(
     num_samples: Count = 8,
     puct: bool = False,
     value_scale: Number = 0.02,
-    learning_rate: Schedule = 2e-3,
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = 5.0,
-    gamma: Number = 0.99,
-    unroll_steps: Count = 3,
-    n_steps: Count = 5,
     max_reward: Number | None = None,
     max_value: Number | None = None,
-    value_weight: Number = 1.0,
-    consistency_weight: Number = 1.0,
-    entropy_weight: Number = 0.01,
-    fresh_values: bool = True,
-    reanalyze: Number = 0.0,
     normalize: bool | str = True,
     scale_rewards: bool | None = None,
+    wrap: Wrap | None = None,
     prioritized: bool = False,
     capacity: Count = 20_000,
-    num_envs: Count = Default(16),
+    num_envs: Count | None = None,
     batch_size: Count = 128,
     warmup_steps: Number = 2_000,
     updates_per_step: Count = 1,
     update_period: Count = 1,
     key: Key,
-) -> Run:
-    """MuZero with Gumbel search, for discrete or continuous actions.
+    **settings: Any,
+) -> OffPolicyRun[MuZero, Any, Any]:
+    """MuZero with Gumbel search, for discrete or continuous actions. `settings` go to `MuZero`.
 
-    `conv_norm` and `weight_init` are for its `Representation`. By default the rewards are scaled
-    to fit the logits. With `max_reward` or `max_value` they are not, and those are in their units.
+    `encoder`, `conv_norm` and `weight_init` are for its `Representation`. By default it steps 16
+    environments, and the rewards are scaled to fit the logits. With `max_reward` or `max_value`
+    they are not, and those are in their units.
     """
     scale_rewards = scales_to_fit(scale_rewards, max_reward=max_reward, max_value=max_value)
     if scale_rewards:
         max_reward = _MUZERO_RETURN
         max_value = 2 * _MUZERO_RETURN
-    preset, (*keys, run_key) = Preset(locals()), split(key, 4)
-    refuse_composite(preset.spaces[1], "MuZero")
-    observations, actions = preset.spaces
-    parts = (Representation, observations), (LatentDynamics, actions), (Prediction, actions)
-    networks = [preset.build(*part, key=key) for part, key in zip(parts, keys)]
-    agent = preset.build(MuZero, *networks, preset.build(TreeSearch, actions))
-    return preset.replay_run(agent, run_key, **values_up_to(_MUZERO_RETURN))
+    task = Task(env, num_envs=num_envs, usual_num_envs=16)
+    task.check_single_action("MuZero")
+    representation_key, dynamics_key, prediction_key, run_key = split(key, 4)
+    sizes: dict[str, Any] = {"latent_size": latent_size, "hidden": hidden}
+    representation = Representation(
+        task.observation_space,
+        **sizes,
+        encoder=encoder,
+        conv_norm=conv_norm,
+        weight_init=weight_init,
+        key=representation_key,
+    )
+    dynamics = LatentDynamics(task.action_space, **sizes, key=dynamics_key)
+    prediction = Prediction(task.action_space, **sizes, num_bins=num_bins, key=prediction_key)
+    search = TreeSearch(
+        task.action_space,
+        num_simulations=num_simulations,
+        num_samples=num_samples,
+        puct=puct,
+        value_scale=value_scale,
+    )
+    agent = MuZero(
+        representation,
+        dynamics,
+        prediction,
+        search,
+        max_reward=max_reward,
+        max_value=max_value,
+        **settings,
+    )
+    agent = task.wrap(
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=_MUZERO_RETURN,
+        wrap=wrap,
+    )
+    buffer = task.buffer(agent, capacity, prioritized=prioritized)
+    return OffPolicyRun(
+        agent,
+        task.env,
+        buffer,
+        batch_size=batch_size,
+        warmup_steps=warmup_steps,
+        updates_per_step=updates_per_step,
+        update_period=update_period,
+        key=run_key,
+    )

@@ -3,23 +3,22 @@
 `env` gives the spaces, so it may also be a Minari dataset.
 """
 
-import optax
+from typing import Any
 
 from ..agents._bc import BC
 from ..agents._iql import IQL
 from ..agents._td3 import TD3
 from ..backend._random import split
 from ..buffers._base import AbstractBuffer
-from ..core._learner import Optimizer
-from ..core._schedules import Schedule
-from ..core._spaces import continuous_parts
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
+from ..networks._roles import EncoderFunction
 from ..networks._values import ValueNetwork
+from ..runs._environments import Env
 from ..runs._offline import OfflineRun
-from ..runs._sources import Env
 from ..support._types import ComputeDtype, Count, Counts, Initializer, Key, Number
-from ._assemble import Preset, values_up_to
+from ._settings import with_defaults
+from ._task import Task, Wrap
 
 
 def bc(
@@ -27,20 +26,34 @@ def bc(
     buffer: AbstractBuffer,
     *,
     hidden: Counts = (64, 64),
+    encoder: EncoderFunction | None = None,
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 1e-3,
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = None,
     normalize: bool | str = True,
+    wrap: Wrap | None = None,
     batch_size: Count = 256,
     key: Key,
-) -> OfflineRun:
-    """Behaviour cloning: by squared error if all actions are continuous, else by likelihood."""
-    preset, (actor_key, run_key) = Preset(locals()), split(key)
-    actor = preset.actor(DeterministicActor, key=actor_key)
-    return preset.offline_run(preset.build(BC, actor), run_key)
+    **settings: Any,
+) -> OfflineRun[BC]:
+    """Behaviour cloning: by squared error if all actions are continuous, else by likelihood.
+
+    `settings` go to `BC`.
+    """
+    task = Task(env, data=buffer)
+    actor_key, run_key = split(key)
+    options = task.network_options(
+        encoder=encoder,
+        conv_norm=conv_norm,
+        weight_init=weight_init,
+        compute_dtype=compute_dtype,
+        key=key,
+    )
+    kind = task.actor_class(if_continuous=DeterministicActor)
+    actor = kind(*task.spaces, hidden=hidden, **options, key=actor_key)
+    agent = BC(actor, **settings)
+    agent = task.wrap(agent, normalize=normalize, wrap=wrap)
+    return OfflineRun(agent, buffer, batch_size=batch_size, env=task.env, key=run_key)
 
 
 def iql(
@@ -48,33 +61,42 @@ def iql(
     buffer: AbstractBuffer,
     *,
     hidden: Counts = (64, 64),
+    min_std: Number = 0.05,
+    layer_norm: bool = True,
+    encoder: EncoderFunction | None = None,
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 1e-3,
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = None,
-    gamma: Number = 0.99,
-    n_steps: Counts | None = None,
-    tau: Number = 0.005,
-    expectile: Number = 0.7,
-    beta: Number = 3.0,
-    min_std: Number = 0.05,
-    layer_norm: bool = True,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    wrap: Wrap | None = None,
     batch_size: Count = 256,
     key: Key,
-) -> OfflineRun:
-    """IQL, with a Gaussian actor, so that it explores if it goes on online."""
-    preset, (actor_key, critic_key, value_key, run_key) = Preset(locals()), split(key, 4)
-    continuous_parts(preset.spaces[1], "IQL")
-    actor = preset.build(GaussianActor, *preset.spaces, key=actor_key)
-    critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
-    value = preset.build(ValueNetwork, preset.spaces[0], key=value_key)
-    return preset.offline_run(
-        preset.build(IQL, actor, critics, value), run_key, **values_up_to(100)
+    **settings: Any,
+) -> OfflineRun[IQL]:
+    """IQL, with a Gaussian actor, so that it explores if it goes on online.
+
+    `settings` go to `IQL`.
+    """
+    task = Task(env, data=buffer)
+    task.check_continuous("IQL")
+    actor_key, critic_key, value_key, run_key = split(key, 4)
+    options = task.network_options(
+        encoder=encoder,
+        conv_norm=conv_norm,
+        weight_init=weight_init,
+        compute_dtype=compute_dtype,
+        key=key,
     )
+    actor = GaussianActor(*task.spaces, hidden=hidden, min_std=min_std, **options, key=actor_key)
+    options |= {"hidden": hidden, "layer_norm": layer_norm}
+    critics = CriticEnsemble(*task.spaces, **options, key=critic_key)
+    value_network = ValueNetwork(task.observation_space, **options, key=value_key)
+    agent = IQL(actor, critics, value_network, **settings)
+    agent = task.wrap(
+        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=100, wrap=wrap
+    )
+    return OfflineRun(agent, buffer, batch_size=batch_size, env=task.env, key=run_key)
 
 
 def td3_bc(
@@ -82,29 +104,41 @@ def td3_bc(
     buffer: AbstractBuffer,
     *,
     hidden: Counts = (64, 64),
+    layer_norm: bool = True,
+    encoder: EncoderFunction | None = None,
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = 1e-3,
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = None,
-    gamma: Number = 0.99,
-    n_steps: Counts = 1,
-    tau: Number = 0.005,
-    actor_period: Number = 2,
-    bc_alpha: Number = 50.0,
-    normalize_bc: bool = True,
-    layer_norm: bool = True,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    wrap: Wrap | None = None,
     batch_size: Count = 256,
     key: Key,
-) -> OfflineRun:
-    """TD3+BC. The paper's loss is `bc_alpha=2.5, normalize_bc=False`."""
-    preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
-    continuous_parts(preset.spaces[1], "TD3+BC")
-    actor = preset.build(DeterministicActor, *preset.spaces, key=actor_key)
-    critics = preset.build(CriticEnsemble, *preset.spaces, key=critic_key)
+    **settings: Any,
+) -> OfflineRun[TD3]:
+    """TD3+BC, with `bc_alpha=50`, `normalize_bc=True`, `n_steps=1` and `tau=0.005`.
+
+    `settings` go to `TD3`. The paper's loss is `bc_alpha=2.5, normalize_bc=False`.
+    """
+    task = Task(env, data=buffer)
+    task.check_continuous("TD3+BC")
+    actor_key, critic_key, run_key = split(key, 3)
+    options = task.network_options(
+        encoder=encoder,
+        conv_norm=conv_norm,
+        weight_init=weight_init,
+        compute_dtype=compute_dtype,
+        key=key,
+    )
+    actor = DeterministicActor(*task.spaces, hidden=hidden, **options, key=actor_key)
+    critics = CriticEnsemble(
+        *task.spaces, hidden=hidden, layer_norm=layer_norm, **options, key=critic_key
+    )
+    settings = with_defaults(settings, bc_alpha=50.0, normalize_bc=True, n_steps=1, tau=0.005)
     # If it goes on online, it has a good policy to stay near.
-    agent = preset.build(TD3, actor, critics, exploration_noise=0.1, hold_noise=1)
-    return preset.offline_run(agent, run_key, **values_up_to(100))
+    settings = with_defaults(settings, exploration_noise=0.1, hold_noise=1)
+    agent = TD3(actor, critics, **settings)
+    agent = task.wrap(
+        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=100, wrap=wrap
+    )
+    return OfflineRun(agent, buffer, batch_size=batch_size, env=task.env, key=run_key)

@@ -1,196 +1,253 @@
 """The presets that learn from their latest steps."""
 
-import jax
-import optax
+from typing import Any
 
+import jax
+
+from ..agents._base import AbstractAgent
 from ..agents._pathwise import APG
 from ..agents._ppo import PPO
 from ..agents._pqn import PQN
 from ..agents._shac import SHAC
 from ..backend._random import split
-from ..core._learner import Optimizer
-from ..core._schedules import Schedule
-from ..core._spaces import Space, flatten_space, is_continuous, refuse_composite
 from ..networks._actors import GaussianActor
-from ..networks._composite_actor import refuse_without_continuous
-from ..networks._network import DefaultWidths
-from ..networks._recurrent import RecurrentEncoder
-from ..networks._roles import Cell
+from ..networks._roles import Cell, EncoderFunction
 from ..networks._values import QNetwork, ValueNetwork
+from ..runs._environments import Env
 from ..runs._on_policy import OnPolicyRun
-from ..runs._sources import Env
-from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number, Tree
-from ._assemble import Default, DefaultFloat, Preset, values_up_to
-
-_RECURRENT_PPO = {
-    "hidden": (64,),
-    "learning_rate": 2e-4,
-    "gamma": 0.98,
-    "clip": 0.1,
-    "value_weight": 4.0,
-}
-_DEVIATION = {"std": 1.25, "std_gain": 0.1}
-_RECURRENT_PQN = {"hidden": (64,), "learning_rate": 5e-4, "lambda_": 0.8}
+from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
+from ._settings import with_defaults
+from ._task import Task, Wrap
 
 
 def ppo(
     env: Env,
     *,
-    hidden: Counts = DefaultWidths((64, 64)),
-    conv_norm: bool = False,
-    weight_init: Initializer | None = None,
-    compute_dtype: ComputeDtype = None,
+    hidden: Counts | None = None,
     activation: Activation = jax.nn.tanh,
     std: Number | None = None,
     min_std: Number = 0.05,
     std_gain: Number | None = None,
-    learning_rate: Schedule = DefaultFloat(1e-3),
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = 0.5,
-    gamma: Number = DefaultFloat(0.99),
-    lambda_: Number = 0.95,
-    clip: Schedule = DefaultFloat(0.2),
-    value_weight: Number = DefaultFloat(0.5),
-    entropy_weight: Schedule = 0.01,
-    value_clip: Schedule | None = None,
-    max_kl: Number | None = None,
-    normalize_advantages: bool = True,
-    advantage_floor: Number | None = 0.1,
-    normalize_values: bool = True,
-    scale_rewards: bool | str = False,
-    share_encoder: bool | None = None,
-    num_epochs: Count = 4,
-    num_minibatches: Count | None = None,
-    hold_noise: Count = 64,
-    normalize: bool | str = True,
-    num_envs: Count = Default(32),
-    horizon: Count = Default(32),
+    encoder: EncoderFunction | None = None,
+    conv_norm: bool = False,
+    weight_init: Initializer | None = None,
+    compute_dtype: ComputeDtype = None,
     recurrent: bool | Cell = False,
+    normalize: bool | str = True,
+    scale_rewards: bool | str = False,
+    wrap: Wrap | None = None,
+    num_envs: Count | None = None,
+    horizon: Count | None = None,
+    num_minibatches: Count | None = None,
     sequence_length: Count | None = None,
     agent_index: bool = False,
     key: Key,
-) -> OnPolicyRun:
-    """PPO, with the actor that suits the actions.
+    **settings: Any,
+) -> OnPolicyRun[PPO, Any]:
+    """PPO, with the actor that suits the actions. `settings` go to `PPO`.
 
-    `std`, `min_std` and `std_gain` are for continuous actions, as in `GaussianActor`. By default
-    `std` is 1.25 and `std_gain` 0.1. `scale_rewards` puts the agent in `ScaledRewards`.
+    By default `hidden=(64, 64)`, `num_envs=32` and `horizon=32`. `std`, `min_std` and `std_gain`
+    are for continuous actions, as in `GaussianActor`. By default `std` is 1.25 and `std_gain` 0.1.
+    Actor and critic share an `encoder`.
 
-    With `recurrent`, actor and critic share a `RecurrentEncoder`: `True` is a GRU, or give a cell
-    or its class. The defaults then become `hidden=(64,)`, `learning_rate=2e-4`, `gamma=0.98`,
-    `clip=0.1` and `value_weight=4`. In a shared world, too, the default `gamma` is 0.98.
+    With `recurrent`, they share a `RecurrentEncoder`: `True` is a GRU, or give a cell or its class.
+    The defaults then become `hidden=(64,)`, `learning_rate=2e-4`, `gamma=0.98`, `clip=0.1` and
+    `value_weight=4`. In a shared world, too, the default `gamma` is 0.98.
     """
-    preset = Preset(locals(), _RECURRENT_PPO, in_team={"gamma": 0.98}, takes_sides=True)
-    return preset.on_policy_sides(_ppo, key, split(key, 3)[2])
+    task = Task(env, num_envs=num_envs, usual_num_envs=32, agent_index=agent_index)
+    steps = task.horizon(horizon, usual=32, usual_num_envs=32)
+    if hidden is None:
+        hidden = (64,) if recurrent else (64, 64)
+    if recurrent:
+        settings = with_defaults(
+            settings, learning_rate=2e-4, gamma=0.98, clip=0.1, value_weight=4.0
+        )
+    if task.is_shared:
+        settings = with_defaults(settings, gamma=0.98)
 
+    def make_agent(task: Task, key: Key) -> AbstractAgent:
+        actor_key, critic_key, _ = split(key, 3)
+        options = task.network_options(
+            encoder=encoder,
+            recurrent=recurrent,
+            conv_norm=conv_norm,
+            weight_init=weight_init,
+            compute_dtype=compute_dtype,
+            key=key,
+        )
+        actor = task.actor(
+            hidden=hidden,
+            activation=activation,
+            std=std,
+            min_std=min_std,
+            std_gain=std_gain,
+            **options,
+            key=actor_key,
+        )
+        critic = ValueNetwork(
+            task.observation_space, hidden=hidden, activation=activation, **options, key=critic_key
+        )
+        minibatches = task.minibatches(
+            steps,
+            num_minibatches=num_minibatches,
+            usual=8,
+            recurrent=recurrent,
+            sequence_length=sequence_length,
+            usual_length=32 if horizon is None else horizon,
+        )
+        agent = PPO(actor, critic, **minibatches, **settings)
+        return task.wrap(
+            agent, normalize=normalize, scale_rewards=scale_rewards, by="deviation", wrap=wrap
+        )
 
-def _ppo(preset: Preset, key: Key) -> PPO:
-    (actor_key, critic_key, _), memory = split(key, 3), preset.memory(key)
-    actor = ppo_actor(preset, memory, actor_key)
-    critic = preset.build(ValueNetwork, preset.spaces[0], encoder=memory, key=critic_key)
-    return preset.build(PPO, actor, critic)
-
-
-def ppo_actor(preset: Preset, memory: RecurrentEncoder | None, key: Key) -> Tree:
-    if not _has_continuous_part(preset.actions_of_all_sides):
-        refuse_without_continuous(std_gain=preset.keyword("std_gain"))
-    defaults = {}
-    if _has_continuous_part(preset.spaces[1]):
-        defaults = {name: x for name, x in _DEVIATION.items() if preset.keyword(name) is None}
-    return preset.actor(GaussianActor, encoder=memory, **defaults, key=key)
-
-
-def _has_continuous_part(space: Space) -> bool:
-    parts, _ = flatten_space(space)
-    return any(map(is_continuous, parts))
+    agent = task.for_each_side(make_agent, key=key)
+    _, _, run_key = split(key, 3)
+    return OnPolicyRun(agent, task.env, num_envs=task.num_envs, horizon=steps, key=run_key)
 
 
 def pqn(
     env: Env,
     *,
-    hidden: Counts = DefaultWidths((64, 64)),
+    hidden: Counts | None = None,
+    activation: Activation = jax.nn.relu,
+    dueling: bool = True,
+    encoder: EncoderFunction | None = None,
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    learning_rate: Schedule = DefaultFloat(1e-3),
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = 10.0,
-    gamma: Number = 0.99,
-    lambda_: Number = DefaultFloat(0.85),
-    epsilon: Schedule | None = None,
-    dueling: bool = True,
-    num_epochs: Count = 4,
-    num_minibatches: Count | None = None,
-    hold_noise: Count = 64,
+    recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
-    num_envs: Count = Default(32),
-    horizon: Count = Default(32),
-    recurrent: bool | Cell = False,
+    wrap: Wrap | None = None,
+    num_envs: Count | None = None,
+    horizon: Count | None = None,
+    num_minibatches: Count | None = None,
     sequence_length: Count | None = None,
     agent_index: bool = False,
     key: Key,
-) -> OnPolicyRun:
-    """PQN, on a dueling network with layer norm.
+    **settings: Any,
+) -> OnPolicyRun[PQN, Any]:
+    """PQN, on a dueling network with layer norm, with the sizes of `ppo`. `settings` go to `PQN`.
 
     `recurrent` is as for `ppo`. The defaults then become `hidden=(64,)`, `learning_rate=5e-4` and
     `lambda_=0.8`.
     """
-    preset, (net_key, run_key) = Preset(locals(), _RECURRENT_PQN), split(key)
-    refuse_composite(preset.spaces[1], "PQN")
-    memory = preset.memory(key)
-    network = preset.build(QNetwork, *preset.spaces, encoder=memory, layer_norm=True, key=net_key)
-    return preset.on_policy_run(preset.build(PQN, network), run_key, **values_up_to(20))
+    task = Task(env, num_envs=num_envs, usual_num_envs=32, agent_index=agent_index)
+    task.check_single_action("PQN")
+    network_key, run_key = split(key)
+    steps = task.horizon(horizon, usual=32, usual_num_envs=32)
+    if hidden is None:
+        hidden = (64,) if recurrent else (64, 64)
+    if recurrent:
+        settings = with_defaults(settings, learning_rate=5e-4, lambda_=0.8)
+    options = task.network_options(
+        encoder=encoder,
+        recurrent=recurrent,
+        conv_norm=conv_norm,
+        weight_init=weight_init,
+        compute_dtype=compute_dtype,
+        key=key,
+    )
+    network = QNetwork(
+        *task.spaces,
+        hidden=hidden,
+        activation=activation,
+        dueling=dueling,
+        layer_norm=True,
+        **options,
+        key=network_key,
+    )
+    minibatches = task.minibatches(
+        steps,
+        num_minibatches=num_minibatches,
+        usual=8,
+        recurrent=recurrent,
+        sequence_length=sequence_length,
+        usual_length=32 if horizon is None else horizon,
+    )
+    agent = PQN(network, **minibatches, **settings)
+    agent = task.wrap(
+        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=20, wrap=wrap
+    )
+    return OnPolicyRun(agent, task.env, num_envs=task.num_envs, horizon=steps, key=run_key)
 
 
 def apg(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    activation: Activation = jax.nn.silu,
+    std: Number = 0.1,
+    encoder: EncoderFunction | None = None,
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    std: Number = 0.1,
-    learning_rate: Schedule = 1e-3,
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = 1.0,
-    gamma: Number = 0.99,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
-    num_envs: Count = Default(4),
+    wrap: Wrap | None = None,
+    num_envs: Count | None = None,
     horizon: Count = 100,
     key: Key,
-) -> OnPolicyRun:
-    """APG. Its `horizon` must be long enough for an action to pay off within it."""
-    preset, (actor_key, run_key) = Preset(locals()), split(key)
-    refuse_composite(preset.spaces[1], "APG")
-    actor = preset.build(GaussianActor, *preset.spaces, activation=jax.nn.silu, key=actor_key)
-    return preset.on_policy_run(preset.build(APG, actor), run_key, **values_up_to(100))
+    **settings: Any,
+) -> OnPolicyRun[APG, Any]:
+    """APG, by default on 4 environments. `settings` go to `APG`.
+
+    Its `horizon` must be long enough for an action to pay off within it.
+    """
+    task = Task(env, num_envs=num_envs, usual_num_envs=4)
+    task.check_single_action("APG")
+    actor_key, run_key = split(key)
+    options = task.network_options(
+        encoder=encoder,
+        conv_norm=conv_norm,
+        weight_init=weight_init,
+        compute_dtype=compute_dtype,
+        key=key,
+    )
+    actor = GaussianActor(
+        *task.spaces, hidden=hidden, activation=activation, std=std, **options, key=actor_key
+    )
+    agent = APG(actor, **settings)
+    agent = task.wrap(
+        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=100, wrap=wrap
+    )
+    return OnPolicyRun(agent, task.env, num_envs=task.num_envs, horizon=horizon, key=run_key)
 
 
 def shac(
     env: Env,
     *,
     hidden: Counts = (64, 64),
+    activation: Activation = jax.nn.silu,
+    std: Number = 1.0,
+    encoder: EncoderFunction | None = None,
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
-    std: Number = 1.0,
-    learning_rate: Schedule = 3e-3,
-    optimizer: Optimizer = optax.adam,
-    max_grad_norm: Number | None = 1.0,
-    gamma: Number = 0.97,
-    lambda_: Number = 0.95,
-    tau: Number = 0.8,
-    num_epochs: Count = 4,
-    num_minibatches: Count = 4,
     normalize: bool | str = True,
-    num_envs: Count = Default(32),
+    wrap: Wrap | None = None,
+    num_envs: Count | None = None,
     horizon: Count = 16,
     key: Key,
-) -> OnPolicyRun:
-    """SHAC, with smooth activations. Its critic stands in for the rewards beyond `horizon`."""
-    preset, (actor_key, critic_key, run_key) = Preset(locals()), split(key, 3)
-    refuse_composite(preset.spaces[1], "SHAC")
-    actor = preset.build(GaussianActor, *preset.spaces, activation=jax.nn.silu, key=actor_key)
-    critic = preset.build(ValueNetwork, preset.spaces[0], activation=jax.nn.silu, key=critic_key)
-    return preset.on_policy_run(preset.build(SHAC, actor, critic), run_key)
+    **settings: Any,
+) -> OnPolicyRun[SHAC, Any]:
+    """SHAC, with smooth activations, by default on 32 environments. `settings` go to `SHAC`.
+
+    Its critic stands in for the rewards beyond `horizon`.
+    """
+    task = Task(env, num_envs=num_envs, usual_num_envs=32)
+    task.check_single_action("SHAC")
+    actor_key, critic_key, run_key = split(key, 3)
+    options = task.network_options(
+        encoder=encoder,
+        conv_norm=conv_norm,
+        weight_init=weight_init,
+        compute_dtype=compute_dtype,
+        key=key,
+    )
+    options |= {"hidden": hidden, "activation": activation}
+    actor = GaussianActor(*task.spaces, std=std, **options, key=actor_key)
+    critic = ValueNetwork(task.observation_space, **options, key=critic_key)
+    agent = SHAC(actor, critic, **settings)
+    agent = task.wrap(agent, normalize=normalize, wrap=wrap)
+    return OnPolicyRun(agent, task.env, num_envs=task.num_envs, horizon=horizon, key=run_key)

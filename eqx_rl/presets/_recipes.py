@@ -1,21 +1,24 @@
 """Settings of the on-policy presets, each tuned on a benchmark that papers use."""
 
 import math
+from typing import Any
 
 import jax
 import optax
 from jax.nn import initializers
 
+from ..agents._ppo import PPO
+from ..agents._pqn import PQN
 from ..core._images import has_image
 from ..core._schedules import LinearSchedule
 from ..core._spaces import continuous_parts
-from ..host._gymnasium import GymnasiumEnv
+from ..runs._environments import Env
 from ..runs._on_policy import OnPolicyRun
-from ..runs._sources import Env, as_env
 from ..support._arguments import as_coefficient, as_count
 from ..support._types import Count, Key, Tree
-from ._assemble import Default
 from ._on_policy import ppo, pqn
+from ._settings import with_defaults
+from ._task import Task
 
 _PQN_MINATAR = {
     "hidden": (128,),
@@ -76,55 +79,57 @@ _PPO_MUJOCO = {
 
 
 def pqn_minatar(
-    env: Env, *, steps: Count = Default(10_000_000), key: Key, **settings: Tree
-) -> OnPolicyRun:
+    env: Env, *, steps: Count | None = None, key: Key, **settings: Any
+) -> OnPolicyRun[PQN, Any]:
     """PQN with its authors' settings for MinAtar, but three times their rate.
 
-    It takes the keywords of `pqn`. Over `steps` steps, a `learning_rate` that is a number falls
-    linearly to 0, and `train` refuses to go on. Epsilon falls from 1 to 0.05 in the first tenth.
-    With fewer environments than the recipe's 128, the default `horizon` grows so that an update
-    has as many steps.
+    It takes the keywords of `pqn`. Over `steps` steps, by default 10 million, a `learning_rate`
+    that is a number falls linearly to 0, and `train` refuses to go on. Epsilon falls from 1 to 0.05
+    in the first tenth. With fewer environments than the recipe's 128, the default `horizon` grows
+    so that an update has as many steps.
     """
-    return pqn(**_fit(env, _PQN_MINATAR, steps, settings), key=key)
+    return pqn(**_fit(env, _PQN_MINATAR, steps, 10_000_000, settings), key=key)
 
 
 def ppo_minatar(
-    env: Env, *, steps: Count = Default(10_000_000), key: Key, **settings: Tree
-) -> OnPolicyRun:
+    env: Env, *, steps: Count | None = None, key: Key, **settings: Any
+) -> OnPolicyRun[PPO, Any]:
     """PPO for MinAtar. It takes the keywords of `ppo`, and `steps` as `pqn_minatar` does."""
-    return ppo(**_fit(env, _PPO_MINATAR, steps, settings), key=key)
+    return ppo(**_fit(env, _PPO_MINATAR, steps, 10_000_000, settings), key=key)
 
 
 def ppo_mujoco(
-    env: Env, *, steps: Count = Default(1_000_000), key: Key, **settings: Tree
-) -> OnPolicyRun:
+    env: Env, *, steps: Count | None = None, key: Key, **settings: Any
+) -> OnPolicyRun[PPO, Any]:
     """PPO for locomotion. It takes the keywords of `ppo`, and `steps` as `pqn_minatar` does.
 
     It has scaled rewards, orthogonal weights, a clipped value loss and a limit on the divergence.
-    An update has at least 2,048 steps, of however many environments.
+    An update has at least 2,048 steps, of however many environments. By default `steps` is a
+    million.
     """
-    keywords = _fit(env, _PPO_MUJOCO, steps, settings)
+    keywords = _fit(env, _PPO_MUJOCO, steps, 1_000_000, settings)
     continuous_parts(keywords["env"].action_space, "`ppo_mujoco`")
     return ppo(**keywords, key=key)
 
 
-def _fit(env: Env, recipe: Tree, steps: Count, settings: Tree) -> dict[str, Tree]:
+def _fit(
+    env: Env, recipe: Tree, steps: Count | None, usual_steps: int, settings: dict[str, Any]
+) -> dict[str, Any]:
     """A preset's keywords, with the recipe's `horizon`, norm and schedules fitted to the run."""
-    env = as_env(env)
-    usual = env.num_envs if isinstance(env, GymnasiumEnv) else recipe["num_envs"]
-    num_envs = as_count(settings.get("num_envs", usual), "num_envs")
-    horizon = recipe["horizon"] * math.ceil(recipe["num_envs"] / num_envs)
-    fitted = {"env": env, "num_envs": num_envs, "horizon": horizon}
-    if not has_image(env.observation_space):
+    task = Task(env, num_envs=settings.get("num_envs"), usual_num_envs=recipe["num_envs"])
+    horizon = recipe["horizon"] * math.ceil(recipe["num_envs"] / task.num_envs)
+    fitted = {"env": task.env, "num_envs": task.num_envs, "horizon": horizon}
+    if not has_image(task.env.observation_space):
         fitted["conv_norm"] = False
-    keywords = recipe | fitted | settings
-    per_update = num_envs * as_count(keywords["horizon"], "horizon")
-    updates = math.ceil(as_count(steps, "steps") / per_update)
-    if not callable(rate := keywords["learning_rate"]):
-        rate = as_coefficient(rate, "learning_rate")
-        keywords["learning_rate"] = LinearSchedule(rate, 0, updates)
-    if "epsilon" in recipe and "epsilon" not in settings:
+    keywords = with_defaults(settings, **recipe | fitted)
+    per_update = task.num_envs * as_count(keywords["horizon"], "horizon")
+    updates = math.ceil(as_count(usual_steps if steps is None else steps, "steps") / per_update)
+    rate = keywords["learning_rate"]
+    if not callable(rate):
+        rate_schedule = LinearSchedule(as_coefficient(rate, "learning_rate"), 0, updates)
+        keywords["learning_rate"] = rate_schedule
+    if "epsilon" in keywords and "epsilon" not in settings:
         keywords["epsilon"] = LinearSchedule(1.0, recipe["epsilon"], updates // 10)
-    elif callable(rate) and not isinstance(steps, Default):
+    elif callable(rate) and steps is not None:
         raise ValueError("`steps` would have no effect beside your own schedules: leave it out.")
     return keywords

@@ -19,8 +19,7 @@ from ..core._rollout import Carry, begin, collect_steps, track_returns
 from ..core._world import agent_axes
 from ..support._tree import replace
 from ..support._types import Key, Scalar, default_float
-from ._jax_engine import JaxEngine
-from ._run import AbstractSource
+from ._source import AbstractSource
 from ._totals import Ended
 
 
@@ -36,12 +35,15 @@ class JaxSource(AbstractSource):
     _returns: Float[Array, "..."]
     _returns_error: Float[Array, "..."]
     _step_numbers: Int32[Array, "*members envs"]
-    engine = JaxEngine
 
     def __init__(self, policy: AbstractPolicy, env: AbstractEnv, num_envs: int, key: Key):
         self._carry, self._returns = _begin_all(policy, env, num_envs, key)
         self._returns_error = jnp.zeros_like(self._returns)
         self._step_numbers = jnp.array(np.ones(num_envs, np.int32))
+
+    @property
+    def num_envs(self) -> int:
+        return self._step_numbers.shape[-1]
 
     def collect(
         self, policy: AbstractPolicy, env: AbstractEnv, steps: int, key: Key, for_gradients: bool

@@ -1,7 +1,7 @@
 """Learning from replay."""
 
 from collections.abc import Mapping
-from typing import final
+from typing import Any, Generic, TypeVar, cast, final
 
 import equinox as eqx
 import jax
@@ -19,22 +19,23 @@ from ..backend._random import split
 from ..backend._shared import reshared, unshared
 from ..buffers._base import AbstractBuffer
 from ..core._data import Transition, flatten_steps
-from ..core._env import AbstractEnv, HasSpaces
-from ..core._info import without_info
+from ..core._env import HasSpaces
+from ..core._info import info_read_by, with_info_only
 from ..core._policy import AbstractPolicy, Decision, Memory, random_action
 from ..core._sums import Counter
-from ..host._gymnasium import GymnasiumEnv
+from ..losses._terms import Metrics
 from ..support._arguments import as_coefficient, as_count, as_int32_leaf
-from ..support._structure import conform
+from ..support._structure import conform, nodes_in
 from ..support._tracing import concrete_values
 from ..support._tree import as_arrays, copy, replace, select
 from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Self, Tree, default_float
-from ..teams._teams import Teams, by_team, teams_of
 from ._dataset import Dataset, as_shared, observe_stored
-from ._replay import for_each, update
+from ._environments import as_env, exploring, fitted, start_source
+from ._replay import update
 from ._replay_checks import check_data, check_replay_parts
-from ._run import AbstractRun, Metrics
-from ._sources import Env, as_env, exploring, fitted, for_environments, start_source
+from ._run import AbstractRun, AgentT, EnvT
+
+BufferT = TypeVar("BufferT", bound=AbstractBuffer | Mapping[str, AbstractBuffer], covariant=True)
 
 
 @final
@@ -66,140 +67,8 @@ class WarmingUp(AbstractPolicy):
         )
 
 
-class AbstractReplayRun(AbstractRun):
-    """A run that stores its steps in a buffer, and learns from samples of it."""
-
-    buffer: Tree
-    warmup_steps: Integer[Array, "*members"]
-    batch_size: int = eqx.field(static=True)
-    updates_per_step: int = eqx.field(static=True)
-    update_period: int = eqx.field(static=True)
-    _data: Tree
-    data_share: Coefficient | None
-    _is_on_policy = False
-
-    def __init__(
-        self,
-        agent: AbstractAgent,
-        env: Env | str,
-        buffer: AbstractBuffer | Mapping[str, AbstractBuffer],
-        *,
-        batch_size: Count,
-        warmup_steps: Number,
-        updates_per_step: Count = 1,
-        update_period: Count = 1,
-        data: AbstractBuffer | None = None,
-        data_share: Number | None = None,
-        key: Key,
-    ):
-        env = self._as_env(env)
-        agent = fitted(agent, env)
-        check_replay_parts(type(self).__name__, agent, env, buffer)
-        self._data = self.data_share = None
-        if data is not None:
-            check_data(agent, env, data, "data", online=buffer)
-            share = 0.5 if data_share is None else data_share
-            self._data, self.data_share = (
-                as_shared(data),
-                as_coefficient(share, "data_share", high=1.0),
-            )
-        elif data_share is not None:
-            raise ValueError("`data_share` is the share of `data` in each batch: give `data` too.")
-        agent = with_episodes_ended(for_environments(agent, _num_envs_of(agent, buffer)))
-        # A team's steps are stored in another form than it observes them in.
-        if not agent._team_shape:
-            agent, buffer = _with_prefilled(agent, buffer)
-        ended = by_team(lambda team, own: for_each(team, _ended)(own), agent, buffer)
-        self.agent, self.env, self.buffer = copy((agent, env, ended))
-        self.batch_size = as_count(batch_size, "batch_size")
-        self.warmup_steps = as_int32_leaf(warmup_steps, "warmup_steps", minimum=0)
-        self.updates_per_step = as_count(updates_per_step, "updates_per_step")
-        self.update_period = as_count(update_period, "update_period")
-        self._source, self._key = start_source(agent, env, self._num_envs, key)
-        self._steps_done, self._steps_requested = Counter(), Counter()
-
-    def _as_env(self, env: object) -> AbstractEnv | GymnasiumEnv:
-        return as_env(env)
-
-    @property
-    def data(self) -> Tree:
-        """The recorded steps that are mixed into each batch, if any."""
-        return unshared(self._data)
-
-    @property
-    def _buffers(self) -> list[AbstractBuffer]:
-        return list(self.buffer.values()) if isinstance(self.buffer, dict) else [self.buffer]
-
-    @property
-    def _num_envs(self) -> int:
-        return _num_envs_of(self.agent, self.buffer)
-
-    @property
-    def steps_per_iteration(self) -> int:
-        return self.update_period * self._num_envs
-
-    @property
-    def _horizon(self) -> int:
-        return self.update_period
-
-    def _split_sizes(self) -> dict[str, int]:
-        return {"`batch_size`": self.batch_size}
-
-    def _warmup_steps(self) -> np.ndarray:
-        return to_host(self.warmup_steps).astype(np.int64)
-
-    def _planned_updates(self, iterations: int) -> int:
-        waiting = max(int(np.max(self._warmup_steps() - self.steps)), 0) // self.steps_per_iteration
-        return max(iterations - waiting, 0) * self.updates_per_step
-
-    def _in_lockstep(self) -> bool:
-        return np.ptp(self.steps - np.asarray(self.warmup_steps)).item() == 0
-
-    def _behaviour_policy(self) -> AbstractPolicy:
-        is_ready = self._steps_done.reached(self.warmup_steps)
-        return exploring(WarmingUp(self.agent, self.env, is_ready), self.agent)
-
-    def _end_episodes(self, where: Array) -> Self:
-        agent = with_episodes_ended(self.agent, where)
-        return replace(self, agent=agent, buffer=self.buffer._end_episodes(where))
-
-    def _learn(
-        self, collect: Collect, key: Key, lockstep: bool
-    ) -> tuple[Self, Tree, Array, Metrics]:
-        transitions, rest = collect(self._behaviour_policy())
-        new = self.agent._experience(rest[0])
-        buffer = by_team(lambda x, *own: for_each(x, _extended)(*own), self.agent, self.buffer, new)
-        agent: Tree = self.agent
-        if self._data is not None:  # A constructor under `jit` would compile the data in.
-            agent = observe_stored(agent, self.data._ring, ~self._steps_done.reached(1))
-        agent = agent.observe(flatten_steps(transitions))
-        due = self._steps_done.add(self.steps_per_iteration).reached(self.warmup_steps)
-        is_lone = (
-            self.updates_per_step == 1 and self.agent._innermost._is_branchless and not on_cpu()
-        )
-        gate = True if lockstep and not is_lone else due
-
-        def once(carry: Tree) -> Tree:
-            agent, buffer, sums, key = carry
-            key, update_key = split(key)
-            agent, buffer, metrics = update(agent, buffer, self.batch_size, gate, update_key)
-            return agent, buffer, select(gate, jax.tree.map(jnp.add, sums, metrics), sums), key
-
-        if self._data is not None:
-            buffer = Dataset(self.data, buffer, self.data_share)
-        with branchless(is_lone):
-            *_, names = eqx.filter_eval_shape(update, agent, buffer, self.batch_size, gate, key)
-            carry = agent, buffer, {name: jnp.zeros((), default_float()) for name in names}, key
-            agent, buffer, sums, _ = repeat_if(due, self.updates_per_step, once, carry)
-        updates = jnp.where(due, jnp.int32(self.updates_per_step), 0)
-        data = None
-        if isinstance(buffer, Dataset):
-            data, buffer = reshared(buffer.data, self._data), buffer.online
-        return replace(self, agent=agent, buffer=buffer, _data=data), rest, updates, sums
-
-
 @final
-class OffPolicyRun(AbstractReplayRun):
+class OffPolicyRun(AbstractRun[AgentT, EnvT], Generic[AgentT, EnvT, BufferT]):
     """An agent, its environments and its replay buffer, ready for `train`.
 
     Each iteration steps all environments `update_period` times, stores the transitions, and makes
@@ -232,28 +101,136 @@ class OffPolicyRun(AbstractReplayRun):
         ```
     """
 
-    __init__ = AbstractReplayRun.__init__
+    buffer: BufferT
+    warmup_steps: Integer[Array, "*members"]
+    batch_size: int = eqx.field(static=True)
+    updates_per_step: int = eqx.field(static=True)
+    update_period: int = eqx.field(static=True)
+    _data: Tree
+    data_share: Coefficient | None
+    _is_on_policy = False
+
+    def __init__(
+        self,
+        agent: AgentT,
+        env: EnvT,
+        buffer: BufferT,
+        *,
+        batch_size: Count,
+        warmup_steps: Number,
+        updates_per_step: Count = 1,
+        update_period: Count = 1,
+        data: AbstractBuffer | None = None,
+        data_share: Number | None = None,
+        key: Key,
+    ):
+        # These keep the types that they came with, since a wrapper has its agent's attributes.
+        adapted: Any = as_env(env)
+        learner: Any = fitted(agent, adapted)
+        stored: Any = buffer
+        check_replay_parts(type(self).__name__, learner, adapted, stored)
+        self._data = None
+        self.data_share = None
+        if data is not None:
+            check_data(learner, adapted, data, "data", online=stored)
+            self._data = as_shared(data)
+            share = 0.5 if data_share is None else data_share
+            self.data_share = as_coefficient(share, "data_share", high=1.0)
+        elif data_share is not None:
+            raise ValueError("`data_share` is the share of `data` in each batch: give `data` too.")
+        num_envs = learner.num_envs_in(stored)
+        learner = with_episodes_ended(learner.for_num_envs(num_envs))
+        # Several agents' steps are stored in another form than they are observed in.
+        if not learner.needs.agents:
+            learner, stored = _with_prefilled(learner, stored)
+        self.agent = copy(learner)
+        self.env = copy(adapted)
+        self.buffer = copy(learner.map_learners(lambda _, own: own._end_episodes(), stored))
+        self.batch_size = as_count(batch_size, "batch_size")
+        self.warmup_steps = as_int32_leaf(warmup_steps, "warmup_steps", minimum=0)
+        self.updates_per_step = as_count(updates_per_step, "updates_per_step")
+        self.update_period = as_count(update_period, "update_period")
+        self._source, self._key = start_source(learner, adapted, num_envs, key)
+        self._steps_done = Counter()
+        self._steps_requested = Counter()
+
+    @property
+    def data(self) -> Tree:
+        """The recorded steps that are mixed into each batch, if any."""
+        return unshared(self._data)
+
+    @property
+    def _buffers(self) -> list[AbstractBuffer]:
+        return nodes_in(self.buffer, AbstractBuffer)
+
+    @property
+    def _info_names(self) -> list[str]:
+        return sorted({name for buffer in self._buffers for name in buffer._ring.info_names})
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.update_period * self._source.num_envs
+
+    @property
+    def _horizon(self) -> int:
+        return self.update_period
+
+    def _split_sizes(self) -> dict[str, int]:
+        return {"`batch_size`": self.batch_size}
+
+    def _warmup_steps(self) -> np.ndarray:
+        return to_host(self.warmup_steps).astype(np.int64)
+
+    def _planned_updates(self, iterations: int) -> int:
+        waiting = max(int(np.max(self._warmup_steps() - self.steps)), 0) // self.steps_per_iteration
+        return max(iterations - waiting, 0) * self.updates_per_step
+
+    def _in_lockstep(self) -> bool:
+        return np.ptp(self.steps - np.asarray(self.warmup_steps)).item() == 0
+
+    def _behaviour_policy(self) -> AbstractPolicy:
+        is_ready = self._steps_done.reached(self.warmup_steps)
+        return exploring(WarmingUp(self.agent, cast(HasSpaces, self.env), is_ready), self.agent)
+
+    def _end_episodes(self, where: Array) -> Self:
+        agent = with_episodes_ended(self.agent, where)
+        buffer = agent.map_learners(lambda _, own: own._end_episodes(where), self.buffer)
+        return replace(self, agent=agent, buffer=buffer)
+
+    def _learn(
+        self, collect: Collect, key: Key, lockstep: bool
+    ) -> tuple[Self, Tree, Array, Metrics]:
+        transitions, rest = collect(self._behaviour_policy())
+        new = self.agent.experience(rest[0])
+        buffer = self.agent.map_learners(_extended, self.buffer, new)
+        agent: Tree = self.agent
+        if self._data is not None:  # A constructor under `jit` would compile the data in.
+            agent = observe_stored(agent, self.data._ring, ~self._steps_done.reached(1))
+        agent = agent.observe(flatten_steps(transitions))
+        due = self._steps_done.add(self.steps_per_iteration).reached(self.warmup_steps)
+        is_lone = self.updates_per_step == 1 and agent.unwrapped.has_cheap_update and not on_cpu()
+        gate = True if lockstep and not is_lone else due
+
+        def once(carry: Tree) -> Tree:
+            agent, buffer, sums, key = carry
+            key, update_key = split(key)
+            agent, buffer, metrics = update(agent, buffer, self.batch_size, gate, update_key)
+            return agent, buffer, select(gate, jax.tree.map(jnp.add, sums, metrics), sums), key
+
+        if self._data is not None:
+            buffer = Dataset(self.data, buffer, self.data_share)
+        with branchless(is_lone):
+            *_, names = eqx.filter_eval_shape(update, agent, buffer, self.batch_size, gate, key)
+            carry = agent, buffer, {name: jnp.zeros((), default_float()) for name in names}, key
+            agent, buffer, sums, _ = repeat_if(due, self.updates_per_step, once, carry)
+        updates = jnp.where(due, jnp.int32(self.updates_per_step), 0)
+        data = None
+        if isinstance(buffer, Dataset):
+            data, buffer = reshared(buffer.data, self._data), buffer.online
+        return replace(self, agent=agent, buffer=buffer, _data=data), rest, updates, sums
 
 
-@final
-class GymnasiumRun(AbstractReplayRun):
-    """An `OffPolicyRun` whose `env` is a `GymnasiumEnv`, or anything that makes one."""
-
-    __init__ = AbstractReplayRun.__init__
-
-    def _as_env(self, env: Tree) -> GymnasiumEnv:
-        return env if isinstance(env, GymnasiumEnv) else GymnasiumEnv(env)
-
-
-def _num_envs_of(agent: AbstractAgent, buffer: Tree) -> int:
-    """A shared team's buffer counts each agent of each environment."""
-    first = teams_of(agent)[0]
-    if isinstance(agent, Teams):
-        buffer = buffer[next(iter(agent.teams))]
-    return (buffer.num_envs or 1) // first._streams
-
-
-def _with_prefilled(agent: AbstractAgent, buffer: Tree) -> tuple[AbstractAgent, AbstractBuffer]:
+def _with_prefilled(agent: AbstractAgent, buffer: Tree) -> tuple[Any, Any]:
     """Marks the breaks among the steps that `buffer` holds already, and shows them to `agent`."""
     if not concrete_values(buffer.size).any():
         return agent, buffer
@@ -261,10 +238,14 @@ def _with_prefilled(agent: AbstractAgent, buffer: Tree) -> tuple[AbstractAgent, 
     return observe_stored(agent, buffer._ring, True), buffer
 
 
-def _ended(buffer: AbstractBuffer) -> AbstractBuffer:
-    return buffer._end_episodes()
-
-
-def _extended(buffer: AbstractBuffer, steps: Transition) -> AbstractBuffer:
-    steps = steps if buffer._ring.stores_info else without_info(steps)
-    return buffer.extend(replicate(flatten_steps(steps) if buffer.num_envs is None else steps))
+def _extended(learner: AbstractAgent, buffer: AbstractBuffer, steps: Transition) -> AbstractBuffer:
+    stored = buffer._ring.info_names
+    if missing := sorted(set(info_read_by(learner)) - set(stored)):
+        raise ValueError(
+            f"The agent reads `info[{missing[0]!r}]`, which the run's buffer does not store. Build "
+            "a new run around it, with a buffer from `rl.example_transition(env, agent)`."
+        )
+    steps = with_info_only(steps, stored)
+    if buffer.num_envs is None:
+        steps = flatten_steps(steps)
+    return buffer.extend(replicate(steps))

@@ -1,34 +1,34 @@
 """Learning from recorded steps alone."""
 
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from ..agents._base import AbstractAgent, Collect
+from ..agents._base import Collect
 from ..agents._renumbered import with_own_actions
-from ..agents._scaled_rewards import for_num_envs
 from ..backend._shared import reshared, unshared
 from ..buffers._base import AbstractBuffer
 from ..core._data import Transition
 from ..core._env import HasSpaces
 from ..core._sums import Counter
+from ..losses._terms import Metrics
 from ..support._arguments import as_count, as_key
 from ..support._tree import copy, replace
 from ..support._types import Count, Key, Self, Tree, default_float
 from ._dataset import Dataset, as_shared, observe_stored
-from ._jax_engine import JaxEngine
+from ._environments import as_env_of_data, fitted
 from ._replay import update
 from ._replay_checks import check_data
-from ._run import AbstractRun, AbstractSource, Metrics
-from ._sources import as_env_of_data, fitted
+from ._run import AbstractRun, AgentT
+from ._source import AbstractSource
 from ._totals import Ended
 
 
 @final
 class _NoSource(AbstractSource):
-    engine = JaxEngine
+    num_envs = 0
 
     def __init__(self):
         """It has no state."""
@@ -43,7 +43,7 @@ class _NoSource(AbstractSource):
 
 
 @final
-class OfflineRun(AbstractRun):
+class OfflineRun(AbstractRun[AgentT, Any]):
     """An agent and a fixed buffer, ready for `train`, whose `steps` then count updates.
 
     No episodes are played, so follow its progress with `train(..., evaluate=...)`. Before its
@@ -78,7 +78,7 @@ class OfflineRun(AbstractRun):
 
     def __init__(
         self,
-        agent: AbstractAgent,
+        agent: AgentT,
         buffer: AbstractBuffer,
         *,
         batch_size: Count = 256,
@@ -86,13 +86,17 @@ class OfflineRun(AbstractRun):
         key: Key,
     ):
         env = None if env is None else as_env_of_data(env, buffer)
-        agent = with_own_actions(agent) if env is None else fitted(agent, env)
-        check_data(agent, env, buffer, "buffer")
-        agent = for_num_envs(agent, buffer.num_envs or 1)
+        learner: Any = with_own_actions(agent) if env is None else fitted(agent, env)
+        check_data(learner, env, buffer, "buffer")
         self._has_observed = jnp.array(False)
-        self.agent, self.env, self._key = copy((agent, env, as_key(key)))
-        self._buffer, self.batch_size = as_shared(buffer), as_count(batch_size, "batch_size")
-        self._source, self._steps_done, self._steps_requested = _NoSource(), Counter(), Counter()
+        self.agent = copy(learner.for_num_envs(buffer.num_envs or 1))
+        self.env = copy(env)
+        self.batch_size = as_count(batch_size, "batch_size")
+        self._buffer = as_shared(buffer)
+        self._key = copy(as_key(key))
+        self._source = _NoSource()
+        self._steps_done = Counter()
+        self._steps_requested = Counter()
 
     @property
     def buffer(self) -> Tree:

@@ -1,40 +1,39 @@
 """Learning from the steps that the agent has just taken, or through them."""
 
 import math
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractOnPolicyAgent, AbstractPathwiseAgent, Collect
-from ..agents._epochs import AbstractEpochAgent
 from ..agents._scaled_rewards import with_episodes_ended
 from ..core._data import flatten_steps
 from ..core._policy import AbstractPolicy
 from ..core._sums import Counter
-from ..host._gymnasium import GymnasiumEnv
+from ..losses._terms import Metrics
+from ..networks._recall import has_memory
 from ..support._arguments import as_count
 from ..support._structure import describe
 from ..support._tree import copy, replace
 from ..support._types import Count, Key, Tree
-from ..teams._teams import teams_of
-from ._run import AbstractRun, Metrics, scalar_fields
-from ._sources import (
+from ._environments import (
     Env,
     as_env,
-    check_agent,
+    check_gives_info,
     check_num_envs,
     exploring,
     fitted,
-    for_environments,
-    learners_in,
+    learner_in,
     start_source,
 )
+from ._run import AbstractRun, AgentT, EnvT, scalar_fields
+from ._source import AbstractHostEnv
 
 
 @final
-class OnPolicyRun(AbstractRun):
+class OnPolicyRun(AbstractRun[AgentT, EnvT]):
     """An agent that needs no buffer and its environments, ready for `train`.
 
     Each iteration steps all environments `horizon` times, and makes one `update` from those steps.
@@ -59,21 +58,23 @@ class OnPolicyRun(AbstractRun):
     horizon: int = eqx.field(static=True)
     _is_on_policy = True
 
-    def __init__(
-        self, agent: AbstractAgent, env: Env, *, num_envs: Count, horizon: Count, key: Key
-    ):
-        env = as_env(env)
-        self.num_envs, self.horizon = as_count(num_envs, "num_envs"), as_count(horizon, "horizon")
-        for learner in learners_in(agent, "OnPolicyRun"):
-            _check_learner(learner, agent, env)
-        agent = fitted(agent, env)
-        check_agent(agent, env)
-        agent = for_environments(agent, self.num_envs)
-        self.agent, self.env = copy((with_episodes_ended(agent), env))
-        self._split_sizes()  # It refuses minibatches that do not divide a rollout.
-        check_num_envs(env, self.num_envs)
-        self._source, self._key = start_source(agent, env, self.num_envs, key)
-        self._steps_done, self._steps_requested = Counter(), Counter()
+    def __init__(self, agent: AgentT, env: EnvT, *, num_envs: Count, horizon: Count, key: Key):
+        # These keep the types that they came with, since a wrapper has its agent's attributes.
+        adapted: Any = as_env(env)
+        self.num_envs = as_count(num_envs, "num_envs")
+        self.horizon = as_count(horizon, "horizon")
+        _check_learner(learner_in(agent, "OnPolicyRun"), agent, adapted)
+        learner: Any = fitted(agent, adapted)
+        learner.check_env(adapted)
+        check_gives_info(learner, adapted)
+        learner = with_episodes_ended(learner.for_num_envs(self.num_envs))
+        learner.minibatch_sizes(self.horizon, self.num_envs)  # They must divide a rollout.
+        check_num_envs(adapted, self.num_envs)
+        self.agent = copy(learner)
+        self.env = copy(adapted)
+        self._source, self._key = start_source(learner, adapted, self.num_envs, key)
+        self._steps_done = Counter()
+        self._steps_requested = Counter()
 
     @property
     def steps_per_iteration(self) -> int:
@@ -85,11 +86,9 @@ class OnPolicyRun(AbstractRun):
 
     def _split_sizes(self) -> dict[str, int]:
         sizes = {"`num_envs`": self.num_envs}
-        for team in teams_of(self.agent):
-            if isinstance(learner := team._innermost, AbstractEpochAgent):
-                rows = learner._count_rows(self.horizon, self.num_envs * team._streams)
-                name = "The size of a minibatch" + " in sequences" * learner._is_recurrent
-                sizes[name] = math.gcd(sizes.get(name, 0), rows // learner._minibatches_of(rows))
+        if minibatches := self.agent.minibatch_sizes(self.horizon, self.num_envs):
+            unit = " in sequences" if has_memory(self.agent) else ""
+            sizes[f"The size of a minibatch{unit}"] = math.gcd(*minibatches)
         return sizes
 
     def _behaviour_policy(self) -> AbstractPolicy:
@@ -98,14 +97,14 @@ class OnPolicyRun(AbstractRun):
     def _learn(
         self, collect: Collect, key: Key, lockstep: bool
     ) -> tuple["OnPolicyRun", Tree, Array, Metrics]:
-        agent = self.agent
-        if isinstance(agent._innermost, AbstractPathwiseAgent):
+        agent: Any = self.agent
+        if isinstance(agent.unwrapped, AbstractPathwiseAgent):
             agent, info, rest = agent.update(collect, key=key)
         else:
             steps, rest = collect(self._behaviour_policy())
-            agent, info = agent.update(agent._experience(steps), key=key)
+            agent, info = agent.update(agent.experience(steps), key=key)
         # Statistics change only now: an update must see the steps as the actor saw them.
-        agent = agent.observe(flatten_steps(self._for_agent(rest[0])))
+        agent = agent.observe(flatten_steps(rest[0]))
         return replace(self, agent=agent), rest, jnp.int32(1), scalar_fields(info, agent)
 
 
@@ -115,11 +114,7 @@ def _check_learner(learner: object, agent: AbstractAgent, env: Env) -> None:
             f"`agent` must be an on-policy agent such as `rl.PPO`, got {describe(learner)}. An "
             "agent that learns from replay goes in an `rl.OffPolicyRun`."
         )
-    if isinstance(learner, AbstractPathwiseAgent) and isinstance(env, GymnasiumEnv):
-        raise TypeError(
-            f"{type(learner).__name__} differentiates through its environment, and a Gymnasium one "
-            "has no gradients. Use `rl.presets.ppo` or `rl.presets.sac` there, or a task from "
-            "`rl.GymnaxEnv` or `rl.BraxEnv`."
-        )
-    if isinstance(learner, AbstractPathwiseAgent) and agent._team_shape:
+    if isinstance(learner, AbstractPathwiseAgent) and isinstance(env, AbstractHostEnv):
+        raise env._no_gradients(type(learner).__name__)
+    if isinstance(learner, AbstractPathwiseAgent) and agent.needs.agents:
         raise TypeError("A team cannot differentiate through its world: make it of PPO or PQN.")

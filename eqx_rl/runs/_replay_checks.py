@@ -1,5 +1,8 @@
 """Checking that an agent, its environment and its buffers fit together."""
 
+import contextlib
+from collections.abc import Iterator
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -15,11 +18,11 @@ from ..buffers._recorded import check_stored
 from ..buffers._ring import stride_of
 from ..core._data import Transition
 from ..core._env import AbstractEnv, HasSpaces, Spaces
+from ..core._info import info_read_by
 from ..core._population import member, refuse_list
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete, Space, remask, unmask, zeros
 from ..envs._foreign import unbounded_box
-from ..host._gymnasium import GymnasiumEnv
 from ..networks._actors import CategoricalActor
 from ..networks._bounds import Bounds
 from ..networks._composite_actor import CompositeActor
@@ -28,45 +31,46 @@ from ..networks._values import QNetwork
 from ..support._structure import conform, describe, first_difference, nodes_in
 from ..support._tracing import concrete_values, is_traced
 from ..support._types import Obs, Tree, default_float
-from ..teams._teams import Teams, by_team
-from ._sources import check_agent, check_num_envs, learners_in
+from ._environments import check_gives_info, check_num_envs, learner_in
+from ._source import AbstractHostEnv
 
 
 def check_replay_parts(
-    run: str, agent: Tree, env: AbstractEnv | GymnasiumEnv, buffer: Tree
+    run: str, agent: Tree, env: AbstractEnv | AbstractHostEnv, buffer: Tree
 ) -> None:
-    for learner in learners_in(agent, run):
-        if not isinstance(learner, AbstractReplayAgent):
-            raise TypeError(
-                f"`agent` must be a replay agent such as `rl.DQN`, got {describe(learner)}. An "
-                "agent that needs no buffer goes in an `rl.OnPolicyRun`."
-            )
-    refuse_list(buffer, run)
-    by_team(_check_is_buffer, agent, buffer)
-    check_agent(agent, env)
-    num_envs = by_team(_count_envs, agent, buffer)
-    if not isinstance(num_envs, dict):
-        check_num_envs(env, num_envs, "The buffer's `num_envs`")
-    elif len(set(num_envs.values())) > 1:
-        raise ValueError(
-            f"The sides' buffers are for different numbers of worlds, {num_envs}. Give that of a "
-            "`SharedTeam` as `num_envs` the number of worlds times its `num_agents`."
+    learner = learner_in(agent, run)
+    if not isinstance(learner, AbstractReplayAgent):
+        raise TypeError(
+            f"`agent` must be a replay agent such as `rl.DQN`, got {describe(learner)}. An "
+            "agent that needs no buffer goes in an `rl.OnPolicyRun`."
         )
+    refuse_list(buffer, run)
+    agent.check_env(env)
+    check_gives_info(agent, env)
+    num_envs = agent.num_envs_in(buffer)
+    check_num_envs(env, num_envs, "The buffer's `num_envs`")
 
-    def check(
-        team: Tree, own: AbstractBuffer, seen: Space, actions: Space, side: str | None
-    ) -> None:
-        _check_holds_steps(agent, env, own, side)
-        _check_prefilled(own, Spaces(seen, actions))
-        if own.capacity < team.window * (own.num_envs or 1):
-            streams = "agents, over all worlds" if team._streams > 1 else "environments"
+    def is_buffer(node: object) -> bool:
+        return isinstance(node, AbstractBuffer)
+
+    def check(own: AbstractBuffer, example: Transition, window: int, *spaces: Space) -> None:
+        _check_holds_steps(own, example)
+        _check_prefilled(own, Spaces(*spaces))
+        width = own.num_envs or 1
+        if own.capacity < window * width:
+            streams = "environments" if width == num_envs else "agents, over all worlds"
             raise ValueError(
-                f"A `capacity` of {own.capacity} cannot hold a window of {team.window} steps for "
-                f"each of {own.num_envs or 1} {streams}: raise it."
+                f"A `capacity` of {own.capacity} cannot hold a window of {window} steps for "
+                f"each of {width} {streams}: raise it."
             )
 
-    sides = {name: name for name in num_envs} if isinstance(num_envs, dict) else None
-    by_team(check, agent, buffer, env.observation_space, env.action_space, sides)
+    buffers = jax.tree.leaves(buffer, is_leaf=is_buffer)
+    stored = {name for own in buffers for name in own._ring.info_names}
+    with _explaining_example():
+        example = example_transition(env, agent, info=stored)
+    # Where there is a dict of buffers, all of these are dicts with the same keys.
+    parts = example, agent.window, env.observation_space, env.action_space
+    jax.tree.map(check, buffer, *parts, is_leaf=is_buffer)
     if not is_traced(buffer):
         remedy = "build the run under `eqx.filter_jit`, which needs no copy, or lower `capacity`"
         check_fits(2 * tree_bytes(buffer), "The buffer and the run's copy", remedy)
@@ -76,13 +80,13 @@ def check_data(
     agent: Tree, env: HasSpaces | None, data: object, name: str, online: Tree = None
 ) -> None:
     """Checks recorded steps, the argument `name`, which may get mixed with an `online` buffer's."""
-    learner, *others = learners_in(agent, "OfflineRun")
+    learner = learner_in(agent, "OfflineRun")
     if not isinstance(learner, AbstractReplayAgent):
         raise TypeError(
             f"Only a replay agent, such as `rl.IQL` or `rl.DQN`, can learn from recorded steps. "
             f"Got {describe(learner)}."
         )
-    if others or isinstance(agent, Teams) or agent._team_shape:
+    if agent.needs.agents:
         raise TypeError("Recorded steps are one agent's: train it alone, and then make the team.")
     if not isinstance(data, AbstractBuffer) or not isinstance(data._ring.items, Transition):
         raise TypeError(
@@ -90,6 +94,11 @@ def check_data(
             "`rl.from_arrays(columns, env)` or `rl.from_minari(dataset)`."
         )
     data._ring.check_single()
+    if missing := sorted(set(info_read_by(agent)) - set(data._ring.info_names)):
+        raise ValueError(
+            f"The agent reads `info[{missing[0]!r}]`, which `{name}` does not store. Build that "
+            "from `rl.example_transition(env, agent)`."
+        )
     example, actions = data._ring.example, _known_actions(learner)
     if env is None:
         nothing = jnp.zeros((), default_float()), jnp.array(False)
@@ -143,42 +152,24 @@ def _known_observations(agent: AbstractReplayAgent, obs: Obs) -> Space | None:
     return remask(space, jax.tree.map(unbounded_box, obs)) if fits else None
 
 
-def _check_is_buffer(team: Tree, buffer: object) -> None:
-    if not isinstance(buffer, AbstractBuffer):
-        raise TypeError(
-            f"`buffer` must be a buffer such as `rl.ReplayBuffer`, got {describe(buffer)}."
-        )
-
-
-def _count_envs(team: Tree, buffer: AbstractBuffer) -> int:
-    if buffer.size.shape != team._learners_shape:
-        raise ValueError(
-            f"The agent axes must agree, but `agent` has {team._learners_shape} and `buffer` "
-            f"{buffer.size.shape}. A `Team` takes a stack of as many buffers, and a `SharedTeam` "
-            "one; for a population, map the run with `eqx.filter_vmap`."
-        )
-    if (width := buffer.num_envs or 1) % team._streams:
-        raise ValueError(
-            f"A `SharedTeam` stores the steps of its {team._streams} agents side by side, so its "
-            f"buffer's `num_envs` must be that times the number of worlds. Got {buffer.num_envs}."
-        )
-    return width // team._streams
-
-
-def _check_holds_steps(agent: Tree, env: Tree, buffer: AbstractBuffer, side: str | None) -> None:
+@contextlib.contextmanager
+def _explaining_example() -> Iterator[None]:
     try:
-        example = example_transition(env, agent, info=buffer._ring.stores_info)
-        example = example if side is None else example[side]
-        if (stride := stride_of(example)) != buffer._ring.stride > 1:
-            raise ValueError(
-                f"The agent's `stride` is {stride}, and its own {buffer._ring.stride}."
-            )
-        conform(example, buffer._ring.example, "transition")
+        yield
     except (TypeError, ValueError) as error:
         raise ValueError(
             "The buffer cannot hold this run's transitions: build it from "
             f"`rl.example_transition(env, agent)`. {error}"
         ) from error
+
+
+def _check_holds_steps(buffer: AbstractBuffer, example: Transition) -> None:
+    with _explaining_example():
+        if (stride := stride_of(example)) != buffer._ring.stride > 1:
+            raise ValueError(
+                f"The agent's `stride` is {stride}, and its own {buffer._ring.stride}."
+            )
+        conform(example, buffer._ring.example, "transition")
 
 
 def _check_prefilled(buffer: AbstractBuffer, spaces: Spaces) -> None:

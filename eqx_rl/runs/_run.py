@@ -1,7 +1,7 @@
 """A run: a source of experience, and a way of learning from it."""
 
 import abc
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,43 +10,28 @@ import numpy as np
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractPathwiseAgent, Collect
+from ..agents._reports import scalars_in
 from ..agents._scaled_rewards import with_episodes_ended
 from ..backend._kernels import materialize
 from ..backend._platform import for_any_backend
 from ..backend._random import split
 from ..core._data import Transition
-from ..core._env import gives_info_unasked
-from ..core._info import ended_sums, named_values, without_info
+from ..core._info import ended_sums, info_read_by, named_values
 from ..core._policy import AbstractPolicy, check_single
 from ..core._sums import Counter
+from ..losses._terms import Metrics
 from ..support._tree import replace
 from ..support._types import Key, Self, Tree, default_float
-from ..teams._teams import Teams, by_team
-from ._engine import AbstractEngine
+from ._source import AbstractSource
 from ._summary import summarize
-from ._totals import Ended, Report
+from ._totals import Report
 
-Metrics: TypeAlias = dict[str, Array]
-
-
-class AbstractSource(eqx.Module):
-    """Where a run's experience comes from, with the state of the episodes under way."""
-
-    engine: eqx.AbstractClassVar[type[AbstractEngine]]
-    """What `train` advances a run of this source with."""
-
-    @abc.abstractmethod
-    def collect(
-        self, policy: AbstractPolicy, env: Tree, steps: int, key: Key, for_gradients: bool
-    ) -> tuple[Transition, Self]:
-        """Transitions `[steps, envs]`, and the source after them."""
-
-    @abc.abstractmethod
-    def count_episodes(self, transitions: Transition) -> tuple[Self, Ended]:
-        """Adds up the rewards and the steps of each episode."""
+AgentT = TypeVar("AgentT", bound=AbstractAgent, covariant=True)
+EnvT = TypeVar("EnvT", covariant=True)
+Collected: TypeAlias = tuple[Transition, AbstractSource]
 
 
-class AbstractRun(eqx.Module):
+class AbstractRun(eqx.Module, Generic[AgentT, EnvT]):
     """Everything that training changes, as one module. `train` drives it.
 
     Its `_source` collects experience, and a subclass says how the agent learns from that.
@@ -57,8 +42,8 @@ class AbstractRun(eqx.Module):
         steps_per_iteration: The environment steps that one iteration makes.
     """
 
-    agent: Tree
-    env: Tree
+    agent: AgentT
+    env: EnvT
     _source: AbstractSource
     _key: Key
     _steps_done: Counter
@@ -97,16 +82,32 @@ class AbstractRun(eqx.Module):
 
     def _begin(self) -> Self:
         """Does what must precede the first iteration. Later calls change nothing."""
-        return self
+        is_after_a_break = self._source.is_after_a_break
+        return self if is_after_a_break is None else self._end_episodes(is_after_a_break)
 
-    def _step(self, *, lockstep: bool) -> tuple[Self, Report]:
-        """With `lockstep`, no member needs its updates held back while the others learn."""
-        key, collect_key, learn_key = materialize(split(self._key, 3))
-        pathwise = isinstance(self.agent._innermost, AbstractPathwiseAgent)
+    def _keys(self) -> Array:
+        """The next iteration's, and this one's for collecting and for learning."""
+        return materialize(split(self._key, 3))
 
-        def collect(policy: AbstractPolicy) -> tuple[Transition, Tree]:
-            collected = self._source.collect(policy, self.env, self._horizon, collect_key, pathwise)
-            return self._for_agent(collected[0]), collected
+    def _collect(self, policy: AbstractPolicy, key: Key) -> Collected:
+        for_gradients = isinstance(self.agent.unwrapped, AbstractPathwiseAgent)
+        return self._source.collect(policy, self.env, self._horizon, key, for_gradients)
+
+    @property
+    def _info_names(self) -> list[str]:
+        """The entries of a step's `info` that it needs."""
+        return info_read_by(self.agent)
+
+    def _step(self, *, lockstep: bool, collected: Collected | None = None) -> tuple[Self, Report]:
+        """One iteration, on the steps that have been `collected` for it if there are any.
+
+        With `lockstep`, no member needs its updates held back while the others learn.
+        """
+        key, collect_key, learn_key = self._keys()
+
+        def collect(policy: AbstractPolicy) -> tuple[Transition, Collected]:
+            transitions, source = collected or self._collect(policy, collect_key)
+            return transitions, (transitions, source)
 
         run, (transitions, source), updates, metrics = self._learn(collect, learn_key, lockstep)
         source, ended = source.count_episodes(transitions)
@@ -124,10 +125,6 @@ class AbstractRun(eqx.Module):
             info=ended_sums(transitions),
         )
         return run, report
-
-    def _for_agent(self, transitions: Transition) -> Transition:
-        """The transitions as `rollout` would give them."""
-        return transitions if gives_info_unasked(self.env) else without_info(transitions)
 
     @abc.abstractmethod
     def _learn(
@@ -171,13 +168,7 @@ def _step_reward(transitions: Transition) -> tuple[Array, Array]:
     return jnp.int32(1), jnp.concatenate(rewards).mean(dtype=default_float())
 
 
-def scalar_fields(info: Tree, agent: AbstractAgent) -> Metrics:
-    """The scalars in an agent's report of an update, by name. A team gives its agents' means."""
-    if isinstance(agent, Teams):
-        sides = by_team(lambda team, own: scalar_fields(own, team), agent, info)
-        return dict(named_values(sides))
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): jnp.mean(x, dtype=default_float())
-        for path, x in jax.tree.leaves_with_path(info)
-        if eqx.is_array(x) and x.shape == agent._learners_shape
-    }
+def scalar_fields(report: Tree, agent: AbstractAgent) -> Metrics:
+    """The scalars in the report of an update, by name. A stack of learners gives its means."""
+    scalars = agent.map_learners(lambda _, own: scalars_in(own), report)
+    return {name: jnp.mean(x, dtype=default_float()) for name, x in named_values(scalars)}

@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..agents._wrapper import AbstractAgentWrapper
+from ..agents._base import AbstractAgent
 from ..backend._memory import tree_bytes
 from ..backend._processes import is_global
+from ..core._learner import Learner
+from ..core._sums import Moments
+from ..core._target import Target
 from ..support._structure import describe, is_shaped
 from ..support._tracing import is_traced
 from ..support._types import Tree
-from ..teams._teams import Teams
 
 # Settings that a part offers as properties.
-_PROPERTIES = "learning_rate", "updates", "capacity", "num_envs", "buffer", "data"
+_PROPERTIES = "learning_rate", "updates", "tau", "capacity", "num_envs", "buffer", "data"
+_NOT_SHOWN = Learner | Target | Moments | None
 
 
 def summarize(run: Tree) -> str:
@@ -33,7 +36,8 @@ def summarize(run: Tree) -> str:
 def _settings(module: Tree) -> dict[str, Tree]:
     names = [field.name for field in dataclasses.fields(module) if field.name[0] != "_"]
     names += [name for name in _PROPERTIES if isinstance(getattr(type(module), name, 0), property)]
-    return {name: x for name in names if (x := getattr(module, name, None)) is not None}
+    settings = {name: getattr(module, name, None) for name in names}
+    return {name: x for name, x in settings.items() if not isinstance(x, _NOT_SHOWN)}
 
 
 def _is_known(x: object) -> bool:
@@ -47,9 +51,10 @@ def _is_by_side(value: object) -> bool:
 
 def _text(value: Tree, shape: tuple[int, ...], depth: int) -> str:
     if isinstance(value, eqx.Module):
-        left = depth - (not isinstance(value, AbstractAgentWrapper | Teams))
+        left = depth - (not isinstance(value, AbstractAgent))
         parts = [f"{k}={_text(x, shape, left)}" for k, x in _settings(value).items() if depth]
-        return f"{type(value).__name__}({', '.join(parts) or '...'})"
+        has_more = not parts and dataclasses.fields(value)
+        return f"{type(value).__name__}({'...' if has_more else ', '.join(parts)})"
     if _is_by_side(value):
         parts = [f"{k!r}: {_text(x, shape, depth)}" for k, x in value.items()]
         return "{" + ", ".join(parts) + "}"

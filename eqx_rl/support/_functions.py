@@ -1,16 +1,13 @@
 """Functions that are held in a module: checking them, and making them comparable and picklable."""
 
 import contextlib
-import copyreg
 import functools
-import importlib
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import cloudpickle
-import jax
 import numpy as np
 
 from ._structure import describe
@@ -31,12 +28,13 @@ def closes_over_tracer(function: Tree) -> bool:
 
 def as_function(f: object, call: str) -> Tree:
     """Checks a user's function, which is to be called as `call`, and copies any arrays in it."""
+    name = call.partition("(")[0]
     if not callable(f):
-        raise TypeError(f"`f` must be a function, called as `{call}`, got {describe(f)}.")
+        raise TypeError(f"`{name}` must be a function, called as `{call}`, got {describe(f)}.")
     if closes_over_tracer(f):
         raise TypeError(
-            "`f` closes over a value that differs between members, or is traced. Pass it as an "
-            f"argument: `eqx.Partial(f, value)`, with `{call.replace('(', '(value, ')}`."
+            f"`{name}` closes over a value that differs between members, or is traced. Pass it as "
+            f"an argument: `eqx.Partial({name}, value)`, with `{call.replace('(', '(value, ')}`."
         )
     return copy(f)
 
@@ -104,20 +102,3 @@ def _comparison_key(value: object) -> object:
         place = value.__module__, value.__qualname__, value.__code__.co_firstlineno
         return place, _comparison_key((captured, value.__defaults__))
     raise _NotPlainError
-
-
-def _find(module: str, name: str) -> object:
-    return getattr(importlib.import_module(module), name)
-
-
-def _reduce_by_name(function: object) -> str | tuple[Any, ...]:
-    """Pickles `jax.nn.relu` and the like by name: `pickle` fails on the function they wrap."""
-    name = getattr(function, "__name__", "")
-    for module in (jax.nn, jax.numpy):
-        if vars(module).get(name) is function:
-            return _find, (module.__name__, name)
-    return function.__reduce_ex__(4)
-
-
-for _kind in {type(jax.nn.relu), type(jax.nn.silu)} - {types.FunctionType}:
-    copyreg.pickle(_kind, _reduce_by_name)

@@ -1,5 +1,6 @@
 """One agent that plays for all the agents of a shared world."""
 
+import dataclasses
 from typing import final
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from ..agents._base import AbstractAgent, Collect
 from ..agents._wrapper import AbstractAgentWrapper
 from ..backend._random import split
 from ..core._data import Batch, Transition
-from ..core._policy import Decision, Memory, check_single
+from ..core._policy import Decision, Memory, Needs, check_single
 from ..core._spaces import Space, remask, unmask, zeros
 from ..core._world import index_space, indices
 from ..support._arguments import as_count
@@ -43,14 +44,16 @@ class SharedTeam(AbstractAgentWrapper):
 
     num_agents: int = eqx.field(static=True)
     agent_index: bool = eqx.field(static=True)
+    can_be_wrapped = False
 
     def __init__(self, agent: AbstractAgent, num_agents: Count, *, agent_index: bool = False):
         self.agent = copy(agent)
         self.__check_init__()
         check_single(agent, "SharedTeam")
-        if agent._team_shape:
+        if agent.needs.agents:
             raise TypeError("`SharedTeam` takes one agent, not a team: pass one of its `agents`.")
-        self.num_agents, self.agent_index = as_count(num_agents, "num_agents"), agent_index
+        self.num_agents = as_count(num_agents, "num_agents")
+        self.agent_index = agent_index
 
     @staticmethod
     def indexed_space(observation_space: Space, num_agents: Count) -> Space:
@@ -61,12 +64,23 @@ class SharedTeam(AbstractAgentWrapper):
         return _with_index(observation_space, index_space(as_count(num_agents, "num_agents")))
 
     @property
-    def _team_shape(self) -> tuple[int, ...]:
-        return (self.num_agents,)
+    def needs(self) -> Needs:
+        return dataclasses.replace(self.agent.needs, agents=(self.num_agents,))
 
-    @property
-    def _streams(self) -> int:
-        return self.num_agents
+    def for_num_envs(self, num_envs: int) -> "SharedTeam":
+        return replace(self, agent=self.agent.for_num_envs(num_envs * self.num_agents))
+
+    def minibatch_sizes(self, horizon: int, num_envs: int) -> list[int]:
+        return self.agent.minibatch_sizes(horizon, num_envs * self.num_agents)
+
+    def num_envs_in(self, buffer: object) -> int:
+        width = self.agent.num_envs_in(buffer)
+        if width % self.num_agents:
+            raise ValueError(
+                f"A `SharedTeam` stores the steps of its {self.num_agents} agents side by side, so "
+                f"its buffer's `num_envs` must be that times the number of worlds. Got {width}."
+            )
+        return width // self.num_agents
 
     def _seen(self, obs: Obs, leading: tuple[int, ...]) -> Obs:
         if not self.agent_index:
@@ -83,7 +97,7 @@ class SharedTeam(AbstractAgentWrapper):
             return as_arrays(self.agent.step(obs, memory, key=key, explore=explore))
 
         check_agent_axis(obs, self.num_agents)
-        seen = self._seen(obs, self._team_shape)
+        seen = self._seen(obs, self.needs.agents)
         return jax.vmap(step)(seen, memory, split(key, self.num_agents))
 
     def pool(self, transitions: Transition) -> Transition:
@@ -96,13 +110,13 @@ class SharedTeam(AbstractAgentWrapper):
         steps, pooled = replace(steps, obs=obs, next_obs=next_obs), (*shape[:-2], -1)
         return jax.tree.map(lambda x: x.reshape(pooled + x.shape[len(shape) :]), steps)
 
-    def _experience(self, steps: Transition) -> Transition:
+    def experience(self, steps: Transition) -> Transition:
         return self.pool(steps)
 
-    def _example(self, step: Transition) -> Transition:
+    def example_step(self, step: Transition) -> Transition:
         index = zeros(index_space(self.num_agents))
         obs = _with_index(step.obs, index) if self.agent_index else step.obs
-        return self.agent._example(replace(step, obs=obs, next_obs=obs))
+        return self.agent.example_step(replace(step, obs=obs, next_obs=obs))
 
     def observe(self, transitions: Transition) -> "SharedTeam":
         return replace(self, agent=self.agent.observe(self.pool(transitions)))

@@ -1,15 +1,17 @@
 """Independent learners in one shared world."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..agents._base import AbstractAgent
+from ..agents._base import AbstractAgent, width_of
 from ..backend._random import split
 from ..core._data import Batch, Transition
-from ..core._policy import Decision, Memory
+from ..core._policy import Decision, Memory, Needs
 from ..core._population import member, refuse_list
 from ..core._spaces import Space
 from ..support._structure import describe
@@ -57,22 +59,27 @@ class Team(AbstractAgent):
         return self.agents.population_shape[:-1]
 
     @property
-    def _team_shape(self) -> tuple[int, ...]:
-        return (self.num_agents,)
+    def needs(self) -> Needs:
+        return dataclasses.replace(self.agents.needs, agents=(self.num_agents,))
 
     @property
-    def _innermost(self) -> AbstractAgent:
-        return self.agents._innermost
+    def inner_agents(self) -> list[AbstractAgent]:
+        return [self.agents]
 
     @property
-    def _learners_shape(self) -> tuple[int, ...]:
-        return (self.num_agents,)
+    def unwrapped(self) -> AbstractAgent:
+        """The stack of the agents, without their wrappers."""
+        return self.agents.unwrapped
 
-    @property
-    def _has_central_critic(self) -> bool:
-        return self.agents._has_central_critic
+    def map_learners(self, f: Callable[..., Tree], *values: Tree, key: Key | None = None) -> Tree:
+        if key is not None:
+            values = *values, split(key, self.num_agents)
+        return eqx.filter_vmap(f)(self.agents, *values)
 
-    def _experience(self, steps: Transition) -> Transition:
+    def num_envs_in(self, buffer: object) -> int:
+        return width_of(buffer, (self.num_agents,))
+
+    def experience(self, steps: Transition) -> Transition:
         """The steps with the agent axis first."""
         last = steps.reward.ndim - 1
         return jax.tree.map(lambda x: jnp.moveaxis(x, last, 0), with_own_ends(steps))
@@ -96,20 +103,18 @@ class Team(AbstractAgent):
 
     def observe(self, transitions: Transition) -> "Team":
         each = eqx.filter_vmap(lambda agent, own: agent.observe(own))
-        return replace(self, agents=each(self.agents, self._experience(transitions)))
+        return replace(self, agents=each(self.agents, self.experience(transitions)))
 
     def update(self, experience: Batch | Transition, *, key: Key) -> tuple["Team", Tree]:
         """Updates each agent on its own row of `experience`, whose first axis is the agents'."""
-
-        def update(agent: Tree, own: Batch | Transition, key: Key) -> Tree:
-            # A run draws an agent's batch with the first half of the same key.
-            return update_if_active(agent, own, split(key)[1] if isinstance(own, Batch) else key)
-
-        agents, info = eqx.filter_vmap(update)(self.agents, experience, split(key, self.num_agents))
+        agents, info = self.map_learners(update_if_active, experience, key=key)
         return replace(self, agents=agents), info
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         member(self.agents, 0).check_spaces(observation_space, action_space)
+
+    def check_critic_space(self, critic_space: Space) -> None:
+        member(self.agents, 0).check_critic_space(critic_space)
 
 
 def check_agent_axis(obs: Obs, num_agents: int) -> None:

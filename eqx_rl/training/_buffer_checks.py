@@ -11,8 +11,8 @@ from ..backend._shared import unshared
 from ..buffers._base import AbstractBuffer
 from ..buffers._hindsight import HindsightBuffer
 from ..core._population import member
-from ..runs._engine import AbstractEngine
-from ..runs._off_policy import AbstractReplayRun
+from ..runs._engine import Engine
+from ..runs._off_policy import OffPolicyRun
 from ..runs._offline import OfflineRun
 from ..runs._run import AbstractRun
 from ..support._types import Flag, Tree
@@ -20,13 +20,13 @@ from ..support._types import Flag, Tree
 _TOLERATED_SHARE = 0.02  # Rounding may move a step to the other side of a goal's threshold.
 
 
-def check_collected(engine: AbstractEngine) -> None:
+def check_collected(engine: Engine) -> None:
     """Called after each chunk. It reads a few items, whatever the capacity."""
     engine.inspect(_check_buffers)
 
 
 def _check_buffers(run: Tree) -> None:
-    for buffer in run._buffers if isinstance(run, AbstractReplayRun) else ():
+    for buffer in run._buffers if isinstance(run, OffPolicyRun) else ():
         if buffer._has_frames and to_host(_each_member(_has_lost_frames, buffer)).any():
             raise ValueError(
                 "The buffer's oldest items have lost their frames, and cannot be drawn. Check that "
@@ -39,7 +39,7 @@ def _check_buffers(run: Tree) -> None:
 def check_recorded_goals(run: AbstractRun) -> None:
     if isinstance(run, OfflineRun) and isinstance(run.buffer, HindsightBuffer):
         data = run._buffer
-    elif isinstance(run, AbstractReplayRun) and isinstance(run.data, HindsightBuffer):
+    elif isinstance(run, OffPolicyRun) and isinstance(run.data, HindsightBuffer):
         data = run._data
     else:
         return

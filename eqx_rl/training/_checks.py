@@ -9,8 +9,8 @@ from ..backend._processes import is_single_process
 from ..backend._shared import shared_in
 from ..core._population import check_population, refuse_list
 from ..envs._gymnax import GymnaxEnv
+from ..runs._environments import fitted
 from ..runs._run import AbstractRun
-from ..runs._sources import fitted
 from ..support._arguments import to_jax_dtype
 from ..support._structure import check_coefficients, describe, first_difference
 from ..support._tracing import is_traced

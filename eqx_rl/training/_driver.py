@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backend._processes import all_gather, any_process, is_single_process, raise_in_all
 from ..core._sums import Counter
+from ..runs._engine import Engine
 from ..runs._run import AbstractRun
 from ..support._tree import replace
 from ..support._types import Tree
@@ -58,7 +59,7 @@ class _Driver:
             check_recorded_goals(resumed)
         consume = options.donate or resumed is not run
         done = plan.iteration_at(resumed.steps)
-        self._engine = run._source.engine(
+        self._engine = Engine(
             resumed, donate=options.donate, consume=consume, data_devices=options.data_devices
         )
         self._engine.iterations = done

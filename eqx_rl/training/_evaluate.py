@@ -18,21 +18,20 @@ from ..backend._loops import any_member
 from ..backend._processes import to_host, to_local
 from ..backend._random import fused, split, unfused
 from ..core._divergence import has_diverged
-from ..core._env import AbstractEnv, check_is_env, may_be_population, refuse_turns
+from ..core._env import AbstractEnv, check_is_env, refuse_turns
 from ..core._info import Info, check_same_keys
-from ..core._policy import AbstractPolicy, Policy, as_policy
-from ..core._population import check_population
+from ..core._policy import AbstractPolicy, Policy, as_policy, random_action
+from ..core._population import check_population, member
 from ..core._rollout import begin, example_info, take_step
 from ..core._sums import Counter, compensated_add
 from ..core._world import agent_axes
-from ..host._gymnasium import GymnasiumEnv, adapt
-from ..runs._sources import Env
+from ..runs._environments import Env, adapt
+from ..runs._source import AbstractHostEnv
 from ..support._arguments import as_count
 from ..support._structure import describe
 from ..support._tracing import concrete_values, is_traced
 from ..support._tree import map_arrays, select
 from ..support._types import Count, Flag, Key, Tree, default_float
-from ._host_evaluate import play_on_host
 
 Returns: TypeAlias = Float[Array, "..."]
 _How: TypeAlias = tuple[int, bool, bool]  # `max_steps`, `info` and `explore`.
@@ -60,7 +59,7 @@ def evaluate(
     episodes: Count,
     key: Key,
     max_steps: Count = ...,
-    env_per_member: bool = ...,
+    env_per_member: bool | None = ...,
     explore: bool = ...,
     info: Literal[False] = ...,
 ) -> Returns: ...
@@ -72,7 +71,7 @@ def evaluate(
     episodes: Count,
     key: Key,
     max_steps: Count = ...,
-    env_per_member: bool = ...,
+    env_per_member: bool | None = ...,
     explore: bool = ...,
     info: Literal[True],
 ) -> tuple[Returns, Info]: ...
@@ -83,7 +82,7 @@ def evaluate(
     episodes: Count,
     key: Key,
     max_steps: Count = 100_000,
-    env_per_member: bool = False,
+    env_per_member: bool | None = None,
     explore: bool = False,
     info: bool = False,
 ) -> Returns | tuple[Returns, Info]:
@@ -101,7 +100,8 @@ def evaluate(
         key: Split into one key for each episode.
         max_steps: An episode that lasts longer is an error; under `jit`, a return of NaN.
         env_per_member: Whether `env` has the member axes of `policy`, as `runs.env` does, so that
-            each member plays in its own.
+            each member plays in its own. By default they share it, but one that could be a
+            population is refused.
         explore: Passed to the policy. By default an agent plays greedily; with `True` it draws
             its actions as it does in training, but afresh at each step.
         info: Whether to give `(returns, info)`, where `info` has each entry of the environment's
@@ -114,12 +114,12 @@ def evaluate(
     """
     policy = as_policy(policy, "evaluate")
     env = adapt(env)
-    if isinstance(policy, AbstractAgent) and not policy._searches:
-        refuse_turns(env, type(policy._innermost).__name__)
+    if isinstance(policy, AbstractAgent) and not policy.needs.position:
+        refuse_turns(env, type(policy.unwrapped).__name__)
     episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
     how = max_steps, info, explore
-    if isinstance(env, GymnasiumEnv):
-        played = jax.tree.map(jnp.array, play_on_host(policy, env, episodes, key, *how))
+    if isinstance(env, AbstractHostEnv):
+        played = jax.tree.map(jnp.array, env._play(policy, episodes, key, *how))
     else:
         played = _play_in_jax(policy, env, split(key, episodes), how, env_per_member)
     returns, ended, last_info = played
@@ -155,15 +155,15 @@ def mean_scores(scores: Tree, shape: tuple[int, ...], function: str) -> np.ndarr
 
 
 def _play_in_jax(
-    policy: AbstractPolicy, env: Tree, keys: Array, how: _How, env_per_member: bool
+    policy: AbstractPolicy, env: Tree, keys: Array, how: _How, env_per_member: bool | None
 ) -> Tree:
     check_is_env(env)
     shape = policy.population_shape
-    if not env_per_member and may_be_population(env, shape):
+    if env_per_member is None and _may_be_population(env, shape):
         raise ValueError(
             f"Every array of `env` starts with the member axes {shape}, so this is a population of "
             "environments, as `runs.env` is: pass `env_per_member=True`. If it is one environment "
-            "after all, pass it straight from its constructor, or `rl.stack` a copy per member."
+            "after all, pass `env_per_member=False`."
         )
     own, shared = ((policy, env), None) if env_per_member else ((policy, None), env)
     check_population(policy, shape, "policy")
@@ -174,6 +174,27 @@ def _play_in_jax(
     placed, shared = layout.place(own, consume=False), map_arrays(to_local, shared)
     results = tuned_jit(_play_placed)(placed, shared, keys, how, layout)
     return jax.tree.map(lambda x: jnp.array(layout.to_host(x)), results)
+
+
+def _may_be_population(env: AbstractEnv, shape: tuple[int, ...]) -> bool:
+    """Whether `env` works as one environment for each member of a population of `shape`.
+
+    Shapes alone cannot tell three members with a number each from one environment with a vector.
+    """
+    leaves = filter(eqx.is_array, jax.tree.leaves(env))
+    if not shape or {leaf.shape[: len(shape)] for leaf in leaves} != {shape}:
+        return False
+
+    def step_first_member(env: AbstractEnv, key: Key) -> Tree:
+        env = member(env, (0,) * len(shape))
+        policy = as_policy(functools.partial(random_action, env), "evaluate")
+        return take_step(policy, env, begin(policy, env, key), key, explore=False, restart=False)
+
+    try:
+        eqx.filter_eval_shape(step_first_member, env, jr.key(0))
+    except Exception:  # A user's environment may raise anything for arrays of other shapes.
+        return False
+    return True
 
 
 def _play_placed(own: Tree, shared: Tree, keys: Array, how: _How, layout: Layout) -> Tree:

@@ -1,6 +1,7 @@
 """Handling Ctrl-C and SIGTERM, so that training stops only where the run is in a valid state."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ class Interrupts:
         self.pending = False
         self.received: int | None = None
         self._depth = 0
+        self._process = os.getpid()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -48,6 +50,12 @@ class Interrupts:
                     signal.signal(number, _DEFAULTS[number])
 
     def _handle(self, number: int, _: object) -> None:
+        if os.getpid() != self._process:
+            # A worker that was forked in training has inherited this handler. If it put off the
+            # SIGTERM that Python sends it at exit, the program would never end.
+            signal.signal(number, _DEFAULTS[signal.Signals(number)])
+            signal.raise_signal(number)
+            return
         if number == signal.SIGTERM and self.received is not None:
             return  # Schedulers repeat SIGTERM, which must not abort the last checkpoint.
         self.received = self.received or number

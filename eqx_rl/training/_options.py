@@ -34,7 +34,7 @@ class AbstractTuner(eqx.Module):
 
     @abc.abstractmethod
     def _round(self, run: Tree, steps: int, diverged: np.ndarray) -> Callable[[Tree, Layout], Tree]:
-        """Scores `run`, and returns the function to give to `AbstractEngine.evolve`."""
+        """Scores `run`, and returns the function to give to `Engine.evolve`."""
 
 
 @final

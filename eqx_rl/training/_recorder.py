@@ -6,7 +6,7 @@ from typing import final
 import numpy as np
 from jaxtyping import ArrayLike
 
-from ..runs._engine import AbstractEngine
+from ..runs._engine import Engine
 from ._history import (
     INFO_GROUPS,
     History,
@@ -40,7 +40,7 @@ class Recorder:
     """
 
     def __init__(
-        self, plan: Plan, engine: AbstractEngine, extras: Mapping[str, type], notes: CheckpointNotes
+        self, plan: Plan, engine: Engine, extras: Mapping[str, type], notes: CheckpointNotes
     ):
         self._plan, self._engine, self._start, earlier = plan, engine, notes.start, notes.history
         reported = [x for x in engine.totals.names if "." in x]

@@ -14,12 +14,12 @@ from ..backend._layout import Layout
 from ..backend._processes import any_process, is_main_process, raise_in_all, to_host
 from ..files._checkpoints import Checkpoints, Notes
 from ..files._identity import Identity, describe_change, mismatch_error
-from ..files._migrations import (
-    OlderTree,
+from ..files._older_starts import (
     differences_from_format_1,
     identity_from_format_2,
     start_of_format_1,
 )
+from ..files._older_tree import OlderTree
 from ..files._saved_tree import SavedTree, opened
 from ..files._table import Difference
 from ..files._tensors import DamagedFileError
@@ -210,7 +210,7 @@ def _read(path: Path, f: Callable[[SavedTree], T]) -> T:
 def _rename_damaged(files: list[Path], causes: list[str]) -> None:
     """Renames the newest `len(causes)` files, which are damaged, so that `keep` ignores them."""
     for cause in causes:
-        warnings.warn(f"Resuming from {files[len(causes)].name} instead: {cause}", stacklevel=7)
+        warnings.warn(f"Resuming from {files[len(causes)].name} instead: {cause}", stacklevel=2)
     with raise_in_all("Setting damaged checkpoints aside"):
         for path in files[: len(causes)] if is_main_process() else ():
             path.replace(path.with_suffix(".damaged"))

@@ -109,7 +109,7 @@ class PBT(AbstractTuner):
             raise ValueError(
                 "This run has no environment to score in: give it an `env`, or PBT a `score`."
             )
-        if self._score is None and run.agent._searches:
+        if self._score is None and run.agent.needs.position:
             raise ValueError(
                 "The returns of self-play do not rank its players. Give PBT a `score`, such as "
                 "`lambda run, key: rl.match(run.agent, opponent, game, games=32, key=key)`."

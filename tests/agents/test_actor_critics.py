@@ -130,7 +130,7 @@ def test_td3s_noise_has_its_spread_and_its_clip():
         actions.std() == pytest.approx(0.2, abs=0.01)
         and agent.act(0.0, key=KEY, explore=False) == 0
     )
-    values = jax.vmap(lambda key: agent._next_value(0.0, key)[0])(keys(100))
+    values = jax.vmap(lambda key: agent._next_values(0.0, key)[0].min())(keys(100))
     assert (values.min(), values.max()) == pytest.approx((-0.4, 0.4))
 
 
@@ -228,7 +228,9 @@ def test_twenty_updates_with_fresh_priorities_on_mixed_observations():
     (agent, buffer), info = learn(agent.observe(data), buffer, jr.key(1))
     assert info.priorities.shape == (20, 32) and np.isfinite(info.loss).all()
     assert len(np.unique(buffer._tree.priorities(jnp.arange(50)))) == 50
-    assert agent.agent._actor.updates == 1 and buffer._ring.items.obs["image"].dtype == np.uint8
+    assert (
+        agent.agent.actor_learner.updates == 1 and buffer._ring.items.obs["image"].dtype == np.uint8
+    )
     assert actions.contains(agent.act(jax.tree.map(lambda x: x[0], obs), key=KEY))
 
 

@@ -85,8 +85,8 @@ def test_a_run_draws_fresh_noise_once_the_search_is_over_and_rewards_differ(monk
 def test_a_q_learner_needs_held_noise_whenever_its_rewards_are_all_equal():
     update = eqx.filter_jit(lambda agent, batch: agent.update(batch, key=KEY)[0])
     agent = update(rl.DQN(Table([[1, 0]] * 3)), batch_of(window([0, 0]), window([1, 0])))
-    assert not agent._needs_held_noise
-    assert update(agent, batch_of(window([-1, 0]), window([-1, 0])))._needs_held_noise
+    assert not agent.noise_hold.is_needed
+    assert update(agent, batch_of(window([-1, 0]), window([-1, 0]))).noise_hold.is_needed
 
 
 def test_the_agent_itself_needs_no_memory():
@@ -121,7 +121,7 @@ def test_a_schedule_that_is_given_counts_all_updates():
 def test_pqn_waits_likewise():
     def count_after(env):
         run = rl.presets.pqn(env, hidden=(), num_envs=2, horizon=4, key=KEY)
-        return train(run, 24, records=1)[0].agent._innermost._informed_updates
+        return train(run, 24, records=1)[0].agent.unwrapped.exploration.informed_updates
 
     assert count_after(Count(truncates=True)) == 0
     assert count_after(Count(length=6)) == 2  # The first rollout sees no end.

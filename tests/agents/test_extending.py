@@ -1,7 +1,11 @@
 """An agent that is written outside the package gets all that ours do."""
 
 import ast
+import json
 import runpy
+import subprocess
+import sys
+import textwrap
 
 import jax
 import pytest
@@ -13,10 +17,31 @@ from ..helpers import KEY, ROOT, assert_same, keys, train
 EXAMPLE = ROOT / "examples" / "custom_agent.py"
 
 
-def test_it_uses_public_names_alone():
-    for node in ast.walk(ast.parse(EXAMPLE.read_text())):
+@pytest.mark.parametrize("name", ["custom_agent", "munchausen", "lagrangian", "central_critic"])
+def test_it_uses_public_names_alone(name):
+    for node in ast.walk(ast.parse(EXAMPLE.with_stem(name).read_text())):
         assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_"))
         assert not (isinstance(node, ast.ImportFrom) and node.module.startswith("eqx_rl"))
+
+
+@pytest.mark.slow
+def test_a_type_checker_knows_the_agent_of_a_run(tmp_path):
+    pytest.importorskip("pyright")
+    script = """
+        import jax, eqx_rl as rl
+        key, env = jax.random.key(0), rl.GymnaxEnv("CartPole-v1")
+        agent = rl.PQN(rl.QNetwork(env.observation_space, env.action_space, key=key))
+        run, _ = rl.train(rl.OnPolicyRun(agent, env, num_envs=2, horizon=4, key=key), 8)
+        run.agent.q_network, run.env.params, run.agent.epsilon
+        run.agent.actor
+        rl.presets.dqn(env, key=key).agent.q_netwrk
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    (tmp_path / "pyrightconfig.json").write_text(json.dumps({"extraPaths": [str(ROOT)]}))
+    command = [sys.executable, "-m", "pyright", "--outputjson", "--pythonpath", sys.executable]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    errors = [x for x in json.loads(output)["generalDiagnostics"] if x["severity"] == "error"]
+    assert [x["message"].split('"')[1] for x in errors] == ["actor", "q_netwrk"]
 
 
 @pytest.mark.slow

@@ -137,7 +137,7 @@ def test_the_actor_climbs_each_stretch_of_the_horizon(critic, truncates, slope):
 def test_a_gradient_that_is_not_finite_is_skipped_and_counted():
     before = rl.APG(Constant(jnp.ones(())))
     after, metrics = first_update(before, Push(True, kink=1.0))
-    assert_same(after._learner, before._learner)
+    assert_same(after.learner, before.learner)
     assert after.skipped == after.updates == metrics["skipped"] == 1 and metrics["grad_norm"] == 0
 
 

@@ -44,14 +44,17 @@ def test_lambda_returns_less_values_are_the_generalised_advantages():
         rl.lambda_returns(window([1, 2]), jnp.ones((2, 1)), 0.9, 0.8)
 
 
-def test_each_epoch_sees_every_sample_once_in_a_new_order(monkeypatch, without_type_checks):
-    def note(self, seen, minibatch, key):
-        return jnp.concatenate([seen[25:], minibatch]), minibatch.sum()
+def test_each_epoch_sees_every_sample_once_in_a_new_order():
+    def note(seen, loss, minibatch, key):
+        numbers = minibatch[0].reward
+        model = jnp.concatenate([seen.model[25:], numbers])
+        return eqx.tree_at(lambda x: x.model, seen, model), numbers.sum()
 
-    monkeypatch.setattr(rl.PQN, "_train_on", note)
-    agent, samples = rl.PQN(Table([[0]]), num_epochs=2, num_minibatches=4), jnp.arange(100)
-    seen, mean = agent._train_epochs(jnp.zeros(200, int), samples, KEY)
-    first, second = np.reshape(seen, (2, 100)).tolist()
+    agent, steps = rl.PQN(Table([[0]]), num_epochs=2, num_minibatches=4), window(range(100))
+    seen, mean = agent.epochs.train(
+        note, rl.Learner(jnp.zeros(200)), abs, (one_env(steps),), key=KEY
+    )
+    first, second = np.reshape(seen.model, (2, 100)).tolist()
     assert sorted(first) == sorted(second) == list(range(100)) and mean == 4950 / 4
     assert abs(np.corrcoef([first, second, range(100)]) - np.eye(3)).max() < 0.3
     with pytest.raises(ValueError, match="99 steps into 4 equal minibatches"):

@@ -1,5 +1,6 @@
 """Changing how an agent learns: a second loss, a wrapper, and the presets' optimisers."""
 
+import ast
 import inspect
 
 import equinox as eqx
@@ -50,7 +51,7 @@ def preset(name, **settings):
 
 
 def inner(run):
-    return run.agent._innermost
+    return run.agent.unwrapped
 
 
 def total(networks):
@@ -78,7 +79,7 @@ def test_it_reaches_every_network_of_every_agent_with_a_weight_for_each_member(n
 
     runs = eqx.filter_jit(eqx.filter_vmap(make))(jnp.array([0.0, 1e6]))
     trained, history = train(runs, 16, records=1)
-    before, after = (inner(rl.member(x, 1))._networks for x in (runs, trained))
+    before, after = (inner(rl.member(x, 1)).networks for x in (runs, trained))
     before, after = (x.networks if name == "pets" else x for x in (before, after))
     pairs = zip(*(jax.tree.leaves(eqx.filter(x, eqx.is_inexact_array)) for x in (before, after)))
     assert all((new < old).all() for old, new in pairs)
@@ -101,25 +102,18 @@ def test_one_that_does_not_fit_is_refused_when_the_run_is_built(aux_loss, messag
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_every_keyword_of_a_preset_reaches_a_part(name, monkeypatch):
-    from eqx_rl.presets._assemble import Preset
-
-    build = Preset.build
-    taken = {"env", "normalize", "prioritized", "recurrent", "capacity", "num_heads"}
-    taken |= {"actor_hidden", "scale_rewards", "steps", "agent_index", "hindsight"}
-
-    def watched(self, kind, *args, **fixed):
-        taken.update(inspect.signature(kind.__init__).parameters)
-        return build(self, kind, *args, **fixed)
-
-    monkeypatch.setattr(Preset, "build", watched)
+def test_a_preset_reads_each_keyword_that_it_names_and_passes_on_the_others(name):
+    (source,) = ast.parse(inspect.getsource(getattr(rl.presets, name))).body
+    read = {x.id for x in ast.walk(source) if isinstance(x, ast.Name) and type(x.ctx) is ast.Load}
+    assert {argument.arg for argument in source.args.kwonlyargs} <= read
     settings = {"optimizer": optax.sgd, "max_grad_norm": 0.25}
     settings |= {"update_period": 3} if "capacity" in PRESETS[name][1] else {}
     run = eqx.filter_eval_shape(preset, name, **settings)
-    keywords = inspect.signature(getattr(rl.presets, name)).parameters.keys() - {"settings"}
-    assert keywords <= taken and getattr(run, "update_period", 3) == 3
-    assert inner(run)._learner.optimizer is optax.sgd and run.agent.max_grad_norm is not None
+    assert getattr(run, "update_period", 3) == 3
+    assert inner(run).learner.optimizer is optax.sgd and run.agent.max_grad_norm is not None
     assert len(repr(run).splitlines()) < 25 and type(inner(run)).__name__ in repr(run)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'learning_rat'"):
+        eqx.filter_eval_shape(preset, name, learning_rat=0.1)
 
 
 class Unchanged(rl.AbstractAgentWrapper):

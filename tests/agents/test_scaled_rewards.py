@@ -54,9 +54,9 @@ def test_learning_does_not_depend_on_the_units_of_the_rewards(name):
 
     runs = eqx.filter_jit(eqx.filter_vmap(make))(jnp.array([1, 2.0**-20, 2.0**20]))
     trained, history = train(runs, 64, records=1)
-    first, *others = (rl.member(trained.agent._innermost, i) for i in range(3))
+    first, *others = (rl.member(trained.agent.unwrapped, i) for i in range(3))
     assert_close(others, [first] * 2, 1e-5)
-    assert differ(first.actor, rl.member(runs.agent._innermost, 0).actor)
+    assert differ(first.actor, rl.member(runs.agent.unwrapped, 0).actor)
     assert_close(history.episode_return[2], history.episode_return[0] * 2**20)
 
 

@@ -102,7 +102,7 @@ def test_through_several_iterations(name):
     def weights_after(gamma):
         run = eqx.tree_at(lambda run: run.agent.gamma, first, gamma)
         agent = rl.scan(lambda run, _: (run.step()[0], None), run, 5, key=KEY)[0].agent
-        inner = agent._innermost
+        inner = agent.unwrapped
         networks = [getattr(inner, x, None) for x in ("q_network", "actor", "prediction")]
         weights = jax.tree.leaves(eqx.filter(networks, eqx.is_inexact_array))
         return sum(jnp.sin(3 * x).sum() for x in weights)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.runs import _jax_engine
+from eqx_rl.runs import _chunk, _engine
 
 from ..helpers import KEY, QUICK, Aim, assert_close, assert_same, differ, run_code, slow_for, train
 
@@ -47,13 +47,13 @@ MAKERS = {
 def test_the_work_is_split_and_the_result_is_one_devices(name, monkeypatch):
     run, programs = eqx.filter_jit(MAKERS[name])(KEY), []
     alone, expected = train(run, 48, records=2)
-    advance = _jax_engine.tuned_jit(_jax_engine.advance, donate="all-except-first")
+    advance = _engine.tuned_jit(_chunk.advance, donate="all-except-first")
 
     def watched(*args):
         programs[:] = programs or [advance.lower(*args).compile().compiled.as_text()]
         return advance(*args)
 
-    monkeypatch.setattr(_jax_engine, "tuned_jit", lambda *args, **kwargs: watched)
+    monkeypatch.setattr(_engine, "tuned_jit", lambda *args, **kwargs: watched)
     shared, history = train(run, 48, records=2, data_devices=2)
     assert_close(shared, alone)
     assert differ(shared.agent, run.agent)

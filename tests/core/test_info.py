@@ -209,14 +209,23 @@ def test_a_malformed_info_is_refused(info, message):
         rl.rollout(still, Reporting(Count(), lambda step: info), steps=2, key=KEY)
 
 
-def test_the_metrics_of_gymnax_reach_the_history_but_a_rollout_only_on_request():
+def test_the_metrics_of_gymnax_reach_rollouts_and_the_history():
     env = rl.TimeLimit(rl.GymnaxEnv("Snake-misc"), 2)
-    steps = rl.rollout(still, env, steps=2, key=KEY)[0]
+    steps = rl.rollout(still, env, steps=2, key=KEY, info=False)[0]
     assert jax.tree.structure(steps) == jax.tree.structure(rl.example_transition(env))
-    length = rl.rollout(still, env, steps=2, key=KEY, info=True)[0].info["length"]
+    length = rl.rollout(still, env, steps=2, key=KEY)[0].info["length"]
     assert train(on_policy(env), 8)[1].info.keys() == {"length"} and length.min() >= 1
     own = Reporting(env, lambda step: {"paid": step.reward})
     assert rl.rollout(still, own, steps=1, key=KEY)[0].info.keys() == {"paid"}
+
+
+def test_a_rollout_that_was_saved_without_an_info_opens(tmp_path):
+    """So did the first release save those of gymnax and brax."""
+    env = rl.GymnaxEnv("Snake-misc")
+    bare = rl.rollout(still, env, steps=2, key=KEY, info=False)[0]
+    rl.save(tmp_path / "steps.safetensors", bare)
+    like = jax.eval_shape(lambda: rl.rollout(still, env, steps=2, key=KEY)[0])
+    assert eqx.tree_equal(rl.load(tmp_path / "steps.safetensors", like), bare)
 
 
 class Walk(gymnasium.Env):

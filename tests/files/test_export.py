@@ -114,9 +114,9 @@ def case(agent, space, agents=()):
 def of_run(run):
     agent = run.agent
     teams = (
-        {x: team._team_shape for x, team in agent.teams.items()}
+        {x: team.needs.agents for x, team in agent.teams.items()}
         if isinstance(agent, rl.Teams)
-        else agent._team_shape
+        else agent.needs.agents
     )
     return case(agent, run.env.observation_space, teams)
 

@@ -149,10 +149,10 @@ def agent(*, hidden=(8,), space=None, kind=rl.DQN, **settings):
         ({"hidden": (9,)}, r"`learner.model.mlp.layers.0.weight` is float32\[.*8.*\] in the file"),
         ({"hidden": (8, 8)}, r"`learner.model.mlp.layers.1"),
         ({"n_steps": (1, 3)}, r"`n_steps` is \(6\) in the file, but \(1, 3\) in `like`"),
-        ({"double": False}, "`double` is True in the file, but False"),
+        ({"double": False}, "`td_target.double` is True in the file, but False"),
         ({"optimizer": optax.adabelief}, "`learner.optimizer` is adam in the file, but adabelief"),
         ({"max_grad_norm": 1}, r"`learner.max_grad_norm` is None in the file, but float32\[\]"),
-        ({"epsilon": 0.1}, r"`epsilon` is LinearSchedule in the file, but float32\[\]"),
+        ({"epsilon": 0.1}, r"`exploration.epsilon` is LinearSchedule in the file, but float32\[\]"),
         ({"space": {"b": rl.Box(0, 1, (2,))}}, r"structure` is \{'a': 0\} in the file, but \{'b'"),
     ],
 )

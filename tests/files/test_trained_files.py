@@ -11,8 +11,8 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.files._identity import Identity
-from eqx_rl.files._migrations import identity_from_format_2
 from eqx_rl.files._names import outline
+from eqx_rl.files._older_starts import identity_from_format_2
 from eqx_rl.files._saved_tree import opened
 from eqx_rl.training._history import columns_of
 from eqx_rl.training._notes import CheckpointNotes

@@ -187,8 +187,8 @@ def test_bad_setups_are_named(monkeypatch):
         rl.GymnasiumEnv(wordy)
     parts = {"batch_size": 4, "warmup_steps": 0, "key": KEY}
     with pytest.raises(ValueError, match=r"num_envs=env\.num_envs"):
-        rl.GymnasiumRun(run.agent, vector(AutoresetMode.SAME_STEP), run.buffer, **parts)
-    named = rl.GymnasiumRun(run.agent, Counting(), run.buffer, **parts)
+        rl.OffPolicyRun(run.agent, vector(AutoresetMode.SAME_STEP), run.buffer, **parts)
+    named = rl.OffPolicyRun(run.agent, Counting(), run.buffer, **parts)
     assert_same(
         train(rl.OffPolicyRun(run.agent, run.env, run.buffer, **parts), 9)[0], train(named, 9)[0]
     )

@@ -199,7 +199,7 @@ def test_agents_learn_to_repeat_their_observation(
     name, observations, actions, optimized, monkeypatch
 ):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from identity_tasks import GOAL, scores
+    from studies.identity_tasks import GOAL, scores
 
     assert scores(name, observations, actions, seeds=2).min() >= GOAL
 

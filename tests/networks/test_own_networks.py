@@ -235,7 +235,7 @@ def test_dropout_is_off_in_greedy_acting_also_where_a_key_is_required():
 
 def test_only_a_module_that_both_networks_were_given_is_shared_unasked():
     def count(actor, critic, **settings):
-        return len(jax.tree.leaves(rl.PPO(actor, critic, **settings)._learner.model))
+        return len(jax.tree.leaves(rl.PPO(actor, critic, **settings).learner.model))
 
     encoder, body = linear(3, 5), linear(5, 5)
     make = lambda **parts: (NETWORKS["categorical"](**parts), NETWORKS["value"](**parts))  # noqa: E731

@@ -73,10 +73,10 @@ def test_a_preset_learns_the_same_in_any_units_and_reports_in_those(name):
 
     runs = eqx.filter_jit(eqx.filter_vmap(make))(UNITS)
     trained, history = train(runs, 48, records=1)
-    weights = eqx.filter(trained.agent._innermost._learner.model, eqx.is_inexact_array)
+    weights = eqx.filter(trained.agent.unwrapped.learner.model, eqx.is_inexact_array)
     first, *others = (rl.member(weights, i) for i in range(3))
     assert_close(others, [first] * 2, 1e-4)
-    assert differ(trained.agent._innermost._learner.model, runs.agent._innermost._learner.model)
+    assert differ(trained.agent.unwrapped.learner.model, runs.agent.unwrapped.learner.model)
     for metric in history.metrics.keys() & {"q_value", "value", "td_error", "value_limit"}:
         in_first_units = history.metrics[metric][:, 0] / np.asarray(UNITS[:, 1])
         np.testing.assert_allclose(in_first_units, in_first_units[0], 1e-3, err_msg=metric)
@@ -126,8 +126,8 @@ def test_so_do_an_actor_and_its_critics():
 def test_a_loop_that_never_observes_loses_nothing():
     agent = rl.presets.dqn(Drift(UNITS[0], True), hidden=(4,), capacity=80, key=KEY).agent
     obs = jnp.array([200.0])
-    assert_close(agent.q_values(obs), agent._innermost.q_values(obs))
-    assert_close(agent.q_network(obs), agent._innermost.q_values(obs))
+    assert_close(agent.q_values(obs), agent.unwrapped.q_values(obs))
+    assert_close(agent.q_network(obs), agent.unwrapped.q_values(obs))
 
 
 def test_it_observes_any_number_of_steps():
@@ -224,7 +224,8 @@ def test_a_constructor_has_the_defaults_of_its_preset(name):
 
     preset, constructor = defaults(getattr(rl.presets, name)), defaults(AGENTS[name].__init__)
     shared = preset.keys() & constructor.keys()
-    assert shared and {x: constructor[x] for x in shared} == {x: preset[x] for x in shared}
+    assert {x: constructor[x] for x in shared} == {x: preset[x] for x in shared}
+    assert "learning_rate" not in preset  # It is passed on, so there is only one default.
 
 
 def test_the_default_length_of_returns_gives_way_to_a_batch_of_single_steps():

@@ -11,7 +11,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 import eqx_rl as rl
-from eqx_rl.runs import _jax_engine
+from eqx_rl.runs import _engine
 from eqx_rl.training import _callbacks
 from eqx_rl.training._history import columns_of, from_columns
 
@@ -227,7 +227,7 @@ def test_a_log_without_a_ledger_goes_on_only_from_its_very_steps(runs, tmp_path)
 
 
 def test_records_that_wait_to_be_written_outlive_the_run(runs, tmp_path, monkeypatch):
-    path, advance, seen = tmp_path / "log.csv", _jax_engine.JaxEngine.advance_through, []
+    path, advance, seen = tmp_path / "log.csv", _engine.Engine.advance_through, []
 
     def failing_advance(engine, *args):
         if engine.iterations == 3:
@@ -237,8 +237,8 @@ def test_records_that_wait_to_be_written_outlive_the_run(runs, tmp_path, monkeyp
         advance(engine, *args)
 
     monkeypatch.setattr(_callbacks, "_LOGGING_SECONDS", 1e9)
-    monkeypatch.setattr(_jax_engine.JaxEngine, "most_records", 1)
-    monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", failing_advance)
+    monkeypatch.setattr(_engine.Engine, "most_records", 1)
+    monkeypatch.setattr(_engine.Engine, "advance_through", failing_advance)
     with pytest.raises(RuntimeError, match="on the device"):
         train(runs, 40, records=10, callbacks=[rl.CSVLogger(path)])
     assert seen == [[4]] * 2 and logged(path) == [[4, 8, 12]] * 2

@@ -8,7 +8,7 @@ import eqx_rl as rl
 
 from ..helpers import KEY
 
-# What rliable 1.2.0 gives, with 50,000 resamples, in `benchmarks/rliable_check.py`.
+# What rliable 1.2.0 gives, with 50,000 resamples, in `python -m studies.rliable_check`.
 RLIABLE = {
     (10, 1): (0.852276252, 0.285, 3.151),
     (7, 1): (0.965987987, 0.343, 2.921),

@@ -8,7 +8,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.backend._layout import Layout
 from eqx_rl.backend._platform import tracing_for
-from eqx_rl.runs._jax_engine import advance
+from eqx_rl.runs._chunk import advance
 from eqx_rl.runs._totals import Totals
 
 from ..helpers import KEY, Count, assert_close, assert_same, differ, dqn_run, keys, train, window

@@ -10,7 +10,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.backend import _layout
-from eqx_rl.runs import _jax_engine
+from eqx_rl.runs import _engine
 
 from ..helpers import KEY, Count, assert_same, keys, train
 from ..host.test_gymnasium import SMALL, Counting
@@ -34,7 +34,7 @@ def address(run):
 @pytest.fixture
 def copies(monkeypatch):
     """Gains an entry whenever the buffer moves between two chunks, or is gathered on the host."""
-    found, advance, to_host, last = [], _jax_engine.JaxEngine.advance_through, _layout.to_host, {}
+    found, advance, to_host, last = [], _engine.Engine.advance_through, _layout.to_host, {}
 
     def watched_advance(self, *args):
         advance(self, *args)
@@ -46,7 +46,7 @@ def copies(monkeypatch):
         found.extend(["gathered"] * (array.size >= CAPACITY))
         return to_host(array)
 
-    monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", watched_advance)
+    monkeypatch.setattr(_engine.Engine, "advance_through", watched_advance)
     monkeypatch.setattr(_layout, "to_host", watched_to_host)
     return found
 

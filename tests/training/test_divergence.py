@@ -96,7 +96,7 @@ def test_an_observation_that_overflows_the_statistics_counts():
 
 def test_an_optimisers_infinite_moment_counts_from_the_start_of_a_later_call():
     runs = eqx.filter_vmap(dqn_run)(keys(2))
-    where = lambda run: run.agent._learner._state[0].nu.mlp.layers[0].bias  # noqa: E731
+    where = lambda run: run.agent.learner._state[0].nu.mlp.layers[0].bias  # noqa: E731
     with pytest.warns(RuntimeWarning, match=r"Members \[0\] diverged"):
         train(eqx.tree_at(where, runs, where(runs).at[0, 0].set(jnp.inf)), 4)
 
@@ -105,6 +105,6 @@ def test_an_optimisers_infinite_moment_counts_from_the_start_of_a_later_call():
 def test_an_agent_whose_weights_are_nan_scores_nan(on_host):
     run = counting_run(Counting()) if on_host else dqn_run(KEY)
     poison = lambda network: jax.tree.map(lambda x: x * jnp.nan, network)  # noqa: E731
-    broken = eqx.tree_at(lambda agent: agent._innermost.q_network, run.agent, replace_fn=poison)
+    broken = eqx.tree_at(lambda agent: agent.unwrapped.q_network, run.agent, replace_fn=poison)
     returns = rl.evaluate(rl.stack([run.agent, broken]), run.env, episodes=2, key=KEY)
     assert np.isnan(returns).tolist() == [[False, False], [True, True]]

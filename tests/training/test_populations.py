@@ -6,7 +6,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.backend._layout import Layout
-from eqx_rl.runs import _jax_engine
+from eqx_rl.runs import _chunk
 
 from ..helpers import (
     KEY,
@@ -163,7 +163,7 @@ def test_large_agents_that_go_in_turn_match_themselves_alone():
         return rl.presets.dqn(Count(), hidden=(300, 300), capacity=64, warmup_steps=16, key=key)
 
     runs = eqx.filter_jit(eqx.filter_vmap(make))(keys(3))
-    assert _jax_engine._block_size(runs, Layout.of((3,))) == 1 or jax.default_backend() != "cpu"
+    assert _chunk.block_size(runs, Layout.of((3,))) == 1 or jax.default_backend() != "cpu"
     assert_close(rl.member(train(runs, 32)[0], 2), train(make(keys(3)[2]), 32)[0])
 
 
@@ -183,9 +183,9 @@ def test_every_member_is_updated_once_whatever_the_block(block):
 def test_a_large_population_goes_in_blocks_that_fit_the_cache(monkeypatch):
     runs = eqx.filter_jit(eqx.filter_vmap(dqn_run))(keys(26))
     one_agent = sum(leaf.nbytes for leaf in jax.tree.leaves(rl.member(runs.agent, 0)))
-    monkeypatch.setattr(_jax_engine, "_CACHE_BYTES", 3 * one_agent)
+    monkeypatch.setattr(_chunk, "_CACHE_BYTES", 3 * one_agent)
     on_cpus = Layout((26,), tuple(jax.devices("cpu")[:2]))
-    assert _jax_engine._block_size(runs, on_cpus) == 3
+    assert _chunk.block_size(runs, on_cpus) == 3
     trained, history = train(runs, 120, records=4)
     for i in (0, 11, 12, 25):
         alone, own_history = train(dqn_run(keys(26)[i]), 120, records=4)
@@ -209,7 +209,8 @@ def test_so_does_one_that_could_pass_for_a_single_environment():
     returns = rl.evaluate(runs.agent, runs.env, episodes=1, key=KEY, env_per_member=True)
     assert returns.tolist() == [[-5], [-10], [-15]]
     shared = Goal(5, reward=[0, 3, 4])
-    assert rl.evaluate(runs.agent, shared, episodes=1, key=KEY).tolist() == [[-25]] * 3
+    returns = rl.evaluate(runs.agent, shared, episodes=1, key=KEY, env_per_member=False)
+    assert returns.tolist() == [[-25]] * 3
 
 
 def test_memory_is_checked_against_each_devices_own(monkeypatch):

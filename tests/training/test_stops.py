@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.runs import _jax_engine
+from eqx_rl.runs import _engine
 
 from ..helpers import KEY, QUICK, ROOT, assert_same, dqn_run, keys, stopped_by, train
 from ..host.test_gymnasium import Counting, counting_run
@@ -29,19 +29,19 @@ def runs():
 @pytest.fixture
 def signal_at(monkeypatch):
     """Sends signals during the chunk that passes some number of iterations."""
-    advance, before = _jax_engine.JaxEngine.advance_through, signal.getsignal(signal.SIGINT)
+    advance, before = _engine.Engine.advance_through, signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def arm(iterations, *numbers):
         def signalled(self, *args):
             advance(self, *args)
             if self.iterations >= iterations:
-                monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", advance)
+                monkeypatch.setattr(_engine.Engine, "advance_through", advance)
                 for number in numbers:
                     assert signal.getsignal(number) is not signal.SIG_DFL, "It would be killed."
                     signal.raise_signal(number)
 
-        monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", signalled)
+        monkeypatch.setattr(_engine.Engine, "advance_through", signalled)
 
     yield arm
     signal.signal(signal.SIGINT, before)
@@ -90,7 +90,7 @@ def test_no_steps_in_the_middle_of_a_record_leave_the_run_as_it_is(
     runs, tmp_path, signal_at, monkeypatch
 ):
     checkpoints = rl.Checkpoints(tmp_path)
-    monkeypatch.setattr(_jax_engine.JaxEngine, "chunk_seconds", 0)
+    monkeypatch.setattr(_engine.Engine, "chunk_seconds", 0)
     signal_at(51, signal.SIGINT)
     stopped, _ = stopped_by(
         KeyboardInterrupt, train, runs, 4000, records=20, checkpoints=checkpoints
@@ -117,9 +117,9 @@ def test_a_signal_that_lands_in_a_finaliser_is_not_lost(runs):
 
 
 def test_a_chunk_that_was_sized_in_warm_up_does_not_run_on_into_learning(runs, monkeypatch):
-    advance, counts = _jax_engine.JaxEngine.advance_through, []
+    advance, counts = _engine.Engine.advance_through, []
     monkeypatch.setattr(
-        _jax_engine.JaxEngine,
+        _engine.Engine,
         "advance_through",
         lambda self, n, f: counts.extend(n) or advance(self, n, f),
     )

@@ -10,7 +10,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.core._sums import Counter
-from eqx_rl.runs import _jax_engine
+from eqx_rl.runs import _chunk, _engine
 from eqx_rl.training._history import columns_of
 
 from ..helpers import KEY, Count, assert_same, dqn_run, keys, stopped_by, train
@@ -95,7 +95,7 @@ def terminal():
 
 @pytest.mark.parametrize("donate", [False, True])
 def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal, donate):
-    advance, calls = _jax_engine.tuned_jit(_jax_engine.advance, donate="all-except-first"), []
+    advance, calls = _engine.tuned_jit(_chunk.advance, donate="all-except-first"), []
 
     def interrupted(*args):
         results = advance(*args)
@@ -105,7 +105,7 @@ def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal,
         return results
 
     fresh = train(runs, 0)[0]
-    monkeypatch.setattr(_jax_engine, "tuned_jit", lambda *args, **kwargs: interrupted)
+    monkeypatch.setattr(_engine, "tuned_jit", lambda *args, **kwargs: interrupted)
     stopped, history = stopped_by(KeyboardInterrupt, train, fresh, 1e5, donate=donate)
     made = int(stopped.steps[0])
     assert history.interrupted and 0 < made == history.steps[0, -1] < 1e3
@@ -114,10 +114,10 @@ def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal,
 
 
 def test_records_made_inside_a_chunk_are_those_made_between_chunks(runs, monkeypatch):
-    advance, most = _jax_engine.JaxEngine.advance_through, []
+    advance, most = _engine.Engine.advance_through, []
     watched = lambda self, n, f: most.append(len(n)) or advance(self, n, f)  # noqa: E731
-    monkeypatch.setattr(_jax_engine.JaxEngine, "advance_through", watched)
-    monkeypatch.setattr(_jax_engine.JaxEngine, "chunk_seconds", 1e6)
+    monkeypatch.setattr(_engine.Engine, "advance_through", watched)
+    monkeypatch.setattr(_engine.Engine, "chunk_seconds", 1e6)
     together, history = train(runs, 1_000, records=70)
     assert max(most) == 32
     apart, expected = train(runs, 1_000, records=70, callbacks=lambda *_: None)

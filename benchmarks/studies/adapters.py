@@ -1,0 +1,142 @@
+"""What each adapter adds to its suite's own vmapped step.
+
+Both sides take the same actions and keys in one compiled scan, and keep each step's observation,
+mask, reward, ends and metrics. They take turns, and the ratio is the median over the turns.
+"""
+
+import argparse
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from common.machine import print_machine
+from common.markdown_table import markdown_table
+
+import eqx_rl as rl
+
+
+def playground(name):
+    from mujoco_playground import registry
+
+    raw = registry.load(name, config_overrides={"impl": "jax"})
+
+    def step(state, action, key):
+        state = raw.step(state, action)
+        return state, (state.obs, state.reward, state.done, state.metrics)
+
+    return rl.PlaygroundEnv(name), raw.reset, step, lambda action: action
+
+
+def pgx(name):
+    import pgx
+
+    raw = pgx.make(name)
+
+    def step(state, action, key):
+        state = raw.step(state, action, key)
+        ends = state.terminated, state.truncated
+        return state, (state.observation, state.legal_action_mask, state.rewards, ends)
+
+    return rl.PgxEnv(name), raw.init, step, lambda action: action
+
+
+def jumanji(name):
+    import jumanji
+
+    raw = jumanji.make(name)
+    return (
+        rl.JumanjiEnv(name),
+        lambda key: raw.reset(key)[0],
+        lambda state, action, key: raw.step(state, action),
+        lambda action: jnp.stack(action, -1) if isinstance(action, tuple) else action,
+    )
+
+
+def jaxmarl(name):
+    env = rl.JaxMARLEnv(name)
+    import jaxmarl
+
+    raw = jaxmarl.make(name)
+
+    def step(state, action, key):
+        obs, state, rewards, dones, info = raw.step_env(key, state, action)
+        masks = raw.get_avail_actions(state) if "SMAX" in name else None
+        return state, ([obs[agent] for agent in raw.agents], masks, rewards, dones["__all__"], info)
+
+    def by_name(action):
+        return {agent: action[..., i] for i, agent in enumerate(raw.agents)}
+
+    return env, lambda key: raw.reset(key)[1], step, by_name
+
+
+TASKS = {
+    "CartpoleBalance": playground,
+    "PointMass": playground,
+    "2048": pgx,
+    "minatar-breakout": pgx,
+    "Knapsack-v1": jumanji,
+    "Snake-v1": jumanji,
+    "RobotWarehouse-v0": jumanji,
+    "MPE_simple_spread_v3": jaxmarl,
+    "HeuristicEnemySMAX": jaxmarl,
+}
+
+
+def player(reset, step, actions, keys):
+    @jax.jit
+    def play(state, actions, keys):
+        return jax.lax.scan(lambda state, x: jax.vmap(step)(state, *x), state, (actions, keys))
+
+    first = jax.jit(jax.vmap(reset))(keys[0])
+    return lambda: jax.block_until_ready(play(first, actions, keys))
+
+
+def seconds(play):
+    began = time.perf_counter()
+    play()
+    return time.perf_counter() - began
+
+
+def measure(name, args):
+    env, reset, step, convert = TASKS[name](name)
+    keys = jr.split(jr.key(0), (args.steps, args.envs))
+    agents = (env.num_agents,) if isinstance(env, rl.JaxMARLEnv) else ()
+
+    def draw(part):
+        shape = *keys.shape, *agents
+        drawn = jax.vmap(lambda key: part.sample(key=key))(jr.split(jr.key(1), shape).ravel())
+        return drawn.reshape(*shape, *part.shape)
+
+    space = env.action_space
+    actions = tuple(map(draw, space)) if isinstance(space, tuple) else draw(space)
+    theirs = player(reset, step, convert(actions), keys)
+    ours = player(
+        lambda key: env.reset(key=key)[0],
+        lambda state, action, key: env.step(state, action, key=key),
+        actions,
+        keys,
+    )
+    theirs(), ours()
+    turns, end = [], time.monotonic() + args.seconds
+    while time.monotonic() < end or len(turns) < 5:
+        order = 1 if len(turns) % 2 else -1
+        turns.append([seconds(play) for play in [theirs, ours][::order]][::order])
+    costs = (f"{1e6 * statistics.median(x) / keys.size:.3g}" for x in zip(*turns))
+    ratio = statistics.median(adapter / suite for suite, adapter in turns)
+    return [type(env).__name__, name, *costs, f"{ratio - 1:+.1%}"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(TASKS)}")
+    parser.add_argument("--envs", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--seconds", type=float, default=6, help="of turns, for each task")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(TASKS):
+        parser.error(f"no task {sorted(unknown)}; see --help")
+    print_machine()
+    rows = [measure(name, args) for name in args.names or TASKS]
+    print(markdown_table(["Adapter", "Task", "Suite, µs a step", "Ours", "Added"], rows))

@@ -1,0 +1,160 @@
+"""Playing whole episodes in environments on the host."""
+
+import collections
+import itertools
+import math
+
+import equinox as eqx
+import jax
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array
+
+from ..agents._base import AbstractAgent
+from ..agents._renumbered import renumbered
+from ..backend._compile import for_our_devices, tuned_jit
+from ..backend._layout import Layout
+from ..backend._processes import is_single_process
+from ..backend._random import split
+from ..core._divergence import has_diverged
+from ..core._env import HasSpaces
+from ..core._policy import AbstractPolicy
+from ..core._population import member
+from ..core._spaces import zeros
+from ..support._types import Key, Tree
+from ._channel import Channel
+from ._episodes import Episodes, seed_of
+from ._session import Adapter, member_shapes, statistics_on_host, with_dtypes
+from ._source import FixedSpaces, Link, Status, act, first_link, step_until_complete
+from ._statistics import Statistics, frozen_at, read_statistics
+
+
+def play_on_host(
+    policy: AbstractPolicy,
+    env: Adapter,
+    episodes: int,
+    key: Key,
+    max_steps: int,
+    info: bool,
+    explore: bool,
+) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """The returns of whole episodes `[*members, episodes]`, whether each ended, and its last info.
+
+    Each round takes the first episode of every environment. Taking episodes as they end would
+    favour short ones. An entry that an episode's last info lacks is NaN.
+    """
+    shape = policy.population_shape
+    policy, env = _matched(policy, env)
+    if shape and not (is_single_process() and env._why_no_copies() is None):
+        each = [
+            play_on_host(member(policy, i), env, episodes, key, max_steps, info, explore)
+            for i in np.ndindex(shape)
+        ]
+        absent = {name: np.full(episodes, np.nan) for *_, numbers in each for name in numbers}
+        each = [(*rest, absent | numbers) for *rest, numbers in each]
+        return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, -1), *each)
+    layout = Layout.of(shape)
+    spaces = FixedSpaces(env)
+    like, decision = eqx.filter_eval_shape(
+        for_our_devices(_first_step), member_shapes(policy, layout), spaces, env.num_envs, explore
+    )
+    placed = layout.place(policy, consume=False)
+    diverged = layout.to_host(tuned_jit(_have_diverged)(placed, layout))
+    pool = env._pool(layout.members, evaluation=True) if shape else env._lone_evaluation_pool()
+    rounds = math.ceil(episodes / env.num_envs)
+    ended = np.tile(np.repeat(diverged, env.num_envs), (rounds, 1))
+    returns = np.where(ended, np.nan, 0)
+    infos = collections.defaultdict(lambda: np.full(ended.shape, np.nan))
+
+    def play(turn: int, reset_key: Key, act_key: Key) -> None:
+        if ended[turn].all():
+            return
+        playing = Episodes(pool, np.full(shape, seed_of(reset_key)), decision)
+        steps = itertools.count(1)
+
+        def answer(inputs: list[np.ndarray]) -> list[np.ndarray]:
+            row, _ = playing.step(inputs)
+            returns[turn] += np.where(ended[turn], 0, row.reward)
+            if info:
+                for i in np.flatnonzero(row.is_over & ~ended[turn]):
+                    for name, value in pool.numbers(int(i)).items():
+                        infos[name][turn, i] = value
+            ended[turn] |= row.is_over
+            is_over = next(steps) == max_steps or ended[turn].all()
+            return playing.reply(Status.STOP if is_over else Status.GO_ON)
+
+        channel = Channel(layout)
+        link = layout.place(with_dtypes(playing.link(channel.addresses()), like), consume=False)
+        arguments = (placed, link), act_key, spaces, explore, layout
+        _, error = channel.serve(tuned_jit(_play_round), arguments, {"step": answer})
+        if error is not None:
+            raise error
+
+    with frozen_at(pool.env, _statistics(placed, env, layout), layout.members):
+        for turn, keys in enumerate(split(key, (rounds, 2))):
+            play(turn, *keys)
+            if not ended[turn].all():
+                break
+
+    def by_member(x: np.ndarray) -> np.ndarray:
+        return (
+            x.reshape(rounds, -1, env.num_envs).swapaxes(0, 1).reshape(*shape, -1)[..., :episodes]
+        )
+
+    return jax.tree.map(by_member, (returns, ended, dict(infos)))
+
+
+def _statistics(placed: AbstractPolicy, env: Adapter, layout: Layout) -> Statistics:
+    """The policy's own or, for one that keeps none, those that a lone run has left in `env`."""
+    statistics = statistics_on_host(placed, env, layout)
+    if not statistics and env._statistics_shapes and env._pool(1).is_in_use:
+        statistics = read_statistics(env.env, env._statistics_shapes, 1)
+        return jax.tree.map(lambda x: np.repeat(x, layout.members, 0), statistics)
+    return statistics
+
+
+def _matched(policy: AbstractPolicy, env: Adapter) -> tuple[AbstractPolicy, Adapter]:
+    """A policy that cannot read a mask plays without it, and each plays in the right numbers."""
+    if (
+        env._has_found_masks
+        and not _can_play(policy, env)
+        and _can_play(policy, env._without_masks)
+    ):
+        env = env._without_masks
+    if isinstance(policy, AbstractAgent):
+        return renumbered(policy, env), env
+    return policy._in_numbers_of(env), env
+
+
+def _can_play(policy: AbstractPolicy, env: Adapter) -> bool:
+    def step(policy: AbstractPolicy, key: Key) -> Tree:
+        policy = member(policy, (0,) * len(policy.population_shape))
+        obs = zeros(env.observation_space)
+        return policy.step(obs, policy.start(key=key), key=key, explore=False)
+
+    try:
+        eqx.filter_eval_shape(step, policy, jr.key(0))
+    except Exception:  # A user's function may raise anything for an input that it does not expect.
+        return False
+    return True
+
+
+def _first_step(policy: AbstractPolicy, spaces: HasSpaces, num_envs: int, explore: bool) -> Tree:
+    link = first_link(policy, spaces, num_envs)
+    action, memory, _ = act(policy, spaces, link, jr.key(0), explore)
+    return link, (action, memory, None)
+
+
+def _have_diverged(placed: AbstractPolicy, layout: Layout) -> Array:
+    return layout.map(has_diverged, placed)
+
+
+def _play_round(placed: Tree, key: Key, spaces: HasSpaces, explore: bool, layout: Layout) -> Array:
+    def play(member: tuple[AbstractPolicy, Link], key: Key) -> Array:
+        policy, link = member
+        link, _ = step_until_complete(
+            policy, spaces, link, key, explore=explore, sends_extras=False
+        )
+        return link.count
+
+    return layout.map(play, placed, key)
