@@ -87,9 +87,9 @@ def page(rows):
     table = markdown_table(["Preset", "Actions", "Steps", *OBSERVATIONS], rows)
     return (
         "# Identity tasks\n\n`python -m studies.identity_tasks` writes this page. Each cell has "
-        "every seed's mean reward per step, over 16 greedy episodes, for one kind of observation space. "
-        "The best is 1, and the best constant action gets 0.25, or 0.5 in a `Box`. MuZero's 7 bins "
-        "allow 0.92 there. PETS models only real numbers.\n\n"
+        "every seed's mean reward per step, over 16 greedy episodes, for one kind of observation "
+        "space. The best is 1, and the best constant action gets 0.25, or 0.5 in a `Box`. MuZero's "
+        "7 bins allow 0.92 there. PETS models only real numbers.\n\n"
         f"{table}\n"
     )
 

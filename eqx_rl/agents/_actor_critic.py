@@ -201,7 +201,10 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
             return self.with_aux_loss(total, info, (actor, critics), steps, key)
 
         learner, info = self.descend(self.learner, loss)
-        target = None if self.target is None else self.target.track(learner.model)
+        if self.target is None:
+            target = None
+        else:
+            target = self.target.track(learner.model)
         noise_hold = self.noise_hold.after_update(steps, self.updates < _SEARCHING_UPDATES)
         return replace(self, learner=learner, target=target, noise_hold=noise_hold), info
 

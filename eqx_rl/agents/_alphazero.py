@@ -187,7 +187,8 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractLearningAgent):
         return self.with_aux_loss(loss, info, networks, minibatch[0], key)
 
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
-        obs, actions = zeros(observation_space), num_actions(action_space, "AlphaZero")
+        obs = zeros(observation_space)
+        actions = num_actions(action_space, "AlphaZero")
         check_mask(obs, action_space)
         check_branches(self.search, action_space)
         like = jnp.zeros(actions), jnp.zeros(())

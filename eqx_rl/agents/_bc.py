@@ -122,6 +122,9 @@ def imitation_loss(actor: Tree, step: Transition, key: Key) -> Scalar:
 
 def imitator_action(actor: Tree, obs: Obs, key: Key, explore: bool) -> Action:
     """To explore, it draws from the actor's distribution, if the actor can."""
-    actor = actor if _is_deterministic(actor) else with_method(actor, "log_prob")
+    if not _is_deterministic(actor):
+        actor = with_method(actor, "log_prob")
     draws = [name for name in ("sample", "propose") if explore and _offers(actor, name)]
-    return getattr(actor, draws[0])(obs, key=key)[0] if draws else call(actor, obs)
+    if draws:
+        return getattr(actor, draws[0])(obs, key=key)[0]
+    return call(actor, obs)

@@ -75,7 +75,10 @@ class EpsilonGreedy(AbstractExploration):
 
     def __init__(self, epsilon: Schedule, *, waits: bool = False):
         self.epsilon = as_schedule(epsilon, "epsilon", high=1.0)
-        self.informed_updates = jnp.zeros((), jnp.int32) if waits else None
+        if waits:
+            self.informed_updates = jnp.zeros((), jnp.int32)
+        else:
+            self.informed_updates = None
 
     def __call__(
         self,
@@ -143,7 +146,10 @@ class NoiseHold(eqx.Module):
 
     def __init__(self, hold_noise: Count):
         self.hold_noise = as_count(hold_noise, "hold_noise")
-        self.is_needed = None if self.hold_noise == 1 else jnp.array(True)
+        if self.hold_noise == 1:
+            self.is_needed = None
+        else:
+            self.is_needed = jnp.array(True)
 
     def held_steps(self) -> int | Integer[Array, "..."]:
         """What `AbstractAgent.held_steps` should give."""

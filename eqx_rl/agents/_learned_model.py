@@ -85,7 +85,8 @@ class DynamicsEnsemble(AbstractEnv):
         obs = zeros(observation_space)
         in_size = len(self._join(obs, zeros(action_space)))
         out_size = len(_flat(obs)) + (reward is None)
-        self._inputs, self._targets = Moments((in_size,)), Moments((out_size,))
+        self._inputs = Moments((in_size,))
+        self._targets = Moments((out_size,))
         make = jax.vmap(lambda key: GaussianMLP(in_size, out_size, hidden, activation, key))
         self.networks = make(split(key, self.num_models))
 
@@ -99,14 +100,18 @@ class DynamicsEnsemble(AbstractEnv):
     def _example(self, step: Transition) -> tuple[Array, Array]:
         """The input and the target in one transition, before they are normalised."""
         change = _flat(step.next_obs) - _flat(step.obs)
-        target = _flat((change, step.reward)) if self.reward is None else change
+        if self.reward is None:
+            target = _flat((change, step.reward))
+        else:
+            target = change
         return self._join(step.obs, step.action), target
 
     def observe(self, transitions: Transition) -> "DynamicsEnsemble":
         """Adds transitions, along one leading axis, to the statistics."""
         inputs, targets = jax.vmap(self._example)(transitions)
         where = transitions.active
-        inputs, targets = self._inputs.add(inputs, where), self._targets.add(targets, where)
+        inputs = self._inputs.add(inputs, where)
+        targets = self._targets.add(targets, where)
         return replace(self, _inputs=inputs, _targets=targets)
 
     def _loss(self, network: GaussianMLP, step: Transition) -> tuple[Scalar, Scalar]:
@@ -133,8 +138,14 @@ class DynamicsEnsemble(AbstractEnv):
         outputs = self._targets.restore(mean + jnp.exp(log_variance / 2) * noise)
         flat, unflatten = ravel_pytree(state)
         obs = unflatten(flat + outputs[: len(flat)].astype(flat.dtype))
-        reward = outputs[-1] if self.reward is None else self.reward(state, action, obs)
-        terminated = False if self.terminated is None else self.terminated(obs)
+        if self.reward is None:
+            reward = outputs[-1]
+        else:
+            reward = self.reward(state, action, obs)
+        if self.terminated is None:
+            terminated = False
+        else:
+            terminated = self.terminated(obs)
         return obs, Step(obs, reward, terminated, False)
 
 

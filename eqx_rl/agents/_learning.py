@@ -130,7 +130,10 @@ class AbstractLearningAgent(AbstractAgent):
         try:
             jax.eval_shape(on_a_batch, jr.key(0))
         except Exception as error:
-            hint = " One without a memory takes `obs.obs`." if has_memory(self.networks) else ""
+            if has_memory(self.networks):
+                hint = " One without a memory takes `obs.obs`."
+            else:
+                hint = ""
             error.add_note(
                 "`aux_loss(networks, transitions, key)` is given the agent's networks, here "
                 f"{describe(self.networks)}, and transitions with a leading batch axis. A network "

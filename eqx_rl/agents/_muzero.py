@@ -134,8 +134,10 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         self.aux_loss = as_aux_loss(aux_loss)
         self.target = Target(networks, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        max_reward = 20.0 if max_reward is None else max_reward
-        max_value = 1_000.0 if max_value is None else max_value
+        if max_reward is None:
+            max_reward = 20.0
+        if max_value is None:
+            max_value = 1_000.0
         self.max_reward = as_coefficient(max_reward, "max_reward", 1e-30, 1e30)
         self.max_value = as_coefficient(max_value, "max_value", 1e-30, 1e30)
         self.value_weight = as_coefficient(value_weight, "value_weight")
@@ -177,7 +179,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         return self.search._branches.greedy_action(logits, unmask(obs)[1])
 
     def _search(self, obs: Obs, key: Key, explore: bool) -> SearchResult:
-        model, legal = self._model(self.learner.model), unmask(obs)[1]
+        model = self._model(self.learner.model)
+        legal = unmask(obs)[1]
         latent = model.encode(obs)
         root = latent if legal is None else Masked(latent, legal)
         settings = {"predict": model.predict, "gamma": self.gamma, "explore": explore}
@@ -225,7 +228,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
 
     def _sample_loss(self, networks: Tree, sample: Tree, key: Key) -> MuZeroInfo:
         window, mask, policies, fresh = sample
-        target, steps = self._model(self.target.model), self.unroll_steps
+        target = self._model(self.target.model)
+        steps = self.unroll_steps
         settings = {"fresh": fresh, "gamma": self.gamma, "n_steps": self.n_steps}
         targets = unroll_targets(window, mask, window.extras["value"], target.value, **settings)
         taken = jax.tree.map(lambda x: x[:steps], window)
@@ -237,7 +241,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
             losses = jnp.where(counted, losses.reshape(len(losses), -1).sum(1), 0)
             return losses[-steps:].mean() + losses[:-steps].sum()
 
-        scalar_loss, log_probs = jax.vmap(two_hot_loss, (0, 0, None)), jax.nn.log_softmax(logits)
+        scalar_loss = jax.vmap(two_hot_loss, (0, 0, None))
+        log_probs = jax.nn.log_softmax(logits)
         reward_losses = scalar_loss(rewards, targets.reward[:-1], self.max_reward)
         reward = total(reward_losses, targets.known[:-1])
         value = total(scalar_loss(values, targets.value, self.max_value), targets.known)
@@ -253,7 +258,8 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         return MuZeroInfo(error, loss, *parts, first_value, td_error=error)
 
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
-        obs, action = zeros(observation_space), zeros(action_space)
+        obs = zeros(observation_space)
+        action = zeros(action_space)
         if isinstance(action_space, Discrete):
             check_mask(obs, action_space)
         check_branches(self.search, action_space)

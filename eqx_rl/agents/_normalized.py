@@ -55,7 +55,9 @@ class _Statistics(eqx.Module):
 
     def normalize(self, obs: Obs, leading: tuple[int, ...], clip: Coefficient) -> Tree:
         def normalize(x: Array, moments: Moments | None) -> Array:
-            return x if moments is None else jnp.clip(moments.standardize_input(x), -clip, clip)
+            if moments is None:
+                return x
+            return jnp.clip(moments.standardize_input(x), -clip, clip)
 
         return self._structure.unflatten(map(normalize, self.flatten(obs, leading), self._moments))
 

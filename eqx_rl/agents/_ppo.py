@@ -235,7 +235,10 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
         self.advantage_floor = None
         if advantage_floor is not None:
             self.advantage_floor = as_coefficient(advantage_floor, "advantage_floor")
-        self.max_kl = None if max_kl is None else as_coefficient(max_kl, "max_kl")
+        if max_kl is None:
+            self.max_kl = None
+        else:
+            self.max_kl = as_coefficient(max_kl, "max_kl")
 
     @property
     def actor(self) -> Tree:
@@ -390,7 +393,10 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
     ) -> PPOInfo:
         actor, critic = networks
         obs = seen_by(actor, step.obs)
-        critic_obs = step.critic_obs if self.central_critic else seen_by(critic, step.obs)
+        if self.central_critic:
+            critic_obs = step.critic_obs
+        else:
+            critic_obs = seen_by(critic, step.obs)
         if "encoder" in self._shared:
             actor, critic = encoded_once(networks, obs, key)
         actor = with_method(actor, "propose")
@@ -427,7 +433,10 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
         if isinstance(actor, CategoricalActor | CompositeActor) or actor is not self.actor:
             check_mask(obs, action_space)
             _check_choices(eqx.filter_eval_shape(self._choices, obs, memory), action_space)
-        value = (lambda _: None) if self.central_critic else lambda obs: self.value(obs, memory)
+
+        def value(obs: Obs) -> Scalar | None:
+            return None if self.central_critic else self.value(obs, memory)
+
         try_out(self, obs, action_space, value)
 
     def _choices(self, obs: Obs, memory: Memory) -> list[int | None]:

@@ -155,7 +155,10 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
         if not explore:
             return greedy(values, unmask(obs)[1]), next_memory, None
         action = explored_action(self.exploration, values, obs, self.updates, key)
-        extras = {"memory": memory} if has_memory(self.q_network) else None
+        if has_memory(self.q_network):
+            extras = {"memory": memory}
+        else:
+            extras = None
         return action, next_memory, extras
 
     def update(self, transitions: Transition, *, key: Key) -> tuple["PQN", PQNInfo]:

@@ -111,7 +111,9 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
 
     @property
     def priority_mix(self) -> Leaf:
-        return None if self.sequences is None else self.sequences.priority_mix
+        if self.sequences is None:
+            return None
+        return self.sequences.priority_mix
 
     @property
     def window(self) -> int:

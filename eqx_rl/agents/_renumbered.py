@@ -56,7 +56,8 @@ def _from_zero(space: Space) -> Space:
 
 def renumbered(agent: AbstractAgent, spaces: HasSpaces) -> AbstractAgent:
     """`agent` as it takes and gives the numbers of `spaces`. Most need no change."""
-    obs_starts, action_starts = starts_of(spaces.observation_space), starts_of(spaces.action_space)
+    obs_starts = starts_of(spaces.observation_space)
+    action_starts = starts_of(spaces.action_space)
     if any(obs_starts) and reads_starts(agent):
         obs_starts = ()
     if not any(obs_starts + action_starts) or wrapper_in(agent, Renumbered) is not None:

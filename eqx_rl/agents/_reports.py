@@ -71,7 +71,7 @@ def explained_variance(errors: Array, targets: Array, active: Array | None) -> S
     return jnp.where(variance > 0, 1 - share, 0)
 
 
-def scalars_in(report: Tree) -> dict[str, Scalar]:
+def scalars_in(report: Tree) -> dict[str, Array]:
     """The scalars of one learner's report, by name."""
     added = {}
     if isinstance(report, UpdateMetrics):

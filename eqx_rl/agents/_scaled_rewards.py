@@ -126,7 +126,10 @@ class ScaledRewards(AbstractAgentWrapper):
     def update(self, experience: Batch | Transition | Collect, *, key: Key) -> tuple[Tree, ...]:
         """A run observes a rollout after the update, but the rollout counts for its own scale."""
         is_rollout = isinstance(experience, Transition)
-        seen = self._counting(flatten_steps(experience)) if is_rollout else self
+        if is_rollout:
+            seen = self._counting(flatten_steps(experience))
+        else:
+            seen = self
         updated, info, *rest = AbstractAgentWrapper.update(seen, experience, key=key)
         if isinstance(info, ValueMetrics):
             info = info.times(seen.scale)

@@ -107,7 +107,10 @@ class XQC(AbstractSoftActorCritic):
         self.actor_period = as_int32_leaf(actor_period, "actor_period")
         self._since_actor = jnp.zeros((), jnp.int32)
         self.noise_hold = NoiseHold(hold_noise)
-        self.target = None if tau is None else Target(self.critics, tau=tau)
+        if tau is None:
+            self.target = None
+        else:
+            self.target = Target(self.critics, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.n_steps = as_n_steps(2 if n_steps is None else n_steps)
         self._takes_short_windows = n_steps is None

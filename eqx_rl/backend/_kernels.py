@@ -23,7 +23,8 @@ _FEW = 8
 _MOST_JOINED_ITEMS = 256
 _MOST_UNPINNED = 2**12
 _MOST_JOINED_WEIGHTS = 2**16
-_MOST_FOLDS, _LEAST_FOLDED = 16, 2**7
+_MOST_FOLDS = 16
+_LEAST_FOLDED = 2**7
 
 
 def _is_few(values: Array) -> bool:
@@ -47,10 +48,12 @@ def argmax(values: Real[Array, "..."]) -> Int32[Array, ""]:
     """As in NumPy, the first of equals wins, and NaN beats any number."""
     if values.ndim > 1 or not _is_few(values):
         return jnp.argmax(values).astype(jnp.int32)
-    (best, *rest), index = jnp.unstack(values), jnp.int32(0)
+    best, *rest = jnp.unstack(values)
+    index = jnp.int32(0)
     for i, value in enumerate(rest, 1):
         stays = (value <= best) | jnp.isnan(best)
-        best, index = jnp.where(stays, best, value), jnp.where(stays, index, i)
+        best = jnp.where(stays, best, value)
+        index = jnp.where(stays, index, i)
     return index
 
 
@@ -132,7 +135,9 @@ def join(tree: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
     kinds = {np.dtype(np.float32): 0, np.dtype(np.int32): 1, np.dtype(bool): 1}
     rows = [kinds.get(x.dtype) if x.size <= _MOST_JOINED_ITEMS else None for x in leaves]
-    parts, places, likes = [[jnp.zeros(0, jnp.float32)], [jnp.zeros(0, jnp.int32)]], [], []
+    parts = [[jnp.zeros(0, jnp.float32)], [jnp.zeros(0, jnp.int32)]]
+    places = []
+    likes = []
     for x, row in zip(leaves, rows):
         likes.append(jax.typeof(x))
         start = 0 if row is None else sum(map(len, parts[row]))
@@ -141,7 +146,8 @@ def join(tree: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
             parts[row].append(x.ravel().astype(parts[row][0].dtype))
 
     def split(stacked: Tree) -> Tree:
-        vectors, rest = stacked[0], iter(stacked[1])
+        vectors = stacked[0]
+        rest = iter(stacked[1])
         leading = vectors[0].shape[:-1]
         return structure.unflatten(
             next(rest)

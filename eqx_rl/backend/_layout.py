@@ -42,10 +42,16 @@ class Layout:
     data: int = 1
 
     @staticmethod
-    def of(shape: tuple[int, ...], data: int = 1) -> "Layout":
-        members, devices = math.prod(shape), jax.devices()
+    def of(shape: tuple[int, ...], data: int = 1, *, calls_host: bool = False) -> "Layout":
+        """With `calls_host`, it is for a program that waits for callbacks."""
+        members = math.prod(shape)
+        devices = jax.devices()
         if not is_single_process() and members * data % len(devices):
             devices = jax.local_devices()
+        if calls_host and devices[0].platform == "cpu" and len(devices) > data:
+            # XLA may have only one thread for each device. If all of them waited, a callback that
+            # itself computes with JAX would wait for ever.
+            devices = devices[:-1]
         share = -(-members // (len(devices) // data))
         return Layout(shape, tuple(devices[: -(-members // share) * data]), data)
 
@@ -59,7 +65,9 @@ class Layout:
 
     @property
     def padded_shape(self) -> tuple[int, ...]:
-        return (self.members + -self.members % self.groups,) if self.shape else ()
+        if self.shape:
+            return (self.members + -self.members % self.groups,)
+        return ()
 
     @functools.cached_property
     def keeps_shape(self) -> bool:
@@ -76,7 +84,11 @@ class Layout:
         if len(self.devices) == 1:
             return None
         devices = np.array(self.devices).reshape(self.groups, self.data)
-        devices, names = (devices, _AXES) if self.data > 1 else (devices[:, 0], _AXES[:1])
+        if self.data > 1:
+            names = _AXES
+        else:
+            devices = devices[:, 0]
+            names = _AXES[:1]
         mesh = jax.sharding.Mesh(devices, names, axis_types=(AxisType.Auto,) * len(names))
         return NamedSharding(mesh, PartitionSpec("members") if self.shape else PartitionSpec())
 
@@ -86,7 +98,10 @@ class Layout:
 
     def update(self, f: Callable[..., Tree], tree: Tree, *shared: Tree, block: int) -> Tree:
         """`map` for an `f` that returns a member's new arrays, in place and `block` at a time."""
-        each = _at_once if block >= self.share else functools.partial(_in_blocks, size=block)
+        if block >= self.share:
+            each = _at_once
+        else:
+            each = functools.partial(_in_blocks, size=block)
         return self._on_devices(each, f, tree, shared)
 
     def _on_devices(
@@ -139,7 +154,8 @@ class Layout:
         shape = (*self.padded_shape, *array.shape[len(self.shape) :])
         sharding = self.sharding
         if not isinstance(array, jax.Array):
-            array, consume = jnp.array(to_jax_dtype(array)), True
+            array = jnp.array(to_jax_dtype(array))
+            consume = True
         if array.shape == shape and not array.weak_type and _has_sharding(array, sharding):
             return array if consume else _copy(array)
         # Most of a new run is an empty buffer, which need not exist twice even for a moment.
@@ -222,7 +238,9 @@ class Layout:
     def to_host(self, array: Leaf) -> np.ndarray:
         """One placed array in NumPy, with the population's own member axes."""
         host = to_host(array)
-        return host[: self.members].reshape(self.shape + host.shape[1:]) if self.shape else host
+        if self.shape:
+            return host[: self.members].reshape(self.shape + host.shape[1:])
+        return host
 
     def pad(self, array: np.ndarray) -> np.ndarray:
         """The inverse of `to_host`."""
@@ -239,7 +257,9 @@ def copy_arrays(arrays: Tree) -> Tree:
 
 def _copy(array: Array) -> Array:
     """Unlike `jnp.copy`, it compiles nothing."""
-    return jax.device_put(array, may_alias=False) if array.is_fully_addressable else jnp.copy(array)
+    if array.is_fully_addressable:
+        return jax.device_put(array, may_alias=False)
+    return jnp.copy(array)
 
 
 def _at_once(f: Callable[..., Tree], own: Tree, shared: Tree) -> Tree:
@@ -272,7 +292,9 @@ def _in_blocks(f: Callable[..., Tree], own: Tree, shared: Tree, *, size: int) ->
 
 
 def _has_sharding(array: Array, sharding: NamedSharding | None) -> bool:
-    return not array.committed if sharding is None else array.sharding == sharding
+    if sharding is None:
+        return not array.committed
+    return array.sharding == sharding
 
 
 def is_large_and_blank(array: Array | np.ndarray) -> bool:

@@ -37,12 +37,16 @@ def device_bytes() -> float:
 
 def check_fits(needed: int, what: str, remedy: str) -> None:
     """Raises unless `needed` bytes fit on one device, or on the mesh of `jax.set_mesh`."""
-    available, place = device_bytes(), "there is"
+    available = device_bytes()
+    place = "there is"
     if accelerator_bytes() is not None:
         mesh = jax.sharding.get_abstract_mesh()
         devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
         available *= devices
-        place = "one device has" if devices == 1 else f"the {devices} devices have"
+        if devices == 1:
+            place = "one device has"
+        else:
+            place = f"the {devices} devices have"
     if needed > available:
         raise MemoryError(
             f"{what} would take {needed / 2**30:,.1f} GiB, but {place} only "

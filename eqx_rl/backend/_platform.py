@@ -18,7 +18,9 @@ _ON_CPU = jax.make_user_context(None)
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu" if _ON_CPU.value is None else _ON_CPU.value
+    if _ON_CPU.value is None:
+        return jax.default_backend() == "cpu"
+    return _ON_CPU.value
 
 
 def tracing_for(platform: str) -> contextlib.AbstractContextManager[None]:
@@ -40,7 +42,12 @@ def for_any_backend(f: Callable[..., T], *args: Tree) -> T:
     usual = traced(jax.default_backend())
     if usual.jaxpr.effects:  # pyright: ignore  # `vmap` refuses an `io_callback` in a branch.
         return usual()
-    cpu, other = (usual, traced("gpu")) if on_cpu() else (traced("cpu"), usual)
+    if on_cpu():
+        cpu = usual
+        other = traced("gpu")
+    else:
+        cpu = traced("cpu")
+        other = usual
     static = []
 
     def arrays_of(form: Callable[[], T]) -> Tree:

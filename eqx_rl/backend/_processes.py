@@ -51,7 +51,9 @@ def to_host(array: Tree) -> np.ndarray:
 
 def tree_to_host(tree: Tree) -> Tree:
     """`to_host` on every leaf, with the transfers from an accelerator overlapping."""
-    return jax.device_get(tree) if is_single_process() else jax.tree.map(to_host, tree)
+    if is_single_process():
+        return jax.device_get(tree)
+    return jax.tree.map(to_host, tree)
 
 
 def to_local(array: Tree) -> Tree:
@@ -59,7 +61,9 @@ def to_local(array: Tree) -> Tree:
     if not is_global(array):
         return to_one_device(array)
     local = jnp.array(to_host(array))
-    return jr.wrap_key_data(local, impl=jr.key_impl(array)) if is_key(array) else local
+    if is_key(array):
+        return jr.wrap_key_data(local, impl=jr.key_impl(array))
+    return local
 
 
 def all_gather(*numbers: float | int) -> np.ndarray:

@@ -23,7 +23,8 @@ from ._platform import on_cpu
 _THIN = 4
 # The gradient of a wide layer has a faster form. Unless the layer is very wide, that pays only in
 # a large batch: at a width of 64 it saves a fifth of XQC's time, and would cost DQN 3%.
-_WIDE, _VERY_WIDE = 32, 128
+_WIDE = 32
+_VERY_WIDE = 128
 _LARGE_BATCH = 256
 
 
@@ -50,7 +51,9 @@ def _product(x: Array, weight: Array, narrows: bool, is_wide: bool) -> Array:
 
 @functools.partial(_product.defjvp, symbolic_zeros=True)
 def _product_jvp(narrows: bool, is_wide: bool, primals: Tree, tangents: Tree) -> Tree:
-    (x, weight), (dx, dweight), terms = primals, tangents, []
+    x, weight = primals
+    dx, dweight = tangents
+    terms = []
     if not isinstance(dx, SymbolicZero):
         is_thin = narrows and len(weight) <= _THIN
         by_rows = lambda: jnp.stack([jnp.sum(row * dx) for row in weight])  # noqa: E731
@@ -76,7 +79,8 @@ def _for_wide_gradient(x: Array, weight: Array, dweight: Array, narrows: bool) -
 
 
 def _batch_last(args: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int | None]:
-    (x, weight), (axis, weight_axis) = args, axes
+    x, weight = args
+    axis, weight_axis = axes
     if axis is None:
         return x, None
     if weight_axis is not None:  # This axis runs over networks, such as critics, and not samples.

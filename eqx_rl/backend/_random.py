@@ -47,13 +47,17 @@ def _is_default(key: Key) -> bool:
 def fused(key: Key) -> Key:
     """Converts `key` to the fused form. Never pass that to user code: `jr.poisson` refuses it."""
     key = as_key(key)
-    return jr.wrap_key_data(jr.key_data(key), impl=_FUSED) if _is_default(key) else key
+    if _is_default(key):
+        return jr.wrap_key_data(jr.key_data(key), impl=_FUSED)
+    return key
 
 
 def unfused(key: Key) -> Key:
     """Undoes `fused`. Any other key is returned unchanged."""
     is_fused = jr.key_impl(key) == _FUSED
-    return jr.wrap_key_data(jr.key_data(key), impl="threefry2x32") if is_fused else key
+    if is_fused:
+        return jr.wrap_key_data(jr.key_data(key), impl="threefry2x32")
+    return key
 
 
 def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
@@ -97,7 +101,10 @@ def random_index(key: Key, n: ArrayLike, shape: tuple[int, ...] = ()) -> Array:
     modulo bias. No probability is then off by more than a fraction `n**2 / 2**64`.
     """
     is_default = _is_default(as_key(key))
-    words = jr.key_data(split(key, shape)) if is_default else jr.bits(key, (*shape, 2), jnp.uint32)
+    if is_default:
+        words = jr.key_data(split(key, shape))
+    else:
+        words = jr.bits(key, (*shape, 2), jnp.uint32)
     n = jnp.maximum(n, 1).astype(jnp.uint32)
     word = jnp.where(words[..., 0] < np.uint32(2**32 - 1) // n * n, words[..., 0], words[..., 1])
     return (word % n).astype(jnp.int32)

@@ -37,12 +37,14 @@ def random_words(key: UInt32[Array, "2"], shape: tuple[int, ...]) -> UInt32[Arra
 
 def _words(key: Array, first: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011) of the counters `(0, first + i)`."""
-    full, axes = (*first.shape, *shape), range(first.ndim)
+    full = (*first.shape, *shape)
+    axes = range(first.ndim)
     low, high = (lax.index_in_dim(key, i, first.ndim, keepdims=False) for i in range(2))
     words = [lax.broadcast_in_dim(x, full, axes) for x in (low, high, low ^ high ^ _PARITY)]
     counts = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
     counts = lax.broadcast(counts, first.shape) + lax.broadcast_in_dim(first, full, axes)
-    a, b = words[0], lax.add(counts, words[1])
+    a = words[0]
+    b = lax.add(counts, words[1])
     for block in range(1, 6):
         for bits in map(np.uint32, _ROTATIONS[(block - 1) % 2]):
             a = lax.add(a, b)
@@ -57,7 +59,9 @@ def _on_cpu(key: Array, first: Array, *, shape: tuple[int, ...], as_keys: bool) 
     """One kernel for each hash. JAX's own form is a loop of several, which small draws feel."""
     a, b = _words(key, first, shape)
     # Without the barrier, JAX 0.11 fuses a chain of hashes into a kernel that never ends compiling.
-    return lax.optimization_barrier(jnp.stack([a, b], -1)) if as_keys else a ^ b
+    if as_keys:
+        return lax.optimization_barrier(jnp.stack([a, b], -1))
+    return a ^ b
 
 
 def _elsewhere(key: Array, first: Array, *, shape: tuple[int, ...], as_keys: bool) -> Array:

@@ -82,7 +82,8 @@ class AbstractBuffer(eqx.Module):
         """
         if not isinstance(transitions, Transition):
             raise TypeError(f"`fill` takes an `rl.Transition`, got a {type(transitions).__name__}.")
-        ring, (count,) = self._ring, np.shape(transitions.reward)[:1] or (1,)
+        ring = self._ring
+        (count,) = np.shape(transitions.reward)[:1] or (1,)
         ring.check_single()
         # NumPy spares a compilation for each number of steps.
         xp = jnp if is_traced(transitions) else np
@@ -91,7 +92,8 @@ class AbstractBuffer(eqx.Module):
             blank = jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), kept)
             transitions = replace(transitions, extras=blank)
         steps = ring.checked(transitions, "transitions", (count,), xp)
-        rows, held = -(-count // ring.width), int(concrete_values(ring.size).max(initial=0))
+        rows = -(-count // ring.width)
+        held = int(concrete_values(ring.size).max(initial=0))
         if not 0 < rows * ring.width <= ring.capacity - held:
             raise ValueError(
                 f"Cannot fill a buffer of {ring.capacity:,}, which holds {held:,}, with {count:,} "
@@ -149,7 +151,8 @@ class AbstractBuffer(eqx.Module):
 
     def _without_lost(self, slots: Array, weights: Array) -> SlotsAndWeights:
         """Replaces the draws whose frames were overwritten by the others, or by the newest item."""
-        is_whole, newest = self._ring.is_whole(slots), self._ring.newest_start
+        is_whole = self._ring.is_whole(slots)
+        newest = self._ring.newest_start
         rows = stand_ins(is_whole)
         return jnp.where(is_whole.any(), slots[rows], newest), weights[rows] / weights[rows].max()
 

@@ -57,7 +57,8 @@ def with_breaks(steps: Transition) -> tuple[Transition, Tree]:
 
 def ring_with_breaks(ring: Ring) -> Ring:
     """`with_breaks` for each environment's stored steps. It copies only the arrays that change."""
-    size, width = int(to_host(ring.size)), ring.width
+    size = int(to_host(ring.size))
+    width = ring.width
     length = size // width
     slots = (int(to_host(ring.cursor)) - length * width + np.arange(length * width)) % ring.capacity
     items = ring.items
@@ -73,11 +74,13 @@ def ring_with_breaks(ring: Ring) -> Ring:
     def moves(own: np.ndarray) -> np.ndarray:
         return np.concatenate([_moves(np, _rows(obs, x), _rows(next_obs, x)) for x in _blocks(own)])
 
-    truncated, sources = given.copy(), np.arange(ring.capacity)
-    for own in slots.reshape(length, width).T if length else ():
-        own_moves = functools.partial(moves, own)
-        truncated[own], rows = _mend(np, joins[own], own_moves, terminated[own], given[own])
-        sources[own] = own[rows]
+    truncated = given.copy()
+    sources = np.arange(ring.capacity)
+    if length:
+        for own in slots.reshape(length, width).T:
+            own_moves = functools.partial(moves, own)
+            truncated[own], rows = _mend(np, joins[own], own_moves, terminated[own], given[own])
+            sources[own] = own[rows]
     moved = sources != np.arange(ring.capacity)
     if not (changed := int((moved | (truncated != given)).sum())):
         return ring
@@ -116,7 +119,8 @@ def _mend(
     # was made by shifting `obs`. The true successors are lost, so the step before stands in.
     is_false = times_out & (joins | ~times_out).all()
     if xp is jnp or is_false.any():
-        distances, is_within = moves(), ~(terminated | truncated)
+        distances = moves()
+        is_within = ~(terminated | truncated)
         largest = xp.where(is_within[:, None], distances, 0).max(0, keepdims=True)
         is_reset = (distances > _UNLIKE_A_STEP * largest).any(1) & times_out
         is_false &= distances.any(1) & is_reset.any() & xp.any(is_within)

@@ -43,9 +43,12 @@ class EpisodeIndex(AbstractStorage):
 
     def add(self, ring: Ring, ends: Bool[Array, " written"]) -> "EpisodeIndex":
         """Takes note of the newest items of `ring`, given whether each ends its episode."""
-        width, capacity, numbers = ring.width, ring.capacity, len(self._newest)
+        width = ring.width
+        capacity = ring.capacity
+        numbers = len(self._newest)
         ages = jnp.arange(len(ends) - 1, -1, -1, dtype=jnp.int32).reshape(-1, width)
-        slots, is_stored = (ring.cursor - 1 - ages) % capacity, ages < ring.size
+        slots = (ring.cursor - 1 - ages) % capacity
+        is_stored = ages < ring.size
         ends = ends.reshape(-1, width)
         starts = jnp.concatenate([self._has_ended[None], ends[:-1]])
         counts = (self._current[None] + jnp.cumsum(starts, 0, jnp.int32)) % (numbers // width)

@@ -17,8 +17,10 @@ from ..support._types import Count, Tree
 
 # The room for the first frames of episodes, as a share of the capacity: what episodes of one step
 # need, or else as much as is cheap, which a buffer's or an item's bytes decide.
-_LEAST_SPARE, _MOST_SPARE = 0.1, 2.0
-_CHEAP_BYTES, _CHEAP_BYTES_PER_ITEM = 2**23, 768
+_LEAST_SPARE = 0.1
+_MOST_SPARE = 2.0
+_CHEAP_BYTES = 2**23
+_CHEAP_BYTES_PER_ITEM = 768
 Numbers = UInt32[Array, "..."]
 
 
@@ -42,7 +44,8 @@ class Frames(eqx.Module):
     axis: int = eqx.field(static=True)
 
     def __init__(self, image: Array, axis: int, capacity: int, width: int, spare: float | None):
-        self.axis, stack = axis % image.ndim, image.shape[axis]
+        self.axis = axis % image.ndim
+        stack = image.shape[axis]
         frame = image.shape[: self.axis] + image.shape[self.axis + 1 :]
         if spare is None:
             cheap = max(_CHEAP_BYTES / capacity, _CHEAP_BYTES_PER_ITEM)
@@ -50,7 +53,8 @@ class Frames(eqx.Module):
             spare = min(max(spare, _LEAST_SPARE), _MOST_SPARE)
         size = max(capacity + math.ceil(spare * capacity) + stack * width, 4 * stack * width)
         self.pixels = jnp.zeros((size, *frame), image.dtype)
-        self.cursor, self.written = jnp.zeros((), jnp.int32), jnp.full((), size, jnp.uint32)
+        self.cursor = jnp.zeros((), jnp.int32)
+        self.written = jnp.full((), size, jnp.uint32)
         self.latest = jnp.zeros((width, stack), jnp.uint32)  # Too old to be shared.
 
     @property
@@ -86,7 +90,8 @@ class Frames(eqx.Module):
 
 def _write_step(frames: Frames, both: Array) -> tuple[Frames, Numbers]:
     """`both` is `[envs, 2 * stack, ...]`: the frames of `obs`, and then those of `next_obs`."""
-    (width, stack), size = frames.latest.shape, len(frames.pixels)
+    width, stack = frames.latest.shape
+    size = len(frames.pixels)
 
     def same(a: Array, b: Array) -> Array:
         bits = f"uint{8 * a.dtype.itemsize}"
@@ -111,7 +116,8 @@ def _write_step(frames: Frames, both: Array) -> tuple[Frames, Numbers]:
         numbers[i] = jnp.where(continues[:, i], frames.latest[:, i], repeated)
     for i in range(stack - 1):
         numbers[stack + i] = jnp.where(shifts[:, i], numbers[i + 1], numbers[stack + i])
-    numbers, count = jnp.stack(numbers, 1), rank[-1, -1] + 1
+    numbers = jnp.stack(numbers, 1)
+    count = rank[-1, -1] + 1
     slots = jnp.where(is_new, (frames.cursor + rank) % size, size)
     return replace(
         frames,

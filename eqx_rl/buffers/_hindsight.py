@@ -27,7 +27,8 @@ from ._ring import Ids, Ring
 RewardOf: TypeAlias = Callable[[Tree, Tree], Tree]
 """`reward_of(achieved, desired) -> (reward, terminated)`, for one step."""
 
-_ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
+_ACHIEVED = "achieved_goal"
+_DESIRED = "desired_goal"
 _COMPARED_STEPS = 512
 
 
@@ -71,7 +72,8 @@ class HindsightBuffer(AbstractBuffer):
                 f"`buffer` must be one such as `rl.ReplayBuffer`, got {describe(buffer)}."
             )
         buffer._ring.check_single()
-        self.buffer, self.reward_of = buffer, as_function(reward_of, "f(achieved, desired)")
+        self.buffer = buffer
+        self.reward_of = as_function(reward_of, "f(achieved, desired)")
         self.share = as_coefficient(share, "share", high=1.0)
         goal = _goal_of(buffer._ring)
         jax.eval_shape(lambda goal: _outcome(reward_of, goal, goal), goal)
@@ -119,14 +121,19 @@ class HindsightBuffer(AbstractBuffer):
 
     def sample(self, batch_size: Count, *, key: Key, window: Count | None = None) -> Batch:
         """The sample of the buffer inside, with some goals replaced."""
-        batch, ring = self.buffer.sample(batch_size, key=key, window=window), self._ring
-        slots, (coin_key, step_key) = batch.ids.slot, split(extra_key(key, "hindsight"))
+        batch = self.buffer.sample(batch_size, key=key, window=window)
+        ring = self._ring
+        slots = batch.ids.slot
+        coin_key, step_key = split(extra_key(key, "hindsight"))
         later = self._index.later_steps(ring, slots)
         ahead = random_index(step_key, later + 1, slots.shape)
         futures = ring.read((slots + ahead * ring.width) % ring.capacity, None)[0]
         goals = unmask(futures.next_obs)[0][_ACHIEVED]
         is_chosen = jr.uniform(fused(coin_key), slots.shape) < self.share
-        windows = jax.tree.map(lambda x: x[:, None], batch.items) if window is None else batch.items
+        if window is None:
+            windows = jax.tree.map(lambda x: x[:, None], batch.items)
+        else:
+            windows = batch.items
         # Where its mask is false, a window repeats the newest step.
         is_own = jnp.cumsum(batch.mask.reshape(len(slots), -1), 1) <= later[:, None] + 1
         each = jax.vmap(jax.vmap(self._relabelled, (0, None, 0)))
@@ -166,7 +173,10 @@ def _outcome(reward_of: RewardOf, achieved: Tree, desired: Tree) -> tuple[Scalar
 def _goal_of(ring: Ring) -> Tree:
     """The shapes of a goal."""
     example = ring.example
-    obs = unmask(example.obs)[0] if isinstance(example, Transition) else example
+    if isinstance(example, Transition):
+        obs = unmask(example.obs)[0]
+    else:
+        obs = example
     if not isinstance(obs, Mapping) or not {_ACHIEVED, _DESIRED} <= obs.keys() or obs is example:
         raise ValueError(
             f'Hindsight needs transitions whose observation is a dict with "{_ACHIEVED}" and '

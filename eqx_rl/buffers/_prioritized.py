@@ -15,7 +15,8 @@ from ._ring import Ids, Ring
 from ._sum_tree import SumTree
 
 # Priorities are clipped, so that every item can be sampled and 2**30 of them have a finite sum.
-_MIN_PRIORITY, _MAX_PRIORITY = 1e-30, 1e29
+_MIN_PRIORITY = 1e-30
+_MAX_PRIORITY = 1e29
 
 
 @final

@@ -46,7 +46,8 @@ def check_stored(ring: Ring, spaces: Spaces, name: str) -> None:
     """`check_steps` for a buffer's contents, whose episodes are counted from the oldest."""
     if is_traced(ring):
         return
-    size, items = int(to_host(ring.size)), ring.items
+    size = int(to_host(ring.size))
+    items = ring.items
     if not size:
         raise ValueError(f"`{name}` is empty: `fill` or `extend` it with the recorded steps first.")
     fields = (
@@ -63,7 +64,8 @@ def check_stored(ring: Ring, spaces: Spaces, name: str) -> None:
         oldest = int(to_host(ring.cursor)) % size
         earlier = np.arange((slot - oldest) % size, -1, -ring.width)[1:][::-1]
         ends = np.flatnonzero((steps.terminated | steps.truncated)[(earlier + oldest) % size])
-        step, env = len(earlier) - ends.max(initial=-1) - 1, (slot - oldest) % size % ring.width
+        step = len(earlier) - ends.max(initial=-1) - 1
+        env = (slot - oldest) % size % ring.width
         own = f" of environment {env}" * (ring.width > 1)
         return f"step {step} of episode {len(ends)}{own} in `{name}`"
 
@@ -83,7 +85,10 @@ def _faults(steps: Transition, action_space: Space | None) -> Iterator[Fault]:
     for (path, part), x, legal in zip(parts, jax.tree.leaves(steps.action), masks, strict=True):
         low, high = _bounds(part)
         if found := _first((x < np.asarray(low)) | (x > np.asarray(high)), x):
-            remedy = "renumber" if isinstance(part, Discrete) else "rescale or clip"
+            if isinstance(part, Discrete):
+                remedy = "renumber"
+            else:
+                remedy = "rescale or clip"
             cause = f"holds {found[1]!s}, outside the bounds {low} to {high}: {remedy} the actions"
             yield "action", path, found[0], cause
         if legal is not None:
@@ -99,22 +104,26 @@ def _faults(steps: Transition, action_space: Space | None) -> Iterator[Fault]:
 
 def _observation_faults(steps: Transition, space: Space | None) -> Iterator[Fault]:
     """Environments often stray a little from their `Box`. Far outside, the units are others."""
-    for field in ("obs", "next_obs") if space is not None else ():
-        parts = jax.tree.leaves_with_path(space, is_leaf_space)
-        for (path, part), x in zip(parts, jax.tree.leaves(getattr(steps, field)), strict=True):
-            if x.shape[1:] != part.shape:  # A buffer holds only the numbers of its frames.
-                continue
-            low, high = (np.asarray(bound, float) for bound in _bounds(part))
-            slack, remedy = 0, "renumber the observations"
-            if isinstance(part, Box):
-                slack = np.where(high > low, _FAR_OUTSIDE * (high - low), np.inf)
-                remedy = "give the observations in the environment's units, or correct its space"
-            is_wrong = (x < low - slack) | (x > high + slack)
-            if field == "next_obs":  # Nothing is learned from what follows a termination.
-                is_wrong[steps.terminated] = False
-            if found := _first(is_wrong, x):
-                bounds = "{} to {}".format(*_bounds(part))
-                yield field, path, found[0], f"holds {found[1]!s}, outside {bounds}: {remedy}"
+    if space is not None:
+        for field in ("obs", "next_obs"):
+            parts = jax.tree.leaves_with_path(space, is_leaf_space)
+            for (path, part), x in zip(parts, jax.tree.leaves(getattr(steps, field)), strict=True):
+                if x.shape[1:] != part.shape:  # A buffer holds only the numbers of its frames.
+                    continue
+                low, high = (np.asarray(bound, float) for bound in _bounds(part))
+                slack = 0
+                remedy = "renumber the observations"
+                if isinstance(part, Box):
+                    slack = np.where(high > low, _FAR_OUTSIDE * (high - low), np.inf)
+                    remedy = (
+                        "give the observations in the environment's units, or correct its space"
+                    )
+                is_wrong = (x < low - slack) | (x > high + slack)
+                if field == "next_obs":  # Nothing is learned from what follows a termination.
+                    is_wrong[steps.terminated] = False
+                if found := _first(is_wrong, x):
+                    bounds = "{} to {}".format(*_bounds(part))
+                    yield field, path, found[0], f"holds {found[1]!s}, outside {bounds}: {remedy}"
 
 
 def _bounds(part: Box | Discrete) -> tuple[Tree, Tree]:

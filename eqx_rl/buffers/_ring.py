@@ -80,7 +80,8 @@ class Ring(AbstractStorage):
             return lambda x: jnp.zeros((count, *x.shape), x.dtype)
 
         def allocate() -> Tree:
-            stored, frames = example, None
+            stored = example
+            frames = None
             if frame_axis is not None:
                 stored, frames = with_frames(example, frame_axis, self.capacity, self.width, spare)
             starts = _count_starts(self.capacity, self.width, stride_of(stored))
@@ -149,7 +150,10 @@ class Ring(AbstractStorage):
     def flatten(self, items: Tree, steps: tuple[int, ...], name: str) -> Tree:
         """Validates items with the leading axes `steps` and `num_envs`, and merges those axes."""
         self.check_single()
-        leading = steps if self.num_envs is None else (*steps, self.num_envs)
+        if self.num_envs is None:
+            leading = steps
+        else:
+            leading = (*steps, self.num_envs)
         items = self.checked(items, name, leading)
         count = self.width * (steps[0] if steps else 1)
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[len(leading) :]), items)
@@ -157,7 +161,10 @@ class Ring(AbstractStorage):
     def write(self, items: Tree) -> tuple["Ring", Int32[Array, " written"]]:
         """Stores flattened items. Returns the new ring, and the distinct slots that it wrote."""
         count = len(jax.tree.leaves(items)[0])
-        frames, items = (None, items) if self.frames is None else write_images(self.frames, items)
+        if self.frames is None:
+            frames = None
+        else:
+            frames, items = write_images(self.frames, items)
         # A write longer than the capacity keeps only its newest items, because a scatter to
         # repeated slots is not deterministic.
         skipped = max(count - self.capacity, 0)
@@ -190,7 +197,8 @@ class Ring(AbstractStorage):
 
         Past the newest step a window repeats that step, so masked entries are real data too.
         """
-        mask, starts = jnp.ones(slots.shape, bool), self._start_numbers(slots)
+        mask = jnp.ones(slots.shape, bool)
+        starts = self._start_numbers(slots)
         if window is not None:
             later_steps = self._wrap(self.cursor + (self.capacity - 1 - slots)) // self.width
             steps = jnp.arange(window, dtype=jnp.int32)[None, :]
@@ -203,7 +211,9 @@ class Ring(AbstractStorage):
 
         def read_starts(x: Array) -> Array:
             first = x.at[starts].get(mode="promise_in_bounds")
-            return first if window is None else jnp.repeat(first[:, None], window, 1)
+            if window is None:
+                return first
+            return jnp.repeat(first[:, None], window, 1)
 
         items = _map_items(read, read_starts, self.items)
         return map_images(Frames.read, self.frames, items), mask & (self.size > 0)
@@ -252,7 +262,9 @@ def _count_starts(slots: Tree, width: int, stride: int) -> Tree:
 
 def _map_items(f: Callable[..., Tree], for_memory: Callable[..., Tree], *items: Tree) -> Tree:
     def visit(*nodes: Tree) -> Tree:
-        return jax.tree.map(for_memory, *nodes) if _is_memory(nodes[0]) else f(*nodes)
+        if _is_memory(nodes[0]):
+            return jax.tree.map(for_memory, *nodes)
+        return f(*nodes)
 
     return jax.tree.map(visit, *items, is_leaf=_is_memory)
 

@@ -47,7 +47,8 @@ class SumTree(AbstractStorage):
             # Clearing, then taking maxima, gives one result in whatever order a device scatters.
             index = _row_and_column(jnp.where(where, slots, leaves.size))
             leaves = leaves.at[index].set(0, mode="drop").at[index].max(priorities, mode="drop")
-        levels, nodes = [leaves], jnp.clip(slots, 0, leaves.size - 1)
+        levels = [leaves]
+        nodes = jnp.clip(slots, 0, leaves.size - 1)
         for level in self.levels[1:]:
             nodes = nodes >> _BITS
             levels.append(_recompute_sums(level, levels[-1], nodes))

@@ -16,7 +16,8 @@ from ..support._types import Key, Tree
 from ._data import flatten_steps
 
 # The activations of many steps of so many items, or of so many environments, would not fit a cache.
-_LARGE_STEP, _WIDE_STEP = 2**14, 2**9
+_LARGE_STEP = 2**14
+_WIDE_STEP = 2**9
 
 BATCH_AXIS = "batch"
 """The name of the `vmap` over a loss's samples, along which `BatchNorm` takes its statistics."""
@@ -38,14 +39,20 @@ def call(
     Without a key the call is deterministic: dropout and noise are turned off. A network that
     requires a key all the same is given a constant one.
     """
-    function = network if method is None else getattr(network, method)
+    if method is None:
+        function = network
+    else:
+        function = getattr(network, method)
     try:
         parameter = inspect.signature(function).parameters["key"]
     except (KeyError, ValueError):  # Some compiled functions have no signature.
         return function(*args, **kwargs)
     if key is None:
         network = jax.tree.map_with_path(_turn_off, network, is_leaf=_is_random_layer)
-        function = network if method is None else getattr(network, method)
+        if method is None:
+            function = network
+        else:
+            function = getattr(network, method)
         key = jr.key(0) if parameter.default is parameter.empty else None
     return function(*args, key=key, **kwargs)
 
@@ -58,7 +65,9 @@ def _turn_off(path: tuple[object, ...], node: Tree) -> Tree:
     """Equinox's random layers have a leaf `inference`, which turns them off."""
     if _is_random_layer(node):
         return node.without_noise()
-    return True if node is False and path[-1:] == (jax.tree_util.GetAttrKey("inference"),) else node
+    if node is False and path[-1:] == (jax.tree_util.GetAttrKey("inference"),):
+        return True
+    return node
 
 
 def extra_key(key: Key | None, purpose: str) -> Tree:
@@ -75,7 +84,10 @@ def extra_key(key: Key | None, purpose: str) -> Tree:
 
 def map_batch(f: Callable[..., Tree], *batches: Tree, key: Key, shared_key: bool = False) -> Tree:
     """`f(*samples, key)` for each sample, with a key of its own unless the key is shared."""
-    keys = key if shared_key else split(key, len(jax.tree.leaves(batches)[0]))
+    if shared_key:
+        keys = key
+    else:
+        keys = split(key, len(jax.tree.leaves(batches)[0]))
     axes = (0,) * len(batches) + (None if shared_key else 0,)
     return jax.vmap(f, axes, axis_name=BATCH_AXIS)(*batches, keys)
 

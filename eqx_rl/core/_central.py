@@ -34,7 +34,10 @@ def critic_space(env: AbstractEnv) -> Space:
             "A central critic is for a world that several agents share, but the observations of "
             "`env` have no agent axis. Use an ordinary critic, as `rl.presets.ppo` does."
         )
-    world = by_side(_stacked_space, env, obs) if state is None else jax.tree.map(_box, state)
+    if state is None:
+        world = by_side(_stacked_space, env, obs)
+    else:
+        world = jax.tree.map(_box, state)
 
     def space(own: HasSpaces, obs: Obs) -> Space:
         index = index_space(*agent_axes(own, obs))
@@ -46,7 +49,8 @@ def critic_space(env: AbstractEnv) -> Space:
 def critic_obs(env: AbstractEnv, state: State, obs: Obs) -> Obs:
     """A value of `critic_space(env)` for each agent."""
     world = _world_state(env, state)
-    world = by_side(_stacked_obs, env, obs) if world is None else world
+    if world is None:
+        world = by_side(_stacked_obs, env, obs)
 
     def inputs(own: HasSpaces, obs: Obs) -> Obs:
         (n,) = agent_axes(own, obs)
@@ -66,7 +70,10 @@ def _box(x: jax.ShapeDtypeStruct) -> Box:
 
 def _stacked_space(own: HasSpaces, obs: Obs) -> Space:
     def stacked(part: Box | Discrete) -> Box:
-        box = Box(False, True, (part.n,), bool) if isinstance(part, Discrete) else part
+        if isinstance(part, Discrete):
+            box = Box(False, True, (part.n,), bool)
+        else:
+            box = part
         if "T" in layout_of(box):
             raise ValueError(
                 "A central critic cannot join observations that are stacks of images already: give "
@@ -79,7 +86,9 @@ def _stacked_space(own: HasSpaces, obs: Obs) -> Space:
 
 def _stacked_obs(own: HasSpaces, obs: Obs) -> Obs:
     def encode(part: Box | Discrete, x: Array) -> Array:
-        return jax.nn.one_hot(x, part.n, dtype=bool) if isinstance(part, Discrete) else x
+        if isinstance(part, Discrete):
+            return jax.nn.one_hot(x, part.n, dtype=bool)
+        return x
 
     space = unmask(own.observation_space)[0]
     return jax.tree.map(encode, space, unmask(obs)[0], is_leaf=is_leaf_space)

@@ -141,7 +141,10 @@ def check_suffix(path: Path, suffix: str, library: str) -> None:
 
 def check_is_env(env: object) -> None:
     if not isinstance(env, AbstractEnv):
-        remedy = f"`rl.GymnaxEnv({env!r})`" if isinstance(env, str) else "`rl.GymnaxEnv(name)`"
+        if isinstance(env, str):
+            remedy = f"`rl.GymnaxEnv({env!r})`"
+        else:
+            remedy = "`rl.GymnaxEnv(name)`"
         raise TypeError(
             f"`env` must be one `rl.AbstractEnv`, got a {type(env).__name__}. Use {remedy}, or "
             "subclass `rl.AbstractEnv`. A Gymnasium environment cannot be compiled, so only runs "

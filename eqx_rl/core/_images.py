@@ -66,7 +66,8 @@ def has_image(space: Space) -> bool:
 
 def stacked_box(frame: Box, n: int) -> Box:
     """The space of `n` values of `frame` along a new first axis."""
-    shape, xp = (n, *frame.shape), jnp if is_traced(frame) else np
+    shape = (n, *frame.shape)
+    xp = jnp if is_traced(frame) else np
     low, high = (xp.stack([x] * n, -len(shape)) for x in (frame.low, frame.high))
     return replace(frame, low=low, high=high, shape=shape, layout=_stacked_layout(frame))
 

@@ -87,16 +87,21 @@ class Learner(eqx.Module, Generic[Model]):
             )
         self.model = map_statistics(RunningStatistics.widened, copy(model))
         self.learning_rate = as_schedule(learning_rate, "learning_rate")
-        self.max_grad_norm = (
-            None if max_grad_norm is None else as_coefficient(max_grad_norm, "max_grad_norm")
-        )
+        if max_grad_norm is None:
+            self.max_grad_norm = None
+        else:
+            self.max_grad_norm = as_coefficient(max_grad_norm, "max_grad_norm")
         self.updates = jnp.zeros((), jnp.int32)
         self.optimizer = by_value(optimizer)
-        params, rate = split_weights(self.model)[0], self._rate()
+        params = split_weights(self.model)[0]
+        rate = self._rate()
         is_adam = optimizer is optax.adam  # It reads only shapes, and needs no checks.
         self._state = copy(optimizer(rate).init(params if is_adam else _finite(params)))
         is_narrow = has_narrow_floats(params)
-        self._remainders = zero_remainders((params, self._state)) if is_narrow else None
+        if is_narrow:
+            self._remainders = zero_remainders((params, self._state))
+        else:
+            self._remainders = None
         if not is_adam:
             self._check_optimizer(rate)
 
@@ -150,7 +155,8 @@ class Learner(eqx.Module, Generic[Model]):
         check_not_cast_later(stored, self._remainders)
         params, old_state = widen((stored, self._state), self._remainders)
         # Optax objects compare by identity and close over the rate, so one is never kept.
-        transformation, finite = self.optimizer(rate), _finite(params)
+        transformation = self.optimizer(rate)
+        finite = _finite(params)
         state = _with_current_rate(old_state, lambda: transformation.init(finite))
         with jax.numpy_dtype_promotion("standard"):
             if self._remainders is not None:
@@ -168,7 +174,8 @@ class Learner(eqx.Module, Generic[Model]):
         state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, old_state)
         old = stored, self._state
         (params, state), remainders = narrow((params, state), old, self._remainders)
-        model, updates = eqx.combine(params, static), optax.safe_increment(self.updates)
+        model = eqx.combine(params, static)
+        updates = optax.safe_increment(self.updates)
         return replace(self, model=model, _state=state, _remainders=remainders, updates=updates)
 
 
@@ -202,7 +209,9 @@ def _with_current_rate(state: Tree, fresh: Callable[[], Tree]) -> Tree:
         return "hyperparams" in getattr(node, "_fields", ())
 
     def renew(old: Tree, new: Tree) -> Tree:
-        return old._replace(hyperparams=new.hyperparams) if is_injected(old) else old
+        if is_injected(old):
+            return old._replace(hyperparams=new.hyperparams)
+        return old
 
     if not any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
         return state

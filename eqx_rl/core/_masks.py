@@ -96,7 +96,9 @@ def check_mask(obs: Obs, action_space: Space) -> None:
 
 def mask_logits(logits: Array, legal: Mask) -> Array:
     """Gives illegal actions probability 0, keeping the logits and their gradients finite."""
-    return logits if legal is None else jnp.where(legal, logits, -1e30)
+    if legal is None:
+        return logits
+    return jnp.where(legal, logits, -1e30)
 
 
 def sample_legal(legal: Bool[ArrayLike, "*entries actions"], *, key: Key) -> Int32[Array, "..."]:
@@ -117,7 +119,10 @@ def sample_action(action_space: Space, legal: Tree, *, key: Key) -> Action:
         index = sample_legal(jnp.asarray(mask, bool), key=key)
         return (index + _least(part)).astype(part.dtype)
 
-    keys = [key] if is_leaf_space(action_space) else split(key, len(parts))
+    if is_leaf_space(action_space):
+        keys = [key]
+    else:
+        keys = split(key, len(parts))
     return structure.unflatten(map(one, parts, masks_of(legal, action_space), keys))
 
 

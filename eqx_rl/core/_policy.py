@@ -164,4 +164,6 @@ def random_action(env: HasSpaces, obs: Obs, *, key: Key) -> Action:
         keys = iter(split(key, len(obs)))
         return by_side(lambda own, obs: random_action(own, obs, key=next(keys)), env, obs)
     agents = agent_axes(env, obs)
-    return jax.vmap(one)(obs, split(key, agents)) if agents else one(obs, key)
+    if agents:
+        return jax.vmap(one)(obs, split(key, agents))
+    return one(obs, key)

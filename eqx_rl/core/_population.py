@@ -58,7 +58,7 @@ def member(population: T, i: Tree) -> T:
 
 
 def refuse_list(value: object, function: str) -> None:
-    if isinstance(value, list | tuple) and value and len({type(x) for x in value}) == 1:  # noqa: SIM102
+    if isinstance(value, list | tuple) and value and len({type(x) for x in value}) == 1:
         if isinstance(value[0], eqx.Module):
             raise TypeError(
                 f"`{function}` takes one module or a population, got a {type(value).__name__} of "

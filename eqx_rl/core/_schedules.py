@@ -50,7 +50,9 @@ def as_schedule(value: object, name: str, low: float = 0.0, high: float = math.i
     if isinstance(value, LinearSchedule):
         as_coefficient(value.start, f"{name}.start", low, high)
         as_coefficient(value.end, f"{name}.end", low, high)
-    return copy(by_value(value)) if callable(value) else as_coefficient(value, name, low, high)
+    if callable(value):
+        return copy(by_value(value))
+    return as_coefficient(value, name, low, high)
 
 
 def value_at(schedule: Schedule, count: Integer[Array, ""]) -> Scalar:

@@ -78,14 +78,16 @@ class Box(eqx.Module):
 
     def sample(self, *, key: Key) -> Array:
         """A uniform draw. Where a bound is infinite, a normal draw folded into the box."""
-        low, high = jnp.asarray(self.low), jnp.asarray(self.high)
+        low = jnp.asarray(self.low)
+        high = jnp.asarray(self.high)
         if not jnp.issubdtype(self.dtype, jnp.floating):
             wide = jnp.result_type(int)
             top = jnp.minimum(high.astype(wide), jnp.iinfo(wide).max - 1) + 1
             return jr.randint(fused(key), self.shape, low.astype(wide), top).astype(self.dtype)
         u = jr.uniform(fused(key), self.shape, self.dtype, minval=float(jnp.finfo(self.dtype).eps))
         normal = jax.scipy.special.ndtri(u.astype(jnp.result_type(float))).astype(self.dtype)
-        has_low, has_high = is_bounded(low), is_bounded(high)
+        has_low = is_bounded(low)
+        has_high = is_bounded(high)
         one_sided = jnp.where(has_low, low + jnp.abs(normal), high - jnp.abs(normal))
         unbounded = jnp.where(has_low | has_high, one_sided, normal)
         return jnp.where(has_low & has_high, jnp.minimum(low + u * (high - low), high), unbounded)
@@ -184,12 +186,16 @@ class Masked(eqx.Module):
 
 def unmask(obs: Obs) -> tuple[Obs, Tree]:
     """Splits a `Masked` observation or space into `(obs, legal)`; others give `(obs, None)`."""
-    return (obs.obs, obs.legal) if isinstance(obs, Masked) else (obs, None)
+    if isinstance(obs, Masked):
+        return (obs.obs, obs.legal)
+    return (obs, None)
 
 
 def remask(obs: Obs, like: Obs) -> Obs:
     """`obs` with the mask of `like`, if that has one."""
-    return Masked(obs, like.legal) if isinstance(like, Masked) else obs
+    if isinstance(like, Masked):
+        return Masked(obs, like.legal)
+    return obs
 
 
 def is_leaf_space(space: object) -> bool:
@@ -243,7 +249,10 @@ def num_actions(action_space: Space, user: str) -> int:
     if not isinstance(action_space, Discrete):
         refuse_composite(action_space, user)
         is_float = is_continuous(action_space)
-        kind = "a continuous `Box`" if is_float else "a `Box` of integers (or a `MultiBinary`)"
+        if is_float:
+            kind = "a continuous `Box`"
+        else:
+            kind = "a `Box` of integers (or a `MultiBinary`)"
         raise TypeError(
             f"{user} needs a `Discrete` action space, got {kind}. Use `rl.presets.ppo`, or "
             "wrap the environment so that an integer picks from a list of actions."

@@ -79,8 +79,11 @@ class Moments(eqx.Module):
     floor: float = eqx.field(static=True, default=0.0)
 
     def __init__(self, shape: tuple[int, ...]):
-        self.mean, self.variance, self.count = jnp.zeros(shape), jnp.ones(shape), jnp.zeros(())
-        self._mean_error, self._variance_error = jnp.zeros(shape), jnp.zeros(shape)
+        self.mean = jnp.zeros(shape)
+        self.variance = jnp.ones(shape)
+        self.count = jnp.zeros(())
+        self._mean_error = jnp.zeros(shape)
+        self._variance_error = jnp.zeros(shape)
         self._count_error = jnp.zeros(())
         self.floor = 0.0
 
@@ -93,7 +96,8 @@ class Moments(eqx.Module):
         if where is None:
             offsets = values - values[:1]
             return self._merge(len(values), values[0], offsets.mean(0), offsets.var(0))
-        origin, rows = values[jnp.argmax(where)], jnp.expand_dims(where, range(1, values.ndim))
+        origin = values[jnp.argmax(where)]
+        rows = jnp.expand_dims(where, range(1, values.ndim))
         offsets = values - origin[None]
         moments = offsets.mean(0, where=rows), offsets.var(0, where=rows)
         return select(

@@ -52,7 +52,8 @@ def polyak(old: Model, remainders: Remainders, new: Model, tau: Array) -> tuple[
     def mix(old: Tree, new: Tree) -> Tree:
         if not eqx.is_inexact_array(old):
             return old
-        share, new = jnp.asarray(tau, old.dtype), new.astype(old.dtype)
+        share = jnp.asarray(tau, old.dtype)
+        new = new.astype(old.dtype)
         # A constant infinity, as in an attention mask, would be multiplied by 0.
         return jnp.where(jnp.isinf(old), new, (1 - share) * old + share * new)
 

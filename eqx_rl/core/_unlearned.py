@@ -74,7 +74,8 @@ class RunningStatistics(eqx.Module):
         """Moves towards what was recorded. Early batches are averaged evenly, so as not to lag."""
         is_recorded = sums.count > 0
         step = jnp.where(is_recorded, jnp.maximum(1 - self.momentum, 1 / (self.count + 1)), 0)
-        step, calls = step[..., None], jnp.maximum(sums.count, 1)[..., None]
+        step = step[..., None]
+        calls = jnp.maximum(sums.count, 1)[..., None]
         return replace(
             self,
             mean=self.mean + step * (sums.mean / calls - self.mean),
@@ -110,7 +111,9 @@ def map_statistics(f: Callable[..., RunningStatistics], model: T, *rest: Tree) -
     """Applies `f` to the running statistics of `model` that are not frozen."""
 
     def visit(node: Tree, *more: Tree) -> Tree:
-        return f(node, *more) if isinstance(node, RunningStatistics) else node
+        if isinstance(node, RunningStatistics):
+            return f(node, *more)
+        return node
 
     return jax.tree.map(visit, model, *rest, is_leaf=_is_unlearned)
 

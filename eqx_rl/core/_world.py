@@ -47,7 +47,9 @@ def by_side(f: Callable[..., Tree], env: HasSpaces, *values: Tree) -> Tree:
 def leading_axes(value: Tree, space: Space) -> tuple[int, ...]:
     """`(agents,)` if `value` has one axis more than `space`, and otherwise `()`."""
     shape = jnp.shape(jax.tree.leaves(value)[0])
-    return shape[:1] if shape and shape[1:] == flatten_space(space)[0][0].shape else ()
+    if shape and shape[1:] == flatten_space(space)[0][0].shape:
+        return shape[:1]
+    return ()
 
 
 def agent_axes(env: HasSpaces, obs: Obs) -> tuple[int, ...]:
@@ -89,7 +91,9 @@ def for_each_agent(env: HasSpaces, obs: Obs, value: Tree, dtype: DTypeLike, name
         return conform(value, jnp.zeros(agent_axes(own, obs), dtype), name)
 
     checked = by_side(check, env, obs, value)
-    return jnp.concatenate(list(checked.values())) if has_sides(env) else checked
+    if has_sides(env):
+        return jnp.concatenate(list(checked.values()))
+    return checked
 
 
 def active_in(env: AbstractEnv, state: State, obs: Obs) -> Array | None:
@@ -107,7 +111,8 @@ def index_space(num_agents: int) -> Space:
 
 def indices(num_agents: int) -> Array:
     """Each agent's value of `index_space`."""
-    index, space = jnp.arange(num_agents, dtype=jnp.int32), index_space(num_agents)
+    index = jnp.arange(num_agents, dtype=jnp.int32)
+    space = index_space(num_agents)
     if not isinstance(space, Box):
         return index
     return (index[:, None] >> jnp.arange(space.shape[0], dtype=jnp.int32)[None]) % 2 == 1

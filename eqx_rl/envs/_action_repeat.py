@@ -51,7 +51,8 @@ class ActionRepeat(AbstractWrapper):
             counted = replace(step, reward=jnp.where(is_new, step.reward, 0))
             return (*select(goes_on, (new, i + 1), (state, i)), goes_on), (new, counted)
 
-        keys, first = split(key, self.n), (as_arrays(state), jnp.int32(0), jnp.array(True))
+        keys = split(key, self.n)
+        first = (as_arrays(state), jnp.int32(0), jnp.array(True))
         made = jax.lax.scan(turn, first, length=self.n)[1]
         state, step = jax.tree.map(lambda x: x[-1], made)
         return state, replace(step, reward=made[1].reward.sum(0))
@@ -59,7 +60,8 @@ class ActionRepeat(AbstractWrapper):
     def _one_step(self, state: State, action: Action, key: Key) -> tuple[State, Step]:
         new, step = checked_step(self.env, state, action, key)
         flags = (conform(getattr(step, x), jnp.array(False), x) for x in _FLAGS)
-        obs, reward = as_arrays(step.obs), jnp.asarray(step.reward, default_float())
+        obs = as_arrays(step.obs)
+        reward = jnp.asarray(step.reward, default_float())
         info = checked_info(step, agent_axes(self.env, obs))
         return conform(new, state, "next.state"), Step(obs, reward, *flags, info=info)
 
@@ -70,4 +72,6 @@ class ActionRepeat(AbstractWrapper):
         legal = unmask(obs)[1]
         if legal is None:
             return jnp.array(True)
-        return jax.vmap(one)(legal, action).all() if agent_axes(self, obs) else one(legal, action)
+        if agent_axes(self, obs):
+            return jax.vmap(one)(legal, action).all()
+        return one(legal, action)

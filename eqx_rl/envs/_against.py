@@ -67,7 +67,10 @@ class Against(AbstractWrapper):
         check_takes_turns(env, "`Against`")
         self.opponent = copy(as_policy(_Random(env) if opponent is None else opponent, "Against"))
         check_single(self.opponent, "Against")
-        self.first = None if first is None else conform(first, jnp.array(False), "first")
+        if first is None:
+            self.first = None
+        else:
+            self.first = conform(first, jnp.array(False), "first")
         self.opening = as_count(opening, "opening", minimum=0)
 
     @property
@@ -92,14 +95,18 @@ class Against(AbstractWrapper):
         carry = begin(self.opponent, self.env, begin_key)
         if self.opening:
             carry = jax.lax.scan(open_with, carry, split(opening_key, self.opening))[0]
-        is_first = jr.bernoulli(fused(side_key)) if self.first is None else self.first
+        if self.first is None:
+            is_first = jr.bernoulli(fused(side_key))
+        else:
+            is_first = self.first
         answered, lead = self._answer(carry, move_key)
         lead = select(is_first, _nothing(lead), lead)
         carry = select(is_first | _ends(lead), carry, answered)
         return (carry, lead), carry.obs
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
-        (carry, lead), (own_key, answer_key) = state, split(key)
+        carry, lead = state
+        own_key, answer_key = split(key)
         moved, own = self._play(carry, action, own_key)
         answered, theirs = self._answer(moved, answer_key)
         step = select(_ends(own), own, replace(theirs, reward=own.reward + theirs.reward))

@@ -85,7 +85,8 @@ class BraxEnv(AbstractPhysicsEnv):
     ):
         options = dict(options or {}) | ({} if backend is None else {"backend": backend})
         _check_task(name, options)
-        self._task, self._options = name, as_options(options, name)
+        self._task = name
+        self._options = as_options(options, name)
         env = self._env
         given = (params or {}).items()
         self.params = {path: as_param(env.sys, "brax's `System`", path, x) for path, x in given}
@@ -172,14 +173,20 @@ def _check_effects(env: Any, params: Collection[str], options: Collection[str]) 
     if unread := sorted(unread_options(type(env), options)):
         raise no_effect(f"brax's {name} never reads its option `{unread[0]}`.")
     try:
-        ignored = _ignored_params(env, default_float()) if params else set()
+        if params:
+            ignored = _ignored_params(env, default_float())
+        else:
+            ignored = set()
     except jax.errors.JAXTypeError:  # A user's task that needs some other array as a constant.
         return
     for path in sorted(ignored.intersection(params)):
         read = arrays_of(env.sys).keys() - ignored
         stem = re.split("[._]", path)[-1]
         similar = [f"{x!r}" for x in sorted(read) if stem in re.split("[._]", x)]
-        hint = f"It reads {' and '.join(similar)}." if similar else f"It reads {sorted(read)}."
+        if similar:
+            hint = f"It reads {' and '.join(similar)}."
+        else:
+            hint = f"It reads {sorted(read)}."
         back_end = getattr(env, "backend", "own")
         raise no_effect(f"brax's {name} never reads {path!r} on the {back_end} back end. {hint}")
 

@@ -12,7 +12,8 @@ from jaxtyping import Array
 
 from ._physics import arrays_of, with_arrays
 
-_MASS, _INERTIA = "link.inertia.mass", "link.inertia.i"
+_MASS = "link.inertia.mass"
+_INERTIA = "link.inertia.i"
 
 
 def with_params(env: Any, params: Mapping[str, Array]) -> Any:
@@ -48,9 +49,11 @@ def to_simulate(env: Any, params: Mapping[str, Array]) -> Any:
 
 def unread_options(task: type, names: Iterable[str]) -> set[str]:
     """Returns the options that `task`'s constructor stores in attributes that no method reads."""
-    stored, read = set(), set()
+    stored = set()
+    read = set()
     for function in (x for base in task.__mro__ for x in vars(base).values()):
-        function = function.fget if isinstance(function, property) else function
+        if isinstance(function, property):
+            function = function.fget
         if not inspect.isfunction(function):
             continue
         if function.__name__ != "__init__":

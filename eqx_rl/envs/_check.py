@@ -44,7 +44,8 @@ def check_env(
         bounds: Whether observations must stay within the bounds of their space.
     """
     check_is_env(env)
-    key = jr.key(0) if key is None else key
+    if key is None:
+        key = jr.key(0)
     for name in ("observation_space", "action_space"):
         with _explain_errors(f"`{name}` is not a space"):
             flatten_space(getattr(env, name))
@@ -123,7 +124,8 @@ def _check_one_step(env: AbstractEnv, key: Key) -> None:
 
 def _check_info_keys(env: AbstractEnv, steps: int, key: Key) -> None:
     """Plays an episode uncompiled, where a Python `if` can choose the keys of the info."""
-    (state, obs), infos = env.reset(key=key), []
+    state, obs = env.reset(key=key)
+    infos = []
     for step_key in split(key, steps):
         state, step = env.step(state, random_action(env, obs, key=step_key), key=step_key)
         obs = step.obs
@@ -160,7 +162,8 @@ def _check_values(env: AbstractEnv, transitions: Transition, bounds: bool) -> No
     next_obs = jax.tree.map(lambda x: np.asarray(x)[not_terminal], transitions.next_obs)
     seen = jax.tree.map(lambda a, b: np.concatenate([*np.asarray(a), b]), transitions.obs, next_obs)
     for (path, values), space in zip(jax.tree.leaves_with_path(seen), spaces):
-        name, values = f"`obs{jax.tree_util.keystr(path)}`", values.reshape(-1, *space.shape)
+        name = f"`obs{jax.tree_util.keystr(path)}`"
+        values = values.reshape(-1, *space.shape)
         if not np.isfinite(values).all():
             raise ValueError(
                 f"Random play gave an {name} that is not finite. Is the physics stable?"

@@ -25,7 +25,9 @@ Options = tuple[tuple[str, object], ...]  # A constructor's keyword arguments, i
 
 def key_for(env: object, key: Key) -> Key:
     """Returns the faster, fused key for built-in environments only: a user's may reject it."""
-    return fused(key) if type(env).__module__.startswith(("gymnax.", "brax.")) else key
+    if type(env).__module__.startswith(("gymnax.", "brax.")):
+        return fused(key)
+    return key
 
 
 def as_raw_key(key: Key) -> Key:
@@ -39,7 +41,9 @@ def freeze(option: object) -> object:
     """Makes a constructor's argument hashable, by turning lists and arrays into tuples."""
     if isinstance(option, np.ndarray | np.generic):
         option = option.tolist()
-    return tuple(map(freeze, option)) if isinstance(option, list | tuple) else option
+    if isinstance(option, list | tuple):
+        return tuple(map(freeze, option))
+    return option
 
 
 def as_options(options: Mapping[str, object] | None, task: object) -> Options:
@@ -110,7 +114,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     stems = {option: option.lower().split("-")[0] for option in known}
     near = difflib.get_close_matches(name.lower().split("-")[0], set(stems.values()))
     matches = [repr(option) for stem in near for option in stems if stems[option] == stem]
-    return f"Did you mean {' or '.join(matches)}?" if matches else f"Choose from {sorted(stems)}."
+    if matches:
+        return f"Did you mean {' or '.join(matches)}?"
+    return f"Choose from {sorted(stems)}."
 
 
 def as_array(value: Tree, name: str) -> jax.Array:

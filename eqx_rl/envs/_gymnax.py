@@ -101,10 +101,15 @@ class GymnaxEnv(AbstractEnv):
         check_params: bool = True,
     ):
         options = dict(options or {})
-        self._instance = None if isinstance(name, str) else _as_instance(name, options)
-        name = name if isinstance(name, str) else str(name.name)
+        if isinstance(name, str):
+            self._instance = None
+        else:
+            self._instance = _as_instance(name, options)
+        if not isinstance(name, str):
+            name = str(name.name)
         arrays = {k: v for k, v in options.items() if isinstance(v, jax.Array) or _is_legacy_key(v)}
-        self.name, self._checks_params = name, check_params
+        self.name = name
+        self._checks_params = check_params
         self._array_options = as_arrays(arrays)
         self._options = tuple((k, freeze(options[k])) for k in sorted(options.keys() - arrays))
         env = self._make()
@@ -136,7 +141,8 @@ class GymnaxEnv(AbstractEnv):
         """Raises if one of these parameters differs from its default but is never read."""
         if not names or not self._checks_params:
             return
-        one, shape = self, self.params["max_steps_in_episode"].shape
+        one = self
+        shape = self.params["max_steps_in_episode"].shape
         if shape and self._array_options:
             one = map_arrays(lambda x: to_local(x)[(0,) * len(shape)], self)
         env = one._make()
@@ -265,11 +271,15 @@ def state_classes(name: str) -> list[type]:
 def _dataclasses_in(node: Tree) -> list[type]:
     children = jax.tree.leaves(node, is_leaf=lambda x: x is not node)
     inside = [kind for x in children if x is not node for kind in _dataclasses_in(x)]
-    return [type(node), *inside] if dataclasses.is_dataclass(node) else inside
+    if dataclasses.is_dataclass(node):
+        return [type(node), *inside]
+    return inside
 
 
 def _differentiable(env: Environment) -> Environment:
-    return env.with_transition_gradients() if env.supports_transition_gradients else env
+    if env.supports_transition_gradients:
+        return env.with_transition_gradients()
+    return env
 
 
 def _as_instance(env: object, options: Mapping[str, object]) -> Environment:
@@ -334,7 +344,8 @@ def _ignored_params(name: str, env: Environment) -> set[str]:
     """Returns the parameters that affect no observation, reward, episode end or action bound."""
 
     def play(arrays: dict[str, Array]) -> Tree:
-        params, key = _env_params(name, env, arrays), jr.key(0)
+        params = _env_params(name, env, arrays)
+        key = jr.key(0)
         space = _convert_space(env.action_space(params), iter(()))
 
         def step(old: State, _xs: None) -> Tree:
@@ -350,7 +361,8 @@ def _ignored_params(name: str, env: Environment) -> set[str]:
 
 
 def _env_params(name: str, env: Environment, params: Mapping[str, Array | np.ndarray]) -> Tree:
-    formulas, defaults = _DERIVED.get(name, {}), env.default_params
+    formulas = _DERIVED.get(name, {})
+    defaults = env.default_params
     derived = {key: f(*(params[x] for x in inputs)) for key, (inputs, f) in formulas.items()}
     return defaults.replace(**params, **derived)  # pyright: ignore[reportAttributeAccessIssue]
 

@@ -66,7 +66,9 @@ class JaxMARLEnv(AbstractEnv):
         sides: bool = False,
     ):
         _check_task(name)
-        self._task, self._options, self._has_sides = name, as_options(options, name), sides
+        self._task = name
+        self._options = as_options(options, name)
+        self._has_sides = sides
         if getattr(self._env, "auto_reset", False):
             raise ValueError("This task resets within its step: build it with `auto_reset=False`.")
         for agents in world.sides_of(self._env, sides).values():
@@ -81,7 +83,9 @@ class JaxMARLEnv(AbstractEnv):
 
     @property
     def _env(self) -> Any:
-        return _make(self._task, self._options) if isinstance(self._task, str) else self._task
+        if isinstance(self._task, str):
+            return _make(self._task, self._options)
+        return self._task
 
     @property
     def agents(self) -> tuple[str, ...]:
@@ -160,7 +164,10 @@ def _check_task(task: object) -> None:
 
 @functools.cache
 def _make(name: str, options: Options) -> MultiAgentEnv:
-    defaults = {"auto_reset": False} if name.startswith(_ON_BRAX) else {}
+    if name.startswith(_ON_BRAX):
+        defaults = {"auto_reset": False}
+    else:
+        defaults = {}
     with constructing(name, options):
         env = _import().make(name, **defaults | dict(options))
     if name.startswith("MPE"):  # These take any keyword, and look up the ones that they know.

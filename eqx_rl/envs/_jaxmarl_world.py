@@ -127,12 +127,16 @@ def _legal(env: Any, agents: Names, state: State) -> Array | None:
         available = getattr(env, "get_legal_moves", env.get_avail_actions)(state)
         return _stack(*(jnp.asarray(x, bool) for x in _of_agents(env, agents, available)))
     is_padded = len({space.n for space in spaces}) > 1
-    return _stack(*(jnp.ones(space.n, bool) for space in spaces)) if is_padded else None
+    if is_padded:
+        return _stack(*(jnp.ones(space.n, bool) for space in spaces))
+    return None
 
 
 def _as_obs(env: Any, agents: Names, obs: Tree, state: State) -> Obs:
     obs = jax.tree.map(_stack, *as_features(_of_agents(env, agents, obs)))
-    return obs if (legal := _legal(env, agents, state)) is None else Masked(obs, legal)
+    if (legal := _legal(env, agents, state)) is None:
+        return obs
+    return Masked(obs, legal)
 
 
 def _is_decided(env: Any, state: State, rewards: Tree) -> Flag:
@@ -166,8 +170,13 @@ def _stack_by_agent(agents: Names, info: Tree) -> Tree:
 
 
 def _own_action(action: Action, i: int, space: Space) -> Array:
-    row = jnp.stack([x[i] for x in action]) if isinstance(space, Sequence) else action[i]
-    return row[: space.shape[0]] if isinstance(space, Box) and space.shape else row
+    if isinstance(space, Sequence):
+        row = jnp.stack([x[i] for x in action])
+    else:
+        row = action[i]
+    if isinstance(space, Box) and space.shape:
+        return row[: space.shape[0]]
+    return row
 
 
 # These are jitted to cache their traces.

@@ -69,12 +69,15 @@ class JumanjiEnv(AbstractEnv):
 
     def __init__(self, name: str | Environment, *, options: Mapping[str, object] | None = None):
         _check_task(name)
-        self._task, self._options = name, as_options(options, name)
+        self._task = name
+        self._options = as_options(options, name)
         _spaces(self._env, default_float())
 
     @property
     def _env(self) -> Any:
-        return _make(self._task, self._options) if isinstance(self._task, str) else self._task
+        if isinstance(self._task, str):
+            return _make(self._task, self._options)
+        return self._task
 
     @property
     def observation_space(self) -> Space:
@@ -97,13 +100,15 @@ class JumanjiEnv(AbstractEnv):
         return state, _as_obs(first.observation, self.action_space)
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
-        space, spec = self.action_space, self._env.action_spec
+        space = self.action_space
+        spec = self._env.action_spec
         action = conform(action, zeros(space), "action")
         if isinstance(space, Discrete) and spec.shape:
             action = jnp.unravel_index(action, _sizes(spec))
         action = jnp.asarray(action).reshape(spec.shape).astype(spec.dtype)
         state, made = _step(self._env, state, action)
-        reward, is_last = made.reward.sum().astype(default_float()), made.last()
+        reward = made.reward.sum().astype(default_float())
+        is_last = made.last()
         terminated = is_last & (made.discount == 0).all()
         flags = terminated, is_last & ~terminated
         obs = _as_obs(made.observation, space)
@@ -159,7 +164,9 @@ def _as_dicts(node: Any) -> Tree:
     if dataclasses.is_dataclass(node):
         node = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     node = node._asdict() if isinstance(node, tuple) and "_asdict" in dir(node) else node  # pyright: ignore
-    return {name: _as_dicts(x) for name, x in node.items()} if isinstance(node, dict) else node
+    if isinstance(node, dict):
+        return {name: _as_dicts(x) for name, x in node.items()}
+    return node
 
 
 def _as_obs(observation: Tree, action_space: Space) -> Obs:
@@ -167,7 +174,10 @@ def _as_obs(observation: Tree, action_space: Space) -> Obs:
     if not isinstance(fields, dict) or _MASK not in fields or isinstance(action_space, Box):
         return as_features(fields)
     mask = fields.pop(_MASK).astype(bool)
-    legal = mask.ravel() if isinstance(action_space, Discrete) else jnp.unstack(mask)
+    if isinstance(action_space, Discrete):
+        legal = mask.ravel()
+    else:
+        legal = jnp.unstack(mask)
     return Masked(as_features(fields), legal)
 
 

@@ -66,10 +66,13 @@ class MapObs(AbstractWrapper):
     @property
     def observation_space(self) -> Space:
         is_whole = isinstance(self._space, Masked)
-        return self._space if is_whole else remask(self._space, self.env.observation_space)
+        if is_whole:
+            return self._space
+        return remask(self._space, self.env.observation_space)
 
     def _map(self, obs: Obs) -> Obs:
-        agents, one = agent_axes(self.env, obs), functools.partial(_map_obs, self.f, self._space)
+        agents = agent_axes(self.env, obs)
+        one = functools.partial(_map_obs, self.f, self._space)
         obs = conform(obs, zeros(self.env.observation_space), "obs", agents)
         return jax.vmap(one)(obs) if agents else one(obs)
 
@@ -138,7 +141,8 @@ class MapAction(AbstractWrapper):
 
     def __init__(self, env: AbstractEnv, f: Callable[[Action], Action], action_space: Space):
         self._wrap(env)
-        self.f, example = as_function(f, "f(action)"), zeros(action_space)
+        self.f = as_function(f, "f(action)")
+        example = zeros(action_space)
         self.action_space = jax.tree.map(lambda x: x.copy(), action_space)
         contract = "`f(action)` is given one action of `action_space`, and must fit that of `env`."
         _try_out(lambda action: _map_action(f, env, action), example, contract)
@@ -171,7 +175,10 @@ class MapAction(AbstractWrapper):
     def _with_mask(self, obs: Obs) -> Obs:
         if not isinstance(obs, Masked):
             return obs
-        each = jax.vmap(self._translate) if agent_axes(self.env, obs) else self._translate
+        if agent_axes(self.env, obs):
+            each = jax.vmap(self._translate)
+        else:
+            each = self._translate
         return Masked(obs.obs, each(obs.legal))
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
@@ -179,7 +186,8 @@ class MapAction(AbstractWrapper):
         return state, self._with_mask(obs)
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
-        like, one = zeros(self.action_space), functools.partial(_map_action, self.f, self.env)
+        like = zeros(self.action_space)
+        one = functools.partial(_map_action, self.f, self.env)
         agents = leading_axes(action, self.action_space)
         action = conform(action, like, "action", agents)
         action = jax.vmap(one)(action) if agents else one(action)
@@ -194,7 +202,8 @@ def _map_action(f: Tree, env: AbstractEnv, action: Action) -> Action:
 def _masked_parts_decided(
     f: Tree, env: AbstractEnv, space: Space
 ) -> tuple[tuple[tuple[int, ...], int], ...]:
-    (parts, structure), inner = flatten_space(space), env.action_space
+    parts, structure = flatten_space(space)
+    inner = env.action_space
     inputs = {str(i): zeros(part) for i, part in enumerate(parts)}
     decided: list[list[int]] = [[] for _ in parts]
     for j, mask in enumerate(masks_of(unmask(env.observation_space)[1], inner)):

@@ -58,7 +58,9 @@ def with_previous(obs: Obs, action: Tree, reward: Tree) -> Obs:
 
 def space_with_previous(observation_space: Space, action_space: Space) -> Space:
     def as_no_image(part: Box | Discrete) -> Box | Discrete:
-        return replace(part, layout="flat") if isinstance(part, Box) else part
+        if isinstance(part, Box):
+            return replace(part, layout="flat")
+        return part
 
     actions = jax.tree.map(as_no_image, action_space, is_leaf=is_leaf_space)
     return with_previous(observation_space, actions, Box(-np.inf, np.inf, (), default_float()))
@@ -67,6 +69,8 @@ def space_with_previous(observation_space: Space, action_space: Space) -> Space:
 def first_action(action_space: Space) -> Action:
     def nearest(part: Box | Discrete) -> Tree:
         zero = zeros(part)
-        return zero if isinstance(part, Discrete) else jnp.clip(zero, part.low, part.high)
+        if isinstance(part, Discrete):
+            return zero
+        return jnp.clip(zero, part.low, part.high)
 
     return jax.tree.map(nearest, action_space, is_leaf=is_leaf_space)

@@ -54,9 +54,10 @@ class PgxEnv(AbstractEnv):
             raise TypeError(f"`name` must be a name or a `pgx.Env`, got {describe(name)}.")
         self._task = name
         game = self._env
-        reason = (
-            f"has {game.num_players} players" if game.num_players > 2 else _REFUSED.get(game.id)
-        )
+        if game.num_players > 2:
+            reason = f"has {game.num_players} players"
+        else:
+            reason = _REFUSED.get(game.id)
         if reason:
             raise ValueError(
                 f"Pgx's {game.id} {reason}. `rl.PgxEnv` takes games of one player, and of two who "
@@ -69,7 +70,9 @@ class PgxEnv(AbstractEnv):
 
     @property
     def _env(self) -> Any:
-        return _make(self._task) if isinstance(self._task, str) else self._task
+        if isinstance(self._task, str):
+            return _make(self._task)
+        return self._task
 
     @property
     def observation_space(self) -> Space:

@@ -66,7 +66,8 @@ class AbstractPhysicsEnv(AbstractEnv):
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         action = conform(action, zeros(self.action_space), "action")
-        inner, steps = self._step_task(state[0], action), state[1] + 1
+        inner = self._step_task(state[0], action)
+        steps = state[1] + 1
         reward = inner.reward.astype(default_float())
         flags = inner.done != 0, steps >= self.max_steps
         return (inner, steps), Step(inner.obs, reward, *flags, info=numbers_in(inner.metrics))

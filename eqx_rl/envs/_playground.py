@@ -74,7 +74,8 @@ class PlaygroundEnv(AbstractPhysicsEnv):
         options: Mapping[str, object] | None = None,
         max_steps: Number | None = None,
     ):
-        self._task, self._options = name, as_options(options, name)
+        self._task = name
+        self._options = as_options(options, name)
         _check_task(name, dict(self._options))
         env = self._env
         given = (params or {}).items()
@@ -138,7 +139,10 @@ def _make(name: str, options: Options, precision: np.dtype) -> MjxEnv:
     from unittest import mock
 
     # Reacher compares MuJoCo's version as text, and so takes 3.10 and later for older than 3.3.
-    version = mock.patch("mujoco.__version__", "3.9") if name.startswith("Reacher") else None
+    if name.startswith("Reacher"):
+        version = mock.patch("mujoco.__version__", "3.9")
+    else:
+        version = None
     with constructing(name, options), version or contextlib.nullcontext():
         return _import().registry.load(name, config_overrides={"impl": "jax"} | dict(options))
 
@@ -157,7 +161,8 @@ def _obs_shapes(env: MjxEnv, precision: np.dtype) -> Obs:
 
 @functools.cache
 def _unread(env: Any, precision: np.dtype) -> set[str]:
-    reset, step = functools.partial(_reset, env), functools.partial(_simulate, env)
+    reset = functools.partial(_reset, env)
+    step = functools.partial(_simulate, env)
     return unread_params(env.mjx_model, reset, step, env.action_size)
 
 
@@ -178,4 +183,6 @@ def _simulate(env: MjxEnv, params: Params, state: State, action: Array) -> State
 def _step(env: Any, params: Params, state: State, action: Array) -> State:
     new = _simulate(env, params, state, action)
     is_iterative = env.mjx_model.opt.iterations != 1
-    return eqxi.nondifferentiable_backward(new, msg=_ITERATIVE_SOLVER) if is_iterative else new
+    if is_iterative:
+        return eqxi.nondifferentiable_backward(new, msg=_ITERATIVE_SOLVER)
+    return new

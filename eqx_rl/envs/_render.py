@@ -28,7 +28,8 @@ def render(
         key: Randomness for the episode.
         max_steps: The most steps that are drawn.
     """
-    policy, path = as_policy(policy, "render"), Path(path)
+    policy = as_policy(policy, "render")
+    path = Path(path)
     check_single(policy, "render")
     check_is_env(env)
     if not path.parent.is_dir():

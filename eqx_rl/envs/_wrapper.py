@@ -59,7 +59,8 @@ class AbstractWrapper(AbstractEnv):
         def action_space(self) -> Space: ...
 
     else:
-        observation_space, action_space = _Forwarded(), _Forwarded()
+        observation_space = _Forwarded()
+        action_space = _Forwarded()
 
     def __check_init__(self) -> None:
         _check_wrappable(self.env)
@@ -78,7 +79,9 @@ class AbstractWrapper(AbstractEnv):
     @property
     def unwrapped(self) -> AbstractEnv:
         """The environment inside all wrappers."""
-        return self.env.unwrapped if isinstance(self.env, AbstractWrapper) else self.env
+        if isinstance(self.env, AbstractWrapper):
+            return self.env.unwrapped
+        return self.env
 
     @property
     def costly_reset(self) -> bool:

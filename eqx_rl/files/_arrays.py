@@ -72,7 +72,9 @@ def full_buffer(example: Transition, steps: Transition) -> ReplayBuffer:
 
 
 def clipped(action: np.ndarray, part: Tree) -> np.ndarray:
-    return np.clip(action, part.low, part.high) if is_continuous(part) else action
+    if is_continuous(part):
+        return np.clip(action, part.low, part.high)
+    return action
 
 
 _NAMES = {"obs": "observations", "next_obs": "next_observations"}
@@ -84,7 +86,9 @@ class _Table:
     """The columns of one source. `where` names it in errors, if it is an episode."""
 
     def __init__(self, columns: Columns, spaces: Spaces, where: str):
-        self._columns, self._spaces, self._where = columns, spaces, where
+        self._columns = columns
+        self._spaces = spaces
+        self._where = where
         if missing := sorted({"observations", "actions", "rewards"} - columns.keys()):
             raise ValueError(
                 f"The data{where} has no column `{missing[0]}`, only {sorted(columns)} of those "
@@ -112,7 +116,8 @@ class _Table:
             self._columns = jax.tree.map(lambda x: x[self._rows], self._columns)
 
     def steps(self, clip_actions: bool) -> Transition:
-        count, spaces = self._count, self._spaces
+        count = self._count
+        spaces = self._spaces
         terminated, truncated = self._ends()
         is_last = np.arange(count) == count - 1
         obs, next_obs, is_known = self._observations(terminated | truncated | is_last)
@@ -177,7 +182,8 @@ class _Table:
 
     def _observations(self, is_end: np.ndarray) -> tuple[Obs, Obs, np.ndarray]:
         """`obs`, `next_obs`, and where the second is known."""
-        count, rows = self._count, np.arange(self._count)
+        count = self._count
+        rows = np.arange(self._count)
         has_final = (
             "next_observations" not in self._columns and self._length("observations") > count
         )
@@ -196,7 +202,8 @@ class _Table:
 
     def _seen(self, name: str, count: int) -> Obs:
         """Where the environment has a mask and the data has none, all actions count as legal."""
-        space, column = self._spaces.observation_space, self._columns[name]
+        space = self._spaces.observation_space
+        column = self._columns[name]
         if not isinstance(space, Masked):
             return self._read(name, space, count)
         if isinstance(column, dict) and column.keys() == {"obs", "legal"}:
@@ -206,7 +213,10 @@ class _Table:
             legal = parts.pop("action_mask")
             return Masked(parts, legal)
         if name == "observations" and "action_masks" in self._columns:
-            given = count if self._length("action_masks") > self._count else self._count
+            if self._length("action_masks") > self._count:
+                given = count
+            else:
+                given = self._count
             legal = self._read("action_masks", space.legal, given)
             legal = jax.tree.map(lambda x: np.concatenate([x, x[: count - given] | True]), legal)
         else:
@@ -236,7 +246,10 @@ def _as_values(column: Tree, space: Space, count: int, name: str, where: str) ->
             }
     if isinstance(space, tuple | list):
         is_table = isinstance(column, np.ndarray) and column.ndim > 1
-        parts = tuple(_by_part(column, len(space))) if is_table else column
+        if is_table:
+            parts = tuple(_by_part(column, len(space)))
+        else:
+            parts = column
         if isinstance(parts, tuple) and len(parts) == len(space):
             pairs = enumerate(zip(parts, space))
             return type(space)(_as_values(*x, count, f"{name}.{i}", where) for i, x in pairs)
@@ -279,7 +292,10 @@ def _as_array(column: np.ndarray, part: Box | Discrete, count: int, name: str) -
     with np.errstate(over="ignore", invalid="ignore"):
         values = column.astype(part.dtype)
     if not is_continuous(part) and (wrong := np.argwhere(values != column)).size:
-        kind = "0 or 1" if part.dtype == bool else f"a whole number of {part.dtype}"
+        if part.dtype == bool:
+            kind = "0 or 1"
+        else:
+            kind = f"a whole number of {part.dtype}"
         raise ValueError(
             f"{name} holds {column[*wrong[0]]} in row {wrong[0][0]}, which is not {kind}: mend it."
         )

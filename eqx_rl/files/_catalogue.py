@@ -49,7 +49,9 @@ class UnknownNameError(ValueError):
 @functools.cache
 def classes() -> dict[str, list[type]]:
     """By name: the library's own modules, and the common layers of Equinox."""
-    package, ours, waiting = __name__.partition(".")[0], [], [eqx.Module]
+    package = __name__.partition(".")[0]
+    ours = []
+    waiting = [eqx.Module]
     while waiting:
         subclasses = [x for x in waiting.pop().__subclasses__() if x not in ours]
         subclasses = [x for x in subclasses if x.__module__.startswith(f"{package}.")]
@@ -112,7 +114,9 @@ def _parse(tokens: collections.deque[str], depth: int) -> Tree:
     if token[0] in "'\"":
         return ast.literal_eval(token)  # One string, with its escapes.
     if token.lstrip("-")[:1].isdigit():
-        return int(token) if token.lstrip("-").isdigit() else float(token)
+        if token.lstrip("-").isdigit():
+            return int(token)
+        return float(token)
     if token == "partial":
         function, args, keywords = item()
         return functools.partial(function, *args, **keywords)

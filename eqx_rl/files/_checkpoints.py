@@ -61,10 +61,14 @@ class Checkpoints:
         metadata: Mapping[str, Json] | None = None,
     ):
         self._metadata = as_json(metadata)
-        self.folder, self._keep = as_path(folder, "folder"), as_count(keep, "keep")
+        self.folder = as_path(folder, "folder")
+        self._keep = as_count(keep, "keep")
         self._steps = as_optional_count(every_steps, "every_steps")
         if every_seconds is None:
-            every_seconds = _DEFAULT_SECONDS if every_steps is None else math.inf
+            if every_steps is None:
+                every_seconds = _DEFAULT_SECONDS
+            else:
+                every_seconds = math.inf
         if not every_seconds >= 0:
             raise ValueError(f"`every_seconds` must be at least 0, got {every_seconds}.")
         self._seconds = every_seconds
@@ -101,8 +105,9 @@ class Checkpoints:
     def _clean_and_list(self) -> list[Path]:
         """Deletes unfinished checkpoints and lists the others. The folder must be locked."""
         with raise_in_all("Opening the folder of checkpoints"):
-            for partial in self.folder.glob(f".step-*{UNFINISHED}") if is_main_process() else ():
-                partial.unlink()
+            if is_main_process():
+                for partial in self.folder.glob(f".step-*{UNFINISHED}"):
+                    partial.unlink()
         files = self._files()
         if np.ptp(all_gather(len(files))):
             raise RuntimeError(
@@ -117,10 +122,14 @@ class Checkpoints:
     def _write(self, run: Tree, steps: int, notes: Any) -> None:
         """`notes` are the driver's `CheckpointNotes`."""
         path = self.folder / f"step-{steps:012d}.safetensors"
-        metadata = notes.metadata if self._metadata is None else self._metadata
+        if self._metadata is None:
+            metadata = notes.metadata
+        else:
+            metadata = self._metadata
         _FAILED_WRITES[self.folder.resolve()] = notes
         save_with_notes(path, run, notes.to_flat(), metadata, notes.built_by)
         del _FAILED_WRITES[self.folder.resolve()]
         with raise_in_all("Deleting old checkpoints"):
-            for old in self._files()[self._keep :] if is_main_process() else ():
-                old.unlink(missing_ok=True)
+            if is_main_process():
+                for old in self._files()[self._keep :]:
+                    old.unlink(missing_ok=True)

@@ -43,7 +43,9 @@ Description: TypeAlias = dict[str, str | list[str]]
 
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | enum.Enum | np.dtype | None
 _SPELLED = jax.ShapeDtypeStruct | jax.tree_util.PyTreeDef | TreeDef | Shared
-_MOST_LISTED, _LONGEST_TEXT, _DEEPEST = 64, 200, 12
+_MOST_LISTED = 64
+_LONGEST_TEXT = 200
+_DEEPEST = 12
 # Bytecode changes with Python, and only names that both sides have are compared.
 _CODE = f" (code, Python {sys.version_info.major}.{sys.version_info.minor})"
 TEMPORARY_FILE = "a temporary file"
@@ -123,7 +125,10 @@ class _Walk:
                 self._inside(value, name, depth, used)
 
     def _note(self, name: str, text: str) -> None:
-        self.found[name] = text if len(text) <= _LONGEST_TEXT else f"{text[:60]}... {_hash(text)}"
+        if len(text) <= _LONGEST_TEXT:
+            self.found[name] = text
+        else:
+            self.found[name] = f"{text[:60]}... {_hash(text)}"
 
     def _collection(self, value: Any, name: str, depth: int, used: Collection[Any]) -> None:
         if isinstance(value, set | frozenset):
@@ -149,7 +154,8 @@ class _Walk:
             self.visit(child, f"{name}.{part}", depth + 1)
 
     def _function(self, function: types.FunctionType, name: str, depth: int) -> None:
-        code, variables = function.__code__, None if self._with_names else {}
+        code = function.__code__
+        variables = None if self._with_names else {}
         instructions = list(_instructions(code, variables))
         used = {argument for _, argument in instructions if isinstance(argument, str)}
         cells = zip(code.co_freevars, function.__closure__ or ())
@@ -166,10 +172,12 @@ class _Walk:
             is_code = callable(value) and not dataclasses.is_dataclass(value)
             self.visit(value, f"{name}.{variable}", depth + 1, () if is_code else used)
         # A variable that has been renamed is found by its place.
-        for variable in code.co_freevars if _is_users(code.co_filename) else ():
-            place, text = (variables or {}).get(variable), self.found.get(f"{name}.{variable}")
-            if place is not None and text is not None and not callable(read[variable]):
-                self.found[f"{name} (variable {place})"] = text
+        if _is_users(code.co_filename):
+            for variable in code.co_freevars:
+                place = (variables or {}).get(variable)
+                text = self.found.get(f"{name}.{variable}")
+                if place is not None and text is not None and not callable(read[variable]):
+                    self.found[f"{name} (variable {place})"] = text
 
 
 def _file_title(path: PurePath) -> str:
@@ -187,8 +195,13 @@ def _is_set(cell: types.CellType) -> bool:
 def _title(value: Any) -> str:
     if isinstance(value, type):
         return spell(value)
-    name = getattr(value, "__name__", None) if callable(value) else None
-    return name if isinstance(name, str) else f"a {spell(type(value))}"
+    if callable(value):
+        name = getattr(value, "__name__", None)
+    else:
+        name = None
+    if isinstance(name, str):
+        return name
+    return f"a {spell(type(value))}"
 
 
 def _parts(value: Any, used: Collection[Any]) -> dict[str, Any]:
@@ -219,7 +232,10 @@ def _parts(value: Any, used: Collection[Any]) -> dict[str, Any]:
 
 def _class_members(kind: type) -> dict[str, Any]:
     """The methods and constants that the user wrote. What a constructor does shows in fields."""
-    fields = {x.name for x in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else ()
+    if dataclasses.is_dataclass(kind):
+        fields = {x.name for x in dataclasses.fields(kind)}
+    else:
+        fields = ()
     members = {}
     for base in reversed(kind.__mro__):
         module = sys.modules.get(base.__module__)
@@ -257,7 +273,10 @@ def _instructions(
             if not variables:  # Swapping two arguments is a change.
                 arguments = code.co_varnames[: code.co_argcount]
                 variables.update({name: i for i, name in enumerate(arguments)})
-            names = op.argval if isinstance(op.argval, tuple) else (op.argval,)
+            if isinstance(op.argval, tuple):
+                names = op.argval
+            else:
+                names = (op.argval,)
             yield op.opname, [variables.setdefault(name, len(variables)) for name in names]
 
 

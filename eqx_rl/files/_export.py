@@ -50,7 +50,8 @@ def export(path: PathLike, agent: Policy, observation_space: Any) -> None:
         actions = rl.load_policy("policy.stablehlo")(jnp.zeros((5, 4)))  # [5]
         ```
     """
-    path, policy = as_path(path), as_policy(agent, "export")
+    path = as_path(path)
+    policy = as_policy(agent, "export")
     if shape := policy.population_shape:
         raise ValueError(
             f"`export` is for one member, got a population of shape {shape}. Pick one with "
@@ -59,7 +60,10 @@ def export(path: PathLike, agent: Policy, observation_space: Any) -> None:
     if is_traced(policy):
         raise TypeError("`agent` is traced: call `export` outside `jit` and `vmap`.")
     greedy = Greedy.of(with_own_actions(policy), recorded_space(observation_space))
-    program = to_onnx(greedy) if _is_onnx(path) else to_stablehlo(greedy)
+    if _is_onnx(path):
+        program = to_onnx(greedy)
+    else:
+        program = to_stablehlo(greedy)
     statistics = jax.tree.map(lambda x: to_host(x).tolist(), env_statistics_of(policy))
     notes = {"jax": jax.__version__, "integer_keys": greedy.integer_keys}
     content = sealed(program, notes | {"env_statistics": statistics})
@@ -106,7 +110,9 @@ def _with_integer_keys(
 
     def restoring(*inputs: Tree) -> Tree:
         outputs = function(*inputs)
-        return (restore(outputs[0], []), outputs[1]) if has_memory else restore(outputs, [])
+        if has_memory:
+            return (restore(outputs[0], []), outputs[1])
+        return restore(outputs, [])
 
     return restoring
 
@@ -139,9 +145,12 @@ class ExportedPolicy(AbstractPolicy):
         counts_from_zero: bool,
     ):
         self.env_statistics = env_statistics
-        self._counts_from_zero, self._starts = counts_from_zero, ((), ())
+        self._counts_from_zero = counts_from_zero
+        self._starts = ((), ())
         shapes, structure = jax.tree.flatten(inputs)
-        self._function, self._structure, self._shapes = function, TreeDef(structure), tuple(shapes)
+        self._function = function
+        self._structure = TreeDef(structure)
+        self._shapes = tuple(shapes)
 
     @property
     def _inputs(self) -> tuple[Tree, ...]:
@@ -171,12 +180,14 @@ class ExportedPolicy(AbstractPolicy):
             obs = jax.tree.map(
                 lambda _, x: jnp.asarray(x) if isinstance(x, tuple) else x, like, obs
             )
-        shape, axes = np.shape(jax.tree.leaves(obs)[0]), jax.tree.leaves(like)[0].ndim
+        shape = np.shape(jax.tree.leaves(obs)[0])
+        axes = jax.tree.leaves(like)[0].ndim
         leading = shape[: max(len(shape) - axes, 0)]
         obs = conform(obs, like, "obs", leading)
         if len(self._inputs) == 1:
             return shifted(self._for_any_axes(obs), self._starts[1], 1), None, None
-        memory = self._first_memory(leading) if memory is None else memory
+        if memory is None:
+            memory = self._first_memory(leading)
         memory = conform(memory, self._inputs[1], "memory", leading)
         action, memory = self._for_any_axes(obs, memory)
         return shifted(action, self._starts[1], 1), memory, None
@@ -193,7 +204,8 @@ class ExportedPolicy(AbstractPolicy):
         """Joins the leading axes, and those of any `vmap`, into the file's one."""
 
         def joined(*inputs: Tree) -> Tree:
-            first, like = jax.tree.leaves(inputs)[0], jax.tree.leaves(self._inputs)[0]
+            first = jax.tree.leaves(inputs)[0]
+            like = jax.tree.leaves(self._inputs)[0]
             leading = first.shape[: first.ndim - like.ndim]
             flat = jax.tree.map(
                 lambda x: x.reshape(math.prod(leading), *x.shape[len(leading) :]), inputs

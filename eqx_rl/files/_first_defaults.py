@@ -153,7 +153,8 @@ def moved_coefficients(
 
 def without_new_wrappers(like: Tree, table: Table) -> tuple[Tree, list[Change]]:
     """`like` without the wrappers that its preset has come to add, if the file lacks them."""
-    saved, changes = collections.Counter(table.static.values()), []
+    saved = collections.Counter(table.static.values())
+    changes = []
     if not {"OnRawObservations", "InRawRewards"} & saved.keys():
         if holds(like, _VIEWS):
             changes.append(Change("the network takes and gives the task's units by itself", ""))
@@ -179,7 +180,9 @@ def without_new_wrappers(like: Tree, table: Table) -> tuple[Tree, list[Change]]:
 
 def _without_views(tree: Tree) -> Tree:
     def strip(node: Tree) -> Tree:
-        return _without_views(node._inner) if isinstance(node, _VIEWS) else node
+        if isinstance(node, _VIEWS):
+            return _without_views(node._inner)
+        return node
 
     return jax.tree.map(strip, tree, is_leaf=lambda x: isinstance(x, _VIEWS))
 
@@ -190,7 +193,10 @@ def _without(tree: Tree, kind: type[Normalized | ScaledRewards], agents: list[st
     def strip(node: Tree) -> Tree:
         if not isinstance(node, kind):
             return node
-        inner = node.agent.agent if isinstance(node.agent, ScaledRewards) else node.agent
+        if isinstance(node.agent, ScaledRewards):
+            inner = node.agent.agent
+        else:
+            inner = node.agent
         if class_name(type(inner)) in agents and not isinstance(node.agent, kind):
             return node.agent
         return replace(node, agent=_without(node.agent, kind, agents))

@@ -123,7 +123,10 @@ def _plain_step(policy: AbstractPolicy, obs: Obs) -> tuple[Callable[..., Tree], 
     first, structure = jax.tree.flatten(as_arrays(policy.start(key=jr.key(0))))
 
     def act(key: Key, seen: Tree, memory: Tree = None) -> tuple[Tree, tuple[Array, ...]]:
-        memory = policy.start(key=key) if memory is None else structure.unflatten(memory)
+        if memory is None:
+            memory = policy.start(key=key)
+        else:
+            memory = structure.unflatten(memory)
         action, memory, _ = policy.step(_from_plain(seen, obs), memory, key=key, explore=False)
         return plain(as_arrays(action)), tuple(jax.tree.leaves(as_arrays(memory)))
 
@@ -157,17 +160,22 @@ def _inline(jaxpr: Jaxpr, consts: Sequence[Tree], *args: Tree) -> list[Tree]:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        inputs, primitive = list(map(read, equation.invars)), equation.primitive
+        inputs = list(map(read, equation.invars))
+        primitive = equation.primitive
         if primitive.name in _IDENTITIES:
             outputs = inputs
         elif primitive.name in _CALLS:
             inner = equation.params[_CALLS[primitive.name]]
-            parts = (inner, ()) if isinstance(inner, Jaxpr) else (inner.jaxpr, inner.consts)
+            if isinstance(inner, Jaxpr):
+                parts = (inner, ())
+            else:
+                parts = (inner.jaxpr, inner.consts)
             outputs = _inline(*parts, *inputs)
         else:
             is_known = not is_traced(inputs) and not equation.effects
             with jax.ensure_compile_time_eval() if is_known else contextlib.nullcontext():
                 outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-            outputs = outputs if primitive.multiple_results else [outputs]
+            if not primitive.multiple_results:
+                outputs = [outputs]
         values.update(zip(equation.outvars, outputs))
     return list(map(read, jaxpr.outvars))

@@ -17,9 +17,11 @@ from ._names import outline
 from ._stored import pieces
 from ._table import Difference
 
-_ROUNDING, _SMALLEST_NORM = 1e-5, 0.01
+_ROUNDING = 1e-5
+_SMALLEST_NORM = 0.01
 _DEEPEST_NAME = 1_024
-_GOLDEN_RATIO, _BLOCK = 1.618033988749895, 2**16
+_GOLDEN_RATIO = 1.618033988749895
+_BLOCK = 2**16
 
 
 @final
@@ -103,7 +105,8 @@ class Identity:
                 yield difference
 
     def _is_near(self, given: "Identity", name: str) -> bool:
-        old, new = self.sketches.get(name), given.sketches.get(name)
+        old = self.sketches.get(name)
+        new = given.sketches.get(name)
         if old is None or new is None:
             return False
         return np.allclose(old, new, rtol=0, atol=_ROUNDING * max(old[0], _SMALLEST_NORM))
@@ -119,7 +122,9 @@ def _is_drawn(name: str, leaf: Tree, run: Tree) -> bool:
 
 def _sketch(array: Tree) -> list[float] | None:
     """Its norm and one projection. Rounding hardly moves them, while almost any edit does."""
-    squares, projection, done = 0.0, 0.0, 0
+    squares = 0.0
+    projection = 0.0
+    done = 0
     for piece in pieces(array):
         for block in np.array_split(piece.ravel(), 1 + piece.size // _BLOCK):
             if not np.isfinite(block).all():
@@ -127,7 +132,8 @@ def _sketch(array: Tree) -> list[float] | None:
             if block.any():
                 items = block.astype(float)
                 direction = np.arange(done, done + block.size) * _GOLDEN_RATIO % 2 - 1
-                squares, projection = squares + items @ items, projection + items @ direction
+                squares = squares + items @ items
+                projection = projection + items @ direction
             done += block.size
     return [float(squares**0.5), float(projection)]
 

@@ -10,7 +10,8 @@ from ..backend._processes import to_host
 from ..support._structure import describe
 from ._tensors import Json
 
-_LONGEST, _DEEPEST = 1_000_000, 32
+_LONGEST = 1_000_000
+_DEEPEST = 32
 
 
 def as_json(metadata: object) -> Json:

@@ -117,7 +117,9 @@ def migrate(table: Table) -> Table:
 
 def _from_format_1(table: Table) -> Table:
     """Format 2 adds the rounding errors of running sums, and some static fields."""
-    arrays, static, assumed = dict(table.arrays), dict(table.static), {}
+    arrays = dict(table.arrays)
+    static = dict(table.static)
+    assumed = {}
     for node, kind in table.static.items():
         at = functools.partial(join_names, node)
         assumed |= {at(k): text for k, text in _STATIC_IN_FORMAT_1.get(kind, {}).items()}
@@ -128,7 +130,10 @@ def _from_format_1(table: Table) -> Table:
             if name in arrays:
                 arrays[f"{name}_error"] = arrays[name] | {"tensor": None}
         if kind == "ConvEncoder" and at("channels_first") in static:
-            static[at("layout")] = "'CHW'" if static[at("channels_first")] == "True" else "'HWC'"
+            if static[at("channels_first")] == "True":
+                static[at("layout")] = "'CHW'"
+            else:
+                static[at("layout")] = "'HWC'"
         if kind == "Bounds" and at("shape") in static:
             sizes = static[at("shape")][1:-1]
             assumed[at("parts")] = f"({static.get(at('dtype'))}[{sizes}])"
@@ -138,15 +143,22 @@ def _from_format_1(table: Table) -> Table:
 
 def _from_format_2(table: Table) -> Table:
     """Format 3 names each field as its class does, and has some more counts and settings."""
-    leaves, gone = {*table.arrays, *table.values}, set()
-    rename, arrays, static = renamer(table.static, leaves), {}, {}
+    leaves = {*table.arrays, *table.values}
+    gone = set()
+    rename = renamer(table.static, leaves)
+    arrays = {}
+    static = {}
     for node, kind in table.static.items():
         at = functools.partial(join_names, node)
         if _is_run(node, kind, table.static):
-            source = "JaxSource" if at("carry") in table.static else "HostSource"
-            static[join_names(rename(node), "source")] = (
-                "NoSource" if kind == "OfflineRun" else source
-            )
+            if at("carry") in table.static:
+                source = "JaxSource"
+            else:
+                source = "HostSource"
+            if kind == "OfflineRun":
+                static[join_names(rename(node), "source")] = "NoSource"
+            else:
+                static[join_names(rename(node), "source")] = source
         if kind == "Normalized" and at("leaves") in table.static:
             static[join_names(rename(node), "obs")] = "Statistics"
         if kind == "Ring" and at("laps") in table.arrays and at("size") in table.arrays:
@@ -213,14 +225,17 @@ def _parts_of(
     if not isinstance(kind, str) or kind not in _PARTS:
         return None
     marks = [join_names(node, name) for name in _PARTS[kind].marks.split()]
-    return _PARTS[kind] if all(name in static or name in arrays for name in marks) else None
+    if all(name in static or name in arrays for name in marks):
+        return _PARTS[kind]
+    return None
 
 
 def renamer(static: Mapping[str, Json], arrays: Collection[str]) -> Callable[[str], str]:
     """The function from a name of format 2 to today's, in a tree with these classes and arrays."""
     moves: dict[str, str] = {}  # By its old name, what takes the place of a last segment.
     for node, kind in static.items():
-        at, new = functools.partial(join_names, node), {}
+        at = functools.partial(join_names, node)
+        new = {}
         if _is_run(node, kind, static):
             new = {"made": "steps_done", "asked": "steps_requested"}
             new |= {name: f"source.{name}" for name in ("carry", "returns", "returns_error")}
@@ -237,7 +252,8 @@ def renamer(static: Mapping[str, Json], arrays: Collection[str]) -> Callable[[st
         moves |= {at(old): segment for old, segment in new.items()}
 
     def rename(name: str) -> str:
-        old, renamed = "", []
+        old = ""
+        renamed = []
         for segment in segments(name):
             old = join_names(old, segment)
             renamed.append(moves.get(old, segment))

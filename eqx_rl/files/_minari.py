@@ -48,7 +48,8 @@ def from_minari(dataset: Any, *, clip_actions: bool = False) -> ReplayBuffer:
             names the episode and the field.
     """
     minari = _minari("from_minari")
-    dataset = minari.load_dataset(dataset) if isinstance(dataset, str) else dataset
+    if isinstance(dataset, str):
+        dataset = minari.load_dataset(dataset)
     if not isinstance(dataset, minari.MinariDataset):
         raise TypeError(f"`dataset` must be a Minari dataset or its id, got {describe(dataset)}.")
     try:
@@ -72,7 +73,8 @@ def from_minari(dataset: Any, *, clip_actions: bool = False) -> ReplayBuffer:
 
 
 def _read(dataset: Any, episode: Any, spaces: Spaces, clips: bool) -> Transition:
-    count, where = len(episode), f"episode {episode.id} of {dataset.id}"
+    count = len(episode)
+    where = f"episode {episode.id} of {dataset.id}"
 
     def misfit(name: str, given: str, space: object) -> ValueError:
         return ValueError(
@@ -91,7 +93,8 @@ def _read(dataset: Any, episode: Any, spaces: Spaces, clips: bool) -> Transition
         dataset.observation_space, episode.observations, (count + 1,), "observations", misfit
     )
     action = encode(dataset.action_space, episode.actions, (count,), "actions", misfit)
-    seen = Masked(**seen) if isinstance(spaces.observation_space, Masked) else seen
+    if isinstance(spaces.observation_space, Masked):
+        seen = Masked(**seen)
     if clips:
         action = jax.tree.map(clipped, action, spaces.action_space)
     terminated, truncated = (column(x).astype(bool) for x in ("terminations", "truncations"))
@@ -126,7 +129,8 @@ def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metada
             unless a wrapper or an argument cannot be written down.
         **metadata: For `minari.create_dataset_from_buffers`, such as `author` and `description`.
     """
-    minari, env = _minari("to_minari"), adapt(env)
+    minari = _minari("to_minari")
+    env = adapt(env)
     if not isinstance(transitions, Transition) or np.ndim(transitions.reward) not in (1, 2):
         raise TypeError(
             "`transitions` must be an `rl.Transition` of one agent's steps, `[steps]` or "
@@ -135,11 +139,13 @@ def to_minari(dataset_id: str, transitions: Transition, env: HasSpaces, **metada
     if not isinstance(env, HasSpaces):
         raise TypeError(f"`env` must be an environment, got {describe(env)}.")
     if isinstance(env, GymnasiumEnv) and not env._codec.masks and env._codec.first_action is None:
-        seen, actions = env._codec.observation_space, env._codec.action_space
+        seen = env._codec.observation_space
+        actions = env._codec.action_space
         metadata = {"env": _recipe(env)} | metadata
     else:
         env = recorded_spaces(env)
-        seen, actions = to_gymnasium(env.observation_space), to_gymnasium(env.action_space)
+        seen = to_gymnasium(env.observation_space)
+        actions = to_gymnasium(env.action_space)
     episodes = [
         minari.data_collector.EpisodeBuffer(
             id=i,
@@ -183,7 +189,8 @@ def _recipe(env: GymnasiumEnv) -> Any:
 
 
 def _episodes(transitions: Transition, env: HasSpaces) -> Iterator[Transition]:
-    x, example = transitions, example_transition(Spaces(env.observation_space, env.action_space))
+    x = transitions
+    example = example_transition(Spaces(env.observation_space, env.action_space))
     steps = Transition(x.obs, x.action, x.reward, x.next_obs, x.terminated, x.truncated)
     leading = np.shape(x.reward)
     if not all(leading):

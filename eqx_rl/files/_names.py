@@ -77,8 +77,10 @@ def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str]) -> N
         found.objects.setdefault(name, type(node))
         # Public fields come first, so that a mismatch is reported under a name that users know.
         for field in sorted(fields.keys() - {key.name for key in keys}, key=_private_last):
-            place, value = join_names(name, fields[field]), getattr(node, field, None)
-            found.static[place], found.objects[place] = spell(value), value
+            place = join_names(name, fields[field])
+            value = getattr(node, field, None)
+            found.static[place] = spell(value)
+            found.objects[place] = value
     elif not isinstance(node, tuple | list | Mapping):
         found.static.setdefault(name, f"{class_name(type(node))}({spell(data[1])})")
         found.objects.setdefault(name, (type(node), data[1]))
@@ -96,9 +98,14 @@ def _private_last(name: str) -> tuple[bool, str]:
 
 def _container_kind(node: tuple | list | Mapping) -> str:
     """With the keys `1` and `1.5`, the names under one cannot be told from those of the other."""
-    numbers = {spell(x) for x in node if not isinstance(x, str)} if type(node) is dict else set()
+    if type(node) is dict:
+        numbers = {spell(x) for x in node if not isinstance(x, str)}
+    else:
+        numbers = set()
     overlap = any("." in text and text.partition(".")[0] in numbers for text in numbers)
-    return "a dict with keys like 1 and 1.5" if overlap else type(node).__name__
+    if overlap:
+        return "a dict with keys like 1 and 1.5"
+    return type(node).__name__
 
 
 def join_names(name: str, segment: str) -> str:
@@ -183,7 +190,10 @@ def _spell_collection(value: Any) -> str | None:
 
 def _bare_name(value: Any) -> str:
     """A function's name without its module, which may move; for other objects, their class."""
-    name = getattr(value, "__name__", None) if callable(value) else None
+    if callable(value):
+        name = getattr(value, "__name__", None)
+    else:
+        name = None
     return name if isinstance(name, str) else class_name(type(value))
 
 

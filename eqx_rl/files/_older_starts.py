@@ -15,7 +15,8 @@ from ._older_tree import OlderTree
 from ._table import Difference
 from ._tensors import Json
 
-_ROUNDING, _MAGNITUDE_ROUNDING = 5e-7, 1e-4
+_ROUNDING = 5e-7
+_MAGNITUDE_ROUNDING = 1e-4
 
 
 def identity_from_format_2(identity: Identity) -> Identity:
@@ -40,7 +41,8 @@ def _without_markers(entries: dict[str, Json]) -> dict[str, Json]:
     pairs = [x for x, text in entries.items() if text == "a sequence of 2"]
     for node in sorted(pairs, key=len, reverse=True):
         if entries.get(f"{node}.1.0") == "a Missing":
-            kind, marker = f"{node}.0", f"{node}.1"
+            kind = f"{node}.0"
+            marker = f"{node}.1"
             entries = {
                 node + name.removeprefix(kind) if name.startswith(kind) else name: x
                 for name, x in entries.items()
@@ -54,7 +56,8 @@ def start_of_format_1(run: Tree) -> dict[str, np.ndarray]:
 
     That is each leaf with one number a member, and the mean magnitude of the agent's other arrays.
     """
-    shape, notes = run.population_shape, {"steps": run.steps}
+    shape = run.population_shape
+    notes = {"steps": run.steps}
     for name, leaf in outline(run).leaves.items():
         # It started some optimisers at another rate than the one given.
         if not eqx.is_array(leaf) or (name.startswith("agent.") and ".state." in name):
@@ -84,10 +87,14 @@ def differences_from_format_1(
         if not isinstance(value, dict) and repr(value) != repr(leaves[name]):
             yield name, str(value), str(leaves[name])
     for key, new in given.items():
-        name, old = key.removeprefix("constant.").removeprefix("magnitude."), saved.get(key, new)
+        name = key.removeprefix("constant.").removeprefix("magnitude.")
+        old = saved.get(key, new)
         if older.explains_start(name, None, None):
             continue
-        rounding = _MAGNITUDE_ROUNDING if key.startswith("magnitude.") else _ROUNDING
+        if key.startswith("magnitude."):
+            rounding = _MAGNITUDE_ROUNDING
+        else:
+            rounding = _ROUNDING
         if old.shape != new.shape:
             yield name, describe(old), describe(new)
             continue

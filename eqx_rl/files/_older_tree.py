@@ -72,7 +72,8 @@ class OlderTree:
         if self._lacks_masks:
             like = jax.tree.map(_without_found_masks, like)
             self._note("observations have no mask of legal actions", f"{_INPUTS}|{_OBSERVATIONS}")
-        self.like, today = like, outline(like, root)
+        self.like = like
+        today = outline(like, root)
         self.table = self._respelled(table, today)
         for name, kind in today.static.items():
             self._compare_node(name, kind, today)
@@ -96,7 +97,8 @@ class OlderTree:
         self.note_start(lambda name, array: saved.arrays.get(name) == describe_array(array))
 
     def _compare_node(self, name: str, kind: str, today: Outline) -> None:
-        at, saved = functools.partial(join_names, name), self.table.static
+        at = functools.partial(join_names, name)
+        saved = self.table.static
         if kind == "Moments" and saved.get(name) == "None":
             self._note("integer observations are not normalised", re.escape(name))
         is_rollout = kind == "Transition" and segments(name)[-2:] != ["ring", "items"]
@@ -129,9 +131,10 @@ class OlderTree:
             for name, text in table.static.items()
         }
         values = dict(table.values)
-        for name, leaf in today.leaves.items() if table.version < 3 else ():
-            if isinstance(leaf, Shared) and self._is_same_data(values.get(name), leaf):
-                values[name] = {"object": spell(leaf)}
+        if table.version < 3:
+            for name, leaf in today.leaves.items():
+                if isinstance(leaf, Shared) and self._is_same_data(values.get(name), leaf):
+                    values[name] = {"object": spell(leaf)}
         return dataclasses.replace(table, static=static, values=values)
 
     def _is_same_data(self, saved: Json, data: Shared) -> bool:
@@ -150,7 +153,9 @@ class OlderTree:
 
     def _unwrapped(self, tree: Tree) -> Tree:
         def strip(node: Tree) -> Tree:
-            return self._unwrapped(node.agent) if isinstance(node, self._missing) else node
+            if isinstance(node, self._missing):
+                return self._unwrapped(node.agent)
+            return node
 
         return jax.tree.map(strip, tree, is_leaf=lambda x: isinstance(x, self._missing))
 
@@ -180,10 +185,12 @@ class OlderTree:
 
     def _in_own_numbers(self, loaded: Tree) -> Tree:
         """The buffer of a run on Gymnasium had its `Discrete` values shifted to start at 0."""
-        env, buffer = getattr(loaded, "env", None), getattr(loaded, "buffer", None)
+        env = getattr(loaded, "env", None)
+        buffer = getattr(loaded, "buffer", None)
         if not isinstance(env, GymnasiumEnv) or not isinstance(buffer, AbstractBuffer):
             return loaded
-        seen, actions = starts_of(env.observation_space), starts_of(env.action_space)
+        seen = starts_of(env.observation_space)
+        actions = starts_of(env.action_space)
         if not any(seen + actions) or shared_in(loaded):
             return loaded
         items = buffer._ring.items
@@ -238,7 +245,8 @@ def _with_room_for_frames(loaded: Tree, like: Tree) -> Tree:
     def grow(node: Tree) -> Tree:
         if not isinstance(node, Ring):
             return node
-        axis, pairs = node.size.ndim, zip(node.frames or (), next(wanted).frames or ())
+        axis = node.size.ndim
+        pairs = zip(node.frames or (), next(wanted).frames or ())
         sizes = [(x.pixels.shape[axis], y.pixels.shape[axis]) for x, y in pairs if x and y]
         if all(old >= new for old, new in sizes):
             return node
@@ -257,7 +265,8 @@ def _grown(ring: Ring, sizes: list[int]) -> Ring:
         return jnp.where(frames.holds(numbers[..., None]), numbers, numbers - max(sizes))
 
     def with_slots(frames: Frames, size: int) -> Frames:
-        held, oldest_first = len(frames.pixels), jnp.roll(frames.pixels, -frames.cursor, 0)
+        held = len(frames.pixels)
+        oldest_first = jnp.roll(frames.pixels, -frames.cursor, 0)
         pixels = jnp.zeros_like(oldest_first, shape=(size, *oldest_first.shape[1:]))
         return replace(
             frames,
@@ -296,7 +305,9 @@ def _lacks_masks(table: Table, today: Outline) -> bool:
 
 
 def _without_found_masks(leaf: Tree) -> Tree:
-    return leaf._without_masks if isinstance(leaf, GymnasiumEnv) else leaf
+    if isinstance(leaf, GymnasiumEnv):
+        return leaf._without_masks
+    return leaf
 
 
 def _means(old: Json, new: Json, name: str) -> bool:
@@ -318,7 +329,9 @@ def _old_layouts(shape: tuple[int, ...]) -> set[str]:
     def read(shape: tuple[int, ...]) -> str:
         if len(shape) == 3 and shape[0] <= 16 and min(shape[1:]) >= 36:
             return "CHW"
-        return "HWC" if len(shape) == 3 and min(shape[:2]) >= 3 else "flat"
+        if len(shape) == 3 and min(shape[:2]) >= 3:
+            return "HWC"
+        return "flat"
 
     return {read(shape), _stacked(read(shape[1:]))}
 

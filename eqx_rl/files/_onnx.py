@@ -26,7 +26,8 @@ def _import(module: str) -> ModuleType:
 
 
 def to_onnx(greedy: Greedy) -> bytes:
-    convert, structure = _import("jax2onnx").to_onnx, jax.tree.structure(greedy.inputs)
+    convert = _import("jax2onnx").to_onnx
+    structure = jax.tree.structure(greedy.inputs)
     if greedy.computes_in(jnp.bfloat16):
         raise TypeError(
             "ONNX Runtime cannot compute in bfloat16 on a CPU. Export as StableHLO, or train "
@@ -34,11 +35,10 @@ def to_onnx(greedy: Greedy) -> bytes:
         )
     has_memory = len(greedy.inputs) > 1
     inputs = tuple(map(_named, ("obs", "memory"), greedy.inputs))
-    outputs = (
-        tuple(map(_named, ("action", "next_memory"), greedy.outputs))
-        if has_memory
-        else _named("action", greedy.outputs)
-    )
+    if has_memory:
+        outputs = tuple(map(_named, ("action", "next_memory"), greedy.outputs))
+    else:
+        outputs = _named("action", greedy.outputs)
     shapes = jax.tree.leaves(greedy.inputs)
     with lenient(), _undoing_patches():
         model = convert(
@@ -114,11 +114,13 @@ def _checked_arrays(
     if not isinstance(inputs, tuple) or len(inputs) not in (1, 2):
         raise ValueError("Its signature has no observation.")
     declared = {x.name: x.shape[1:] for x in (*session.get_inputs(), *session.get_outputs())}
-    names, checked = jax.tree.leaves((inputs, outputs)), {}
+    names = jax.tree.leaves((inputs, outputs))
+    checked = {}
     if sorted(names) != sorted(declared):
         raise ValueError("Its signature has other inputs or outputs than its model.")
     for name in names:
-        shape, dtype = list(map(operator.index, arrays[name][0])), np.dtype(arrays[name][1])
+        shape = list(map(operator.index, arrays[name][0]))
+        dtype = np.dtype(arrays[name][1])
         sizes = zip(declared[name], shape, strict=True)
         if dtype.kind not in "biuf" or any(isinstance(a, int) and a != b for a, b in sizes):
             raise ValueError(f"Its signature contradicts its model on `{name}`.")
@@ -129,4 +131,6 @@ def _checked_arrays(
 def _with_tuples(node: Tree) -> Tree:
     if isinstance(node, dict):
         return {name: _with_tuples(x) for name, x in node.items()}
-    return tuple(map(_with_tuples, node)) if isinstance(node, list) else node
+    if isinstance(node, list):
+        return tuple(map(_with_tuples, node))
+    return node

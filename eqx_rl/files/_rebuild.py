@@ -54,7 +54,9 @@ class _Builder:
     """In its methods, `hint` is what the script or a template has under `name`, if anything."""
 
     def __init__(self, table: Table, axes: int, like: Tree, differing: Iterable[str]):
-        self._table, self._axes, self._has_like = table, axes, like is not _ABSENT
+        self._table = table
+        self._axes = axes
+        self._has_like = like is not _ABSENT
         self._children: dict[str, dict[str, None]] = collections.defaultdict(dict)
         script = outline(like if self._has_like else None)
         self._containers = script.containers | table.containers
@@ -68,13 +70,15 @@ class _Builder:
 
     def _path(self, name: str) -> Iterator[tuple[str, str]]:
         """Each step down to `name`: the name so far, and the next segment."""
-        parent, key = "", ""
+        parent = ""
+        key = ""
         for segment in segments(name):
             key = join_names(key, segment)
             # A key such as `0.1` has dots of its own, so it ends only where a node is.
             if self._containers.get(parent) != "dict" or join_names(parent, key) in self._nodes:
                 yield parent, key
-                parent, key = join_names(parent, key), ""
+                parent = join_names(parent, key)
+                key = ""
         if key:
             yield parent, key
 
@@ -86,7 +90,9 @@ class _Builder:
             return self._shape(table.arrays[name])
         if name in table.values:
             value = table.values[name]
-            return self._value(name, value["object"], hint) if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                return self._value(name, value["object"], hint)
+            return value
         text = table.static.get(name)
         if text == "None":
             return None
@@ -99,7 +105,10 @@ class _Builder:
         return self._in_form_of(name, hint)
 
     def _shape(self, entry: Json) -> jax.ShapeDtypeStruct:
-        dtype = one_key(entry["impl"]).dtype if "impl" in entry else jnp.dtype(entry["dtype"])
+        if "impl" in entry:
+            dtype = one_key(entry["impl"]).dtype
+        else:
+            dtype = jnp.dtype(entry["dtype"])
         return jax.ShapeDtypeStruct(entry["shape"][self._axes :], dtype)
 
     def _value(self, name: str, text: str, hint: Tree, annotation: Tree = None) -> Tree:
@@ -114,11 +123,16 @@ class _Builder:
 
     def _module(self, name: str, text: str, hint: Tree) -> Tree:
         kind = self._class_of(name, text, hint)
-        hint = hint if type(hint) is kind else _ABSENT
-        module, saved_names = object.__new__(kind), field_names(kind)
+        if type(hint) is not kind:
+            hint = _ABSENT
+        module = object.__new__(kind)
+        saved_names = field_names(kind)
         # Static fields go first, since an optimiser's state has the form that it decides.
         for field in sorted(dataclasses.fields(kind), key=lambda x: not _is_static(x)):
-            own = _ABSENT if hint is _ABSENT else getattr(hint, field.name, _ABSENT)
+            if hint is _ABSENT:
+                own = _ABSENT
+            else:
+                own = getattr(hint, field.name, _ABSENT)
             if field.name not in saved_names:
                 value = field.type() if own is _ABSENT else own  # pyright: ignore
             elif _is_static(field):
@@ -169,16 +183,22 @@ class _Builder:
         if hint is not _ABSENT and not jax.tree.leaves(hint):
             return hint
         # The field is newer than the file, or is an empty container.
-        return {} if typing.get_origin(field.type) in (dict, Mapping) else None
+        if typing.get_origin(field.type) in (dict, Mapping):
+            return {}
+        return None
 
     def _container(self, name: str, hint: Tree) -> Tree:
-        kind, children = self._table.containers.get(name), list(self._children[name])
+        kind = self._table.containers.get(name)
+        children = list(self._children[name])
         is_plain = hint is _ABSENT or type(hint) in (tuple, list, dict) or is_shaped(hint)
         if hint is not None and not is_plain and isinstance(hint, tuple | Mapping):
             return self._in_form_of(name, hint)
         if kind not in (None, "tuple", "list", "dict"):
             raise ForeignPartError(name, kind)
-        hints = _children_of(hint)[0] if isinstance(hint, tuple | list | dict) else {}
+        if isinstance(hint, tuple | list | dict):
+            hints = _children_of(hint)[0]
+        else:
+            hints = {}
         if kind is None and isinstance(hint, tuple | list):
             # An empty container, such as the state of plain SGD, has left no trace.
             children += [k for k, x in hints.items() if x is not None and not jax.tree.leaves(x)]
@@ -190,7 +210,10 @@ class _Builder:
             raise ForeignPartError(name, "a sequence or a dict")
         if kind == "dict" or isinstance(hint, dict) or nodes.keys() != set(indices):
             return {_key_of(segment): node for segment, node in nodes.items()}
-        sequence = list if kind == "list" or isinstance(hint, list) else tuple
+        if kind == "list" or isinstance(hint, list):
+            sequence = list
+        else:
+            sequence = tuple
         return sequence(nodes[i] for i in indices)
 
     def _in_form_of(self, name: str, hint: Tree) -> Tree:
@@ -224,9 +247,10 @@ def _as_annotated(value: Tree, annotation: Tree) -> Tree:
     """A spelling does not tell a tree's structure from the tree, nor a named tuple from a plain."""
     if value is None:
         return None
-    options = (
-        typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
-    )
+    if isinstance(annotation, types.UnionType):
+        options = typing.get_args(annotation)
+    else:
+        options = [annotation]
     for option in options:
         if option is TreeDef:
             return TreeDef(jax.tree.structure(value))

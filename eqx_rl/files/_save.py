@@ -83,8 +83,11 @@ def load(
             if there is no `like`, and a part needs one.
     """
     with raise_in_all("Loading"), opened(as_path(path)) as file:
-        file = file if part is None else file.part(part)
-        return file.load_alone(member) if like is ... else file.load(like, member)
+        if part is not None:
+            file = file.part(part)
+        if like is ...:
+            return file.load_alone(member)
+        return file.load(like, member)
 
 
 def load_metadata(path: PathLike) -> dict[str, Json]:
@@ -147,7 +150,8 @@ def _check_leaf(name: str, leaf: Tree) -> None:
 
 def _contains_arrays(leaf: object) -> bool:
     """Whether an array can be reached from `leaf`, other than through code."""
-    stack, seen = [leaf], set()
+    stack = [leaf]
+    seen = set()
     while stack:
         value = stack.pop()
         if is_shaped(value) and not isinstance(value, np.generic):

@@ -52,7 +52,9 @@ class SavedTree:
     """
 
     def __init__(self, reader: Reader):
-        self._reader, self.path, self._root = reader, reader.path, ""
+        self._reader = reader
+        self.path = reader.path
+        self._root = ""
         with self.validating("its header is malformed"):
             self.metadata = dict(reader.tree.get("metadata", {}))
             self._header = Table.from_header(reader.tree, reader.version)
@@ -73,10 +75,12 @@ class SavedTree:
     def part(self, name: str) -> "SavedTree":
         """A reader of the subtree `name` alone."""
         part = copy.copy(self)
-        for root in (part_name(self._header, name), name) if name else ():
-            part._root, part.table = root, self.table.part(root)
-            if part.table.names():
-                return part
+        if name:
+            for root in (part_name(self._header, name), name):
+                part._root = root
+                part.table = self.table.part(root)
+                if part.table.names():
+                    return part
         names = self.table.names()
         near = [x for x in names if x.startswith(name[: name.rfind(".") + 1])]
         depth = name.count(".") + 1 if near else 1
@@ -101,8 +105,9 @@ class SavedTree:
 
     def check_data(self) -> None:
         for name, entry in self.table.arrays.items():
-            for _ in self._stored(name).chunks() if entry["tensor"] is not None else ():
-                pass  # Reading verifies the checksums.
+            if entry["tensor"] is not None:
+                for _ in self._stored(name).chunks():
+                    pass  # Reading verifies the checksums.
 
     def check_like(self, like: Tree, axes: int = 0, name: str = "`like`") -> OlderTree | None:
         """Raises unless `like` is the saved tree, or what its script builds with today's defaults.
@@ -116,7 +121,10 @@ class SavedTree:
             if (difference := next(self.table.differences(given, axes), None)) is None:
                 return None
             # `save` cannot tell that a tree came from an older file, as a checkpoint's notes do.
-            older = OlderTree(self.table, like, self._root) if name == "`like`" else None
+            if name == "`like`":
+                older = OlderTree(self.table, like, self._root)
+            else:
+                older = None
             if older is None or not older.changes:
                 raise self._mismatch(difference, given, axes, name)
         given = outline(older.like, self._root)
@@ -153,7 +161,8 @@ class SavedTree:
         older = self.check_like(like, len(index))
         if older is None:
             return self._read(like, index)
-        form, table = older.like, older.table
+        form = older.like
+        table = older.table
         given = outline(form, self._root)
         if differing := [x[0] for x in table.differences(given, len(index))]:
             # `differences` passes over a `None` that one side lacks, which may lengthen a tuple.
@@ -210,7 +219,9 @@ class SavedTree:
 
     def _leaf(self, name: str, like: Tree, index: tuple[int, ...]) -> Tree:
         if name in self.table.values:
-            return like if isinstance(self.table.values[name], dict) else self.table.values[name]
+            if isinstance(self.table.values[name], dict):
+                return like
+            return self.table.values[name]
         entry = self.table.arrays[name]
         if entry["tensor"] is None:
             return _zeros_like(like)
@@ -219,7 +230,9 @@ class SavedTree:
             stored = stored.row(i)
         if "impl" in entry:
             keys = jr.wrap_key_data(stored.to_device(), impl=entry["impl"])
-            return shard_like(like, lambda rows, _: keys[rows]) if is_sharded(like) else keys
+            if is_sharded(like):
+                return shard_like(like, lambda rows, _: keys[rows])
+            return keys
         would_round = jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype
         if would_round or (entry.get("numpy") and not isinstance(like, jax.Array)):
             return stored.to_numpy()

@@ -15,7 +15,8 @@ from ._tensors import Json
 PROGRAM_NAME = "eqx_rl_sealed_policy"
 """Within the program, it tells a file that has lost its seal from one that never had any."""
 
-_NOTES, _CHECKSUM = b"eqx_rl.notes", b"eqx_rl.sha256"
+_NOTES = b"eqx_rl.notes"
+_CHECKSUM = b"eqx_rl.sha256"
 
 
 def sealed(program: bytes, notes: Json) -> bytes:
@@ -61,7 +62,8 @@ def _entry(key: bytes, value: bytes) -> bytes:
 
 
 def _field(number: int, payload: bytes) -> bytes:
-    encoded, length = [number << 3 | 2], len(payload)
+    encoded = [number << 3 | 2]
+    length = len(payload)
     while length >= 0x80:
         encoded.append(length & 0x7F | 0x80)
         length >>= 7

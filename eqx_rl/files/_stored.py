@@ -32,7 +32,8 @@ class StoredArray:
     shape: tuple[int, ...]
 
     def rows(self, rows: slice) -> "StoredArray":
-        (first, last, _), rest = rows.indices(self.shape[0]), self.shape[1:]
+        first, last, _ = rows.indices(self.shape[0])
+        rest = self.shape[1:]
         start = self.start + first * math.prod(rest)
         return dataclasses.replace(self, start=start, shape=(last - first, *rest))
 
@@ -72,7 +73,10 @@ def _insert(array: Array, piece: Array, offset: Array) -> Array:
 
 
 def is_sharded(like: Tree) -> bool:
-    sharding = None if is_traced(like) else getattr(like, "sharding", None)
+    if is_traced(like):
+        sharding = None
+    else:
+        sharding = getattr(like, "sharding", None)
     return sharding is not None and sharding.num_devices > 1 and like.ndim > 0
 
 

@@ -91,7 +91,8 @@ class Table:
             if not name.startswith(NOTE):
                 saved[name] = f"{entry['dtype']}{entry['shape'][axes:]}"
         given = {name: _leaf_kind(leaf) for name, leaf in like.leaves.items()}
-        in_file, in_like = self.static | saved, like.static | given
+        in_file = self.static | saved
+        in_like = like.static | given
         for name in given | saved:
             if saved.get(name) != given.get(name):
                 yield name, in_file.get(name, "missing"), in_like.get(name, "missing")
@@ -106,7 +107,9 @@ def array_entry(array: Tree) -> dict[str, Json]:
     entry = {"dtype": array.dtype.name, "shape": list(array.shape)}
     if is_key(array):
         return entry | {"impl": str(jr.key_impl(array))}
-    return entry if isinstance(array, jax.Array) else entry | {"numpy": True}
+    if isinstance(array, jax.Array):
+        return entry
+    return entry | {"numpy": True}
 
 
 def tensor_of(entry: dict[str, Json]) -> Tensor:
@@ -133,7 +136,9 @@ def value_to_json(leaf: Tree) -> Json:
     """Encodes a leaf that is not an array for the file's header."""
     if type(leaf) is float and not math.isfinite(leaf):
         return {"float": str(leaf)}
-    return leaf if type(leaf) in _JSON_TYPES else {"object": spell(leaf)}
+    if type(leaf) in _JSON_TYPES:
+        return leaf
+    return {"object": spell(leaf)}
 
 
 def _value_from_json(value: Json) -> Json:
@@ -145,7 +150,9 @@ def _value_from_json(value: Json) -> Json:
 
 
 def _kind(value: Json) -> str:
-    return value["object"] if isinstance(value, dict) else f"a Python {type(value).__name__}"
+    if isinstance(value, dict):
+        return value["object"]
+    return f"a Python {type(value).__name__}"
 
 
 def _leaf_kind(leaf: Tree) -> str:

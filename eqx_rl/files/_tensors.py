@@ -20,7 +20,8 @@ from typing import Any, NamedTuple, TypeAlias, final
 import numpy as np
 import safetensors
 
-FORMAT, VERSION = "eqx_rl", 3
+FORMAT = "eqx_rl"
+VERSION = 3
 RELEASE = "0.2.0"  # The package's version, which the build reads from here.
 UNFINISHED = ".unfinished"
 _BLOCK = 2**20  # The bytes under one checksum, which is 8 hexadecimal digits.
@@ -108,14 +109,17 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 
 def _checksums(views: list[memoryview]) -> str:
     """Returns the CRC-32 of each block of the concatenated views."""
-    checksums, room = [], 0
+    checksums = []
+    room = 0
     for view in views:
         while len(view):
             if not room:
                 checksums.append(0)
                 room = _BLOCK
-            part, view = view[:room], view[room:]
-            checksums[-1], room = zlib.crc32(part, checksums[-1]), room - len(part)
+            part = view[:room]
+            view = view[room:]
+            checksums[-1] = zlib.crc32(part, checksums[-1])
+            room = room - len(part)
     return "".join(f"{crc:08x}" for crc in checksums)
 
 
@@ -130,7 +134,8 @@ def _header(tensors: dict[str, Tensor], tree: Json, checksums: dict[str, str]) -
     header: Json = {"__metadata__": metadata}
     start = 0
     for name, tensor in tensors.items():
-        span, start = [start, start + tensor.nbytes], start + tensor.nbytes
+        span = [start, start + tensor.nbytes]
+        start = start + tensor.nbytes
         code = dtype_code(name, tensor.dtype)
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": span}
     encoded = _to_json(header).encode()
@@ -148,7 +153,8 @@ class Reader:
     """
 
     def __init__(self, path: Path, file: io.BufferedIOBase):
-        self.path, self._file = path, file
+        self.path = path
+        self._file = file
         size = os.fstat(file.fileno()).st_size
         self._entries = self._read_header(size)
         self._data_start = file.tell()
@@ -174,7 +180,8 @@ class Reader:
         return self._damaged(f"is corrupted: {cause}")
 
     def _read_header(self, size: int) -> dict[str, Json]:
-        length, opening = int.from_bytes(self._file.read(8), "little"), self._file.read(1)
+        length = int.from_bytes(self._file.read(8), "little")
+        opening = self._file.read(1)
         if length > _MAX_HEADER or opening not in (b"", b"{"):
             raise DamagedFileError(
                 f"{self.path} is not a safetensors file, so `rl.save` did not write it, or its "
@@ -223,7 +230,8 @@ class Reader:
     def read(self, name: str, tensor: Tensor, start: int, stop: int) -> np.ndarray:
         """Reads and verifies the items from `start` to `stop` of a flattened tensor."""
         offset = self.offset(name, tensor)
-        low, high = start * tensor.dtype.itemsize, stop * tensor.dtype.itemsize
+        low = start * tensor.dtype.itemsize
+        high = stop * tensor.dtype.itemsize
         first = low // _BLOCK * _BLOCK
         nbytes = min(-(-high // _BLOCK) * _BLOCK, tensor.nbytes) - first
         memory = np.empty(nbytes + _ALIGNMENT, np.uint8)

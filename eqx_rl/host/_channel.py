@@ -104,7 +104,10 @@ class Channel:
         self.number = next(_NUMBERS) % 2**31
         self._layout = layout
         # JAX makes a portable callback on only one device of a group.
-        self._callers = len(layout.devices) if on_cpu() else layout.groups
+        if on_cpu():
+            self._callers = len(layout.devices)
+        else:
+            self._callers = layout.groups
         self._arrivals: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._waiting: list[_Request] = []
         self._answered = 0

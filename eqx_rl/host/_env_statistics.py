@@ -29,9 +29,11 @@ def with_env_statistics(agent: AbstractAgent, shapes: dict[str, tuple[int, ...]]
     """`agent` with room for statistics of these shapes, unless it has that or needs none."""
     if not shapes or wrapper_in(agent, WithEnvStatistics) is not None:
         return agent
-    members, statistics = agent.population_shape, {}
+    members = agent.population_shape
+    statistics = {}
     for name, shape in shapes.items():
-        mean, count = jnp.zeros(members + shape), jnp.zeros(members)
+        mean = jnp.zeros(members + shape)
+        count = jnp.zeros(members)
         statistics[name] = {"mean": mean, "var": jnp.ones_like(mean), "count": count}
     return WithEnvStatistics(agent, statistics)
 

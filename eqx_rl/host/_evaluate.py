@@ -53,14 +53,17 @@ def play_on_host(
         absent = {name: np.full(episodes, np.nan) for *_, numbers in each for name in numbers}
         each = [(*rest, absent | numbers) for *rest, numbers in each]
         return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, -1), *each)
-    layout = Layout.of(shape)
+    layout = Layout.of(shape, calls_host=True)
     spaces = FixedSpaces(env)
     like, decision = eqx.filter_eval_shape(
         for_our_devices(_first_step), member_shapes(policy, layout), spaces, env.num_envs, explore
     )
     placed = layout.place(policy, consume=False)
     diverged = layout.to_host(tuned_jit(_have_diverged)(placed, layout))
-    pool = env._pool(layout.members, evaluation=True) if shape else env._lone_evaluation_pool()
+    if shape:
+        pool = env._pool(layout.members, evaluation=True)
+    else:
+        pool = env._lone_evaluation_pool()
     rounds = math.ceil(episodes / env.num_envs)
     ended = np.tile(np.repeat(diverged, env.num_envs), (rounds, 1))
     returns = np.where(ended, np.nan, 0)

@@ -98,12 +98,14 @@ class GymnasiumEnv(AbstractHostEnv):
         kinds = gymnasium.Env, gymnasium.vector.VectorEnv
         is_maker = isinstance(env, str) or (callable(env) and not isinstance(env, kinds))
         self._maker: Any = env if is_maker else None
-        self._vectorization, self._makes_vectors = _as_vectorization(vectorization, env), False
+        self._vectorization = _as_vectorization(vectorization, env)
+        self._makes_vectors = False
         if options and not isinstance(env, str):
             raise TypeError(f"{sorted(options)} go with a name: pass them to your own constructor.")
         self._options = dict(options or {})
-        for name in self._options.keys() & _TAKEN_OPTIONS if vectorization in _NATIVE else ():
-            raise ValueError(f"Leave `{name}` out of `options`. {_TAKEN_OPTIONS[name]}")
+        if vectorization in _NATIVE:
+            for name in self._options.keys() & _TAKEN_OPTIONS:
+                raise ValueError(f"Leave `{name}` out of `options`. {_TAKEN_OPTIONS[name]}")
         count = as_count(1 if num_envs is None else num_envs, "num_envs")
         self.env: Any = self._make(count) if is_maker else env
         if not isinstance(self.env, kinds):
@@ -167,7 +169,10 @@ class GymnasiumEnv(AbstractHostEnv):
     @functools.cached_property
     def observation_space(self) -> Space:  # pyright: ignore[reportIncompatibleVariableOverride]
         codec = self._codec
-        space = self._plain_space if codec.masks is None else codec.masks.space
+        if codec.masks is None:
+            space = self._plain_space
+        else:
+            space = codec.masks.space
         if codec.first_action is None:
             return space
         return space_with_previous(space, self.action_space)
@@ -218,7 +223,11 @@ class GymnasiumEnv(AbstractHostEnv):
                 raise ValueError('Pass the mask: `info={"action_mask": env.action_masks()}`.')
             info = {masks.KEY: masks.from_method(self.env)[0]}
         obs = codec.encode(obs, {} if codec.masks is None else info or {}, np.array(True))
-        action, reward = (codec.first_action, 0) if previous is None else previous
+        if previous is None:
+            action = codec.first_action
+            reward = 0
+        else:
+            action, reward = previous
         return codec.with_previous(obs, action, reward, np.array(False))
 
     def decode(self, action: Action) -> Tree:
@@ -246,7 +255,9 @@ class GymnasiumEnv(AbstractHostEnv):
     def _for_data(self, data: AbstractBuffer) -> "GymnasiumEnv":
         steps = data._ring.items
         has_masks = isinstance(steps, Transition) and isinstance(steps.obs, Masked)
-        return self._without_masks if self._has_found_masks and not has_masks else self
+        if self._has_found_masks and not has_masks:
+            return self._without_masks
+        return self
 
     def _fitted(self, agent: AbstractAgent) -> AbstractAgent:
         return with_env_statistics(renumbered(agent, self), self._statistics_shapes)
@@ -282,9 +293,14 @@ class GymnasiumEnv(AbstractHostEnv):
 
     def _settings(self) -> dict[str, Any]:
         """What identifies it in an experiment."""
-        mode, options = self._vectorization, {"options": self._options} if self._options else {}
-        settings = {mode: self._maker, **options} if mode in _NATIVE else settings_of(self.env)
-        masks, first = self._codec.masks, self._codec.first_action
+        mode = self._vectorization
+        options = {"options": self._options} if self._options else {}
+        if mode in _NATIVE:
+            settings = {mode: self._maker, **options}
+        else:
+            settings = settings_of(self.env)
+        masks = self._codec.masks
+        first = self._codec.first_action
         return settings | {"action_mask": masks is not None, "observe_previous": first is not None}
 
     @property
@@ -296,7 +312,9 @@ class GymnasiumEnv(AbstractHostEnv):
     @property
     def _recipe(self) -> object:
         """Equal for adapters that would give members the same environments, so that they stack."""
-        return self if self._why_no_copies() else (self._maker, *self._arguments)
+        if self._why_no_copies():
+            return self
+        return (self._maker, *self._arguments)
 
     def _make(self, count: int) -> Any:
         try:
@@ -313,7 +331,8 @@ class GymnasiumEnv(AbstractHostEnv):
     def _call_maker(self, count: int) -> Any:
         import gymnasium
 
-        maker, mode = self._maker, self._vectorization
+        maker = self._maker
+        mode = self._vectorization
         native = {name: x for name, x in self._options.items() if name not in LIFE_OPTIONS}
         if mode == "envpool":
             return pools.make_envpool(maker, count, native)
@@ -373,8 +392,12 @@ class GymnasiumEnv(AbstractHostEnv):
 
     def _pool(self, members: int, evaluation: bool = False) -> pools.AbstractPool:
         """The environments of all members."""
-        name = "evaluation" if evaluation else "own" if members == 1 else "training"
-        pool, size = self._pools.get(name), members * self.num_envs
+        if evaluation:
+            name = "evaluation"
+        else:
+            name = "own" if members == 1 else "training"
+        pool = self._pools.get(name)
+        size = members * self.num_envs
         if name == "own" and self._vectorization == "async" and pools.has_lost_a_worker(self.env):
             self.env.close(terminate=True)
             self.env = self._make(size)

@@ -18,7 +18,8 @@ from ..support._types import Obs
 from ._objects import copy_of, each_has, is_vector, layers_of
 from ._spaces import row_of
 
-KEY, METHOD = "action_mask", "action_masks"
+KEY = "action_mask"
+METHOD = "action_masks"
 
 
 def unnoticed_mask() -> ValueError:
@@ -69,7 +70,9 @@ def is_in_observation(space: Space) -> bool:
 
 def _mask_space(action_space: Space) -> Space:
     def one(part: Box | Discrete) -> Box | None:
-        return None if is_continuous(part) else Box(False, True, mask_shape(part), bool)
+        if is_continuous(part):
+            return None
+        return Box(False, True, mask_shape(part), bool)
 
     return jax.tree.map(one, action_space, is_leaf=is_leaf_space)
 
@@ -93,7 +96,9 @@ class Masks:
         self.space = Masked(self._rest(observation_space), legal)
 
     def _rest(self, obs: Obs) -> Obs:
-        return {name: x for name, x in obs.items() if name != KEY} if self.in_observation else obs
+        if self.in_observation:
+            return {name: x for name, x in obs.items() if name != KEY}
+        return obs
 
     def apply(self, obs: Obs, info: Any, needed: np.ndarray) -> Masked:
         """Observations `[*envs]` with their masks. Where one is not `needed` it may be missing."""
@@ -114,7 +119,9 @@ class Masks:
     def _row(self, masks: Any, i: int) -> Any:
         if self.in_observation:
             return jax.tree.map(lambda x: x[i], masks)
-        return row_of(masks, i) if isinstance(masks, Mapping) else masks[i]
+        if isinstance(masks, Mapping):
+            return row_of(masks, i)
+        return masks[i]
 
 
 def _checked(mask: Any, space: Space, needed: Any) -> list[np.ndarray]:

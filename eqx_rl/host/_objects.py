@@ -81,7 +81,10 @@ def restarts_at_lost_life(env: Any) -> bool:
 
     if not is_vector(env) or type(env) is SyncVectorEnv:
         return False
-    arguments = env.unwrapped.spec.kwargs if env.unwrapped.spec else {}
+    if env.unwrapped.spec:
+        arguments = env.unwrapped.spec.kwargs
+    else:
+        arguments = {}
     if any(map(arguments.get, LIFE_OPTIONS)):
         return True
     name = "terminal_on_life_loss"

@@ -46,7 +46,9 @@ class Codec:
     def with_mask(self, obs: Obs, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
         if self.expects_no_mask and any(x is not None for x in info.get(masks.KEY, ())):
             raise masks.unnoticed_mask()
-        return obs if self.masks is None else self.masks.apply(obs, info, needed)
+        if self.masks is None:
+            return obs
+        return self.masks.apply(obs, info, needed)
 
     def encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
         """Observations with the leading axes of `needed`, which says where a mask must be."""
@@ -92,15 +94,19 @@ class AbstractPool(abc.ABC):
     _infos: Any
 
     def __init__(self, env: Any, codec: Codec):
-        self.env, self._codec, self._is_vector = env, codec, is_vector(env)
+        self.env = env
+        self._codec = codec
+        self._is_vector = is_vector(env)
         self.size: int = env.num_envs if self._is_vector else 1
         usage = _Usage(np.zeros(self.size, bool))
         self._usage: _Usage = vars(env.unwrapped).setdefault("_eqx_rl_usage", usage)
-        self._own_reset, self.paused = object(), None
+        self._own_reset = object()
+        self.paused = None
         self.plays_on, self._lives = np.zeros(self.size, bool), np.zeros(self.size, int)
 
     def pause(self, episodes: Any) -> None:
-        self.paused, self._usage.is_paused = episodes, True
+        self.paused = episodes
+        self._usage.is_paused = True
 
     @property
     def is_in_use(self) -> bool:
@@ -120,7 +126,8 @@ class AbstractPool(abc.ABC):
     def reset(self, seeds: list[int]) -> Obs:
         """Each seed is for one member's environments, which get it and the numbers after it."""
         self._own_reset = self._usage.latest_reset = object()
-        self.paused, each = None, self.size // len(seeds)
+        self.paused = None
+        each = self.size // len(seeds)
         self._usage.is_paused, self._lives = False, np.zeros(self.size, int)
         obs = self._reset([seed + i for seed in seeds for i in range(each)], len(seeds) == 1)
         return self._codec.with_previous(obs, self._codec.first_action, 0, np.ones(self.size, bool))
@@ -177,7 +184,8 @@ class SequentialPool(AbstractPool):
     def _encode(
         self, envs: Sequence[Any], obs: Sequence[Tree], infos: Sequence[Any], needed: np.ndarray
     ) -> Obs:
-        codec, info = self._codec, {}
+        codec = self._codec
+        info = {}
         if codec.masks and codec.masks.by_method:
             info = {masks.KEY: [masks.from_method(env)[0] for env in envs]}
         elif codec.masks or (codec.expects_no_mask and masks.KEY in infos[0]):
@@ -194,17 +202,21 @@ class SequentialPool(AbstractPool):
         return self._encode_resets(self._envs, results)
 
     def _step(self, actions: Action) -> tuple[Tree, ...]:
-        envs, space = self._envs, self._codec.action_space
+        envs = self._envs
+        space = self._codec.action_space
         results = [env.step(x) for env, x in zip(envs, _unbatch(decode(space, actions)))]
         obs, (reward, terminated, truncated), infos = _columns(results)
-        terminated, truncated = terminated != 0, truncated != 0
+        terminated = terminated != 0
+        truncated = truncated != 0
         obs = final = self._encode(envs, obs, infos, ~terminated)
-        self._infos, is_over = infos, terminated | truncated
+        self._infos = infos
+        is_over = terminated | truncated
         if self._plays_atari:  # A wrapper such as `AtariPreprocessing` may terminate at each life.
             is_alive = [not env.unwrapped.ale.game_over() for env in envs]
             lives = np.array([env.unwrapped.ale.lives() for env in envs])
             self.plays_on = terminated & ~truncated & is_alive & (lives < self._lives)
-            self._lives, is_over = lives, is_over & ~self.plays_on
+            self._lives = lives
+            is_over = is_over & ~self.plays_on
         if (ended := is_over.nonzero()[0]).size:
             self._infos = list(infos)
             for i in ended.tolist():
@@ -214,7 +226,9 @@ class SequentialPool(AbstractPool):
         return final, reward, terminated, truncated, None, obs
 
     def _info_of(self, i: int) -> Mapping[str, Any]:
-        return self._infos[i] if isinstance(self._infos[i], Mapping) else {}
+        if isinstance(self._infos[i], Mapping):
+            return self._infos[i]
+        return {}
 
 
 @final
@@ -247,11 +261,14 @@ class VectorPool(AbstractPool):
                 break
 
     def _step(self, actions: Action) -> tuple[Tree, ...]:
-        codec, mode = self._codec, self._mode
+        codec = self._codec
+        mode = self._mode
         result = self.env.step(decode(codec.action_space, actions))
         obs, reward, terminated, truncated, info = _step_result(result, self.size)
-        done, real = terminated | truncated, ~self._usage.resetting
-        self._infos, self._was_reset = info, done & (mode == "same step")
+        done = terminated | truncated
+        real = ~self._usage.resetting
+        self._infos = info
+        self._was_reset = done & (mode == "same step")
         obs = final = self._encode(obs, info, ~terminated | (mode == "same step"))
         ended = done.nonzero()[0]
         if mode == "next step":
@@ -289,7 +306,8 @@ class EnvPool(AbstractPool):
         return self._codec.encode(obs, info, np.ones(self.size, bool))
 
     def _step(self, actions: Action) -> tuple[Tree, ...]:
-        codec, env = self._codec, self._seeded
+        codec = self._codec
+        env = self._seeded
         obs, reward, terminated, truncated, info = env.step(decode(codec.action_space, actions))
         obs = final = codec.encode(obs, info, ~terminated)
         self._infos = info
@@ -339,7 +357,9 @@ def is_atari(env: Any) -> bool:
 def _unbatch(values: Tree) -> Iterable[Tree]:
     if isinstance(values, dict):
         return [dict(zip(values, row)) for row in zip(*map(_unbatch, values.values()))]
-    return list(zip(*map(_unbatch, values))) if isinstance(values, tuple) else values
+    if isinstance(values, tuple):
+        return list(zip(*map(_unbatch, values)))
+    return values
 
 
 def _with_rows(obs: Obs, where: np.ndarray, rows: Obs) -> Obs:
@@ -383,7 +403,8 @@ def _step_result(result: Any, num_envs: int) -> tuple[Any, ...]:
             f"truncated, info)`, but returned {count}. The old Gym's interface had four: split its "
             "`done` into `terminated` and `truncated`."
         )
-    names, dtypes = ("reward", "terminated", "truncated"), (float, bool, bool)
+    names = ("reward", "terminated", "truncated")
+    dtypes = (float, bool, bool)
     arrays = [np.asarray(x) for x in result[1:4]]
     for name, given, array in zip(names, result[1:4], arrays):
         if array.dtype.kind not in "biuf" or array.size != num_envs:

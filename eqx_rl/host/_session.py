@@ -34,6 +34,9 @@ class HostSource(AbstractHostSource):
         self.token = jnp.zeros(num_envs, default_float())
         self.connection = None
 
+    def layout(self, shape: tuple[int, ...], data_devices: int) -> Layout:
+        return Layout.of(shape, data_devices, calls_host=True)
+
     def session(self, layout: Layout) -> "HostSession":
         return HostSession(layout)
 
@@ -94,7 +97,10 @@ class HostSession(Session):
         if self._may_have_changed:  # A callback may have changed `env.env`, which no member steps.
             self._may_have_changed = False
             self._env._check_members(self._layout.members)
-        self._episodes = self._episodes_to_go_on(run) if iterations else None
+        if iterations:
+            self._episodes = self._episodes_to_go_on(run)
+        else:
+            self._episodes = None
 
     def _episodes_to_go_on(self, run: Tree) -> Episodes:
         env = self._env
@@ -156,7 +162,9 @@ class HostSession(Session):
         if not episodes.add(inputs, self._horizon, self._is_on_policy):
             return episodes.reply(Status.GO_ON)
         reply = episodes.reply(Status.COMPLETE)
-        return reply + self._take_rollout() if self._horizon == 1 else reply
+        if self._horizon == 1:
+            return reply + self._take_rollout()
+        return reply
 
     def _answer_rollout(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return [np.full(self._layout.members, Status.COMPLETE.value), *self._take_rollout()]

@@ -17,7 +17,8 @@ def settings_of(env: Any) -> dict[str, Any]:
     gymnasium = sys.modules.get("gymnasium")
     if gymnasium is None or not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
         return {}
-    found, wrappers = {}, []
+    found = {}
+    wrappers = []
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         # Checkers change nothing, and come and go with Gymnasium's versions.
         if not type(env).__name__.endswith(("PassiveEnvChecker", "OrderEnforcing")):
@@ -42,7 +43,9 @@ def snapshot(value: Any) -> Any:
         return [snapshot(x) for x in (value.values() if isinstance(value, dict) else value)]
     if isinstance(value, np.ndarray | np.number):
         return value.tobytes()
-    return repr(value) if isinstance(value, int | float | str | tuple) else None
+    if isinstance(value, int | float | str | tuple):
+        return repr(value)
+    return None
 
 
 def _wrapper_settings(wrapper: Any) -> dict[str, Any]:
@@ -71,13 +74,18 @@ def _arrays_of(struct: Any) -> dict[str, Any]:
 @functools.cache
 def _state_attributes(kind: type) -> set[str]:
     """Those that `reset` or `step` assign to, or any method that they call."""
-    assigned, visited, waiting = set(), set(), list(_ENTRY_POINTS)
+    assigned = set()
+    visited = set()
+    waiting = list(_ENTRY_POINTS)
     while waiting:
         if (name := waiting.pop()) in visited:
             continue
         visited.add(name)
         for member in (vars(base).get(name) for base in kind.__mro__):
-            function = member.fget if isinstance(member, property) else member
+            if isinstance(member, property):
+                function = member.fget
+            else:
+                function = member
             if inspect.isfunction(function):
                 code = inspect.unwrap(function).__code__
                 waiting += [x for x in code.co_names if x != "__init__"]

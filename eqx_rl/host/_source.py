@@ -229,7 +229,9 @@ def _without_nan(action: Action, space: Space) -> Action:
 
     def mend(x: Array, part: Leaf) -> Array:
         is_float = isinstance(part, Box) and eqx.is_inexact_array(x)
-        return jnp.where(jnp.isnan(x), jnp.clip(0, part.low, part.high), x) if is_float else x
+        if is_float:
+            return jnp.where(jnp.isnan(x), jnp.clip(0, part.low, part.high), x)
+        return x
 
     parts, structure = flatten_space(space)
     return structure.unflatten(map(mend, jax.tree.leaves(action), parts))

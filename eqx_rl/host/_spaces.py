@@ -60,7 +60,9 @@ def to_gymnasium(space: Space) -> Any:
         raise TypeError("Gymnasium has no space for `None`: give every part of the action a mask.")
     children = jax.tree.leaves_with_path(space, is_leaf=lambda x: x is not space)
     parts = {jax.tree_util.keystr(path, simple=True): to_gymnasium(x) for path, x in children}
-    return spaces.Tuple(parts.values()) if isinstance(space, tuple | list) else spaces.Dict(parts)
+    if isinstance(space, tuple | list):
+        return spaces.Tuple(parts.values())
+    return spaces.Dict(parts)
 
 
 def recorded_spaces(owner: HasSpaces) -> Spaces:
@@ -113,7 +115,10 @@ def encode(
 
     if isinstance(space, spaces.Dict):
         if not isinstance(value, dict) or value.keys() != space.keys():
-            given = f"the keys {sorted(value)}" if isinstance(value, dict) else "no keys"
+            if isinstance(value, dict):
+                given = f"the keys {sorted(value)}"
+            else:
+                given = "no keys"
             raise misfit(name, given, space)
         return {
             k: encode(part, value[k], leading, f"{name}[{k!r}]", misfit)
@@ -137,7 +142,10 @@ def encode(
         return given.copy()
     with np.errstate(over="ignore"):
         array = given.astype(dtype)
-    kept = np.isinf(array) == np.isinf(given) if array.dtype.kind == "f" else array == given
+    if array.dtype.kind == "f":
+        kept = np.isinf(array) == np.isinf(given)
+    else:
+        kept = array == given
     if not kept.all():
         raise misfit(name, f"values of dtype {given.dtype} that {array.dtype} cannot hold", space)
     return array
@@ -149,7 +157,9 @@ def encode_each(space: Any, values: Sequence[Tree]) -> Tree:
         with contextlib.suppress(ValueError):  # The slower way below names the value at fault.
             joined = np.array(values)
             is_usual = joined.dtype == space.dtype == np.float32 and joined.shape[1:] == space.shape
-            return joined if is_usual else encode(space, joined, (len(values),))
+            if is_usual:
+                return joined
+            return encode(space, joined, (len(values),))
     return jax.tree.map(lambda *xs: np.stack(xs), *(encode(space, x, ()) for x in values))
 
 
@@ -161,7 +171,9 @@ def _encode_discrete(
     if given.dtype.kind not in "iub" or not np.all((shifted >= 0) & (shifted < sizes)):
         raise misfit(name, f"the value {np.array2string(given, threshold=20)}", space)
     array = given.astype(np.int32)
-    return tuple(np.moveaxis(array.reshape(*leading, -1), -1, 0)) if space.shape else array
+    if space.shape:
+        return tuple(np.moveaxis(array.reshape(*leading, -1), -1, 0))
+    return array
 
 
 def decode(space: Any, value: Tree) -> Any:

@@ -32,7 +32,8 @@ def read_statistics(env: Any, names: Iterable[str], members: int) -> Statistics:
             np.stack(np.split(np.array([getattr(x, field) for x in moments], float), members))
             for field in ("mean", "var", "count")
         )
-        mean, variance = means.mean(1), variances.mean(1) + means.var(1)
+        mean = means.mean(1)
+        variance = variances.mean(1) + means.var(1)
         statistics[name] = {"mean": mean, "var": variance, "count": counts.mean(1)}
     return statistics
 
@@ -66,14 +67,18 @@ def frozen_at(env: Any, statistics: Statistics, members: int) -> Iterator[None]:
 
 
 def _vector_wrapper(env: Any, name: str) -> Any:
-    return next((x for x in layers_of(env) if name in vars(x)), None) if is_vector(env) else None
+    if is_vector(env):
+        return next((x for x in layers_of(env) if name in vars(x)), None)
+    return None
 
 
 def _moments(env: Any, name: str) -> list[Any]:
     """Gymnasium's `RunningMeanStd` of each environment, or the one of a vector wrapper."""
     if (wrapper := _vector_wrapper(env, name)) is not None:
         return [getattr(wrapper, name)]
-    return list(env.unwrapped.get_attr(name)) if is_vector(env) else [env.get_wrapper_attr(name)]
+    if is_vector(env):
+        return list(env.unwrapped.get_attr(name))
+    return [env.get_wrapper_attr(name)]
 
 
 def _set_moments(env: Any, name: str, moments: list[Any]) -> None:

@@ -137,7 +137,10 @@ class SoftPolicyLoss(eqx.Module):
     pessimistic_actor: bool = eqx.field(static=True, default=True)
 
     def __call__(self, sample: ActorSample) -> Scalar:
-        value = sample.values.min() if self.pessimistic_actor else sample.values.mean()
+        if self.pessimistic_actor:
+            value = sample.values.min()
+        else:
+            value = sample.values.mean()
         return sample.temperature * sample.log_prob - value
 
 

@@ -63,7 +63,8 @@ def quantile_loss(
 
 
 def _vectors(name: str, a: ArrayLike, b: ArrayLike, same_length: bool = True) -> tuple[Array, ...]:
-    a, b = jnp.asarray(a, default_float()), jnp.asarray(b, default_float())
+    a = jnp.asarray(a, default_float())
+    b = jnp.asarray(b, default_float())
     if a.ndim != 1 or b.ndim != 1 or (same_length and a.shape != b.shape):
         raise ValueError(
             f"`{name}` takes the vectors of one sample, got shapes {a.shape} and {b.shape}. "

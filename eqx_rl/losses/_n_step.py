@@ -36,7 +36,10 @@ def n_step(transitions: Transition, gamma: Number, mask: ArrayLike | None = None
     rewards = jnp.asarray(transitions.reward, default_float())
     terminated = jnp.asarray(transitions.terminated, bool)
     truncated = jnp.asarray(transitions.truncated, bool)
-    mask = jnp.ones(rewards.shape, bool) if mask is None else jnp.asarray(mask, bool)
+    if mask is None:
+        mask = jnp.ones(rewards.shape, bool)
+    else:
+        mask = jnp.asarray(mask, bool)
     shapes = [x.shape for x in (rewards, terminated, truncated, mask)]
     if rewards.ndim != 1 or rewards.size == 0 or len(set(shapes)) > 1:
         raise ValueError(
@@ -48,7 +51,8 @@ def n_step(transitions: Transition, gamma: Number, mask: ArrayLike | None = None
     continues = ~(terminated | truncated)[:-1] & mask[1:]
 
     def backup(later: Tree, step: Tree) -> tuple[Tree, None]:
-        (later_reward, later_discount, later_steps), (reward, discount, continues) = later, step
+        later_reward, later_discount, later_steps = later
+        reward, discount, continues = step
         return (
             reward + jnp.where(continues, gamma * later_reward, 0),
             jnp.where(continues, gamma * later_discount, discount),

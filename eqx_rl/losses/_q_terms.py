@@ -88,7 +88,10 @@ class GreedyTarget(eqx.Module):
     double: bool = eqx.field(static=True, default=True)
 
     def __call__(self, sample: QSample) -> Array | ReturnDistribution:
-        chooser = sample.next_values if self.double else sample.next_target_values
+        if self.double:
+            chooser = sample.next_values
+        else:
+            chooser = sample.next_target_values
         next_action = greedy(expected_values(chooser, sample.atoms), sample.next_legal)
         next_value = take_action(sample.next_target_values, next_action)
         if sample.atoms is None:

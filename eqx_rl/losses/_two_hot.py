@@ -15,7 +15,8 @@ def compress(value: ArrayLike, eps: Number = 1e-3) -> Array:
 
 def decompress(value: ArrayLike, eps: Number = 1e-3) -> Array:
     """The inverse of `compress`, in a form that subtracts nothing and so loses no digits."""
-    y, slope = jnp.asarray(value, default_float()), 1 + 2 * eps
+    y = jnp.asarray(value, default_float())
+    slope = 1 + 2 * eps
     root = 2 * y / (slope + jnp.sqrt(slope**2 + 4 * eps * jnp.abs(y)))
     return root * (jnp.abs(root) + 2)
 

@@ -63,8 +63,11 @@ def unroll_targets(
         return bootstrapped(ahead.reward, ahead.discount, next_value)
 
     values = jax.vmap(value_from)(jnp.arange(positions)[:, None] + jnp.arange(n_steps)[None])
-    real, absorbing, rewards = real[:positions], absorbing[:positions], window.reward[:positions]
-    values, rewards = jnp.where(real, values, 0), jnp.where(real, rewards, 0)
+    real = real[:positions]
+    absorbing = absorbing[:positions]
+    rewards = window.reward[:positions]
+    values = jnp.where(real, values, 0)
+    rewards = jnp.where(real, rewards, 0)
     return UnrollTargets(values, rewards, real, real | absorbing)
 
 

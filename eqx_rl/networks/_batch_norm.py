@@ -41,7 +41,8 @@ class BatchNorm(eqx.Module):
 
     def __init__(self, size: Count, *, momentum: Number = 0.99, eps: Number = 1e-3):
         self.size = n = as_count(size, "size")
-        self.weight, self.bias = jnp.ones(n), jnp.zeros(n)
+        self.weight = jnp.ones(n)
+        self.bias = jnp.zeros(n)
         momentum = as_coefficient(momentum, "momentum", high=1.0)
         self.statistics = RunningStatistics(jnp.zeros(n), jnp.ones(n), jnp.zeros(()), momentum)
         self.eps = as_constant(eps, "eps", 1e-30, 1e30)

@@ -33,14 +33,21 @@ class Bounds(eqx.Module):
     _structure: TreeDef | None = eqx.field(static=True)
 
     def __init__(self, action_space: Space, user: str):
-        boxes, is_whole = continuous_parts(action_space, user), isinstance(action_space, Box)
-        self.dtype = boxes[0].dtype if is_whole else np.dtype(default_float())
+        boxes = continuous_parts(action_space, user)
+        is_whole = isinstance(action_space, Box)
+        if is_whole:
+            self.dtype = boxes[0].dtype
+        else:
+            self.dtype = np.dtype(default_float())
         ends = [jnp.stack([jnp.ravel(box.low), jnp.ravel(box.high)]) for box in boxes]
         bounds = jnp.concatenate([x.astype(self.dtype) for x in ends], 1)
         self._bits = jax.lax.bitcast_convert_type(bounds, f"int{8 * self.dtype.itemsize}")
         self.shape = boxes[0].shape if is_whole else bounds.shape[1:]
         self._parts = tuple(jax.ShapeDtypeStruct(box.shape, box.dtype) for box in boxes)
-        self._structure = None if is_whole else TreeDef(flatten_space(action_space)[1])
+        if is_whole:
+            self._structure = None
+        else:
+            self._structure = TreeDef(flatten_space(action_space)[1])
 
     @property
     def size(self) -> int:
@@ -51,7 +58,9 @@ class Bounds(eqx.Module):
         return low, high
 
     def _as_action(self, parts: list[Tree]) -> Action:
-        return parts[0] if self._structure is None else self._structure.unflatten(parts)
+        if self._structure is None:
+            return parts[0]
+        return self._structure.unflatten(parts)
 
     def from_unit(self, unit: Float[Array, " size"]) -> Action:
         """The action at `unit`, a point of [-1, 1]. Rounding never takes it out of bounds."""

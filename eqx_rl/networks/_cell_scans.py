@@ -43,7 +43,8 @@ def _associative(cell: Tree, inputs: Inputs, state: Array, fresh: Array, ends: E
     """For a cell that is `a * state + b`. Two such steps in a row are again one such step."""
 
     def compose(earlier: Tree, later: Tree) -> Tree:
-        (a, b, had_start), (later_a, later_b, has_start) = earlier, later
+        a, b, had_start = earlier
+        later_a, later_b, has_start = later
         # A factor of 0 would let a NaN through to the next episode.
         b = later_a * jnp.where(has_start, 0, b) + later_b
         return later_a * jnp.where(has_start, 0, a), b, had_start | has_start

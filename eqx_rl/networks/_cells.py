@@ -135,7 +135,8 @@ def check_cell(cell: Tree) -> None:
             "`eqx.nn.LSTMCell(64, 64, key=key)`, or the class of one; a preset's `recurrent` may "
             f"also be True or False. Got {describe(cell)}."
         )
-    x, state = jnp.zeros(sizes[0], default_float()), first_state(cell)
+    x = jnp.zeros(sizes[0], default_float())
+    state = first_state(cell)
     shown = state[0] if has_own_start(cell) else state
     if isinstance(shown, dict) or output_of(state).shape != (sizes[1],):
         raise ValueError(

@@ -119,12 +119,16 @@ class CompositeActor(AbstractNetwork):
         if bounds is None:
             refuse_without_continuous(std=std, std_gain=std_gain)
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
-        self.std_gain = 1.0 if std_gain is None else as_constant(std_gain, "std_gain", 1e-9, 1e9)
+        if std_gain is None:
+            self.std_gain = 1.0
+        else:
+            self.std_gain = as_constant(std_gain, "std_gain", 1e-9, 1e9)
         self._parts = tuple(None if is_continuous(x) else _DiscretePart.of(x) for x in parts)
         self._structure = TreeDef(structure)
         bias = jnp.zeros(sum(part.outputs for part in self._discrete))
         if bounds is not None:
-            std = 1 if std is None else std
+            if std is None:
+                std = 1
             first = densities.gaussian_outputs(std, self.min_std, bounds.size, self.std_gain)
             bias = jnp.concatenate([bias, first])
         self._build(
@@ -174,7 +178,8 @@ class CompositeActor(AbstractNetwork):
         return log_probs, densities.gaussian(rest, self.min_std, self.std_gain)
 
     def _action(self, draw: Draw) -> Action:
-        indices, continuous = iter(draw[0]), iter(())
+        indices = iter(draw[0])
+        continuous = iter(())
         if self._bounds is not None and draw[1] is not None:
             continuous = iter(self._bounds.from_unit(jnp.tanh(draw[1])))
         return self._structure.unflatten(

@@ -44,12 +44,17 @@ class Conv(eqx.Module):
     ):
         patch = kernel * kernel * in_channels
         self.linear = Linear(patch, out_channels, weight_init=weight_init, key=key)
-        self.kernel, self.stride = kernel, stride
+        self.kernel = kernel
+        self.stride = stride
 
     def __call__(self, image: Float[Array, "height width channels"]) -> Float[Array, "h w c"]:
-        weight = self.linear.weight.T if self.linear.narrows else self.linear.weight
+        if self.linear.narrows:
+            weight = self.linear.weight.T
+        else:
+            weight = self.linear.weight
         weight = weight.reshape(self.kernel, self.kernel, image.shape[2], -1)
-        dtype, strides = jnp.result_type(image, weight), (self.stride, self.stride)
+        dtype = jnp.result_type(image, weight)
+        strides = (self.stride, self.stride)
         outputs = jax.lax.conv_general_dilated(
             image[None].astype(dtype),
             weight.astype(dtype),
@@ -64,7 +69,8 @@ class Conv(eqx.Module):
 
         That is the first half of a layer norm, and far cheaper on the weights than on the outputs.
         """
-        weight, bias = self.linear.weight, self.linear.bias
+        weight = self.linear.weight
+        bias = self.linear.bias
         weight = weight - weight.mean(0 if self.linear.narrows else 1, keepdims=True)
         return replace(self, linear=replace(self.linear, weight=weight, bias=bias - bias.mean()))
 
@@ -103,7 +109,8 @@ class ConvEncoder(eqx.Module):
         key: Key,
     ):
         self.compute_dtype = compute_dtype
-        self.layout, weight_init = layout, weight_init or HE_NORMAL
+        self.layout = layout
+        weight_init = weight_init or HE_NORMAL
         sides = [shape[layout.index(axis)] for axis in "HW"]
         channels = math.prod(shape) // math.prod(sides)
         if min(sides) < SMALLEST_SIDE:
@@ -116,15 +123,22 @@ class ConvEncoder(eqx.Module):
         for (out_channels, kernel, stride), layer_key in zip(plan, split(key, len(plan))):
             sizes = channels, out_channels, kernel, stride
             layers.append(Conv(*sizes, weight_init=weight_init, key=layer_key))
-            sides, channels = [(side - kernel) // stride + 1 for side in sides], out_channels
+            sides = [(side - kernel) // stride + 1 for side in sides]
+            channels = out_channels
         self.layers = tuple(layers)
-        self.norms = tuple(eqx.nn.LayerNorm(x[0]) for x in plan) if conv_norm else None
+        if conv_norm:
+            self.norms = tuple(eqx.nn.LayerNorm(x[0]) for x in plan)
+        else:
+            self.norms = None
         self.size = math.prod(sides) * channels
 
     def __call__(self, image: Float[Array, "..."]) -> Float[Array, " size"]:
         image = image.transpose([self.layout.index(x) for x in "HWTC" if x in self.layout])
         image = image.reshape(*image.shape[:2], -1)
-        layers = self.layers if self.norms is None else tuple(x.centered() for x in self.layers)
+        if self.norms is None:
+            layers = self.layers
+        else:
+            layers = tuple(x.centered() for x in self.layers)
         layers = cast(layers, self.compute_dtype)
         features = for_any_backend(_convolve, layers, self.norms, cast(image, self.compute_dtype))
         return features.astype(jnp.result_type(image, self.layers[0].linear.weight))

@@ -56,7 +56,8 @@ class _Critic(eqx.Module):
         if self.body_takes_action:
             x = call(self.body, jnp.concatenate([x, action]), key=extra_key(key, "body"))
             return self.mlp(x, key=key)
-        x = x if self.body is None else call(self.body, x, key=extra_key(key, "body"))
+        if self.body is not None:
+            x = call(self.body, x, key=extra_key(key, "body"))
         return self.mlp(jnp.concatenate([x, action]), key=key)
 
 
@@ -155,7 +156,9 @@ class CriticEnsemble(eqx.Module):
 
     @property
     def max_value(self) -> Leaf:
-        return None if self._max_value is None else self._max_value.module
+        if self._max_value is None:
+            return None
+        return self._max_value.module
 
     @property
     def atoms(self) -> Float[Array, "*members atoms"] | None:
@@ -169,19 +172,27 @@ class CriticEnsemble(eqx.Module):
         self, obs: Obs, action: Action, *, key: Key | None = None, only: Array | None = None
     ) -> Float[Array, "critics outputs"]:
         """Each critic's logits or, without atoms, its one value."""
-        critics = self._critics if only is None else map_arrays(lambda x: x[only], self._critics)
+        if only is None:
+            critics = self._critics
+        else:
+            critics = map_arrays(lambda x: x[only], self._critics)
         count = self.num_critics if only is None else len(only)
         keys = None if key is None else split(key, count)
         # With an action of its own for each critic, a caller's batch axis lands behind the critics'
         # axis from the first layer on. Otherwise XLA transposes every activation to put it there.
         units = jnp.tile(self._bounds.to_unit(action), (count, 1))
-        seen = obs if self.encoder is None else encode(self.encoder, obs, key)
+        if self.encoder is None:
+            seen = obs
+        else:
+            seen = encode(self.encoder, obs, key)
         each = eqx.filter_vmap(lambda critic, unit, key: critic(seen, unit, key))
         return each(critics, units, keys)
 
 
 def values_of(outputs: Float[Array, "critics n"], atoms: Array | None) -> Float[Array, " critics"]:
-    return outputs[:, 0] if atoms is None else jax.vmap(_mean, (0, None))(outputs, atoms)
+    if atoms is None:
+        return outputs[:, 0]
+    return jax.vmap(_mean, (0, None))(outputs, atoms)
 
 
 @jax.custom_jvp
@@ -192,8 +203,10 @@ def _mean(logits: Float[Array, " atoms"], atoms: Float[Array, " atoms"]) -> Scal
 @_mean.defjvp
 def _mean_jvp(primals: Tree, tangents: Tree) -> tuple[Scalar, Scalar]:
     """Softmax's own backward pass has a sum, which on a CPU takes a twelfth of XQC's time."""
-    (logits, atoms), (dlogits, datoms) = primals, tangents
-    probs, mean = jax.nn.softmax(logits), _mean(logits, atoms)
+    logits, atoms = primals
+    dlogits, datoms = tangents
+    probs = jax.nn.softmax(logits)
+    mean = _mean(logits, atoms)
     return mean, jnp.sum(probs * (atoms - mean) * dlogits + probs * datoms)
 
 

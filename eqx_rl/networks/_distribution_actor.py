@@ -37,7 +37,9 @@ def check_actor(actor: object, methods: tuple[str, ...], example: str) -> None:
 
 def with_method(actor: Tree, method: str) -> Tree:
     """`actor` itself if it has this method, and else a view of its distributions that does."""
-    return actor if callable(getattr(actor, method, None)) else _DistributionActor(actor, method)
+    if callable(getattr(actor, method, None)):
+        return actor
+    return _DistributionActor(actor, method)
 
 
 class _Part(NamedTuple):
@@ -54,7 +56,9 @@ class _Part(NamedTuple):
         def layers(bijector: Any) -> list[Any]:
             if type(bijector) is distrax.Chain:
                 return [x for inner in reversed(bijector.bijectors) for x in layers(inner)]
-            return layers(bijector.bijector) if type(bijector) is distrax.Block else [bijector]
+            if type(bijector) is distrax.Block:
+                return layers(bijector.bijector)
+            return [bijector]
 
         if type(distribution) is distrax.Independent:
             return _Part.of(distribution.distribution)
@@ -216,7 +220,8 @@ class _DistributionActor(eqx.Module):
     @lenient()
     def propose(self, obs: Obs, *, key: Key) -> tuple[Action, list[Array], Scalar]:
         parts, structure = self._parts(obs)
-        depths, keys = self._depths(parts, obs), split(key, len(parts))
+        depths = self._depths(parts, obs)
+        keys = split(key, len(parts))
         learned = list(map(_Part.first, parts, depths))
         draws = [part.sample(key)[0] for part, key in zip(learned, keys)]
         actions = [part.forward(x, depth)[0] for part, x, depth in zip(parts, draws, depths)]

@@ -38,17 +38,24 @@ class _LeafEncoder(eqx.Module):
         key: Key,
         **layers: Tree,
     ):
-        self.shape, self.conv, self.scale, self.start = space.shape, None, 1.0, 0
+        self.shape = space.shape
+        self.conv = None
+        self.scale = 1.0
+        self.start = 0
         self.one_hot = isinstance(space, Discrete)
         if isinstance(space, Discrete):
-            self.size, self.start = space.n, space.start
+            self.size = space.n
+            self.start = space.start
             return
         if space.privileged and not privileged:
             self.size = 0
             return
         if (layout := layout_of(space)) != "flat":
             self.conv = ConvEncoder(space.shape, layout, dtype, **layers, key=key)
-        self.size = math.prod(space.shape) if self.conv is None else self.conv.size
+        if self.conv is None:
+            self.size = math.prod(space.shape)
+        else:
+            self.size = self.conv.size
         if space.dtype == np.uint8:
             self.scale = 1 / max(_byte_limit(space), 1)
 
@@ -70,7 +77,10 @@ class _LeafEncoder(eqx.Module):
 
 
 def _byte_limit(space: Box) -> int:
-    limit = space._byte_limit if is_traced(space.high) else int(np.max(space.high))
+    if is_traced(space.high):
+        limit = space._byte_limit
+    else:
+        limit = int(np.max(space.high))
     if limit is None:
         raise TypeError(
             "The scale of a uint8 observation comes from its upper bound, which is traced here. "
@@ -111,7 +121,8 @@ class Encoder(eqx.Module):
     ):
         spaces, structure = flatten_space(unmask(observation_space)[0])
         self._structure = TreeDef(structure)
-        keys, dtype = split(key, len(spaces)), as_compute_dtype(compute_dtype)
+        keys = split(key, len(spaces))
+        dtype = as_compute_dtype(compute_dtype)
         layers = {"conv_norm": conv_norm, "weight_init": weight_init, "privileged": privileged}
         self._parts = tuple(_LeafEncoder(x, dtype, **layers, key=k) for x, k in zip(spaces, keys))
         if conv_norm and not self._convolves:

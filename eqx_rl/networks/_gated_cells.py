@@ -23,7 +23,8 @@ Gates: TypeAlias = Callable[[PerGate, PerGate, Tree], Tree]
 
 
 def _gru(of_input: PerGate, of_output: PerGate, state: Array) -> Array:
-    (xr, xz, xn), (hr, hz, hn) = of_input, of_output
+    xr, xz, xn = of_input
+    hr, hz, hn = of_output
     candidate = jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
     return candidate + jax.nn.sigmoid(xz + hz) * (state - candidate)
 
@@ -89,7 +90,8 @@ def _forward(
     gates: Gates, weight: Array, bias: Array, of_inputs: Array, first: Tree, ends: Array
 ) -> tuple[Tree, Tree]:
     # XLA's CPU code is not vectorised where a loop slices out a step and then a gate.
-    per_gate, transposed = _per_gate(of_inputs, first), weight.T
+    per_gate = _per_gate(of_inputs, first)
+    transposed = weight.T
 
     def one(state: Tree, given: tuple[PerGate, Array]) -> tuple[Tree, Tree]:
         of_output = output_of(state) @ transposed + bias[None]

@@ -43,7 +43,8 @@ class ItemHead(AbstractActivated):
         weight_init: Initializer | None,
         key: Key,
     ):
-        self.activation, self.num_items = activation, num_items
+        self.activation = activation
+        self.num_items = num_items
         self.sizes = tuple(part.size for part in encoder._parts)
         self.has_rows = _parts_with_rows(encoder, num_items)
         in_rows = sum(itertools.compress(self.sizes, self.has_rows))
@@ -58,14 +59,18 @@ class ItemHead(AbstractActivated):
         self.output = jax.tree.map(jnp.zeros_like, output)  # At first no item is preferred.
 
     def __call__(self, features: Float[Array, " size"]) -> Float[Array, "items out_size"]:
-        rows, others = [], []
+        rows = []
+        others = []
         parts = jnp.split(features, list(itertools.accumulate(self.sizes[:-1])))
         for part, has_rows in zip(parts, self.has_rows):
             if has_rows:
                 rows.append(part.reshape(self.num_items, -1))
             else:
                 others.append(part)
-        common = 0 if self.common is None else self.common(jnp.concatenate(others))
+        if self.common is None:
+            common = 0
+        else:
+            common = self.common(jnp.concatenate(others))
 
         def score(row: Array) -> Array:
             return self.output(self.activation(self.own(row) + common))

@@ -87,11 +87,13 @@ class LatentDynamics(eqx.Module):
         key: Key,
     ):
         if isinstance(action_space, Discrete):
-            self._bounds, self._action_size = None, action_space.n
+            self._bounds = None
+            self._action_size = action_space.n
         else:
             self._bounds = Bounds(action_space, "LatentDynamics")
             self._action_size = self._bounds.size
-        size, atoms = as_count(latent_size, "latent_size"), as_count(num_atoms, "num_atoms", 2)
+        size = as_count(latent_size, "latent_size")
+        atoms = as_count(num_atoms, "num_atoms", 2)
         mlp = MLP(size + self._action_size, size + atoms, hidden=hidden, key=key)
         self.mlp = with_small_output(mlp)
 

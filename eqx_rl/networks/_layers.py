@@ -71,14 +71,18 @@ class Linear(AbstractConstrained):
     ):
         weight_key, bias_key = split(key)
         bound = 1 / math.sqrt(in_size)
-        self.narrows, self.weight_norm = out_size < in_size, weight_norm
+        self.narrows = out_size < in_size
+        self.weight_norm = weight_norm
         if weight_init is None:
             weight = _uniform(weight_key, tuple(sorted((in_size, out_size))), bound)
             bias = _uniform(bias_key, (out_size,), bound)
         else:
-            weight, bias = _draw(weight_init, weight_key, (in_size, out_size)), jnp.zeros(out_size)
-            weight = weight.T if self.narrows else weight
-        self.weight, self.bias = self._allowed(weight), bias if use_bias else None
+            weight = _draw(weight_init, weight_key, (in_size, out_size))
+            bias = jnp.zeros(out_size)
+            if self.narrows:
+                weight = weight.T
+        self.weight = self._allowed(weight)
+        self.bias = bias if use_bias else None
 
     def _allowed(self, weight: Array) -> Array:
         if not self.weight_norm:

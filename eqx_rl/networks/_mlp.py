@@ -87,17 +87,28 @@ class MLP(AbstractActivated):
         if noisy and (batch_norm or weight_norm):
             raise ValueError("`noisy` layers take no `batch_norm` or `weight_norm`: choose one.")
         last: Tree = NoisyLinear if noisy else functools.partial(Linear, weight_norm=weight_norm)
-        inner = functools.partial(last, use_bias=False) if batch_norm else last
-        kinds, keys = [inner] * (len(sizes) - 2) + [last], split(key, len(sizes) - 1)
+        if batch_norm:
+            inner = functools.partial(last, use_bias=False)
+        else:
+            inner = last
+        kinds = [inner] * (len(sizes) - 2) + [last]
+        keys = split(key, len(sizes) - 1)
         self.layers = tuple(
             kind(*shape, weight_init=weight_init, key=k)
             for kind, shape, k in zip(kinds, itertools.pairwise(sizes), keys)
         )
-        self._dropout = None if np.isscalar(dropout) and dropout == 0 else Dropout(dropout)
+        if np.isscalar(dropout) and dropout == 0:
+            self._dropout = None
+        else:
+            self._dropout = Dropout(dropout)
         norm = BatchNorm if batch_norm else eqx.nn.LayerNorm
-        self._norms = tuple(map(norm, sizes[1:-1])) if layer_norm or batch_norm else None
+        if layer_norm or batch_norm:
+            self._norms = tuple(map(norm, sizes[1:-1]))
+        else:
+            self._norms = None
         self._input_norm = BatchNorm(sizes[0]) if batch_norm else None
-        self.activation, self.compute_dtype = activation, as_compute_dtype(compute_dtype)
+        self.activation = activation
+        self.compute_dtype = as_compute_dtype(compute_dtype)
 
     @property
     def _out_size(self) -> int:
@@ -108,10 +119,12 @@ class MLP(AbstractActivated):
         self, x: Real[ArrayLike, " in_size"], *, key: Key | None = None
     ) -> Float[Array, " out_size"]:
         x = jnp.asarray(x, default_float())
-        x = x if self._input_norm is None else self._input_norm(x)
+        if self._input_norm is not None:
+            x = self._input_norm(x)
         is_random = self._dropout is not None or isinstance(self.layers[0], NoisyLinear)
         keys = iter(() if key is None or not is_random else split(key, 2 * len(self.layers)))
-        narrow, wide = self.compute_dtype, None if self.compute_dtype is None else x.dtype
+        narrow = self.compute_dtype
+        wide = None if self.compute_dtype is None else x.dtype
         for i, layer in enumerate(cast(self.layers[:-1], narrow)):
             x = layer(cast(x, narrow), key=next(keys, None))
             if self._dropout is not None:
@@ -125,5 +138,6 @@ class MLP(AbstractActivated):
 def with_small_output(mlp: MLP, bias: Array | None = None) -> MLP:
     """`mlp` with its last layer a hundred times smaller, so that it starts near 0 or `bias`."""
     small = jax.tree.map(lambda x: x / 100, mlp.layers[-1])
-    small = small if bias is None else eqx.tree_at(lambda layer: layer.bias, small, bias)
+    if bias is not None:
+        small = eqx.tree_at(lambda layer: layer.bias, small, bias)
     return eqx.tree_at(lambda mlp: mlp.layers[-1], mlp, small)

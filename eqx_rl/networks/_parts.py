@@ -83,7 +83,8 @@ def output_size(
             remedy = "Give its `__call__` a parameter `key=None`, and pass that to its dropout."
         message = f"`{name}` fails on {what}, {describe(example)}. {remedy} It raised {error!r}."
         raise ValueError(message) from error
-    shape, size = getattr(output, "shape", ()), getattr(part, "size", None)
+    shape = getattr(output, "shape", ())
+    size = getattr(part, "size", None)
     if len(shape) != 1 or size not in (None, shape[0]):
         raise ValueError(
             f"`{name}` must give one vector, of length `{name}.size` if it has one. Its `size` is "
@@ -142,4 +143,6 @@ def _differ_in_values(part: Tree, twin: Tree) -> bool:
 
 def with_parts(network: T, names: tuple[str, ...], owner: Tree) -> T:
     """`network` with the shared parts of `owner`, or without any if that is `None`."""
-    return replace(network, **{x: getattr(owner, x, None) for x in names}) if names else network
+    if names:
+        return replace(network, **{x: getattr(owner, x, None) for x in names})
+    return network

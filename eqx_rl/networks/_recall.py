@@ -97,7 +97,8 @@ def recall(networks: T, obs: Obs, memory: Memory, key: Key | None = None) -> tup
             "This agent has a memory, which the call needs: that of `agent.start(key=key)` at an "
             "episode's start, and later the one that `agent.step` returns."
         )
-    memory, key = conform(memory, first_memory(networks), "memory"), extra_key(key, "memory")
+    memory = conform(memory, first_memory(networks), "memory")
+    key = extra_key(key, "memory")
     features, memory = zip(*(x.step(obs, state, key=key) for x, state in zip(encoders, memory)))
     return with_readers(networks), _with_features(obs, features), memory
 
@@ -114,7 +115,8 @@ def replay(
         return networks, steps
     key = extra_key(key, "memory")
     now, ahead = zip(*(x._replay(steps, state, key) for x, state in zip(encoders, memory)))
-    obs, next_obs = _with_features(steps.obs, now), _with_features(steps.next_obs, ahead)
+    obs = _with_features(steps.obs, now)
+    next_obs = _with_features(steps.next_obs, ahead)
     return with_readers(networks), replace(steps, obs=obs, next_obs=next_obs)
 
 
@@ -139,7 +141,9 @@ def _is_recalled(node: object) -> bool:
 def without_features(obs: Obs) -> Obs:
     """An observation as it came from the environment."""
     recalled, _ = unmask(obs)
-    return remask(recalled.obs, obs) if isinstance(recalled, Recalled) else obs
+    if isinstance(recalled, Recalled):
+        return remask(recalled.obs, obs)
+    return obs
 
 
 def seen_by(network: Tree, obs: Obs) -> Obs:

@@ -79,10 +79,8 @@ class RecurrentEncoder(eqx.Module):
             features = self.encoder.size
         else:
             obs = zeros(unmask(observation_space)[0])
-            self.encoder, features = (
-                encoder,
-                output_size(encoder, "encoder", obs, "one observation"),
-            )
+            self.encoder = encoder
+            features = output_size(encoder, "encoder", obs, "one observation")
         weight_init = init_after(self.encoder, weight_init)
         self.linear = Linear(
             features, self.cell.input_size, weight_init=weight_init, key=linear_key

@@ -84,7 +84,10 @@ class QNetwork(AbstractNetwork):
     ):
         actions = num_actions(action_space, "A Q-network (for DQN and its relatives)")
         self.dueling = dueling
-        self.num_atoms = None if num_atoms is None else as_count(num_atoms, "num_atoms")
+        if num_atoms is None:
+            self.num_atoms = None
+        else:
+            self.num_atoms = as_count(num_atoms, "num_atoms")
         size = (actions + dueling) * (self.num_atoms or 1)
         self._build(
             observation_space,
@@ -114,7 +117,8 @@ class QNetwork(AbstractNetwork):
             outputs = outputs.reshape(-1, self.num_atoms)
         if not self.dueling:
             return outputs
-        value, advantages = outputs[:1], outputs[1:]
+        value = outputs[:1]
+        advantages = outputs[1:]
         return value + advantages - advantages.mean(0, keepdims=True)
 
 

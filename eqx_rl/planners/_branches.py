@@ -96,7 +96,8 @@ class SampledBins(AbstractBranches):
             return logits[np.arange(size), chosen].sum(1), _bin_values(chosen, bins)
         draws = jr.uniform(fused(key), (self.count, size, 1), logits.dtype)
         chosen = (jax.nn.softmax(logits).cumsum(1)[None, :, :-1] <= draws).sum(2)
-        chosen = chosen if explore else chosen.at[0].set(jnp.argmax(logits, 1))
+        if not explore:
+            chosen = chosen.at[0].set(jnp.argmax(logits, 1))
         return jnp.zeros(self.count, logits.dtype), _bin_values(chosen, bins)
 
     def action(self, table: Tree, branch: Array) -> Action:

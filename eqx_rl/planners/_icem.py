@@ -55,7 +55,8 @@ class iCEM(AbstractPlanner):
     ):
         self._set_sizes(horizon, num_samples, num_iterations)
         self.num_elites = as_num_elites(num_elites, self.num_samples)
-        num_kept = -(-self.num_elites // 4) if num_kept is None else num_kept
+        if num_kept is None:
+            num_kept = -(-self.num_elites // 4)
         self.num_kept = as_count(num_kept, "num_kept")
         if self.num_kept > min(self.num_elites, self.num_samples - 2):
             raise ValueError(

@@ -73,12 +73,17 @@ class GaussianPlan(AbstractPlan):
         self.mean = (self._low + self._high) / 2
         self.std = as_coefficient(spread, "spread") * (self._high - self._low) / 2
         self._first_std = jnp.copy(self.std)
-        self._kept = jnp.repeat(self.mean[..., None], kept, -1) if kept else None
+        if kept:
+            self._kept = jnp.repeat(self.mean[..., None], kept, -1)
+        else:
+            self._kept = None
 
     @property
     def action(self) -> Array:
         """The first step of `mean`; for iCEM, that of the best sample."""
-        return self.mean[0] if self._kept is None else self._kept[0, ..., 0]
+        if self._kept is None:
+            return self.mean[0]
+        return self._kept[0, ..., 0]
 
     def shift(self) -> "GaussianPlan":
         kept = None if self._kept is None else _shifted(self._kept)

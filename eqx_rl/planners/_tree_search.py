@@ -111,7 +111,8 @@ class TreeSearch(eqx.Module):
         else:
             count = as_count(num_samples, "num_samples", minimum=2)
             self._branches = SampledBins(Bounds(action_space, "TreeSearch"), count)
-        self.num_simulations, self.puct = as_count(num_simulations, "num_simulations"), puct
+        self.num_simulations = as_count(num_simulations, "num_simulations")
+        self.puct = puct
         self.max_depth = as_optional_count(max_depth, "max_depth")
         if puct and num_candidates is not None:
             raise ValueError("PUCT may try every action: leave `num_candidates` or `puct` out.")
@@ -187,7 +188,8 @@ class TreeSearch(eqx.Module):
         return eqxi.nondifferentiable_backward(result, msg=_NO_GRADIENTS)
 
     def _mctx_policy(self, explore: bool, branches: int) -> Callable[..., Tree]:
-        mctx, simulations = _mctx(), self.num_simulations
+        mctx = _mctx()
+        simulations = self.num_simulations
         depth = min(self.max_depth or simulations, simulations)
         sizes = {"num_simulations": simulations, "max_depth": depth}
         if self.puct:

@@ -158,7 +158,9 @@ class Task:
         parts, _ = flatten_space(self.action_space)
         if all(map(is_continuous, parts)):
             return if_continuous
-        return CategoricalActor if isinstance(self.action_space, Discrete) else CompositeActor
+        if isinstance(self.action_space, Discrete):
+            return CategoricalActor
+        return CompositeActor
 
     def actor(
         self,
@@ -174,8 +176,10 @@ class Task:
             refuse_without_continuous(std_gain=std_gain)
         kind = self.actor_class(GaussianActor)
         if _has_continuous_part(self.action_space):
-            std = _STD if std is None else std
-            std_gain = _STD_GAIN if std_gain is None else std_gain
+            if std is None:
+                std = _STD
+            if std_gain is None:
+                std_gain = _STD_GAIN
         if kind is not CategoricalActor:
             options |= {"std": std, "min_std": min_std, "std_gain": std_gain}
         return kind(*self.spaces, **options, key=key)
@@ -209,7 +213,10 @@ class Task:
         layers = {"weight_init": weight_init, "compute_dtype": compute_dtype}
         if not recurrent:
             return layers | {"encoder": encoder, "conv_norm": conv_norm}
-        cell = eqx.nn.GRUCell if isinstance(recurrent, bool | np.bool_) else recurrent
+        if isinstance(recurrent, bool | np.bool_):
+            cell = eqx.nn.GRUCell
+        else:
+            cell = recurrent
         encoder_key, cell_key = split(jr.fold_in(key, _MEMORY))
         if encoder is None:
             encoder = Encoder(
@@ -242,11 +249,15 @@ class Task:
             wrap: A further wrapper, which goes around those two and so sees the task's own units.
         """
         if scale_rewards:
-            by = scale_rewards if isinstance(scale_rewards, str) else by
+            if isinstance(scale_rewards, str):
+                by = scale_rewards
             agent = ScaledRewards(agent, max_return=max_return, by=by)
         if normalize:
             parts = normalize if isinstance(normalize, str) else None
-            central = self.critic_space if agent.needs.central_critic else None
+            if agent.needs.central_critic:
+                central = self.critic_space
+            else:
+                central = None
             agent = Normalized(agent, self.observation_space, parts=parts, critic_space=central)
         if wrap is not None:
             agent = wrap(agent)
@@ -273,7 +284,9 @@ class Task:
             frame_axis=frame_axis,
             spare_frames=spare_frames,
         )
-        return buffer if hindsight is None else HindsightBuffer(buffer, hindsight)
+        if hindsight is None:
+            return buffer
+        return HindsightBuffer(buffer, hindsight)
 
     def horizon(self, horizon: Count | None, *, usual: int, usual_num_envs: int) -> int:
         """`horizon`, or else the `usual` one, which grows if Gymnasium brings fewer copies."""

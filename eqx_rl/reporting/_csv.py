@@ -49,7 +49,8 @@ class CSVLogger(AbstractLogger):
     """
 
     def __init__(self, path: PathLike, *, labels: Mapping[str, object] | None = None):
-        self._log, self._labels = _CSVLog(as_path(path)), dict(labels or {})
+        self._log = _CSVLog(as_path(path))
+        self._labels = dict(labels or {})
 
     def __call__(self, run: object, history: History) -> None:
         columns = table(history, self._labels)
@@ -57,7 +58,8 @@ class CSVLogger(AbstractLogger):
             return
         columns = self._log.fit(columns, history)
         members = list(np.ndindex(history.steps.shape[:-1]))
-        header, (_, *values) = _line(map(_as_text, columns)), columns.values()
+        header = _line(map(_as_text, columns))
+        _, *values = columns.values()
 
         def text(member: int, curve: int, record: int) -> str:
             return _line([str(curve), *(_cell(x[*members[member], record]) for x in values)])
@@ -82,10 +84,17 @@ class _CSVLog(AbstractLog):
 
         Returns `columns` with the log's info columns first, and then any new ones.
         """
-        span, signature = span_of(history), self._file_signature()
+        span = span_of(history)
+        signature = self._file_signature()
         is_known = signature is not None and signature == self._last_signature
-        rows = self._rows if is_known else self._read_ledger() if signature else []
-        logged = next(csv.reader(io.StringIO(rows[0].text, newline=""))) if rows else []
+        if is_known:
+            rows = self._rows
+        else:
+            rows = self._read_ledger() if signature else []
+        if rows:
+            logged = next(csv.reader(io.StringIO(rows[0].text, newline="")))
+        else:
+            logged = []
         infos = [name for name in logged if name.startswith(INFO_GROUPS)]
         own = {name: x for name, x in columns.items() if not name.startswith(INFO_GROUPS)}
         first = _line(_cell(x.flat[0]) for x in own.values()).removesuffix(_NEWLINE) + ","
@@ -114,7 +123,9 @@ class _CSVLog(AbstractLog):
 
     def _file_signature(self) -> object:
         stat = self._path.stat() if self._path.exists() else None
-        return (stat.st_ino, stat.st_size, stat.st_mtime_ns) if stat and stat.st_size else None
+        if stat and stat.st_size:
+            return (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        return None
 
     def _recover_rows(self, records: Records) -> list[Row]:
         """Recovers a log that has exactly these members, each with a row at its starting step."""
@@ -124,7 +135,8 @@ class _CSVLog(AbstractLog):
         if records.starts is None or _added_infos(header, records.header) is None:
             return []
         # A member's rows all start alike, up to the column `steps`.
-        starts, firsts = [x[0] for x in records.starts], records.steps[:, 0].tolist()
+        starts = [x[0] for x in records.starts]
+        firsts = records.steps[:, 0].tolist()
         texts = [records.text(i, i, 0) for i in range(len(starts))]
         prefixes = [text[: text.index(f",{first},") + 1] for text, first in zip(texts, firsts)]
         wanted = tuple(f"{lead}{start}," for lead, start in zip(prefixes, starts))
@@ -140,7 +152,8 @@ class _CSVLog(AbstractLog):
             file.write(_bytes_of(rows))
 
     def _rewrite(self, rows: list[Row], dropped: list[Row]) -> None:
-        old, new = self._content(), _bytes_of(rows)
+        old = self._content()
+        new = _bytes_of(rows)
         if old == new:
             return
         known = (new + _bytes_of(row for row in dropped if row.partial)).splitlines()
@@ -150,7 +163,8 @@ class _CSVLog(AbstractLog):
             lost -= {header, *(line.removesuffix(b"," * added) for line in known)}
         # A process that was killed may have left part of a line.
         if len(lost) == 1 and old.endswith(part := next(iter(lost))):
-            lost = set() if any(line.startswith(part) for line in known) else lost
+            if any(line.startswith(part) for line in known):
+                lost = set()
         if lost:
             save = functools.partial(write_atomically, content=old)
             back_up(self._path, lambda tag: f"{self._path.stem}.{tag}{self._path.suffix}", save)
@@ -163,7 +177,9 @@ def _added_infos(old: str, new: str) -> int | None:
     if not new.startswith(old):
         return None
     added = next(csv.reader(io.StringIO(new.removeprefix(old), newline="")), [""])[:-1]
-    return len(added) if all(name.startswith(INFO_GROUPS) for name in added) else None
+    if all(name.startswith(INFO_GROUPS) for name in added):
+        return len(added)
+    return None
 
 
 def _ending_in(ending: str, row: Row) -> Row:

@@ -33,7 +33,10 @@ class _Member:
 
     def column(self, values: np.ndarray | None) -> np.ndarray:
         """The finite entries of one of the history's arrays, which may be absent."""
-        own = np.zeros(0) if values is None else np.asarray(values[self.index], float)
+        if values is None:
+            own = np.zeros(0)
+        else:
+            own = np.asarray(values[self.index], float)
         return own[np.isfinite(own)]
 
     def metric(self, name: str) -> np.ndarray:
@@ -42,7 +45,9 @@ class _Member:
     def late(self, name: str) -> float:
         """A metric's median in the last quarter. Without it, NaN, which fails every comparison."""
         values = self.metric(name)
-        return float(np.median(_last_quarter(values))) if values.size else np.nan
+        if values.size:
+            return float(np.median(_last_quarter(values)))
+        return np.nan
 
     @property
     def returns(self) -> np.ndarray:
@@ -79,9 +84,10 @@ def diagnose(history: History) -> str:
         )
     shape = history.steps.shape[:-1]
     by_symptom: dict[str, dict[tuple[int, ...], _Finding]] = {}
-    for index in np.ndindex(shape) if history.steps.size else ():
-        for finding in _findings(_Member(history, index)):
-            by_symptom.setdefault(finding.symptom, {})[index] = finding
+    if history.steps.size:
+        for index in np.ndindex(shape):
+            for finding in _findings(_Member(history, index)):
+                by_symptom.setdefault(finding.symptom, {})[index] = finding
     return "\n\n".join(_paragraph(findings, shape) for findings in by_symptom.values())
 
 
@@ -149,7 +155,8 @@ def _faults_of_updates(member: _Member) -> Iterator[_Finding]:
             "(`rl.Normalized`) and scale the rewards (`rl.ScaledRewards`), as the presets do. Then "
             "lower `learning_rate`, move the target more slowly, or raise `n_steps`.",
         )
-    kl, clipped = member.late("kl"), member.late("clipped")
+    kl = member.late("kl")
+    clipped = member.late("clipped")
     if kl > 0.2 or clipped > 0.5:
         yield _Finding(
             "The policy changes too much in one update",
@@ -175,10 +182,12 @@ def _faults_of_updates(member: _Member) -> Iterator[_Finding]:
 
 def _greedy_gap(member: _Member) -> Iterator[_Finding]:
     """Only a score that was once as high as today's training return is sure to be comparable."""
-    returns, scores = member.returns, member.column(member.history.evaluation)
+    returns = member.returns
+    scores = member.column(member.history.evaluation)
     if min(len(returns), len(scores)) < _LEAST_RECORDS:
         return
-    trained, scored = _last_quarter(returns).mean(), _last_quarter(scores).mean()
+    trained = _last_quarter(returns).mean()
+    scored = _last_quarter(scores).mean()
     gain = trained - returns[0]
     if gain > 4 * _noise(returns) and scores.max() >= trained - gain / 4 > scored + gain / 2:
         yield _Finding(
@@ -191,7 +200,8 @@ def _greedy_gap(member: _Member) -> Iterator[_Finding]:
 
 def _setbacks(member: _Member) -> Iterator[_Finding]:
     """Whether the returns have stood still, or fallen back."""
-    history, scores = member.history, member.returns
+    history = member.history
+    scores = member.returns
     if history.episodes[member.index].sum() < _LEAST_EPISODES or len(scores) < _LEAST_RECORDS:
         scores = member.column(history.evaluation)
     if len(scores) < _LEAST_RECORDS:
@@ -201,9 +211,11 @@ def _setbacks(member: _Member) -> Iterator[_Finding]:
             return
     width = max(len(scores) // 10, 2)
     smooth = np.convolve(scores, np.ones(width) / width, "valid")
-    best, last = smooth.max(), np.median(scores[-max(width, 3) :])
+    best = smooth.max()
+    last = np.median(scores[-max(width, 3) :])
     # A quick learner has gained most by its second record, and a noisy one may start with luck.
-    first, noise = min(scores[0], smooth[0]), _noise(scores)
+    first = min(scores[0], smooth[0])
+    noise = _noise(scores)
     if np.ptp(scores) <= 1e-6 * np.abs(scores).max():
         # Every episode may reach the prize from the first record on, and only get there sooner.
         lengths = member.column(history.episode_length)

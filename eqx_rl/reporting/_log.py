@@ -68,7 +68,8 @@ class Records:
 
     @staticmethod
     def of(history: History, members: slice, header: str, text: RowText) -> "Records":
-        steps, span = history.steps.reshape(-1, history.steps.shape[-1])[members], span_of(history)
+        steps = history.steps.reshape(-1, history.steps.shape[-1])[members]
+        span = span_of(history)
         if span is None:
             return Records(header, text, steps, None, [0] * len(steps), history.interrupted)
         columns = span.start_steps, span.start_fingerprint, span.end_fingerprint
@@ -76,8 +77,10 @@ class Records:
         return Records(header, text, steps, list(zip(first, start)), end, span.partial)
 
     def rows(self, record: int, curves: list[int]) -> list[Row]:
-        is_last, now = record == self.steps.shape[1] - 1, time.time()
-        steps, ends = self.steps[:, record].tolist(), self.ends if is_last else [0] * len(curves)
+        is_last = record == self.steps.shape[1] - 1
+        now = time.time()
+        steps = self.steps[:, record].tolist()
+        ends = self.ends if is_last else [0] * len(curves)
         partial = is_last and self.partial
         return [
             Row(curve, steps[i], self.text(i, curve, record), ends[i], partial, now)
@@ -89,12 +92,14 @@ class AbstractLog(abc.ABC):
     """A file or folder that holds one run, or one population, with each record once."""
 
     def __init__(self, ledger: Path):
-        self._ledger, self._last_signature = ledger, None
+        self._ledger = ledger
+        self._last_signature = None
         self._rows: list[Row] = []
         self._curves: list[int] = []
         # For each curve, the logged rows that the history has not reached yet.
         self._unmatched: dict[int | None, collections.deque[Row]] = {}
-        self._seen, self._last_seen = 0, []
+        self._seen = 0
+        self._last_seen = []
 
     @abc.abstractmethod
     def _file_signature(self) -> object:
@@ -118,11 +123,15 @@ class AbstractLog(abc.ABC):
 
     def write(self, records: Records) -> None:
         signature = self._file_signature()
-        is_stale, dropped = signature is None or signature != self._last_signature, []
+        is_stale = signature is None or signature != self._last_signature
+        dropped = []
         self._last_signature = None  # Stays `None` if the write fails.
         if is_stale:
             exists = signature is not None
-            self._rows = (self._read_ledger() or self._recover_rows(records)) if exists else []
+            if exists:
+                self._rows = self._read_ledger() or self._recover_rows(records)
+            else:
+                self._rows = []
         is_stale |= self._adopt_header(records.header)
         if is_stale or not self._extends_last_history(records):
             dropped = self._align(records)
@@ -134,7 +143,8 @@ class AbstractLog(abc.ABC):
             new = [row for row in rows if not self._pop_if_logged(row)]
             self._rows += new
             added += new
-            self._seen, self._last_seen = record + 1, [row.text for row in rows]
+            self._seen = record + 1
+            self._last_seen = [row.text for row in rows]
         if is_stale or dropped:
             self._rewrite(self._rows, dropped)
             write_atomically(self._ledger, _encode(self._rows))
@@ -159,19 +169,25 @@ class AbstractLog(abc.ABC):
 
     def _align(self, records: Records) -> list[Row]:
         """Finds each member's curve and position. Removes and returns another run's rows."""
-        members, dropped = len(records.steps), []
+        members = len(records.steps)
+        dropped = []
         curves = {row.curve for row in self._rows} - {None}
         starts = records.starts or self._guess_starts(records)
         continued = self._continued_curves(starts, len(curves) == members)
         has_header = bool(self._rows) and self._rows[0].text == records.header
         if not has_header or (continued is None and curves != set(range(members))):
-            dropped, self._rows, continued = self._rows, [Row(None, 0, records.header)], None
+            dropped = self._rows
+            self._rows = [Row(None, 0, records.header)]
+            continued = None
         begins: dict[int | None, int]
         if continued is None:  # Match from the first row, since this may be a rerun.
-            self._curves, begins = list(range(members)), dict.fromkeys([None, *range(members)], -1)
+            self._curves = list(range(members))
+            begins = dict.fromkeys([None, *range(members)], -1)
         else:
-            self._curves, begins = continued, {c: x[0] for c, x in zip(continued, starts)}
-        self._seen, self._unmatched = 0, {curve: collections.deque() for curve in begins}
+            self._curves = continued
+            begins = {c: x[0] for c, x in zip(continued, starts)}
+        self._seen = 0
+        self._unmatched = {curve: collections.deque() for curve in begins}
         for row in self._rows[1:]:
             if row.steps > begins.get(row.curve, np.inf):
                 self._unmatched[row.curve].append(row)
@@ -185,7 +201,8 @@ class AbstractLog(abc.ABC):
 
     def _continued_curves(self, starts: list[tuple[int, int]], same_size: bool) -> list[int] | None:
         """For each member, the curve that has a row where it begins; `None` if any has none."""
-        wanted, logged = {steps for steps, _ in starts}, {}
+        wanted = {steps for steps, _ in starts}
+        logged = {}
         for row in self._rows:
             if row.steps in wanted and row.curve is not None:
                 logged[row.curve, row.steps] = row.fingerprint

@@ -42,7 +42,10 @@ def plot_curves(
     Returns:
         The Matplotlib figure.
     """
-    named = dict(histories) if isinstance(histories, Mapping) else {"": histories}
+    if isinstance(histories, Mapping):
+        named = dict(histories)
+    else:
+        named = {"": histories}
     value = _choose_value(list(named.values()), value)
     columns = [
         (", ".join(filter(None, [str(label), name])), history, column)
@@ -52,7 +55,8 @@ def plot_curves(
     curves = [curve for column in columns for curve in _curves(*column)]
     ends = np.array([interquartile_mean(values[:, -1]) for _, _, values in curves])
     shown = np.argsort(-ends)[: max(_MAX_LINES, len(columns))]
-    axes, lines = _axes_or_new(axes, "`plot_curves`"), {}
+    axes = _axes_or_new(axes, "`plot_curves`")
+    lines = {}
     for i, (label, steps, values) in enumerate(curves):
         middle = interquartile_mean(values, 0)
         if i not in shown:
@@ -87,10 +91,12 @@ def plot_sweep(
             f"`history` must come from a `sweep` over {setting!r}, but its settings are "
             f"{list(settings)}."
         )
-    x, scores = settings.pop(setting), next(iter(_columns(history, value).values()))[..., -1]
+    x = settings.pop(setting)
+    scores = next(iter(_columns(history, value).values()))[..., -1]
     labels = np.array([_label(settings, i) for i in range(len(x))])
     is_grid = len(set(labels)) < len(x) and len(set(labels)) <= _MAX_LINES
-    axes, lines = _axes_or_new(axes, "`plot_sweep`"), {}
+    axes = _axes_or_new(axes, "`plot_sweep`")
+    lines = {}
     for label in dict.fromkeys(labels) if is_grid else [""]:
         rows = [i for i in np.argsort(x) if not is_grid or labels[i] == label]
         (line,) = axes.plot(x[rows], interquartile_mean(scores[rows], 1), "o-" if is_grid else "o")
@@ -109,7 +115,9 @@ def _choose_value(histories: list[History], value: str | None) -> str:
         raise ValueError("A history without records cannot be plotted: train for some steps.")
     if value or not all(x.evaluations or x.evaluation is not None for x in histories):
         return value or "episode_return"
-    return "evaluations" if any(history.evaluations for history in histories) else "evaluation"
+    if any(history.evaluations for history in histories):
+        return "evaluations"
+    return "evaluation"
 
 
 def _columns(history: History, value: str) -> dict[str, np.ndarray]:
@@ -135,7 +143,9 @@ def _column(history: History, name: str) -> np.ndarray:
 def _sweep_settings(history: History) -> dict[str, np.ndarray]:
     """A sweep's settings, with one value for each. Other histories have none."""
     is_sweep = history.parent is None and history.steps.ndim == 3
-    return {name: x[:, 0, 0] for name, x in history.settings.items()} if is_sweep else {}
+    if is_sweep:
+        return {name: x[:, 0, 0] for name, x in history.settings.items()}
+    return {}
 
 
 def _label(settings: dict[str, np.ndarray], i: int) -> str:
@@ -146,7 +156,8 @@ def _label(settings: dict[str, np.ndarray], i: int) -> str:
 
 def _curves(label: str, history: History, values: np.ndarray) -> Iterator[Curve]:
     """Yields a curve for each setting of a sweep, or one for any other history."""
-    steps, settings = history.steps, _sweep_settings(history)
+    steps = history.steps
+    settings = _sweep_settings(history)
     shape = len(steps) if settings else 1, -1, steps.shape[-1]
     for i, (own_steps, own) in enumerate(zip(steps.reshape(shape), values.reshape(shape))):
         yield ", ".join(filter(None, [label, _label(settings, i)])), own_steps.mean(0), own

@@ -54,7 +54,8 @@ def bootstrap_interval(
         resamples: How many to draw.
         key: For the resampling.
     """
-    scores, resamples = _as_scores(scores), as_count(resamples, "resamples")
+    scores = _as_scores(scores)
+    resamples = as_count(resamples, "resamples")
     if not 0 < confidence < 1:
         raise ValueError(f"`confidence` must be between 0 and 1, such as 0.95, got {confidence}.")
     if axis is None and scores.ndim > 2:
@@ -87,4 +88,6 @@ def _as_scores(scores: npt.ArrayLike) -> np.ndarray:
 
 
 def _move_axis_last(scores: np.ndarray, axis: int | None) -> np.ndarray:
-    return scores.ravel() if axis is None else np.moveaxis(scores, axis, -1)
+    if axis is None:
+        return scores.ravel()
+    return np.moveaxis(scores, axis, -1)

@@ -19,7 +19,8 @@ from ..training._callbacks import AbstractLogger
 from ..training._history import INFO_GROUPS, History, short_columns, table
 from ._log import AbstractLog, Records, Row, back_up
 
-_PREFIX, _SUFFIX = "events.out.tfevents.", ".eqx_rl"
+_PREFIX = "events.out.tfevents."
+_SUFFIX = ".eqx_rl"
 
 
 @final
@@ -37,7 +38,8 @@ class TensorBoardLogger(AbstractLogger):
     """
 
     def __init__(self, folder: PathLike, *, labels: Mapping[str, object] | None = None):
-        self._folder, self._labels = as_path(folder, "folder"), dict(labels or {})
+        self._folder = as_path(folder, "folder")
+        self._labels = dict(labels or {})
         self._logs: dict[str, _EventLog] = {}
         _from_tensorboardx("proto.event_pb2")
 
@@ -72,7 +74,8 @@ class _EventLog(AbstractLog):
 
     def __init__(self, folder: Path):
         AbstractLog.__init__(self, folder / ".ledger")
-        self._folder, self._file = folder, folder / "none yet"
+        self._folder = folder
+        self._file = folder / "none yet"
         self._event = _from_tensorboardx("proto.event_pb2").Event
         self._checksum = _from_tensorboardx("record_writer").masked_crc32c
 

@@ -42,16 +42,21 @@ class WandbLogger(AbstractLogger):
                 "Give `WandbLogger` either what `wandb.init` returned, or keywords for it, as in "
                 '`rl.WandbLogger(project="mine")`.'
             )
-        self._labels, self._settings = dict(labels or {}), settings if run is None else None
+        self._labels = dict(labels or {})
+        self._settings = settings if run is None else None
         self.run: Any = None
         if is_main_process():
             self._attach(run or wandb.init(**{"reinit": "create_new"} | settings))
 
     def _attach(self, run: Any) -> None:
-        self.run, self._has_labels = run, False
+        self.run = run
+        self._has_labels = False
         self._logged: dict[int, str | None] = {}  # By steps, a digest; `None` for a partial record.
         # Offline, W&B forgets what a run of this id has logged. A ledger beside its runs does not.
-        self._ledger = Path(run.dir).parent.parent / f".{run.id}.ledger" if run.offline else None
+        if run.offline:
+            self._ledger = Path(run.dir).parent.parent / f".{run.id}.ledger"
+        else:
+            self._ledger = None
         if self._ledger is not None and self._ledger.exists():
             lines = self._ledger.read_text().split("\n")[:-1]  # A kill may have cut the last short.
             self._logged = dict(map(json.loads, lines))
@@ -61,10 +66,14 @@ class WandbLogger(AbstractLogger):
         columns = table(history, self._labels)
         if self.run is None or not history.steps.size:
             return
-        count, span = history.steps.shape[-1], span_of(history)
+        count = history.steps.shape[-1]
+        span = span_of(history)
         scalars = {name: x.reshape(-1, count) for name, x in short_columns(history).items()}
         steps = scalars["steps"].max(0)
-        start = int(span.start_steps.max()) if span else int(steps[0]) - 1
+        if span:
+            start = int(span.start_steps.max())
+        else:
+            start = int(steps[0]) - 1
         if not self._continues(start, int(steps[0]), _row(scalars, 0)):
             self._start_another()
         if steps[0] < self._next:  # An earlier process has logged it.
@@ -98,7 +107,8 @@ class WandbLogger(AbstractLogger):
 
     def _log(self, steps: int, row: dict[str, float], is_partial: bool) -> None:
         self.run.log(dict(row), step=steps, commit=True)
-        self._logged[steps], self._next = None if is_partial else _digest(row), steps + 1
+        self._logged[steps] = None if is_partial else _digest(row)
+        self._next = steps + 1
         if self._ledger is not None:
             with self._ledger.open("a") as ledger:
                 ledger.write(json.dumps([steps, self._logged[steps]]) + "\n")

@@ -56,7 +56,8 @@ def observe_stored(agent: AbstractAgent, ring: Ring, is_due: Flag | bool) -> Abs
         steps = replace(steps, truncated=steps.truncated | (time == length - 1))
         return agent.observe(steps), row + size
 
-    carry, most = (agent, jnp.int32(0)), -(-ring.capacity // lanes)
+    carry = (agent, jnp.int32(0))
+    most = -(-ring.capacity // lanes)
     if most >= _ROWS:
         carry = bounded_loop(rows // _ROWS, most // _ROWS, functools.partial(observe, _ROWS), carry)
     carry = bounded_loop(rows % _ROWS, min(most, _ROWS), functools.partial(observe, 1), carry)

@@ -43,8 +43,12 @@ class CopyBeforeDonating:
         """`run`, in arrays that are safe to donate."""
         if self._large is None:
             return run
-        free = set() if self.is_referenced() else set(map(id, self._large))
-        self._large, self._counts = None, []
+        if self.is_referenced():
+            free = set()
+        else:
+            free = set(map(id, self._large))
+        self._large = None
+        self._counts = []
         leaves, structure = jax.tree.flatten(run)
         shared, rest = eqx.partition(leaves, lambda x: eqx.is_array(x) and id(x) not in free)
         return structure.unflatten(eqx.combine(copy_arrays(shared), rest))

@@ -48,7 +48,7 @@ class Engine:
     most_records: int = 32
 
     def __init__(self, run: Tree, *, donate: bool, consume: bool, data_devices: int = 1):
-        layout = Layout.of(run.population_shape, data_devices)
+        layout = run._source.layout(run.population_shape, data_devices)
         self._layout = layout
         self._donate = donate
         self._shown = CopyBeforeDonating()
@@ -76,7 +76,10 @@ class Engine:
     def _prepare(self, run: Tree) -> Report:
         """Gets ready to advance `run`, and returns the shapes of its report."""
         layout = self._layout
-        self._block = layout.share if self._session.steps_all_members else block_size(run, layout)
+        if self._session.steps_all_members:
+            self._block = layout.share
+        else:
+            self._block = block_size(run, layout)
         if self._block < layout.share:  # A chunk must be long enough to pay for its copying.
             seconds = tree_bytes(run) / layout.groups / _BYTES_PER_CHUNK_SECOND
             self.chunk_seconds = min(max(seconds, CHUNK_SECONDS), _LONGEST_CHUNK_SECONDS)
@@ -158,7 +161,10 @@ class Engine:
                 f"A callback returned a run that reports other numbers than the history has: {odd}."
                 " Stop there, and call `train` again with the new run."
             )
-        own = {id(x): x for x in jax.tree.leaves(self._run)} if self._layout.keeps_shape else {}
+        if self._layout.keeps_shape:
+            own = {id(x): x for x in jax.tree.leaves(self._run)}
+        else:
+            own = {}
         self._run = map_arrays(
             lambda x: own.pop(id(x)) if id(x) in own else self._layout.place(x, consume=False), run
         )

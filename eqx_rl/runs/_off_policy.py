@@ -1,5 +1,6 @@
 """Learning from replay."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar, cast, final
 
@@ -21,7 +22,7 @@ from ..buffers._base import AbstractBuffer
 from ..core._data import Transition, flatten_steps
 from ..core._env import HasSpaces
 from ..core._info import info_read_by, with_info_only
-from ..core._policy import AbstractPolicy, Decision, Memory, random_action
+from ..core._policy import AbstractPolicy, Decision, Memory, Needs, random_action
 from ..core._sums import Counter
 from ..losses._terms import Metrics
 from ..support._arguments import as_coefficient, as_count, as_int32_leaf
@@ -45,6 +46,11 @@ class WarmingUp(AbstractPolicy):
     policy: AbstractPolicy
     env: HasSpaces
     ready: Flag
+
+    @property
+    def needs(self) -> Needs:
+        # It draws its random actions from the observation, so it cannot take a position instead.
+        return dataclasses.replace(self.policy.needs, position=False)
 
     def start(self, *, key: Key) -> Memory:
         return self.policy.start(key=key)
@@ -226,7 +232,8 @@ class OffPolicyRun(AbstractRun[AgentT, EnvT], Generic[AgentT, EnvT, BufferT]):
         updates = jnp.where(due, jnp.int32(self.updates_per_step), 0)
         data = None
         if isinstance(buffer, Dataset):
-            data, buffer = reshared(buffer.data, self._data), buffer.online
+            data = reshared(buffer.data, self._data)
+            buffer = buffer.online
         return replace(self, agent=agent, buffer=buffer, _data=data), rest, updates, sums
 
 

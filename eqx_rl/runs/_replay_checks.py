@@ -58,7 +58,10 @@ def check_replay_parts(
         _check_prefilled(own, Spaces(*spaces))
         width = own.num_envs or 1
         if own.capacity < window * width:
-            streams = "environments" if width == num_envs else "agents, over all worlds"
+            if width == num_envs:
+                streams = "environments"
+            else:
+                streams = "agents, over all worlds"
             raise ValueError(
                 f"A `capacity` of {own.capacity} cannot hold a window of {window} steps for "
                 f"each of {width} {streams}: raise it."
@@ -99,7 +102,8 @@ def check_data(
             f"The agent reads `info[{missing[0]!r}]`, which `{name}` does not store. Build that "
             "from `rl.example_transition(env, agent)`."
         )
-    example, actions = data._ring.example, _known_actions(learner)
+    example = data._ring.example
+    actions = _known_actions(learner)
     if env is None:
         nothing = jnp.zeros((), default_float()), jnp.array(False)
         action = example.action if actions is None else zeros(actions)
@@ -149,7 +153,9 @@ def _known_observations(agent: AbstractReplayAgent, obs: Obs) -> Space | None:
         return None
     space = encoders[0]._known_space()
     fits = jax.tree.structure(zeros(space)) == jax.tree.structure(unmask(obs)[0])
-    return remask(space, jax.tree.map(unbounded_box, obs)) if fits else None
+    if fits:
+        return remask(space, jax.tree.map(unbounded_box, obs))
+    return None
 
 
 @contextlib.contextmanager
@@ -174,11 +180,16 @@ def _check_holds_steps(buffer: AbstractBuffer, example: Transition) -> None:
 
 def _check_prefilled(buffer: AbstractBuffer, spaces: Spaces) -> None:
     """Under `vmap`, where the values are known but traced, only discrete actions are checked."""
-    sizes, ring, actions = concrete_values(buffer.size), buffer._ring, spaces.action_space
+    sizes = concrete_values(buffer.size)
+    ring = buffer._ring
+    actions = spaces.action_space
     if not sizes.any():
         return
     if not is_traced(ring):
-        rings = [member(ring, i) for i in np.flatnonzero(sizes)] if buffer.size.ndim else [ring]
+        if buffer.size.ndim:
+            rings = [member(ring, i) for i in np.flatnonzero(sizes)]
+        else:
+            rings = [ring]
         for own in rings:
             check_stored(own, spaces, "buffer")
     elif isinstance(actions, Discrete) and not actions.start:

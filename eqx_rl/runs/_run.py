@@ -83,7 +83,9 @@ class AbstractRun(eqx.Module, Generic[AgentT, EnvT]):
     def _begin(self) -> Self:
         """Does what must precede the first iteration. Later calls change nothing."""
         is_after_a_break = self._source.is_after_a_break
-        return self if is_after_a_break is None else self._end_episodes(is_after_a_break)
+        if is_after_a_break is None:
+            return self
+        return self._end_episodes(is_after_a_break)
 
     def _keys(self) -> Array:
         """The next iteration's, and this one's for collecting and for learning."""

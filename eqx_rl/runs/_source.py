@@ -81,6 +81,10 @@ class AbstractSource(eqx.Module):
         """Whether a chunk's first steps do not follow on from the last, if that can happen."""
         return None
 
+    def layout(self, shape: tuple[int, ...], data_devices: int) -> Layout:
+        """How a population of this shape trains on the devices."""
+        return Layout.of(shape, data_devices)
+
     def session(self, layout: Layout) -> Session:
         return Session()
 

@@ -46,7 +46,10 @@ def to_jax_dtype(values: object, name: str = "An array") -> np.ndarray:
         return values
     with np.errstate(over="ignore"):
         cast = values.astype(dtype)
-    lost = cast != values if values.dtype.kind in "iu" else np.isinf(cast) & np.isfinite(values)
+    if values.dtype.kind in "iu":
+        lost = cast != values
+    else:
+        lost = np.isinf(cast) & np.isfinite(values)
     if lost.any():
         raise ValueError(
             f"{name} holds {values[lost][0]}, which does not fit JAX's {dtype}. Use smaller "
@@ -105,7 +108,10 @@ def _checked_scalar(value: object, name: str, low: float, high: float) -> Any:
     for known in concrete_values(value):  # pyright: ignore[reportArgumentType]
         if not low <= known.item() <= high:
             unbounded = high == math.inf or (high == INT32_MAX and known < low)
-            allowed = f"at least {low:g}" if unbounded else f"in [{low:g}, {high:.10g}]"
+            if unbounded:
+                allowed = f"at least {low:g}"
+            else:
+                allowed = f"in [{low:g}, {high:.10g}]"
             raise ValueError(f"`{name}` must be {allowed}, got {known:g}.")
     return value
 

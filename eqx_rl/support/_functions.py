@@ -48,7 +48,8 @@ class OptaxFunction:
     """
 
     def __init__(self, function: Callable[..., Tree]):
-        self.function, self._key = function, _comparison_key(function)
+        self.function = function
+        self._key = _comparison_key(function)
 
     def __call__(self, *args: Tree) -> Tree:
         return self.function(*args)

@@ -21,7 +21,9 @@ def describe(value: Tree) -> str:
         return f"a dict with keys {sorted(value, key=str)}"
     if isinstance(value, list | tuple) and any(map(is_shaped, jax.tree.leaves(value))):
         return f"a {type(value).__name__} of {len(value)}"
-    return f"a {type(value).__name__}" if dataclasses.is_dataclass(value) else repr(value)
+    if dataclasses.is_dataclass(value):
+        return f"a {type(value).__name__}"
+    return repr(value)
 
 
 def holds(tree: Tree, kind: type | types.UnionType) -> bool:
@@ -56,7 +58,8 @@ def first_difference(
 
     Returns its path and a description of each side. `leaves=False` compares structure alone.
     """
-    a_children, b_children = _children(a), _children(b)
+    a_children = _children(a)
+    b_children = _children(b)
     if a_children is None and b_children is None:
         if not leaves:
             same = (a is None) == (b is None)
@@ -128,7 +131,10 @@ def conform(
 
 
 def _conform_leaf(given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str, xp: Tree) -> Leaf:
-    array = given if isinstance(given, jax.Array) else np.asarray(given)
+    if isinstance(given, jax.Array):
+        array = given
+    else:
+        array = np.asarray(given)
     if array.shape != shape:
         raise ValueError(
             f"`{name}` has shape {array.shape}, but {shape} was expected. Nothing is broadcast: "

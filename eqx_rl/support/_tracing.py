@@ -33,9 +33,11 @@ def concrete_values(value: ArrayLike) -> np.ndarray:
 
 def known_members() -> int:
     """How many members the directly enclosing `vmap`s are building."""
-    members, trace = 1, jax.extend.core.find_top_trace(())
+    members = 1
+    trace = jax.extend.core.find_top_trace(())
     while (axis := getattr(trace, "axis_data", None)) is not None:
-        members, trace = members * axis.size, getattr(trace, "parent_trace", None)
+        members = members * axis.size
+        trace = getattr(trace, "parent_trace", None)
     return members
 
 

@@ -25,7 +25,10 @@ def update_if_active(agent: Tree, experience: Batch | Transition, key: Key) -> t
 
     Rollouts and a memory's sequences must stay whole, so there the loss reads `active` itself.
     """
-    steps = experience.items if isinstance(experience, Batch) else experience
+    if isinstance(experience, Batch):
+        steps = experience.items
+    else:
+        steps = experience
     if not isinstance(steps, Transition) or steps.active is None:
         return agent.update(experience, key=key)
     if not isinstance(experience, Batch):
@@ -35,7 +38,10 @@ def update_if_active(agent: Tree, experience: Batch | Transition, key: Key) -> t
     are_whole = isinstance(steps.extras, StoredMemory)
     is_active = active.any(1) if are_whole else active[:, 0]
     rows = stand_ins(is_active)
-    batch = experience if are_whole else jax.tree.map(lambda x: x[rows], experience)
+    if are_whole:
+        batch = experience
+    else:
+        batch = jax.tree.map(lambda x: x[rows], experience)
     # Idle steps end with the least priority, and so the weight that all others are divided by.
     batch = replace(
         batch, weights=batch.weights / jnp.maximum(experience.weights[rows].max(), 1e-30)

@@ -105,9 +105,11 @@ class SharedTeam(AbstractAgentWrapper):
 
         `update` and a buffer take them in this form. A run calls it for you.
         """
-        steps, shape = with_own_ends(transitions), transitions.reward.shape
+        steps = with_own_ends(transitions)
+        shape = transitions.reward.shape
         obs, next_obs = (self._seen(x, shape) for x in (steps.obs, steps.next_obs))
-        steps, pooled = replace(steps, obs=obs, next_obs=next_obs), (*shape[:-2], -1)
+        steps = replace(steps, obs=obs, next_obs=next_obs)
+        pooled = (*shape[:-2], -1)
         return jax.tree.map(lambda x: x.reshape(pooled + x.shape[len(shape) :]), steps)
 
     def experience(self, steps: Transition) -> Transition:
@@ -115,7 +117,10 @@ class SharedTeam(AbstractAgentWrapper):
 
     def example_step(self, step: Transition) -> Transition:
         index = zeros(index_space(self.num_agents))
-        obs = _with_index(step.obs, index) if self.agent_index else step.obs
+        if self.agent_index:
+            obs = _with_index(step.obs, index)
+        else:
+            obs = step.obs
         return self.agent.example_step(replace(step, obs=obs, next_obs=obs))
 
     def observe(self, transitions: Transition) -> "SharedTeam":

@@ -114,7 +114,10 @@ class Teams(AbstractAgent):
         def map_team(team: AbstractAgent, key: Key | None, *own: Tree) -> Tree:
             return team.map_learners(f, *own, key=key)
 
-        keys = dict.fromkeys(self.teams) if key is None else self._keys(key)
+        if key is None:
+            keys = dict.fromkeys(self.teams)
+        else:
+            keys = self._keys(key)
         return self._by_team(map_team, keys, *values)
 
     def num_envs_in(self, buffer: object) -> int:
@@ -139,13 +142,18 @@ class Teams(AbstractAgent):
 
     def start(self, *, key: Key) -> Memory:
         memories = self._by_team(lambda team, key: team.start(key=key), self._keys(key))
-        return None if all(x is None for x in memories.values()) else memories
+        if all(x is None for x in memories.values()):
+            return None
+        return memories
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         def step(team: AbstractAgent, obs: Obs, memory: Memory, key: Key) -> Decision:
             return team.step(obs, memory, key=key, explore=explore)
 
-        memories = dict.fromkeys(self.teams) if memory is None else memory
+        if memory is None:
+            memories = dict.fromkeys(self.teams)
+        else:
+            memories = memory
         action, new, extras = _unzip(self._by_team(step, obs, memories, self._keys(key)))
         return action, None if memory is None else new, extras
 

@@ -26,7 +26,9 @@ def check_collected(engine: Engine) -> None:
 
 
 def _check_buffers(run: Tree) -> None:
-    for buffer in run._buffers if isinstance(run, OffPolicyRun) else ():
+    if not isinstance(run, OffPolicyRun):
+        return
+    for buffer in run._buffers:
         if buffer._has_frames and to_host(_each_member(_has_lost_frames, buffer)).any():
             raise ValueError(
                 "The buffer's oldest items have lost their frames, and cannot be drawn. Check that "

@@ -40,7 +40,8 @@ class LoggingPace:
     def is_due(self) -> bool:
         """Called at each record: whether to log now, since the next record may be far off."""
         now = time.monotonic()
-        next_at, self._recorded_at = now + (now - self._recorded_at), now
+        next_at = now + (now - self._recorded_at)
+        self._recorded_at = now
         if next_at - self._logged_at < _LOGGING_SECONDS:
             return False
         self._logged_at = now
@@ -52,7 +53,8 @@ def call_each(callbacks: list[Callback], run: Tree, history: History) -> tuple[T
     answers = []
     for callback in callbacks:
         answers.append(answer := callback(run, history))
-        run = answer if isinstance(answer, AbstractRun) else run
+        if isinstance(answer, AbstractRun):
+            run = answer
         _refuse_parts(answer)
     return run, any(list(map(_asks_to_stop, answers)))
 
@@ -77,7 +79,10 @@ def _asks_to_stop(answer: Tree) -> bool:
             return False
     elif not isinstance(answer, bool) and not (eqx.is_array(answer) and answer.dtype == bool):
         return False
-    flags = to_host(answer) if eqx.is_array(answer) else np.asarray(answer)
+    if eqx.is_array(answer):
+        flags = to_host(answer)
+    else:
+        flags = np.asarray(answer)
     if flags.size != 1:
         raise ValueError(
             f"A callback returned booleans of shape {flags.shape}, but all members stop together: "

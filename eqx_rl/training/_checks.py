@@ -53,7 +53,8 @@ def check_run(run: object) -> AbstractRun:
 
 
 def check_devices(run: AbstractRun, data: int) -> None:
-    members, devices = math.prod(run.population_shape), jax.device_count()
+    members = math.prod(run.population_shape)
+    devices = jax.device_count()
     if devices % data:
         raise ValueError(
             f"`data_devices={data}` must divide the number of devices, which is {devices}. On a "

@@ -33,7 +33,8 @@ _NOTE = "The run and history so far are this exception's `run` and `history`."
 def drive(run: AbstractRun, steps: int, options: Options) -> tuple[AbstractRun, History]:
     """Trains. An exception carries the run so far."""
     plan = Plan.of(run, steps, options.records, options.pbt and options.pbt.every_steps)
-    checkpoints, interrupts = options.checkpoints, Interrupts()
+    checkpoints = options.checkpoints
+    interrupts = Interrupts()
     with contextlib.ExitStack() as stack:
         stack.enter_context(checkpoints._locked() if checkpoints else contextlib.nullcontext())
         bar = Progress(plan.iterations * plan.stride, options.progress)
@@ -49,7 +50,9 @@ class _Driver:
     """The engine holds the run, the recorder its history, and the saver its checkpoints."""
 
     def __init__(self, run: AbstractRun, plan: Plan, options: Options, interrupts: Interrupts):
-        self._plan, self._options, self._interrupts = plan, options, interrupts
+        self._plan = plan
+        self._options = options
+        self._interrupts = interrupts
         self._saver = Saver(run, plan, options)
         resumed = self._saver.resume(run)
         # What an earlier release began must go on, though today it would be refused.
@@ -96,7 +99,8 @@ class _Driver:
         except KeyboardInterrupt:
             if not self._engine.is_intact:
                 raise
-            self._recorder.is_interrupted, self._interrupts.pending = True, False
+            self._recorder.is_interrupted = True
+            self._interrupts.pending = False
             with contextlib.suppress(KeyboardInterrupt):
                 self._save()
             with contextlib.suppress(KeyboardInterrupt):
@@ -116,8 +120,12 @@ class _Driver:
         return self._finish()
 
     def _loop(self, bar: Progress) -> None:
-        plan, callbacks, resumed = self._plan, self._options.callbacks, self._done
-        size, logging, is_due = ChunkSize(plan.warmup_ends), LoggingPace(), False
+        plan = self._plan
+        callbacks = self._options.callbacks
+        resumed = self._done
+        size = ChunkSize(plan.warmup_ends)
+        logging = LoggingPace()
+        is_due = False
         only_loggers = bool(callbacks) and len(self._loggers) == len(callbacks)
         bar.compiled(resumed * plan.stride)
         self._saver.saved_at = time.monotonic()
@@ -144,15 +152,18 @@ class _Driver:
 
     def _records_in_a_chunk(self) -> int:
         """Several can be made inside one compiled call, unless something needs the run at each."""
-        options, engine = self._options, self._engine
+        options = self._options
+        engine = self._engine
         saves_often = options.checkpoints and options.checkpoints._seconds < engine.chunk_seconds
         looks = options.evaluate or options.pbt or len(self._loggers) < len(options.callbacks)
         return 1 if saves_often or looks else engine.most_records
 
     def _advance(self, marks: list[int], size: ChunkSize) -> bool:
         """Makes a chunk towards the first mark, or to a later one. Says if a checkpoint is due."""
-        due, done = self._saver.next_due(self._done), self._done
-        end, evolve = done + size.next(done, min(marks[-1], due)), self._pbt_round()
+        due = self._saver.next_due(self._done)
+        done = self._done
+        end = done + size.next(done, min(marks[-1], due))
+        evolve = self._pbt_round()
         ends = [mark for mark in marks if mark <= end] or [end]
         # A signal between a round and its first chunk would make a resumed run repeat the round.
         with self._interrupts.deferred():
@@ -161,7 +172,8 @@ class _Driver:
             began = time.perf_counter()
             counts = np.diff([done, *ends]).tolist()
             self._engine.advance_through(counts, lambda: self._recorder.record({}))
-        seconds, unsaved = time.perf_counter() - began, time.monotonic() - self._saver.saved_at
+        seconds = time.perf_counter() - began
+        unsaved = time.monotonic() - self._saver.saved_at
         seconds, unsaved, is_stopped = all_gather(seconds, unsaved, self._interrupts.pending).max(0)
         if is_stopped:
             raise KeyboardInterrupt
@@ -170,7 +182,9 @@ class _Driver:
 
     def _pbt_round(self) -> Callable[..., Tree] | None:
         """A round that falls on the end of a call is the next call's."""
-        pbt, plan, done = self._options.pbt, self._plan, self._done
+        pbt = self._options.pbt
+        plan = self._plan
+        done = self._done
         steps = int(plan.steps_after(done).max())
         if pbt is None or not steps or plan.next_multiple(pbt.every_steps, done - 1) != done:
             return None
@@ -181,15 +195,18 @@ class _Driver:
         """Records the iterations since the last record, if there were any."""
         if self._done <= self._recorder.recorded:
             return
-        pbt, shape = self._options.pbt, self._plan.start.shape
+        pbt = self._options.pbt
+        shape = self._plan.start.shape
         evaluations = self._options.evaluations
         extras: dict[str, Tree] = dict.fromkeys(evaluations, np.nan)
-        for column, f in evaluations.items() if evaluate else ():
-            with raise_in_all("`evaluate`"):
-                extras |= evaluation_columns(column, f(self._run()), shape)
+        if evaluate:
+            for column, f in evaluations.items():
+                with raise_in_all("`evaluate`"):
+                    extras |= evaluation_columns(column, f(self._run()), shape)
         with self._interrupts.deferred():
-            for name, get in pbt._getters().items() if pbt else ():
-                extras[f"settings.{name}"] = self._engine.read(get).reshape(*shape, -1).mean(-1)
+            if pbt:
+                for name, get in pbt._getters().items():
+                    extras[f"settings.{name}"] = self._engine.read(get).reshape(*shape, -1).mean(-1)
             self._recorder.record(extras)
 
     def _record_the_rest(self) -> None:

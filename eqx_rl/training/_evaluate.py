@@ -116,7 +116,8 @@ def evaluate(
     env = adapt(env)
     if isinstance(policy, AbstractAgent) and not policy.needs.position:
         refuse_turns(env, type(policy.unwrapped).__name__)
-    episodes, max_steps = as_count(episodes, "episodes"), as_count(max_steps, "max_steps")
+    episodes = as_count(episodes, "episodes")
+    max_steps = as_count(max_steps, "max_steps")
     how = max_steps, info, explore
     if isinstance(env, AbstractHostEnv):
         played = jax.tree.map(jnp.array, env._play(policy, episodes, key, *how))
@@ -144,7 +145,8 @@ def evaluation_columns(column: str, result: Tree, shape: tuple[int, ...]) -> dic
 
 def mean_scores(scores: Tree, shape: tuple[int, ...], function: str) -> np.ndarray:
     """Each member's mean of the scores that a user's `function` gave."""
-    scores = scores.score if isinstance(scores, MatchResult) else scores
+    if isinstance(scores, MatchResult):
+        scores = scores.score
     scores = np.asarray(to_host(scores) if eqx.is_array(scores) else scores)
     if scores.dtype.kind in "OUS" or scores.shape[: len(shape)] != shape or not scores.size:
         raise ValueError(
@@ -165,13 +167,19 @@ def _play_in_jax(
             "environments, as `runs.env` is: pass `env_per_member=True`. If it is one environment "
             "after all, pass `env_per_member=False`."
         )
-    own, shared = ((policy, env), None) if env_per_member else ((policy, None), env)
+    if env_per_member:
+        own = (policy, env)
+        shared = None
+    else:
+        own = (policy, None)
+        shared = env
     check_population(policy, shape, "policy")
     check_population(own[1], shape, "env")
     if is_traced((policy, env, keys)):
         return _play_all(own, shared, keys, how, shape)
     layout = Layout.of(shape)
-    placed, shared = layout.place(own, consume=False), map_arrays(to_local, shared)
+    placed = layout.place(own, consume=False)
+    shared = map_arrays(to_local, shared)
     results = tuned_jit(_play_placed)(placed, shared, keys, how, layout)
     return jax.tree.map(lambda x: jnp.array(layout.to_host(x)), results)
 
@@ -204,7 +212,8 @@ def _play_placed(own: Tree, shared: Tree, keys: Array, how: _How, layout: Layout
 def _play_all(own: Tree, shared: Tree, keys: Array, how: _How, shape: tuple[int, ...]) -> Tree:
     if shape:
         return eqx.filter_vmap(lambda own: _play_all(own, shared, keys, how, shape[1:]))(own)
-    policy, env = own[0], own[1] if shared is None else shared
+    policy = own[0]
+    env = own[1] if shared is None else shared
     return jax.vmap(lambda key: _play(policy, env, key, *how))(keys)
 
 
@@ -230,8 +239,12 @@ def _play(
             info = select(ended, info, {x: made.info[x].astype(zero.dtype) for x in info})
         return count.add(1), carry, total, info, ended | made.terminated | made.truncated
 
-    zero, diverged = jnp.zeros(agent_axes(env, carry.obs), default_float()), has_diverged(policy)
-    info = dict.fromkeys(example_info(env) or (), zero) if with_info else {}
+    zero = jnp.zeros(agent_axes(env, carry.obs), default_float())
+    diverged = has_diverged(policy)
+    if with_info:
+        info = dict.fromkeys(example_info(env) or (), zero)
+    else:
+        info = {}
     *_, (total, _), info, ended = jax.lax.while_loop(
         lambda loop: (loop[0].words != Counter(max_steps).words).any() & any_member(~loop[-1]),
         step,

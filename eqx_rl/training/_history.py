@@ -181,14 +181,18 @@ def short_columns(history: History) -> dict[str, np.ndarray]:
     """The arrays of `history`, with metrics and settings as plain `loss` unless that is taken."""
     short: dict[str, np.ndarray] = {}
     for name, column in columns_of(history).items():
-        bare = name.split(".", 1)[-1] if name.startswith(("metrics.", "settings.")) else name
+        if name.startswith(("metrics.", "settings.")):
+            bare = name.split(".", 1)[-1]
+        else:
+            bare = name
         short[name if bare in short or bare == "member" else bare] = column
     return short
 
 
 def table(history: History, labels: Mapping[str, object]) -> dict[str, np.ndarray]:
     """Columns `[*members, records]`: each member's number, its labels, and what was recorded."""
-    shape, recorded = history.steps.shape[:-1], short_columns(history)
+    shape = history.steps.shape[:-1]
+    recorded = short_columns(history)
     own = {"member": np.arange(np.prod(shape, dtype=int)).reshape(shape)}
     for name, label in labels.items():
         if name in recorded or name in own:

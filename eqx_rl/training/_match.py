@@ -55,7 +55,10 @@ def match(
     """
     check_takes_turns(env, "`match`")
     policy = as_policy(policy, "match")
-    opponent = None if opponent is None else as_policy(opponent, "match")
+    if opponent is None:
+        opponent = None
+    else:
+        opponent = as_policy(opponent, "match")
     members = () if opponent is None else opponent.population_shape
     if members not in ((), policy.population_shape):
         raise ValueError(

@@ -69,7 +69,10 @@ class CheckpointNotes:
             kind = "f" if is_grouped else (_KINDS | _OPTIONAL_KINDS)[name]
             expected.append((self.history[name], (*members, records), kind))
         for name, total in self.pending.items():
-            shape = (*members, 2) if name.startswith("host_info.") else members
+            if name.startswith("host_info."):
+                shape = (*members, 2)
+            else:
+                shape = members
             kind = {"diverged": "b", "parent": "i", "changed": "b"}.get(name, "fi")
             expected.append((total, () if name == "changed" else shape, kind))
         if 0 in members or self.now["key"].shape[: len(members)] != members:
@@ -84,7 +87,9 @@ class CheckpointNotes:
         return {f"{group}.{k}": x for group in _GROUPS for k, x in getattr(self, group).items()}
 
     def experiment(self) -> Identity | None:
-        return Identity.from_bytes(self.identity["json"]) if self.identity else None
+        if self.identity:
+            return Identity.from_bytes(self.identity["json"])
+        return None
 
     def with_identity(self, identity: Identity) -> "CheckpointNotes":
         return dataclasses.replace(self, identity={"json": identity.to_bytes()})
@@ -119,7 +124,10 @@ def load_history(path: PathLike) -> History:
     newest = Checkpoints(path).latest() if path.is_dir() else path
     if newest is None:
         inside = sorted({file.parent.name for file in path.glob("*/step-*.safetensors")})
-        remedy = f"Name one of its folders, {inside}." if inside else "Name the one that has them."
+        if inside:
+            remedy = f"Name one of its folders, {inside}."
+        else:
+            remedy = "Name the one that has them."
         raise FileNotFoundError(f"There is no checkpoint in {path}. {remedy}")
     with opened(newest) as file:
         return from_columns(CheckpointNotes.read(file).history)

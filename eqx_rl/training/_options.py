@@ -70,7 +70,10 @@ class Options:
             raise TypeError(
                 f"`callbacks` must be functions of `(run, history)`, got {self.callbacks}."
             )
-        named = self.evaluate.items() if isinstance(self.evaluate, Mapping) else ()
+        if isinstance(self.evaluate, Mapping):
+            named = self.evaluate.items()
+        else:
+            named = ()
         for name, f in named:
             if not isinstance(name, str) or not name or "." in name or not callable(f):
                 raise TypeError(

@@ -32,13 +32,17 @@ class Plan:
     @staticmethod
     def of(run: AbstractRun, steps: int, records: int, round_steps: int | None) -> "Plan":
         """Each round of PBT, one every `round_steps`, has a record too."""
-        start, stride, asked = run.steps, run.steps_per_iteration, run._steps_requested.on_host()
+        start = run.steps
+        stride = run.steps_per_iteration
+        asked = run._steps_requested.on_host()
         # Steps made through `run.step` were never asked of `train`, and do not count towards it.
         goal = np.asarray(np.where(start - asked < stride, asked, start) + steps)
         iterations = max(-(-int(np.max(goal - start)) // stride), 0)
-        records, warmup_ends = min(records, iterations), (run._warmup_steps() - start - 1) // stride
+        records = min(records, iterations)
+        warmup_ends = (run._warmup_steps() - start - 1) // stride
         plan = Plan(start, goal, stride, iterations, [], np.unique(warmup_ends))
-        marks, at = {iterations * (i + 1) // records for i in range(records)}, 0
+        marks = {iterations * (i + 1) // records for i in range(records)}
+        at = 0
         while (at := plan.next_multiple(round_steps, at)) < iterations:
             marks.add(at)
         if np.ptp(all_gather(iterations, len(marks), start.size), axis=0).any():
@@ -65,11 +69,13 @@ class ChunkSize:
     """The iterations in the next compiled call, adapted so that a call takes a given time."""
 
     def __init__(self, warmup_ends: np.ndarray):
-        self._size, self._warmup_ends = 1, warmup_ends
+        self._size = 1
+        self._warmup_ends = warmup_ends
 
     def next(self, done: int, limit: int) -> int:
         """Sizing restarts after warm-up, where a chunk of the old size could last minutes."""
-        self._size = 1 if done in self._warmup_ends else self._size
+        if done in self._warmup_ends:
+            self._size = 1
         limit = int(self._warmup_ends[self._warmup_ends > done].min(initial=limit))
         return min(self._size, limit - done)
 

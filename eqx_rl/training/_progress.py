@@ -14,7 +14,8 @@ class Progress:
     """Shows steps per member, their rate, the time left, and the members' latest returns."""
 
     def __init__(self, steps: int, label: str | None):
-        self._label, show = label, label is not None and is_main_process()
+        self._label = label
+        show = label is not None and is_main_process()
         self._bar = tqdm(
             desc="compiling", total=steps, unit=" steps", unit_scale=True, disable=not show
         )
@@ -33,9 +34,15 @@ class Progress:
         returns = returns[np.isfinite(returns)]
         parts = []
         if returns.size:
-            spread = f" ({returns.min():.4g} to {returns.max():.4g})" if returns.size > 1 else ""
+            if returns.size > 1:
+                spread = f" ({returns.min():.4g} to {returns.max():.4g})"
+            else:
+                spread = ""
             parts.append(f"return {returns.mean():.4g}{spread}")
-        scores = {} if history.evaluation is None else {"evaluation": history.evaluation}
+        if history.evaluation is None:
+            scores = {}
+        else:
+            scores = {"evaluation": history.evaluation}
         for name, values in (scores | history.evaluations).items():
             if np.isfinite(values[..., -1]).any():
                 parts.append(f"{name} {np.nanmean(values[..., -1]):.4g}")

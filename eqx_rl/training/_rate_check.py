@@ -31,7 +31,10 @@ def check_rate_lasts(run: AbstractRun, iterations: int) -> None:
         if not callable(owner.learning_rate):
             continue
         # A bare learner is part of a user's agent, which may step it any number of times.
-        planned = 0 if isinstance(owner, Learner) else run._planned_updates(iterations)
+        if isinstance(owner, Learner):
+            planned = 0
+        else:
+            planned = run._planned_updates(iterations)
         idle = math.ceil(planned * _IDLE_SHARE)
         if not run._is_on_policy:
             idle = max(idle, _IDLE_GRADIENT_STEPS)

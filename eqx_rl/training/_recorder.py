@@ -42,18 +42,27 @@ class Recorder:
     def __init__(
         self, plan: Plan, engine: Engine, extras: Mapping[str, type], notes: CheckpointNotes
     ):
-        self._plan, self._engine, self._start, earlier = plan, engine, notes.start, notes.history
+        self._plan = plan
+        self._engine = engine
+        self._start = notes.start
+        earlier = notes.history
         reported = [x for x in engine.totals.names if "." in x]
         reported += sorted(x for x in earlier if x.startswith(INFO_GROUPS) or is_retired(x))
         dtypes = {**_COLUMNS, **dict.fromkeys(reported, float), **extras}
         self._count = earlier["steps"].shape[-1] if earlier else 0
         shape = *plan.start.shape, self._count + len(plan.records)
         self._columns = {name: np.zeros(shape, dtype) for name, dtype in dtypes.items()}
-        for name, column in self._columns.items() if earlier else ():
-            column[..., : self._count] = earlier.get(name, np.nan)  # An agent may gain a metric.
+        if earlier:
+            for name, column in self._columns.items():
+                column[..., : self._count] = earlier.get(
+                    name, np.nan
+                )  # An agent may gain a metric.
         engine.totals = engine.totals.restarted(notes.pending)
         # Totals from before this call wait for its first record, if it makes one.
-        self.recorded = max(plan.iteration_at(earlier["steps"][..., -1]), 0) if self._count else 0
+        if self._count:
+            self.recorded = max(plan.iteration_at(earlier["steps"][..., -1]), 0)
+        else:
+            self.recorded = 0
         self.is_partial = self.is_interrupted = False
         self._parent = notes.pending.get("parent")
         # How many infinities each agent may have, such as constants. NaN once it has diverged.
@@ -63,7 +72,10 @@ class Recorder:
     def watch_for_divergence(self, *, anew: bool = False) -> None:
         """From now on, more infinities than the agents have mean divergence."""
         counts = self._engine.infinities
-        self._allowed = counts if anew else np.minimum(self._allowed, counts)
+        if anew:
+            self._allowed = counts
+        else:
+            self._allowed = np.minimum(self._allowed, counts)
 
     def diverged(self) -> np.ndarray:
         return np.asarray(~(self._engine.infinities <= self._allowed))
@@ -78,7 +90,9 @@ class Recorder:
 
     def record(self, extras: Mapping[str, ArrayLike]) -> None:
         """Adds a record of the iterations since the last one."""
-        engine, sums, diverged = self._engine, self._engine.totals.sums(), self.diverged()
+        engine = self._engine
+        sums = self._engine.totals.sums()
+        diverged = self.diverged()
         last_return = self._last("episode_return", np.nan)
         last_length = self._last("episode_length", np.nan)
         record = {
@@ -98,27 +112,35 @@ class Recorder:
         for name, (total, count) in engine.totals.info().items():
             record[f"info.{name}"] = _mean(total, count, self._last(f"info.{name}", np.nan))
         for name in self._columns.keys() - record.keys():
-            record[name] = self._last(name, np.nan) if name.startswith("info.") else np.nan
+            if name.startswith("info."):
+                record[name] = self._last(name, np.nan)
+            else:
+                record[name] = np.nan
         for name, value in record.items():
             if name not in self._columns:
                 self._columns[name] = np.full(self._columns["steps"].shape, np.nan)
             self._columns[name][..., self._count] = value
         engine.totals = engine.totals.restarted({})
         self._allowed = np.where(diverged, np.nan, self._allowed)
-        self._count, self.recorded, self._parent = self._count + 1, engine.iterations, None
+        self._count = self._count + 1
+        self.recorded = engine.iterations
+        self._parent = None
 
     def _last(self, name: str, otherwise: float | bool) -> np.ndarray:
         """The last record's value. A member that was replaced has its parent's."""
         if not self._count or name not in self._columns:
             return np.full(self._plan.start.shape, otherwise)
         last = self._columns[name][..., self._count - 1]
-        return last if self._parent is None else np.take_along_axis(last, self._parent, -1)
+        if self._parent is None:
+            return last
+        return np.take_along_axis(last, self._parent, -1)
 
     def columns(self) -> dict[str, np.ndarray]:
         return {name: column[..., : self._count] for name, column in self._columns.items()}
 
     def history(self) -> History:
-        engine, start = self._engine, self._start
+        engine = self._engine
+        start = self._start
         end = unknown = np.zeros_like(self._plan.start)
         if engine.is_intact and engine.iterations <= self.recorded:
             end = fingerprints(engine.read(fingerprinted_arrays), unknown.shape)

@@ -10,7 +10,6 @@ from typing import cast, final
 import jax
 import numpy as np
 
-from ..backend._layout import Layout
 from ..backend._processes import any_process, is_main_process, raise_in_all, to_host
 from ..files._checkpoints import Checkpoints, Notes
 from ..files._identity import Identity, describe_change, mismatch_error
@@ -48,17 +47,23 @@ class Resumption:
     """
 
     def __init__(self, run: AbstractRun, start: Notes, plan: Plan, options: Options):
-        self.run, self.start, self.last = run, start, plan.steps_after(plan.iterations)
+        self.run = run
+        self.start = start
+        self.last = plan.steps_after(plan.iterations)
         self.identity = Identity.of(run, options.pbt, options.evaluate)
-        self.extras, self.donate = options.extra_columns, options.donate
-        self.data_devices, self._options = options.data_devices, options
+        self.extras = options.extra_columns
+        self.donate = options.donate
+        self.data_devices = options.data_devices
+        self._options = options
 
     def resume(self, checkpoints: Checkpoints) -> tuple[AbstractRun, CheckpointNotes]:
         """Returns the run and the notes of the newest intact checkpoint.
 
         That is `run` itself if the folder is empty, or if `run` is where the checkpoint ends.
         """
-        files, here, causes = checkpoints._clean_and_list(), steps_and_key(self.run), []
+        files = checkpoints._clean_and_list()
+        here = steps_and_key(self.run)
+        causes = []
         notes = checkpoints._failed_write_notes()
         if notes is not None and _is_at(notes, here):
             self._check_columns(checkpoints.folder, notes)
@@ -81,13 +86,18 @@ class Resumption:
 
     def _resume_from(self, path: Path, here: Notes) -> tuple[AbstractRun, CheckpointNotes]:
         notes, older, version = _read(path, self._read_notes)
-        saved, given = notes.experiment(), self.identity
+        saved = notes.experiment()
+        given = self.identity
         if older is not None and saved is not None and version == 2:
-            options, saved = self._options, identity_from_format_2(saved)
+            options = self._options
+            saved = identity_from_format_2(saved)
             older.note_identity(saved)
             given = Identity.of(older.like, options.pbt, options.evaluate, with_names=True)
         excuses = older if version < 3 else None
-        rescored = list(saved.evaluation_differences(given)) if saved else []
+        if saved:
+            rescored = list(saved.evaluation_differences(given))
+        else:
+            rescored = []
         rescored = [x for x in rescored if not (excuses and excuses.is_same_evaluate(*x))]
         if _is_at(notes, here):
             notes = self._notes_to_continue(path, notes, version)
@@ -147,7 +157,7 @@ class Resumption:
 
     def _abstract_run(self) -> AbstractRun:
         """Returns the run's shapes, with `train`'s sharding unless that reshapes the run."""
-        layout = Layout.of(self.run.population_shape, self.data_devices)
+        layout = self.run._source.layout(self.run.population_shape, self.data_devices)
         sharding = layout.sharding if layout.keeps_shape else None
         run = self.run
         return map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), run)
@@ -162,7 +172,12 @@ class Resumption:
         extras = {x for x in notes.history if x.split(".")[0] in _FROM_OPTIONS}
         extras = {x for x in extras if x in self.extras or not is_retired(x)}
         if odd := sorted(extras ^ set(self.extras)):
-            has, lacks = ("has", "does not record") if odd[0] in extras else ("lacks", "records")
+            if odd[0] in extras:
+                has = "has"
+                lacks = "does not record"
+            else:
+                has = "lacks"
+                lacks = "records"
             raise ValueError(
                 f"The history in {path} {has} `{odd[0]}`, which this call {lacks}. Pass `evaluate` "
                 "and `pbt` as before, or name another folder."
@@ -171,7 +186,8 @@ class Resumption:
     def _differences_from_format_1(
         self, path: Path, notes: CheckpointNotes, older: OlderTree
     ) -> list[Difference]:
-        saved, given = dict(notes.start), start_of_format_1(older.like)
+        saved = dict(notes.start)
+        given = start_of_format_1(older.like)
         if "parent" not in self.extras:  # PBT copies environments, so they are no constants.
             names = [x.removeprefix("constant.") for x in given if x.startswith("constant.")]
             saved |= _read(path, lambda file: {f"constant.{x}": file.array(x) for x in names})
@@ -195,7 +211,8 @@ def _is_at(notes: CheckpointNotes, here: Notes) -> bool:
 
 def _read(path: Path, f: Callable[[SavedTree], T]) -> T:
     """Applies `f` to the open file in each process. All raise if any finds it damaged."""
-    results, cause = [], f"Another process found {path} damaged."
+    results = []
+    cause = f"Another process found {path} damaged."
     with raise_in_all("Resuming"):
         try:
             with opened(path) as file:
@@ -212,5 +229,6 @@ def _rename_damaged(files: list[Path], causes: list[str]) -> None:
     for cause in causes:
         warnings.warn(f"Resuming from {files[len(causes)].name} instead: {cause}", stacklevel=2)
     with raise_in_all("Setting damaged checkpoints aside"):
-        for path in files[: len(causes)] if is_main_process() else ():
-            path.replace(path.with_suffix(".damaged"))
+        if is_main_process():
+            for path in files[: len(causes)]:
+                path.replace(path.with_suffix(".damaged"))

@@ -30,21 +30,28 @@ class Saver:
     """
 
     def __init__(self, run: AbstractRun, plan: Plan, options: Options):
-        self._plan, self._options = plan, options
+        self._plan = plan
+        self._options = options
         arrays = jax.tree.map(to_host, fingerprinted_arrays(run))
         start = {"steps": plan.start, "fingerprint": fingerprints(arrays, plan.start.shape)}
-        self.notes, self.changed_at = CheckpointNotes(start), None
-        self._saved, self.saved_at = (0, None), time.monotonic()
+        self.notes = CheckpointNotes(start)
+        self.changed_at = None
+        self._saved = (0, None)
+        self.saved_at = time.monotonic()
 
     def resume(self, run: AbstractRun) -> AbstractRun:
-        options, plan = self._options, self._plan
+        options = self._options
+        plan = self._plan
         if options.checkpoints is None:
             return run
         resumption = Resumption(run, self.notes.start, plan, options)
         self._identity = resumption.identity
         run, self.notes = resumption.resume(options.checkpoints)
         iteration = plan.iteration_at(run.steps)
-        self.changed_at = iteration if "changed" in self.notes.pending else None
+        if "changed" in self.notes.pending:
+            self.changed_at = iteration
+        else:
+            self.changed_at = None
         self._saved = iteration, self.changed_at
         return run
 
@@ -65,13 +72,17 @@ class Saver:
         return self._options.checkpoints is not None and self._saved != (done, self.changed_at)
 
     def save(self, run: AbstractRun, done: int, recorder: Recorder) -> None:
-        options, changed = self._options, {"changed": np.array(True)}
+        options = self._options
+        changed = {"changed": np.array(True)}
         pending = recorder.pending() | (changed if self.changed_at == done else {})
-        now, history = steps_and_key(run), recorder.columns()
+        now = steps_and_key(run)
+        history = recorder.columns()
         notes = dataclasses.replace(self.notes, now=now, history=history, pending=pending)
         if (experiment := notes.experiment()) is not None:
             now = Identity.of(run, options.pbt, options.evaluate, arrays=False)
             notes = notes.with_identity(experiment.without_state(self._identity, now))
         assert options.checkpoints is not None
         options.checkpoints._write(run, int(run.steps.max()), notes)
-        self.notes, self._saved, self.saved_at = notes, (done, self.changed_at), time.monotonic()
+        self.notes = notes
+        self._saved = (done, self.changed_at)
+        self.saved_at = time.monotonic()

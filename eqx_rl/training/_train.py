@@ -67,9 +67,14 @@ def train(
         ```
     """
     data_devices = as_count(data_devices, "data_devices")
-    checked, steps = check_run(run), as_count(steps, "steps", minimum=0)
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    records, label = as_count(records, "records"), "training" if progress else None
+    checked = check_run(run)
+    steps = as_count(steps, "steps", minimum=0)
+    if callable(callbacks):
+        callbacks = [callbacks]
+    else:
+        callbacks = list(callbacks)
+    records = as_count(records, "records")
+    label = "training" if progress else None
     options = Options(records, donate, callbacks, evaluate, checkpoints, pbt, label, data_devices)
     check_devices(checked, data_devices)
     if pbt is not None:

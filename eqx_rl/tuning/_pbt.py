@@ -81,9 +81,11 @@ class PBT(AbstractTuner):
                 f"got {describe(coefficients)}."
             )
         self._coefficients = tuple((name, _as_rule(name, x)) for name, x in coefficients.items())
-        self._key, self._score = as_key(key), score
+        self._key = as_key(key)
+        self._score = score
         self.every_steps = as_count(every_steps, "every_steps")
-        self.fraction, self.factors = float(fraction), tuple(map(float, np.ravel(factors)))
+        self.fraction = float(fraction)
+        self.factors = tuple(map(float, np.ravel(factors)))
         if not 0 < self.fraction <= 0.5:
             raise ValueError(f"`fraction` must be above 0 and at most 0.5, got {fraction}.")
         if not self.factors or not all(0 < factor < np.inf for factor in self.factors):
@@ -146,7 +148,8 @@ class PBT(AbstractTuner):
         """The worst members, and the parent of each: itself, if it is to stay."""
         count = max(int(self.fraction * len(scores) + 1e-9), 1)
         order = jnp.argsort(scores, descending=True)
-        worst, best = order[-count:], order[:count]
+        worst = order[-count:]
+        best = order[:count]
         best = jnp.where(scores[best] > -jnp.inf, best, best[0])
         parents = jr.choice(key, best, (count,))
         return worst, jnp.where(scores[parents] > scores[worst], parents, worst)
@@ -203,8 +206,11 @@ def _copy_members(run: Tree, sources: Array, targets: Array) -> Tree:
 
 
 def _draw(bounds: tuple[float, float], key: Key) -> Array:
-    (low, high), fraction = bounds, jr.uniform(key)
-    return low * (high / low) ** fraction if low > 0 else low + (high - low) * fraction
+    low, high = bounds
+    fraction = jr.uniform(key)
+    if low > 0:
+        return low * (high / low) ** fraction
+    return low + (high - low) * fraction
 
 
 def _as_rule(name: str, rule: Tree) -> Tree:
@@ -222,7 +228,10 @@ def _get_path(path: str, node: Tree) -> Tree:
         if isinstance(node, Mapping):
             node = node[step]
         else:
-            node = node[int(step)] if step.isdecimal() else getattr(node, step)
+            if step.isdecimal():
+                node = node[int(step)]
+            else:
+                node = getattr(node, step)
     return node
 
 

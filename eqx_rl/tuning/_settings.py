@@ -38,7 +38,8 @@ def random_draw(
         choice: By name, values to choose among.
         key: Each name's samples depend only on this key and the name.
     """
-    count, key = as_count(count, "count"), as_key(key)
+    count = as_count(count, "count")
+    key = as_key(key)
     kinds = (uniform, _uniform), (log_uniform, _log_uniform), (choice, _choice)
     settings = {}
     for ranges, draw in kinds:

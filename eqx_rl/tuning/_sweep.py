@@ -72,14 +72,18 @@ def sweep(
         which is which. A stop raises as in `train`, with the block under way as the exception's
         `run` and `history`, and the `(agents, history)` of each earlier one in its `finished`.
     """
-    steps, seeds = as_count(steps, "steps", minimum=0), as_count(seeds, "seeds")
+    steps = as_count(steps, "steps", minimum=0)
+    seeds = as_count(seeds, "seeds")
     label = "training" if progress else None
-    records, data = as_count(records, "records"), as_count(data_devices, "data_devices")
+    records = as_count(records, "records")
+    data = as_count(data_devices, "data_devices")
     options = Options(records, True, [], evaluate, checkpoints, None, label, data)
-    settings, keys = _as_settings(settings), jr.split(as_key(key), seeds)
+    settings = _as_settings(settings)
+    keys = jr.split(as_key(key), seeds)
     shape = len(next(iter(settings.values()))), seeds
     make = _closed_over(make)
-    one, members = _example_run(make, settings, keys[0]), shape[0] * seeds
+    one = _example_run(make, settings, keys[0])
+    members = shape[0] * seeds
     with checkpoints._locked() if checkpoints else contextlib.nullcontext():
         size = _choose_size(one, members, block_size, checkpoints, data)
         agents, histories = _train_blocks(make, settings, keys, steps, size, options)
@@ -98,15 +102,21 @@ def _closed_over(make: Maker) -> Maker:
 def _train_blocks(
     make: Maker, settings: Settings, keys: Tree, steps: int, size: int, options: Options
 ) -> tuple[list[Tree], list[History]]:
-    members, checkpoints = len(next(iter(settings.values()))) * len(keys), options.checkpoints
-    agents, histories, count = [], [], -(-members // size)
+    members = len(next(iter(settings.values()))) * len(keys)
+    checkpoints = options.checkpoints
+    agents = []
+    histories = []
+    count = -(-members // size)
     for block in range(count):
         # The last block is filled up with copies, so that it needs no compilation of its own.
         rows = np.minimum(block * size + np.arange(size), members - 1)
         setting, seed = np.divmod(rows, len(keys))
         runs = _build(make, keys[seed], _arguments(settings, setting))
         check_devices(runs, options.data_devices)
-        folder = checkpoints._subfolder(_folder(size, block)) if checkpoints else None
+        if checkpoints:
+            folder = checkpoints._subfolder(_folder(size, block))
+        else:
+            folder = None
         label = options.progress
         if label and count > 1:
             label = f"block {block + 1} of {count}"
@@ -193,31 +203,41 @@ def _choose_size(
 ) -> int:
     """The members in a block: what the checkpoints have, or else even blocks that fit."""
     most = None if most is None else as_count(most, "block_size")
-    for folder in checkpoints.folder.glob("block-0-of-size-*") if checkpoints else ():
-        size = int(folder.name.rpartition("-")[2])
-        if Checkpoints(folder).latest() is None:
-            continue
-        if most is not None and size > max(most, jax.device_count()):
-            raise ValueError(
-                f"The checkpoints in {folder.parent} are of blocks of {size} members, which is "
-                f"above `block_size={most}`: raise it, or name another folder."
-            )
-        return size
+    if checkpoints:
+        for folder in checkpoints.folder.glob("block-0-of-size-*"):
+            size = int(folder.name.rpartition("-")[2])
+            if Checkpoints(folder).latest() is None:
+                continue
+            if most is not None and size > max(most, jax.device_count()):
+                raise ValueError(
+                    f"The checkpoints in {folder.parent} are of blocks of {size} members, which is "
+                    f"above `block_size={most}`: raise it, or name another folder."
+                )
+            return size
     most = most or _members_that_fit(one, members, data)
     groups = max(jax.device_count() // data, 1)
     unit = groups if not is_single_process() or most >= groups else 1
-    blocks = -(-members // max(most // unit * unit, unit)) if most < members else 1
+    if most < members:
+        blocks = -(-members // max(most // unit * unit, unit))
+    else:
+        blocks = 1
     size = -(-members // blocks)
-    return size if blocks == 1 and is_single_process() else -(-size // unit) * unit
+    if blocks == 1 and is_single_process():
+        return size
+    return -(-size // unit) * unit
 
 
 def _members_that_fit(one: AbstractRun, members: int, data: int) -> int:
     """How many runs fit beside the agents of all members, which are copied once at the end."""
-    agents, each = 2 * members * tree_bytes(one.agent), tree_bytes(one)
+    agents = 2 * members * tree_bytes(one.agent)
+    each = tree_bytes(one)
     agents += sum(tree_bytes(shared.value) for shared in shared_in(one))  # It exists once.
     check_fits(agents + each, f"The agents of {members:,} members", "sweep over fewer at once")
     room = _SHARE_OF_MEMORY * (all_gather(device_bytes()).min() - agents)
-    devices = 1 if accelerator_bytes() is None else jax.device_count()
+    if accelerator_bytes() is None:
+        devices = 1
+    else:
+        devices = jax.device_count()
     return max(min(int(min(room / each, members * data)) * devices // data, members), 1)
 
 

@@ -13,6 +13,7 @@ import eqx_rl as rl
 from eqx_rl.backend._layout import Layout
 from eqx_rl.backend._platform import tracing_for
 from eqx_rl.host._channel import Channel, call_host
+from eqx_rl.host._session import HostSource
 
 from ..helpers import KEY, QUICK, assert_close, assert_same, keys, run_code, train
 from .test_gymnasium import SMALL, Counting
@@ -30,7 +31,6 @@ def with_hook(hook):
 
 
 def population(env):
-    """Three members on two devices, so one stands twice."""
     return eqx.filter_jit(eqx.filter_vmap(lambda key: rl.presets.dqn(env, **SMALL, key=key)))(
         keys(3)
     )
@@ -51,7 +51,9 @@ def test_all_steps_are_on_the_callers_thread_and_may_use_jax():
 
 
 @pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
-def test_all_members_stop_at_the_last_whole_step(kind):
+def test_all_members_stop_at_the_last_whole_step(kind, monkeypatch):
+    # Three members on two devices, so that one stands twice.
+    monkeypatch.setattr(HostSource, "layout", lambda self, shape, data: Layout.of(shape, data))
     calls = iter(range(10**6))
 
     def hook():

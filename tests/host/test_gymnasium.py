@@ -118,7 +118,7 @@ def test_the_buffer_is_updated_in_place_and_compiled_for_once(compilations):
     addresses, run = set(), rl.presets.dqn(Counting(), **SMALL | {"capacity": 10_000}, key=KEY)
     for steps in (20, 30):
         run, _ = train(run, steps, donate=True, callbacks=address, records=5)
-    assert len(addresses) == 1 and compilations.count("jit(_learn_and_act)") == 1
+    assert len(addresses) == 1 and compilations.count("jit(advance)") == 1
 
 
 def test_runs_are_reproducible_and_the_one_passed_in_stays_usable():

@@ -16,8 +16,8 @@ import jax.random as jr
 import numpy as np
 
 import eqx_rl as rl
-from eqx_rl.agents._env_statistics import WithEnvStatistics
 from eqx_rl.agents._renumbered import Renumbered
+from eqx_rl.host._env_statistics import WithEnvStatistics
 
 from .scripts import STOP
 
