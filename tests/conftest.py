@@ -50,7 +50,7 @@ def _shared_compilations(tmp_path_factory, worker_id):
     folder = (folder if worker_id == "master" else folder.parent) / "compiled"
     folder = os.environ.get("TEST_COMPILATIONS", folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()  # Collecting the tests has compiled, and so found no folder.
 
 

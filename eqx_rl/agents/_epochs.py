@@ -164,8 +164,8 @@ def replayed(networks: Tree, steps: Transition) -> tuple[Tree, Transition]:
         return networks, steps
     if not isinstance(steps.extras, dict) or "memory" not in steps.extras:
         raise ValueError(
-            "An agent with a memory needs the `extras` of its own `step`: collect with "
-            "`rl.rollout(agent, ...)`, leaving `explore` on."
+            "An agent with a memory needs the `extras` of its own `step`, whose `'memory'` is the "
+            "one that `step` was given. Collect with `rl.rollout(agent, ...)`, with `explore` on."
         )
     memory = jax.tree.map(lambda x: x[0], steps.extras["memory"])
     return replay(networks, steps, memory)

@@ -23,7 +23,7 @@ from jaxtyping import Array, Int32
 
 from ..backend._layout import Layout
 from ..backend._platform import on_cpu
-from ..support._tree import is_key, map_arrays
+from ..support._tree import is_key
 from ..support._types import Tree
 
 Answer: TypeAlias = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
@@ -105,7 +105,7 @@ class Channel:
         self._layout = layout
         # JAX makes a portable callback on only one device of a group.
         if on_cpu():
-            self._callers = len(layout.devices)
+            self._callers = len(set(layout.devices) & set(jax.local_devices()))
         else:
             self._callers = layout.groups
         self._arrivals: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
@@ -119,15 +119,16 @@ class Channel:
         return np.stack([np.full_like(members, self.number), members], -1)
 
     def serve(
-        self, function: Any, args: tuple[Tree, ...], answers: Mapping[str, Answer]
+        self, compiled: Callable[..., Tree], args: tuple[Tree, ...], answers: Mapping[str, Answer]
     ) -> tuple[Tree, BaseException | None]:
-        """The result of a jitted `function(*args)`, and the error that ended its answers, if any.
+        """The result of `compiled(*args)`, and the error that ended its answers, if any.
 
         Raised inside a callback, that would become an error of XLA's, and donated arrays be lost.
+
+        JAX's settings belong to a thread, so `compiled` must have been compiled ahead of time.
         """
-        # JAX's settings belong to a thread too, so all that reads them happens on this one.
-        compiled = function.lower(*args).compile()
-        args = map_arrays(jnp.asarray, args)
+        # The helper would take NumPy's arrays in by its own setting of `jax_enable_x64`.
+        args = tuple(jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in args)
         outcome: Future[Tree] = Future()
 
         def wait() -> None:

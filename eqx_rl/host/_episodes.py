@@ -82,6 +82,7 @@ class Episodes:
         self._obs = pool.reset(seeds.ravel().tolist())
         self._is_starting: np.ndarray = np.ones(pool.size, bool)
         self._count = 0
+        self._statuses = {x: np.full(self._members, x.value, np.int32) for x in Status}
         self._rows: list[Row] = []
         self._waiting = [collections.deque() for _ in range(pool.size)]
         self._returns = np.zeros(pool.size)
@@ -126,8 +127,7 @@ class Episodes:
 
     def reply(self, status: Status) -> list[np.ndarray]:
         """The answer that `step_until_complete` waits for."""
-        statuses = np.full(self._members, status.value)
-        return [statuses, *jax.tree.leaves(self._obs), self._is_starting]
+        return [self._statuses[status], *jax.tree.leaves(self._obs), self._is_starting]
 
     def _read_info(self, has_stepped: np.ndarray | None) -> dict[str, np.ndarray]:
         size = self._pool.size
@@ -172,11 +172,11 @@ class Episodes:
                 self._add_rewards(row, None)
         ended = self._ended
         self._rows = []
-        self._ended = np.zeros_like(ended)
+        self._ended = np.zeros(ended.shape)
         leaves = [jax.tree.leaves(row[:-1]) for row in rows]
         if len(rows) == 1:
             return [*leaves[0], ended]
-        return [*(np.stack(column, 1) for column in zip(*leaves)), ended]
+        return [*(np.array(column).swapaxes(0, 1) for column in zip(*leaves)), ended]
 
     def _note_infos(self, row: Row) -> None:
         if not self._has_stepped:

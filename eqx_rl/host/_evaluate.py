@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -89,7 +90,8 @@ def play_on_host(
         channel = Channel(layout)
         link = layout.place(with_dtypes(playing.link(channel.addresses()), like), consume=False)
         arguments = (placed, link), act_key, spaces, explore, layout
-        _, error = channel.serve(tuned_jit(_play_round), arguments, {"step": answer})
+        compiled = cast(Any, tuned_jit(_play_round)).lower(*arguments).compile()
+        _, error = channel.serve(compiled, arguments, {"step": answer})
         if error is not None:
             raise error
 

@@ -1,6 +1,6 @@
 """What a run on Gymnasium keeps on the host, while an engine holds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast, final
 
 import equinox as eqx
@@ -11,13 +11,14 @@ from jaxtyping import Array
 
 from ..backend._compile import for_our_devices
 from ..backend._layout import Layout
+from ..backend._platform import on_cpu
 from ..backend._processes import is_single_process
 from ..core._policy import Decision
 from ..runs._source import Session
 from ..runs._totals import Totals
 from ..support._tree import map_arrays, replace
 from ..support._types import T, Tree, default_float
-from ._channel import Channel
+from ._channel import Answer, Channel
 from ._env_statistics import env_statistics_of
 from ._episodes import EpisodeInfo, Episodes, seed_of
 from ._pools import AbstractPool
@@ -56,6 +57,7 @@ class HostSession(Session):
         self._replaced: np.ndarray | bool = False  # By PBT, since the last chunk.
         self._may_have_changed = False
         self._infos: list[EpisodeInfo] = []
+        self._compiled: Callable[..., Tree] | None = None
 
     def prepare(self, run: Tree, shapes: Tree) -> Tree:
         env = run.env
@@ -66,8 +68,15 @@ class HostSession(Session):
                 "A population on Gymnasium trains in one process. Leave `jax.distributed` out, and "
                 "give each process a population and a folder of its own."
             )
+        if not on_cpu() and not set(layout.devices) <= set(jax.local_devices()):
+            # JAX would call back in one process alone, and the others' environments stand still.
+            raise ValueError(
+                "On accelerators, a run on Gymnasium trains on the devices of one process. Give "
+                "`data_devices` at most `jax.local_device_count()`."
+            )
         if run._source.num_envs != env.num_envs:
             raise ValueError(f"The run was not built for the {env.num_envs} environments of `env`.")
+        self._compiled = None
         self._env = env
         self._spaces = FixedSpaces(env)
         self._horizon = run._horizon
@@ -152,7 +161,11 @@ class HostSession(Session):
 
     def call(self, chunk: Callable[..., Tree], *args: Tree) -> tuple[Tree, BaseException | None]:
         answers = {"step": self._answer_step, "rollout": self._answer_rollout}
-        result, error = self._channel.serve(chunk, args, answers)
+        compiled = self._compiled or cast(Any, chunk).lower(*args).compile()
+        self._compiled = compiled
+        if on_cpu() and 1 < jax.local_device_count() <= len(self._layout.devices):
+            answers = {name: _without_jax(answer) for name, answer in answers.items()}
+        result, error = self._channel.serve(compiled, args, answers)
         if error is not None:
             self._episodes = None
         return result, error
@@ -207,12 +220,31 @@ class HostSession(Session):
         return eqx.tree_at(lambda run: env_statistics_of(run.agent), run, latest)
 
     def note_parents(self, parents: np.ndarray) -> None:
+        self._compiled = None  # A new `warmup_steps` may need another program.
         self._replaced = parents != np.indices(parents.shape)[-1]
 
     def note_handed_out(self, run: Tree, *, may_change: bool) -> None:
         self._may_have_changed |= may_change
         if episodes := self._episodes_of(self._mark):
             episodes.owners.append(run._source.token)
+
+
+def _without_jax(answer: Answer) -> Answer:
+    """While every CPU device waits for an answer, a JAX computation in it would wait for ever."""
+
+    def guarded(inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
+        try:
+            with jax.no_execution(True):
+                return answer(inputs)
+        except RuntimeError as error:
+            if "no_execution" not in str(error):
+                raise
+            raise ValueError(
+                "The environment computes with JAX, but `data_devices` leaves it no CPU device. "
+                "Give `data_devices` fewer than `jax.local_device_count()`."
+            ) from error
+
+    return guarded
 
 
 def _first_step(run: Tree) -> tuple[Link, Decision]:

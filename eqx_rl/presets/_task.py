@@ -57,7 +57,7 @@ _TEAM_MINIBATCH = 2_048  # Steps. Far more fall out of a CPU's cache, and teach 
 class Task:
     """An environment as a preset builds for it: JAX's or Gymnasium's, of one agent or of several.
 
-    The presets are written with this and the other public names, so any of them can be copied.
+    The presets are plain functions around it, and one of your own can be too.
 
     Args:
         env: Any environment that a run takes.

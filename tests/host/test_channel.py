@@ -85,7 +85,7 @@ def test_both_forms_of_a_call_bring_each_member_its_own_answer(platform, shape):
     with tracing_for(platform):
         channel = Channel(layout)
         placed = layout.place((channel.addresses(), given), consume=False)
-        program = eqx.filter_jit(lambda placed: layout.map(ask, placed))
+        program = eqx.filter_jit(lambda placed: layout.map(ask, placed)).lower(placed).compile()
         result, error = channel.serve(program, (placed,), {"plus": lambda x: [x[0] + x[0].sum()]})
     assert error is None and np.array_equal(layout.to_host(result), given + given.sum())
 
@@ -98,6 +98,20 @@ def test_devices_can_share_the_work_of_one_member():
         return train(run, 32, **how)[0].agent
 
     assert_close(trained(data_devices=2), trained())
+
+
+@pytest.mark.slow
+def test_an_environment_that_uses_jax_is_refused_where_it_would_wait_for_ever():
+    env = with_hook(lambda: jnp.ones(()) + 1)
+    run = rl.presets.pqn(env, hidden=(), horizon=2, num_minibatches=1, normalize=False, key=KEY)
+    with pytest.raises(ValueError, match="leaves it no CPU device"):
+        train(run, 4, data_devices=jax.device_count())
+
+
+def test_a_channel_waits_for_the_devices_of_its_own_process_alone(monkeypatch):
+    layout = Layout.of((), 2)
+    monkeypatch.setattr(jax, "local_devices", lambda: layout.devices[:1])
+    assert Channel(layout)._callers == 1
 
 
 @pytest.mark.slow
