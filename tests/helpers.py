@@ -195,9 +195,12 @@ def dqn_run(key, env=None, *, learning_rate=1e-3, capacity=200, warmup_steps=16,
     )
 
 
-def slow_for(cases, is_slow):
-    """`cases` for `parametrize`, of which some run only with the slow tests."""
-    return [pytest.param(x, marks=pytest.mark.slow) if is_slow(x) else x for x in cases]
+def slow_for(cases, is_slow, *, exhaustive=()):
+    """`cases` for `parametrize`, of which some are slow, and those in `exhaustive` not in CI."""
+    return [
+        pytest.param(x, marks=slow_or_exhaustive(x not in exhaustive)) if is_slow(x) else x
+        for x in cases
+    ]
 
 
 def slow_or_exhaustive(is_in_ci):

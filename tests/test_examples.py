@@ -213,8 +213,13 @@ def test_brax_gradients_through_real_physics(example):
     assert Path("brax_gradients.html").stat().st_size > 2000
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--swimmers 3 --steps 2e4", "--shared --swimmers 8 --steps 3e3"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param("--swimmers 3 --steps 2e4", marks=pytest.mark.slow),
+        pytest.param("--shared --swimmers 8 --steps 3e3", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_swimmers_beat_a_random_policy(tmp_path, flags):
     output = in_a_process("swimmers", tmp_path, flags)
     random, *teams = map(float, re.findall(r": (-?[\d.]+)", output))

@@ -67,7 +67,11 @@ def pull_down(weight, networks, transitions, key):
 
 @pytest.mark.parametrize(
     "name",
-    slow_for(sorted(PRESETS.keys() - SETTINGS), lambda name: name not in ("ppo", "td3")),
+    slow_for(
+        sorted(PRESETS.keys() - SETTINGS),
+        lambda name: name not in ("ppo", "td3"),
+        exhaustive={"mappo", "muzero", "quantile_dqn", "rainbow", "td3_bc", "xqc"},
+    ),
 )
 def test_it_reaches_every_network_of_every_agent_with_a_weight_for_each_member(name):
     # Those norms have arrays that no gradient moves, or that move back after it.

@@ -166,7 +166,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", slow_for(CASES, lambda name: name != "dqn"))
+@pytest.mark.parametrize(
+    "name", slow_for(CASES, lambda name: name != "dqn", exhaustive={"redq", "recurrent dqn"})
+)
 def test_training_ends_alike(name):
     (task, settings), preset = CASES[name], getattr(rl.presets, name.split()[-1])
 

@@ -175,7 +175,7 @@ TASKS = {
 }
 TASKS = {name: x for name, x in TASKS.items() if not name.startswith(_NOT_LOADING)}
 del TASKS["storm"]
-IN_CI = "ReacherEasy", "minatar-freeway", "FlatPack-v0", "MultiCVRP-v0", "overcooked"
+IN_CI = "ReacherEasy", "minatar-freeway", "MultiCVRP-v0", "overcooked"
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,9 @@ LEAVING = (
 )
 
 
-@pytest.mark.parametrize("name", slow_for(LEAVING, lambda x: x not in ("ppo", "dqn")))
+@pytest.mark.parametrize(
+    "name", slow_for(LEAVING, lambda x: x not in ("ppo", "dqn"), exhaustive={"ppo_mujoco", "xqc"})
+)
 def test_steps_after_leaving_teach_nothing(name):
     def make(ghost):
         env = Relay(ghost, relay_for(name).continuous)
