@@ -19,8 +19,8 @@ from gpu.offline import compiled, h100, launches
 
 import eqx_rl as rl
 from eqx_rl.backend._compile import _OPTIONS
+from eqx_rl.backend._kernels import tracing_for
 from eqx_rl.backend._layout import Layout
-from eqx_rl.backend._platform import tracing_for
 from eqx_rl.runs import _chunk, _engine
 from eqx_rl.runs._totals import Totals
 

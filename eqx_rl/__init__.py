@@ -21,7 +21,10 @@ from .agents._exploration import (
 )
 from .agents._iql import IQL as IQL
 from .agents._learned_model import DynamicsEnsemble as DynamicsEnsemble
-from .agents._learning import AbstractLearningAgent as AbstractLearningAgent
+from .agents._learning import (
+    AbstractLearningAgent as AbstractLearningAgent,
+    UpdateMetrics as UpdateMetrics,
+)
 from .agents._muzero import MuZero as MuZero
 from .agents._normalized import Normalized as Normalized
 from .agents._pathwise import APG as APG
@@ -29,7 +32,6 @@ from .agents._pets import PETS as PETS
 from .agents._ppo import PPO as PPO
 from .agents._pqn import PQN as PQN
 from .agents._quantile_dqn import QuantileDQN as QuantileDQN
-from .agents._reports import UpdateMetrics as UpdateMetrics
 from .agents._sac import SAC as SAC
 from .agents._scaled_rewards import ScaledRewards as ScaledRewards
 from .agents._sequence_replay import SequenceReplay as SequenceReplay
@@ -44,28 +46,31 @@ from .buffers._hindsight import HindsightBuffer as HindsightBuffer
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
 from .core._calls import call as call, map_batch as map_batch
-from .core._central import critic_space as critic_space
 from .core._data import (
     Batch as Batch,
+    Masked as Masked,
     Step as Step,
     Transition as Transition,
     windows_of as windows_of,
 )
 from .core._env import AbstractEnv as AbstractEnv
-from .core._held_noise import HeldNoise as HeldNoise
-from .core._learner import Learner as Learner
-from .core._policy import AbstractPolicy as AbstractPolicy, Needs as Needs, OpenLoop as OpenLoop
+from .core._learner import Learner as Learner, LinearSchedule as LinearSchedule, Target as Target
+from .core._policy import (
+    AbstractPolicy as AbstractPolicy,
+    HeldNoise as HeldNoise,
+    Needs as Needs,
+    OpenLoop as OpenLoop,
+)
 from .core._population import member as member, stack as stack
 from .core._rollout import (
     Carry as Carry,
     example_transition as example_transition,
     rollout as rollout,
 )
-from .core._schedules import LinearSchedule as LinearSchedule
-from .core._spaces import Box as Box, Discrete as Discrete, Masked as Masked
+from .core._spaces import Box as Box, Discrete as Discrete
 from .core._sums import Moments as Moments
-from .core._target import Target as Target
-from .core._unlearned import Frozen as Frozen
+from .core._weights import Frozen as Frozen
+from .core._world import critic_space as critic_space
 from .envs._action_repeat import ActionRepeat as ActionRepeat
 from .envs._against import Against as Against
 from .envs._brax import BraxEnv as BraxEnv
@@ -101,18 +106,12 @@ from .losses._critic_terms import (
     SoftPolicyLoss as SoftPolicyLoss,
 )
 from .losses._distributional import (
+    CategoricalLoss as CategoricalLoss,
+    QuantileLoss as QuantileLoss,
     categorical_loss as categorical_loss,
     quantile_loss as quantile_loss,
 )
 from .losses._lambda_returns import lambda_returns as lambda_returns
-from .losses._n_step import n_step as n_step
-from .losses._q_terms import (
-    CategoricalLoss as CategoricalLoss,
-    GreedyTarget as GreedyTarget,
-    HuberLoss as HuberLoss,
-    QSample as QSample,
-    QuantileLoss as QuantileLoss,
-)
 from .losses._rollout_terms import (
     ClippedSurrogate as ClippedSurrogate,
     LambdaReturns as LambdaReturns,
@@ -121,8 +120,16 @@ from .losses._rollout_terms import (
     SquaredValueLoss as SquaredValueLoss,
     ValuedRollout as ValuedRollout,
 )
-from .losses._td import double_q_value as double_q_value, td_loss as td_loss, td_target as td_target
-from .losses._terms import ReturnDistribution as ReturnDistribution
+from .losses._td import (
+    GreedyTarget as GreedyTarget,
+    HuberLoss as HuberLoss,
+    QSample as QSample,
+    ReturnDistribution as ReturnDistribution,
+    double_q_value as double_q_value,
+    n_step as n_step,
+    td_loss as td_loss,
+    td_target as td_target,
+)
 from .losses._two_hot import two_hot as two_hot
 from .networks._actors import (
     CategoricalActor as CategoricalActor,

@@ -16,7 +16,7 @@ from common.serving import answer
 from contenders import ours
 
 import eqx_rl as rl
-from eqx_rl.backend._platform import tracing_for
+from eqx_rl.backend._kernels import tracing_for
 from eqx_rl.core._divergence import learners
 
 # So few iterations that rounding has not yet parted the runs.

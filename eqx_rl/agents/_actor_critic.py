@@ -13,16 +13,12 @@ from jaxtyping import Array, Float, Integer
 
 from ..backend._loops import repeat_if
 from ..backend._random import split
-from ..core._calls import call, map_batch
+from ..core._calls import call, check_single, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._learner import Learner
-from ..core._policy import check_single
+from ..core._learner import Learner, Target
 from ..core._spaces import Space, continuous_parts, zeros
-from ..core._target import Target
 from ..losses._critic_terms import CriticLoss, CriticSample, CriticTarget
-from ..losses._n_step import NStep, multi_n_step
-from ..losses._q_terms import expected_values
-from ..losses._terms import Metrics, checked_loss, checked_target, expected_return
+from ..losses._td import Metrics, NStep, expected_return, expected_values, multi_n_step
 from ..networks._parts import with_parts
 from ..support._gradients import detach
 from ..support._tree import replace, select
@@ -38,8 +34,16 @@ from ..support._types import (
 )
 from ._base import AbstractReplayAgent
 from ._exploration import NoiseHold
-from ._learning import AbstractLearningAgent, setting_at, try_out
-from ._reports import UpdateMetrics, ValueMetrics, value_limit
+from ._learning import (
+    AbstractLearningAgent,
+    UpdateMetrics,
+    ValueMetrics,
+    checked_loss,
+    checked_target,
+    setting_at,
+    try_out,
+    value_limit,
+)
 
 DEFAULT_CRITIC_N_STEPS = 3
 _SEARCHING_UPDATES = 4_000

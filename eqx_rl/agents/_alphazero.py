@@ -11,30 +11,34 @@ from jaxtyping import Array, Float, Integer
 
 from ..backend._kernels import argmax, log_softmax
 from ..backend._random import fused, split
-from ..core._calls import call, map_batch
-from ..core._data import Transition
+from ..core._calls import call, check_single, map_batch
+from ..core._data import Transition, unmask
 from ..core._env import Position
-from ..core._learner import Learner, Optimizer
+from ..core._learner import Learner, Optimizer, Schedule, as_schedule, value_at
 from ..core._masks import check_mask, mask_logits, sample_action
-from ..core._policy import Decision, Memory, Needs, check_single
-from ..core._schedules import Schedule, as_schedule, value_at
-from ..core._spaces import Space, num_actions, unmask, zeros
-from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout, returns_of
-from ..losses._terms import chosen_term
+from ..core._policy import Decision, Memory, Needs
+from ..core._spaces import Space, num_actions, zeros
+from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout
 from ..networks._densities import categorical_entropy, draw_category
-from ..networks._parts import inputs
+from ..networks._encoder import inputs
 from ..networks._recall import has_memory
 from ..networks._roles import PolicyValueFunction
 from ..planners._search_policy import SearchPolicy
 from ..planners._tree_search import TreeSearch, check_branches, check_is_search
 from ..support._arguments import as_coefficient
-from ..support._structure import conform
-from ..support._tree import copy, replace
+from ..support._tree import conform, copy, replace
 from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
 from ._epochs import Epochs
-from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at
-from ._reports import UpdateMetrics
+from ._learning import (
+    AbstractLearningAgent,
+    AuxLoss,
+    UpdateMetrics,
+    as_aux_loss,
+    chosen_term,
+    returns_of,
+    setting_at,
+)
 
 
 @final

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Integer
 
 from ..buffers._base import AbstractBuffer
-from ..core._central import critic_space
+from ..core._calls import check_single
 from ..core._data import Batch, Transition
 from ..core._env import AbstractEnv, HasSpaces, check_is_env, check_takes_turns, refuse_turns
-from ..core._policy import AbstractPolicy, check_single
+from ..core._policy import AbstractPolicy
 from ..core._spaces import Space
-from ..core._world import check_agent_axes, world_axes
-from ..support._structure import describe
+from ..core._world import check_agent_axes, critic_space, world_axes
+from ..support._tree import describe
 from ..support._types import Action, Key, Obs, Self, Tree
 
 Collect: TypeAlias = Callable[[AbstractPolicy], tuple[Transition, Tree]]

@@ -6,23 +6,27 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._calls import call, map_batch
+from ..core._calls import call, check_single, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._learner import Learner, Optimizer
+from ..core._learner import Learner, Optimizer, Schedule
 from ..core._masks import check_mask
-from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import Schedule
+from ..core._policy import Decision, Memory
 from ..core._spaces import Space, zeros
 from ..networks._actors import squared_distance
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._recall import has_memory
 from ..networks._roles import DensityActor, DistributionFunction, PerturbableActor
-from ..support._structure import describe
-from ..support._tree import replace
+from ..support._tree import describe, replace
 from ..support._types import Action, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
-from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at, try_out
-from ._reports import UpdateMetrics
+from ._learning import (
+    AbstractLearningAgent,
+    AuxLoss,
+    UpdateMetrics,
+    as_aux_loss,
+    setting_at,
+    try_out,
+)
 
 Imitator = DensityActor | DistributionFunction | PerturbableActor
 

@@ -10,19 +10,14 @@ import optax
 from jaxtyping import Array, Float
 
 from ..backend._random import fused, random_index, split
-from ..core._calls import call
-from ..core._data import Extras
-from ..core._learner import Learner, Optimizer
-from ..core._policy import Decision, Memory, check_single
+from ..core._calls import call, check_single
+from ..core._data import Extras, unmask
+from ..core._learner import Learner, Optimizer, Schedule, Target
+from ..core._policy import Decision, Memory
 from ..core._population import leading_size
-from ..core._schedules import Schedule
-from ..core._spaces import unmask
-from ..core._target import Target
-from ..losses._q_terms import GreedyTarget, HuberLoss, QLoss, QSample, QTarget
-from ..losses._td import greedy
-from ..losses._terms import chosen_term
-from ..networks._layers import shares_noise
-from ..networks._parts import inputs
+from ..losses._td import GreedyTarget, HuberLoss, QLoss, QSample, QTarget, greedy
+from ..networks._encoder import inputs
+from ..networks._mlp import shares_noise
 from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
@@ -35,7 +30,7 @@ from ._exploration import (
     chosen_exploration,
     explored_action,
 )
-from ._learning import AuxLoss, as_aux_loss, setting_at
+from ._learning import AuxLoss, as_aux_loss, chosen_term, setting_at
 from ._q_learning import AbstractQAgent, network_outputs
 from ._sequence_replay import StepLoss
 

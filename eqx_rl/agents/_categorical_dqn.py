@@ -7,18 +7,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._learner import Learner, Optimizer
-from ..core._schedules import Schedule
-from ..core._target import Target
-from ..losses._q_terms import CategoricalLoss, GreedyTarget, QLoss, QTarget
-from ..losses._terms import chosen_term
+from ..core._learner import Learner, Optimizer, Schedule, Target
+from ..losses._distributional import CategoricalLoss
+from ..losses._td import GreedyTarget, QLoss, QTarget
 from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tracing import concrete_values
 from ..support._types import Coefficient, Count, Counts, Number
 from ._exploration import AbstractExploration, NoiseHold, chosen_exploration
-from ._learning import AuxLoss, as_aux_loss
+from ._learning import AuxLoss, as_aux_loss, chosen_term
 from ._q_learning import DEFAULT_N_STEPS, AbstractQAgent, default_exploration
 from ._sequence_replay import SequenceReplay
 

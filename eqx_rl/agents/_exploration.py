@@ -10,14 +10,12 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real
 
 from ..backend._random import fused, random_index, split
-from ..core._data import Transition
+from ..core._data import Transition, unmask
+from ..core._learner import Schedule, as_schedule, value_at
 from ..core._masks import sample_legal
-from ..core._schedules import Schedule, as_schedule, value_at
-from ..core._spaces import unmask
 from ..losses._td import greedy
 from ..support._arguments import as_count
-from ..support._structure import describe
-from ..support._tree import copy, replace
+from ..support._tree import copy, describe, replace
 from ..support._types import Count, Flag, Key, Number, Obs, Self
 
 

@@ -12,11 +12,9 @@ from jaxtyping import Array
 from ..backend._random import split
 from ..core._calls import map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._learner import Learner, Optimizer
+from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..core._policy import Decision, Memory
-from ..core._schedules import Schedule
 from ..core._spaces import Space, zeros
-from ..core._target import Target
 from ..losses._critic_terms import (
     AdvantageWeightedLoss,
     CriticLoss,
@@ -25,7 +23,6 @@ from ..losses._critic_terms import (
     ExpectileLoss,
     MinimumTarget,
 )
-from ..losses._terms import checked_term, chosen_term
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, ValueFunction
 from ..networks._values import raw_value
@@ -41,7 +38,7 @@ from ._actor_critic import (
 )
 from ._bc import Imitator, check_imitator, imitation_loss, imitator_action
 from ._exploration import NoiseHold
-from ._learning import AuxLoss, as_aux_loss, setting_at
+from ._learning import AuxLoss, as_aux_loss, checked_term, chosen_term, setting_at
 
 
 @final

@@ -11,7 +11,7 @@ from ..backend._random import split
 from ..core._calls import call
 from ..core._data import Step
 from ..losses._two_hot import from_two_hot
-from ..networks._parts import inputs
+from ..networks._encoder import inputs
 from ..support._gradients import detach
 from ..support._types import Action, Key, Obs, Scalar, Tree
 

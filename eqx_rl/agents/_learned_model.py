@@ -18,19 +18,8 @@ from ..core._spaces import Box, Discrete, Space, flatten_space, sample, zeros
 from ..core._sums import Moments
 from ..networks._dynamics import GaussianMLP
 from ..support._arguments import as_count
-from ..support._structure import conform
-from ..support._tree import copy, replace
-from ..support._types import (
-    Action,
-    Activation,
-    Count,
-    Counts,
-    Key,
-    Obs,
-    Scalar,
-    Tree,
-    default_float,
-)
+from ..support._tree import conform, copy, default_float, replace
+from ..support._types import Action, Activation, Count, Counts, Key, Obs, Scalar, Tree
 
 
 @final

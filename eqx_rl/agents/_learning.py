@@ -1,41 +1,167 @@
-"""What our agents have in common: networks, a loss, and one `Learner` that holds the rate."""
+"""What our agents have in common: the terms of a loss, a `Learner` with the rate, and a report."""
 
 import abc
 import operator
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, ArrayLike, Integer
+from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ..backend._kernels import global_norm
 from ..core._calls import extra_key
 from ..core._data import Transition, flatten_steps
 from ..core._env import Spaces
-from ..core._learner import Learner
+from ..core._learner import Learner, value_at
 from ..core._rollout import example_transition
-from ..core._schedules import value_at
 from ..core._spaces import Space, zeros
-from ..core._unlearned import split_weights
+from ..core._weights import split_weights
+from ..losses._rollout_terms import RolloutTarget, ValuedRollout
+from ..losses._td import Loss, Metrics, ReturnDistribution
 from ..networks._recall import as_data, first_memory, has_memory, replay
 from ..support._functions import as_function
-from ..support._structure import conform, describe
-from ..support._tree import replace, select
-from ..support._types import Flag, Key, Obs, Scalar, Tree
+from ..support._tree import conform, default_float, describe, replace, select
+from ..support._types import Flag, Key, Obs, Scalar, Self, Tree
 from ._base import AbstractAgent
-from ._reports import AnyReport, UpdateMetrics
 
 AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
 """`aux_loss(networks, transitions, key)`: a scalar, for transitions with a leading batch axis."""
+
+
+class UpdateMetrics(eqx.Module):
+    """The base of an update's report.
+
+    Attributes:
+        aux_loss: The value of that loss, if there is one.
+        grad_norm: The global norm of the gradient, before any clipping.
+        metrics: Further scalars by name, from the terms of the loss or from wrappers.
+    """
+
+    aux_loss: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+    grad_norm: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+    metrics: dict[str, Float[Array, "*members"]] = eqx.field(default_factory=dict, kw_only=True)
+
+    def with_metrics(self, **metrics: ArrayLike) -> Self:
+        """This report with further scalars, which go into `history.metrics` by these names."""
+        for name, value in metrics.items():
+            if name in self.metrics or getattr(self, name, None) is not None:
+                raise ValueError(f"The report has a `{name}` already: give yours another name.")
+            if jnp.shape(value) != jnp.shape(self.grad_norm if self.grad_norm is not None else 0):
+                raise ValueError(f"The metric `{name}` must be one number, got {describe(value)}.")
+        added = {name: jnp.asarray(value, default_float()) for name, value in metrics.items()}
+        return replace(self, metrics=self.metrics | added)
+
+
+AnyReport = TypeVar("AnyReport", bound=UpdateMetrics)
+
+
+class ValueMetrics(UpdateMetrics):
+    """The base of the report of an agent that learns values.
+
+    Attributes:
+        td_error: The mean absolute difference between a value and its target.
+        value_limit: The largest size that a true value can have, given the batch's rewards.
+    """
+
+    td_error: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+    value_limit: Float[Array, "*members"] | None = eqx.field(default=None, kw_only=True)
+
+    def times(self, scale: Scalar) -> Self:
+        """The report with all that is in units of reward multiplied by `scale`."""
+        in_rewards = {"q_value", "value", "td_error", "value_limit"}
+        fields = {name: x for name, x in vars(self).items() if name in in_rewards}
+        return replace(self, **jax.tree.map(lambda x: x * scale, fields))
+
+
+def value_limit(rewards: Array, gamma: Scalar) -> Scalar:
+    """The discounted sum of the largest reward for ever. It stays finite at a `gamma` of 1."""
+    # On a CPU, XLA unrolls the maximum of `abs` over a rollout into a kernel that compiles slowly.
+    largest = jnp.maximum(rewards.max(), -rewards.min())
+    return largest / jnp.maximum(1 - gamma, 1e-6)
+
+
+def explained_variance(errors: Array, targets: Array, active: Array | None) -> Scalar:
+    """1 for a perfect prediction, and 0 for a constant. It is 0 if the targets do not vary."""
+    variance = targets.var(where=active)
+    share = errors.var(where=active) / jnp.where(variance > 0, variance, 1)
+    return jnp.where(variance > 0, 1 - share, 0)
+
+
+def scalars_in(report: Tree) -> dict[str, Array]:
+    """The scalars of one learner's report, by name."""
+    added = {}
+    if isinstance(report, UpdateMetrics):
+        added = report.metrics
+        report = replace(report, metrics={})
+    scalars = {}
+    for path, value in jax.tree.leaves_with_path(report):
+        if eqx.is_array(value) and value.shape == ():
+            scalars[jax.tree_util.keystr(path, simple=True, separator=".")] = value
+    return scalars | added
 
 
 def as_aux_loss(aux_loss: object) -> AuxLoss | None:
     if aux_loss is None:
         return None
     return as_function(aux_loss, "aux_loss(networks, transitions, key)")
+
+
+def chosen_term(term: object, call: str, default: Callable[..., Tree], **settings: object) -> Tree:
+    """A user's `term`, which is called as `call`, or else `default(**settings)`.
+
+    A setting of `None` has not been given. Any other belongs to the default term alone.
+    """
+    given = {name: value for name, value in settings.items() if value is not None}
+    if term is None:
+        return default(**given)
+    if given:
+        name = call.partition("(")[0]
+        raise TypeError(
+            f"`{min(given)}` is a setting of the default `{name}`, which you have replaced: leave "
+            "it out, or give it to your own."
+        )
+    return as_function(term, call)
+
+
+def checked_term(value: Tree, shape: tuple[int, ...], name: str) -> Array:
+    """A term's result as floats. A wrong shape would broadcast, and train on something else."""
+    if not eqx.is_array_like(value) or jnp.shape(value) != shape:
+        if shape:
+            raise ValueError(
+                f"`{name}` must give an array of shape {shape}, got {describe(value)}."
+            )
+        raise ValueError(
+            f"`{name}` must give one number, got {describe(value)}: take the mean or the sum."
+        )
+    return jnp.asarray(value, default_float())
+
+
+def checked_loss(result: Loss, shape: tuple[int, ...], name: str) -> tuple[Array, Metrics]:
+    """A loss's value, and its metrics as scalars."""
+    metrics = {}
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+        result, metrics = result
+    means = {key: jnp.mean(jnp.asarray(x, default_float())) for key, x in metrics.items()}
+    return checked_term(result, shape, name), means
+
+
+def checked_target(target: Tree, shape: tuple[int, ...], atoms: Array | None) -> Tree:
+    """The result of a `td_target`: an array of `shape` or, if there are `atoms`, a distribution."""
+    if atoms is None:
+        return checked_term(target, shape, "td_target")
+    if not isinstance(target, ReturnDistribution):
+        raise TypeError(
+            "For a network with atoms, `td_target` must give an `rl.ReturnDistribution`, got "
+            f"{describe(target)}."
+        )
+    return target
+
+
+def returns_of(td_target: RolloutTarget, rollout: ValuedRollout) -> Float[Array, "steps envs"]:
+    return checked_term(td_target(rollout), rollout.values.shape, "td_target")
 
 
 def setting_at(path: str) -> Any:
@@ -100,12 +226,7 @@ class AbstractLearningAgent(AbstractAgent):
         if self.aux_loss is None:
             return loss, report
         extra = self.aux_loss(networks, as_data(transitions, networks), extra_key(key, "aux_loss"))
-        if not eqx.is_array_like(extra) or jnp.shape(extra) != ():
-            raise ValueError(
-                f"`aux_loss` must give one number, got {describe(extra)}: take the mean over the "
-                "batch."
-            )
-        extra = jnp.asarray(extra, loss.dtype)
+        extra = checked_term(extra, (), "aux_loss").astype(loss.dtype)
         return loss + extra, replace(report, aux_loss=extra)
 
     @abc.abstractmethod

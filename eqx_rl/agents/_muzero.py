@@ -11,27 +11,23 @@ import optax
 from jaxtyping import Array, Float
 
 from ..backend._random import split
-from ..core._calls import extra_key, map_batch
-from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._learner import Learner, Optimizer
+from ..core._calls import check_single, extra_key, map_batch
+from ..core._data import Batch, Masked, Transition, first_steps, unmask, windows_of
+from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..core._masks import check_mask
-from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import Schedule
-from ..core._spaces import Discrete, Masked, Space, unmask, zeros
-from ..core._target import Target
+from ..core._policy import Decision, Memory
+from ..core._spaces import Discrete, Space, zeros
 from ..losses._two_hot import from_two_hot, two_hot_loss
 from ..losses._unroll import unroll_targets
 from ..networks._roles import DynamicsFunction, EncoderFunction, PredictionFunction
 from ..planners._tree_search import SearchResult, TreeSearch, check_branches, check_is_search
 from ..support._arguments import as_coefficient, as_count
-from ..support._structure import conform
 from ..support._tracing import is_traced
-from ..support._tree import copy, replace
+from ..support._tree import conform, copy, replace
 from ..support._types import Action, Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
 from ._latent_model import LatentModel
-from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at
-from ._reports import ValueMetrics
+from ._learning import AbstractLearningAgent, AuxLoss, ValueMetrics, as_aux_loss, setting_at
 
 
 @final

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ..core._calls import check_single
 from ..core._data import Transition
-from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import LinearSchedule
+from ..core._learner import LinearSchedule
+from ..core._policy import Decision, Memory
 from ..core._spaces import Box, Discrete, Space, flatten_space, zeros
 from ..core._sums import Moments
-from ..core._unlearned import Frozen
+from ..core._weights import Frozen
 from ..networks._encoder import Encoder
 from ..networks._recall import has_memory
 from ..support._arguments import as_coefficient
-from ..support._structure import conform, holds
 from ..support._tracing import is_traced
-from ..support._tree import TreeDef, copy, replace
+from ..support._tree import TreeDef, conform, copy, holds, replace
 from ..support._types import Coefficient, Key, Leaf, Number, Obs, Tree
 from ._base import AbstractAgent, AbstractReplayAgent
 from ._task_units import VALUE_METHODS, OnRawObservations

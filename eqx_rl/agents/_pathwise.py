@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Integer
 
-from ..core._calls import call, map_batch, map_steps
+from ..core._calls import call, check_single, map_batch, map_steps
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Learner, Optimizer
-from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import Schedule
+from ..core._learner import Learner, Optimizer, Schedule
+from ..core._policy import Decision, Memory
 from ..core._spaces import Space, continuous_actions, zeros
-from ..core._unlearned import has_statistics
+from ..core._weights import has_statistics
 from ..losses._lambda_returns import check_rollout, lambda_returns
 from ..networks._roles import ReparameterizedActor
 from ..support._arguments import as_coefficient
@@ -22,8 +21,7 @@ from ..support._gradients import detach
 from ..support._tree import replace
 from ..support._types import Coefficient, Key, Number, Obs, Scalar, Self, Tree
 from ._base import AbstractPathwiseAgent, Collect, check_method
-from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, try_out
-from ._reports import UpdateMetrics
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, as_aux_loss, try_out
 
 
 @final

@@ -8,21 +8,19 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from ..core._calls import check_single
 from ..core._data import Batch, Transition, first_steps, windows_of
-from ..core._learner import Learner, Optimizer
-from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import Schedule
+from ..core._learner import Learner, Optimizer, Schedule
+from ..core._policy import Decision, Memory
 from ..core._spaces import Space, zeros
 from ..planners._base import AbstractPlanner
 from ..planners._mpc import MPC, check_is_planner
 from ..support._arguments import as_coefficient, as_count
-from ..support._structure import conform, describe
-from ..support._tree import copy, replace
+from ..support._tree import conform, copy, describe, replace
 from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractReplayAgent
 from ._learned_model import DynamicsEnsemble
-from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at
-from ._reports import UpdateMetrics
+from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, as_aux_loss, setting_at
 
 _BOUND_PENALTY = 0.01
 

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Integer
 
-from ..core._calls import call, map_batch
+from ..core._calls import call, check_single, map_batch
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Learner, Optimizer
+from ..core._learner import Learner, Optimizer, Schedule, as_schedule, value_at
 from ..core._masks import check_mask, choices
-from ..core._policy import Decision, Memory, Needs, check_single
-from ..core._schedules import Schedule, as_schedule, value_at
+from ..core._policy import Decision, Memory, Needs
 from ..core._spaces import Space, flatten_space, is_continuous, num_actions, zeros
 from ..core._sums import Moments, mean_where
 from ..losses._rollout_terms import (
@@ -27,9 +26,7 @@ from ..losses._rollout_terms import (
     RolloutTarget,
     SquaredValueLoss,
     ValuedRollout,
-    returns_of,
 )
-from ..losses._terms import checked_loss, checked_term, chosen_term
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._distribution_actor import check_actor, with_method
@@ -52,8 +49,20 @@ from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar,
 from ._base import AbstractOnPolicyAgent
 from ._epochs import Epochs, replayed
 from ._exploration import NoiseHold
-from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at, try_out
-from ._reports import ValueMetrics, explained_variance, value_limit
+from ._learning import (
+    AbstractLearningAgent,
+    AuxLoss,
+    ValueMetrics,
+    as_aux_loss,
+    checked_loss,
+    checked_term,
+    chosen_term,
+    explained_variance,
+    returns_of,
+    setting_at,
+    try_out,
+    value_limit,
+)
 
 _SEARCHING_UPDATES = 40
 

@@ -7,18 +7,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Integer
 
-from ..core._calls import extra_key, map_batch
-from ..core._data import Transition
-from ..core._learner import Learner, Optimizer
-from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import LinearSchedule, Schedule
-from ..core._spaces import Space, unmask
+from ..core._calls import check_single, extra_key, map_batch
+from ..core._data import Transition, unmask
+from ..core._learner import Learner, LinearSchedule, Optimizer, Schedule
+from ..core._policy import Decision, Memory
+from ..core._spaces import Space
 from ..core._sums import mean_where
-from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout, returns_of
+from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout
 from ..losses._td import double_q_value, greedy, take_action
-from ..losses._terms import chosen_term
-from ..networks._layers import shares_noise
-from ..networks._parts import inputs
+from ..networks._encoder import inputs
+from ..networks._mlp import shares_noise
 from ..networks._recall import first_memory, has_memory, recall, refuse_without_memory
 from ..networks._roles import ValueFunction
 from ..support._arguments import as_coefficient
@@ -33,9 +31,18 @@ from ._exploration import (
     chosen_exploration,
     explored_action,
 )
-from ._learning import AbstractLearningAgent, AuxLoss, as_aux_loss, setting_at
+from ._learning import (
+    AbstractLearningAgent,
+    AuxLoss,
+    ValueMetrics,
+    as_aux_loss,
+    chosen_term,
+    explained_variance,
+    returns_of,
+    setting_at,
+    value_limit,
+)
 from ._q_learning import check_q_values, network_outputs
-from ._reports import ValueMetrics, explained_variance, value_limit
 
 
 @final

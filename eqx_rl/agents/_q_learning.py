@@ -10,20 +10,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
 
 from ..backend._random import split
-from ..core._calls import call, map_batch
-from ..core._data import Batch, Extras, Transition, first_steps, windows_of
+from ..core._calls import call, check_single, map_batch
+from ..core._data import Batch, Extras, Transition, first_steps, unmask, windows_of
+from ..core._learner import LinearSchedule, Target
 from ..core._masks import check_mask
-from ..core._policy import Decision, Memory, check_single
-from ..core._schedules import LinearSchedule
-from ..core._spaces import Space, num_actions, unmask, zeros
-from ..core._target import Target
-from ..losses._n_step import multi_n_step
-from ..losses._q_terms import QLoss, QSample, QTarget, expected_values
-from ..losses._td import greedy
-from ..losses._terms import checked_loss, checked_target, expected_return
-from ..networks._layers import shares_noise
-from ..networks._parts import inputs
-from ..networks._recall import first_memory, recall, without_features
+from ..core._policy import Decision, Memory
+from ..core._spaces import Space, num_actions, zeros
+from ..losses._td import (
+    QLoss,
+    QSample,
+    QTarget,
+    expected_return,
+    expected_values,
+    greedy,
+    multi_n_step,
+)
+from ..networks._encoder import inputs
+from ..networks._mlp import shares_noise
+from ..networks._recall import first_memory, recall
 from ..support._gradients import detach
 from ..support._tree import replace
 from ..support._types import (
@@ -42,8 +46,14 @@ from ._exploration import (
     NoiseHold,
     explored_action,
 )
-from ._learning import AbstractLearningAgent, setting_at
-from ._reports import ValueMetrics, value_limit
+from ._learning import (
+    AbstractLearningAgent,
+    ValueMetrics,
+    checked_loss,
+    checked_target,
+    setting_at,
+    value_limit,
+)
 from ._sequence_replay import Estimates, Losses, SequenceReplay, StepLoss
 
 DEFAULT_N_STEPS = 6
@@ -197,7 +207,8 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
 
             def estimate(obs: Obs) -> Estimates:
                 online = self.outputs(self.q_network, obs, online_key)
-                return Estimates(obs, online, self.outputs(self.target_network, obs, target_key))
+                target = self.outputs(self.target_network, obs, target_key)
+                return Estimates(obs, obs, online, target)
 
             return self.step_loss(network, window, mask, estimate, key)
 
@@ -220,7 +231,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         """
         first = jax.tree.map(lambda x: x[0], window)
         now = estimate(first.obs)
-        values = self.outputs(network, now.obs, key)
+        values = self.outputs(network, now.recalled, key)
         atoms = self.atoms_of(values)
         each = []
         for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
@@ -228,12 +239,12 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
             # What follows a termination may be anything, even NaN, and `0 * NaN` is NaN.
             has_ended = ahead.discount == 0
             sample = QSample(
-                obs=without_features(now.obs),
+                obs=now.obs,
                 action=first.action,
                 info=first.info,
                 reward=ahead.reward,
                 discount=ahead.discount,
-                next_obs=without_features(later.obs),
+                next_obs=later.obs,
                 values=values,
                 target_values=now.target,
                 next_values=jnp.where(has_ended, 0, later.online),

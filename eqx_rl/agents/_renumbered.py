@@ -10,8 +10,7 @@ from ..core._policy import Decision, Memory
 from ..core._spaces import Discrete, Space, flatten_space, shifted, starts_of
 from ..networks._encoder import reads_starts
 from ..networks._network import AbstractNetwork
-from ..support._structure import nodes_in
-from ..support._tree import replace
+from ..support._tree import nodes_in, replace
 from ..support._types import Key, Obs, T
 from ._base import AbstractAgent
 from ._wrapper import AbstractAgentWrapper, wrapper_in

@@ -12,9 +12,7 @@ from jaxtyping import Array
 from ..backend._random import fused, split
 from ..core._calls import call
 from ..core._data import Transition
-from ..core._learner import Learner, Optimizer
-from ..core._schedules import Schedule
-from ..core._target import Target
+from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..losses._critic_terms import (
     ActorTerm,
     CriticLoss,
@@ -23,7 +21,6 @@ from ..losses._critic_terms import (
     MinimumTarget,
     SoftPolicyLoss,
 )
-from ..losses._terms import chosen_term
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
@@ -31,7 +28,7 @@ from ..support._arguments import as_coefficient, as_count, as_int32_leaf, as_n_s
 from ..support._types import Count, Counts, Key, Number, Obs, Scalar, Tree
 from ._actor_critic import DEFAULT_CRITIC_N_STEPS, CriticTerms
 from ._exploration import NoiseHold
-from ._learning import AuxLoss, as_aux_loss
+from ._learning import AuxLoss, as_aux_loss, chosen_term
 from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, usual_entropy
 
 

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ..backend._kernels import unroll
+from ..core._calls import check_single
 from ..core._data import Batch, Transition, flatten_steps
-from ..core._policy import check_single
 from ..core._sums import Moments
-from ..core._unlearned import Frozen
+from ..core._weights import Frozen
 from ..support._arguments import as_coefficient, as_count
 from ..support._gradients import safe_sqrt
 from ..support._tree import copy, replace
 from ..support._types import Coefficient, Count, Flag, Key, Number, T, Tree
 from ._base import AbstractAgent, Collect
-from ._reports import ValueMetrics
+from ._learning import ValueMetrics
 from ._task_units import VALUE_METHODS, InRawRewards
 from ._wrapper import AbstractAgentWrapper, wrapper_in
 

@@ -13,14 +13,15 @@ from ..core._calls import map_batch
 from ..core._data import StoredMemory, Transition, first_steps, flatten_steps
 from ..core._policy import Memory
 from ..core._sums import mean_where
-from ..losses._terms import Metrics
-from ..networks._layers import shares_noise
+from ..losses._td import Metrics
+from ..networks._mlp import shares_noise
 from ..networks._recall import (
     has_memory,
     memory_after,
     refuse_without_memory,
     replay,
     with_readers,
+    without_features,
 )
 from ..support._arguments import as_coefficient, as_count
 from ..support._gradients import detach
@@ -35,7 +36,8 @@ _PRIORITY_MIX = 0.9
 class Estimates(NamedTuple):
     """An observation, with the online and the target network's outputs for it as constants."""
 
-    obs: Obs
+    obs: Obs  # As the environment gave it.
+    recalled: Obs  # As the network takes it: with the features from any memory.
     online: Float[Array, "..."]
     target: Float[Array, "..."]
 
@@ -119,7 +121,8 @@ class SequenceReplay(eqx.Module):
             """Once for each step, and not for each of the windows that it lies in."""
             flat = spread(detach(flatten_steps((obs, target_obs))))
             results = map_batch(outputs, *flat, key=next_key, shared_key=shared_key)
-            return Estimates(obs, *(x.reshape(steps.reward.shape + x.shape[1:]) for x in results))
+            online, target = (x.reshape(steps.reward.shape + x.shape[1:]) for x in results)
+            return Estimates(without_features(obs), obs, online, target)
 
         def step_loss(window: Transition, mask: Array, key: Key) -> StepLoss:
             return agent.step_loss(network, window, mask, lambda estimates: estimates, key)

@@ -7,15 +7,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._calls import map_batch
+from ..core._calls import check_single, map_batch
 from ..core._data import Transition
-from ..core._learner import Learner, Optimizer
-from ..core._policy import check_single
-from ..core._schedules import Schedule
+from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..core._sums import Moments
-from ..core._target import Target
-from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout, returns_of
-from ..losses._terms import chosen_term
+from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
 from ..networks._values import raw_value, value_of
@@ -24,9 +20,8 @@ from ..support._tree import replace, select
 from ..support._types import Count, Key, Leaf, Number, Obs, Scalar, Tree
 from ._base import Collect, check_method
 from ._epochs import Epochs
-from ._learning import AuxLoss, as_aux_loss, setting_at
+from ._learning import AuxLoss, UpdateMetrics, as_aux_loss, chosen_term, returns_of, setting_at
 from ._pathwise import AbstractPathwiseActor
-from ._reports import UpdateMetrics
 
 
 @final

@@ -13,7 +13,6 @@ from ..core._data import Batch, Transition
 from ..core._learner import Learner
 from ..core._policy import Decision, Memory
 from ..losses._critic_terms import ActorSample, ActorTerm
-from ..losses._terms import checked_term
 from ..networks._actors import GaussianActor, squared_distance
 from ..networks._critics import CriticEnsemble
 from ..networks._distribution_actor import with_method
@@ -22,8 +21,7 @@ from ..support._tree import replace
 from ..support._types import Coefficient, Key, Number, Obs, Scalar, Self, Tree
 from ._actor_critic import AbstractActorCritic, ActorInfo, CriticInfo
 from ._epochs import Descend
-from ._learning import setting_at
-from ._reports import value_limit
+from ._learning import checked_term, setting_at, value_limit
 
 
 @final

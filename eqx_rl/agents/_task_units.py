@@ -9,7 +9,7 @@ from typing import final
 import equinox as eqx
 
 from ..core._calls import call
-from ..core._unlearned import Frozen
+from ..core._weights import Frozen
 from ..support._types import Key, Obs, Tree
 
 VALUE_METHODS = frozenset({"q_values", "value", "uncertainty"})

@@ -9,14 +9,21 @@ import jax.random as jr
 import optax
 from jaxtyping import Array
 
-from ..backend._precision import Remainders, zero_remainders
 from ..backend._random import fused, split
 from ..core._calls import call, extra_key
 from ..core._data import Batch, Transition
-from ..core._learner import Learner, Optimizer
+from ..core._learner import (
+    Learner,
+    LinearSchedule,
+    Optimizer,
+    Schedule,
+    Target,
+    as_schedule,
+    polyak,
+    value_at,
+)
 from ..core._policy import Decision, Memory
-from ..core._schedules import LinearSchedule, Schedule, as_schedule, value_at
-from ..core._target import Target, polyak
+from ..core._weights import Remainders, zero_remainders
 from ..losses._critic_terms import (
     ActorSample,
     ActorTerm,
@@ -26,7 +33,6 @@ from ..losses._critic_terms import (
     DeterministicPolicyLoss,
     MinimumTarget,
 )
-from ..losses._terms import checked_term, chosen_term
 from ..networks._actors import squared_distance
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
@@ -36,7 +42,7 @@ from ..support._types import Action, Coefficient, Count, Counts, Key, Number, Ob
 from ._actor_critic import DEFAULT_CRITIC_N_STEPS, AbstractActorCritic, ActorInfo, CriticTerms
 from ._base import check_method
 from ._exploration import NoiseHold
-from ._learning import AuxLoss, as_aux_loss, setting_at
+from ._learning import AuxLoss, as_aux_loss, checked_term, chosen_term, setting_at
 
 
 @final

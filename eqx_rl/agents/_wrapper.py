@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from ..core._data import Batch, Transition
 from ..core._policy import Decision, Memory, Needs
 from ..core._spaces import Space
-from ..support._structure import describe
-from ..support._tree import replace
+from ..support._tree import describe, replace
 from ..support._types import Key, Obs, Self, T, Tree
 from ._base import AbstractAgent, Collect
 

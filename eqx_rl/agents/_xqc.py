@@ -11,10 +11,8 @@ from jaxtyping import Array, Float
 from ..backend._random import split
 from ..core._calls import call, map_batch
 from ..core._data import Transition, first_steps
-from ..core._learner import Learner, Optimizer
-from ..core._schedules import LinearSchedule, Schedule
-from ..core._target import Target
-from ..core._unlearned import in_training
+from ..core._learner import Learner, LinearSchedule, Optimizer, Schedule, Target
+from ..core._weights import in_training
 from ..losses._critic_terms import (
     ActorTerm,
     CriticLoss,
@@ -23,8 +21,7 @@ from ..losses._critic_terms import (
     MixtureTarget,
     SoftPolicyLoss,
 )
-from ..losses._n_step import NStep, multi_n_step
-from ..losses._terms import chosen_term
+from ..losses._td import NStep, multi_n_step
 from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
@@ -32,7 +29,7 @@ from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._types import Action, Count, Counts, Key, Number, Obs, Scalar, Tree
 from ._actor_critic import CriticTerms, values_from
 from ._exploration import NoiseHold
-from ._learning import AuxLoss, as_aux_loss, setting_at
+from ._learning import AuxLoss, as_aux_loss, chosen_term, setting_at
 from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, usual_entropy
 
 

@@ -11,8 +11,8 @@ import equinox as eqx
 import jax
 
 from ..support._types import Tree
+from ._kernels import on_cpu, tracing_for
 from ._loops import outermost
-from ._platform import on_cpu, tracing_for
 
 Options: TypeAlias = dict[str, int | str | bool]
 

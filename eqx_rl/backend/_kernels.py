@@ -1,22 +1,29 @@
-"""Forms that launch fewer kernels on an accelerator. On a CPU most are the plain operation.
+"""Computations that have one form for a CPU and another, with the same result, for an accelerator.
 
-`benchmarks/kernels.py` shows what a change here does to the counts.
+A CPU's time goes to arithmetic and cache misses, and an accelerator's, for a small step, to
+launching kernels. `benchmarks/kernels.py` shows what a change here does to the counts.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, Int32, Real
 
 from ..support._gradients import safe_sqrt
+from ..support._tracing import is_traced
 from ..support._types import Scalar, T, Tree
-from ._platform import on_cpu
 
 # Each reduction is a kernel, but a few terms that are written out fuse with what surrounds them.
 _FEW = 8
@@ -25,6 +32,63 @@ _MOST_UNPINNED = 2**12
 _MOST_JOINED_WEIGHTS = 2**16
 _MOST_FOLDS = 16
 _LEAST_FOLDED = 2**7
+
+# Unlike a plain global, this is part of the key of `jax.jit`'s caches.
+_ON_CPU = jax.make_user_context(None)
+
+# A product that sums over a few terms is written out, so that it fuses with the activation beside
+# it. That is the forward pass of a thin first layer, and the backward pass of a thin last one. It
+# saves time on a CPU, and kernels on a GPU.
+_THIN = 4
+# The gradient of a wide layer has a faster form. Unless the layer is very wide, that pays only in
+# a large batch: at a width of 64 it saves a fifth of XQC's time, and would cost DQN 3%.
+_WIDE = 32
+_VERY_WIDE = 128
+_LARGE_BATCH = 256
+
+
+def on_cpu() -> bool:
+    if _ON_CPU.value is None:
+        return jax.default_backend() == "cpu"
+    return _ON_CPU.value
+
+
+def tracing_for(platform: str) -> contextlib.AbstractContextManager[None]:
+    return _ON_CPU(platform == "cpu")
+
+
+def for_any_backend(f: Callable[..., T], *args: Tree) -> T:
+    """`f(*args)` in the form that suits whichever device it is later compiled for.
+
+    Unless that is already known, both forms are traced, and lowering keeps one.
+    """
+    if _ON_CPU.value is not None or not is_traced(args):
+        return f(*args)
+
+    def traced(platform: str) -> Callable[[], T]:
+        with tracing_for(platform):
+            return eqx.filter_closure_convert(lambda: f(*args))
+
+    usual = traced(jax.default_backend())
+    if usual.jaxpr.effects:  # pyright: ignore  # `vmap` refuses an `io_callback` in a branch.
+        return usual()
+    if on_cpu():
+        cpu = usual
+        other = traced("gpu")
+    else:
+        cpu = traced("cpu")
+        other = usual
+    static = []
+
+    def arrays_of(form: Callable[[], T]) -> Tree:
+        arrays, rest = eqx.partition(form(), eqx.is_array)
+        static.append(rest)
+        return arrays
+
+    arrays = jax.lax.platform_dependent(
+        cpu=lambda: arrays_of(cpu), default=lambda: arrays_of(other)
+    )
+    return eqx.combine(arrays, static[0])
 
 
 def _is_few(values: Array) -> bool:
@@ -67,6 +131,30 @@ def log_softmax(logits: Float[Array, " actions"]) -> Float[Array, " actions"]:
 def unroll() -> int:
     """For a scan of a few operations, whose every turn would launch a kernel just to count."""
     return 1 if on_cpu() else 16
+
+
+def fence(x: Array) -> Array:
+    """The identity. On a CPU, `x` is computed once, before any of its readers.
+
+    XLA fuses every operation that it thinks cheap, also through a broadcast. A chain of them, such
+    as a hash, is then repeated for each element of a far larger result. On a CPU it drops
+    `optimization_barrier` before it fuses, but never looks into a call that may not be inlined.
+    """
+    return _fence_p.bind(x)
+
+
+def _through_a_call(x: Array) -> Array:
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(lambda x: x)(x)
+
+
+_fence_p = jax.extend.core.Primitive("fence")
+_fence_p.def_impl(lambda x: x)
+_fence_p.def_abstract_eval(lambda x: x)
+batching.defvectorized(_fence_p)
+ad.defjvp(_fence_p, lambda dx, x: dx)
+mlir.register_lowering(_fence_p, lambda ctx, x: [x])
+mlir.register_lowering(_fence_p, mlir.lower_fun(_through_a_call, False), platform="cpu")
 
 
 def materialize(tree: T) -> T:
@@ -158,3 +246,76 @@ def join(tree: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
 
     rest = [x for x, row in zip(leaves, rows) if row is None]
     return ([jnp.concatenate(row) for row in parts], rest), split
+
+
+def product(x: Float[Array, " in_size"], weight: Array, narrows: bool) -> Float[Array, " out_size"]:
+    """One input times a weight, which is `[in, out]`, or `[out, in]` if the layer `narrows`."""
+    if len(weight) > _THIN and not _is_wide(weight):
+        return _dot(x, weight, narrows)
+    return _product(x, weight, narrows, _is_wide(weight))
+
+
+def _is_wide(weight: Array) -> bool:
+    return weight.shape[1] > _WIDE and on_cpu()
+
+
+def _dot(x: Array, weight: Array, narrows: bool) -> Array:
+    return lax.dot_general(x, weight, (((0,), (int(narrows),)), ((), ())))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _product(x: Array, weight: Array, narrows: bool, is_wide: bool) -> Array:
+    if narrows or len(weight) > _THIN:
+        return _dot(x, weight, narrows)
+    return functools.reduce(jnp.add, map(jnp.multiply, jnp.unstack(x), jnp.unstack(weight)))
+
+
+@functools.partial(_product.defjvp, symbolic_zeros=True)
+def _product_jvp(narrows: bool, is_wide: bool, primals: Tree, tangents: Tree) -> Tree:
+    x, weight = primals
+    dx, dweight = tangents
+    terms = []
+    if not isinstance(dx, SymbolicZero):
+        is_thin = narrows and len(weight) <= _THIN
+        by_rows = lambda: jnp.stack([jnp.sum(row * dx) for row in weight])  # noqa: E731
+        terms.append(by_rows() if is_thin else _dot(dx, weight, narrows))
+    if not isinstance(dweight, SymbolicZero) and is_wide:
+        terms.append(_for_wide_gradient(x, weight, dweight, narrows))
+    elif not isinstance(dweight, SymbolicZero):
+        terms.append(_dot(x, dweight, narrows))
+    return _product(x, weight, narrows, is_wide), functools.reduce(jnp.add, terms)
+
+
+def _for_wide_gradient(x: Array, weight: Array, dweight: Array, narrows: bool) -> Array:
+    """`_dot`, whose transpose sums over a batch that is the last axis of its left operand.
+
+    Only such a product goes to the CPU's fastest library, which for a wide layer saves more than
+    moving the batch there costs.
+    """
+    if narrows and weight.shape[1] <= _VERY_WIDE:
+        return _dot(x, dweight, narrows)
+    if narrows:
+        return lax.optimization_barrier(lax.dot_general(dweight, x, (((1,), (0,)), ((), ()))))
+    return _dot(_batch_last_p.bind(x, weight), dweight, narrows)
+
+
+def _batch_last(args: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int | None]:
+    x, weight = args
+    axis, weight_axis = axes
+    if axis is None:
+        return x, None
+    if weight_axis is not None:  # This axis runs over networks, such as critics, and not samples.
+        return _batch_last_p.bind(jnp.moveaxis(x, axis, 0), weight), 0
+    if weight.shape[-1] <= _VERY_WIDE and x.shape[axis] < _LARGE_BATCH:
+        return x, axis
+    return lax.optimization_barrier(jnp.moveaxis(x, axis, -1)), x.ndim - 1
+
+
+# The identity on `x`. The first axis that `vmap` adds to it, but not to `weight`, is stored last.
+_batch_last_p = jax.extend.core.Primitive("batch_last")
+_batch_last_p.def_impl(lambda x, weight: x)
+_batch_last_p.def_abstract_eval(lambda x, weight: x)
+batching.primitive_batchers[_batch_last_p] = _batch_last
+ad.defjvp(_batch_last_p, lambda dx, x, weight: dx, None)
+ad.primitive_transposes[_batch_last_p] = lambda cotangent, x, weight: (cotangent, None)
+mlir.register_lowering(_batch_last_p, lambda ctx, x, weight: [x])

@@ -13,8 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from ..support._arguments import to_jax_dtype
-from ..support._tree import is_key, map_arrays, replace, select
+from ..support._tree import is_key, map_arrays, replace, select, to_jax_dtype
 from ..support._types import Leaf, Tree
 from ._data_axis import data_devices, replicate
 from ._memory import tree_bytes

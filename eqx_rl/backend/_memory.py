@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from ..support._structure import is_shaped
+from ..support._tree import is_shaped
 from ..support._types import Tree
 
 

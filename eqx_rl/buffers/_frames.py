@@ -11,8 +11,7 @@ from jaxtyping import Array, Bool, Int32, Shaped, UInt32
 
 from ..core._data import Transition
 from ..support._arguments import as_count
-from ..support._structure import describe
-from ..support._tree import replace
+from ..support._tree import describe, replace
 from ..support._types import Count, Tree
 
 # The room for the first frames of episodes, as a share of the capacity: what episodes of one step

@@ -12,13 +12,11 @@ from jaxtyping import Array, ArrayLike
 
 from ..backend._random import fused, random_index, split
 from ..core._calls import extra_key
-from ..core._data import Batch, StoredMemory, Transition, first_steps
-from ..core._spaces import remask, unmask
+from ..core._data import Batch, StoredMemory, Transition, first_steps, remask, unmask
 from ..core._sums import mean_where
 from ..support._arguments import as_coefficient
 from ..support._functions import as_function
-from ..support._structure import conform, describe, first_difference
-from ..support._tree import replace, select
+from ..support._tree import conform, describe, first_difference, replace, select
 from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractBuffer, SlotsAndWeights
 from ._episodes import EpisodeIndex

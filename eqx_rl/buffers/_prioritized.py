@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int32
 
-from ..core._schedules import Schedule, as_schedule, value_at
+from ..core._learner import Schedule, as_schedule, value_at
 from ..support._arguments import INT32_MAX, as_coefficient
-from ..support._tree import replace
-from ..support._types import Coefficient, Count, Key, Number, Tree, default_float
+from ..support._tree import default_float, replace
+from ..support._types import Coefficient, Count, Key, Number, Tree
 from ._base import AbstractBuffer, SlotsAndWeights
 from ._ring import Ids, Ring
 from ._sum_tree import SumTree

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..backend._processes import to_host
-from ..core._data import Transition
+from ..core._data import Transition, unmask
 from ..core._env import Spaces
 from ..core._masks import masks_of
-from ..core._spaces import Box, Discrete, Space, is_leaf_space, unmask
+from ..core._spaces import Box, Discrete, Space, is_leaf_space
 from ..support._tracing import is_traced
 from ..support._types import Tree
 from ._ring import Ring

@@ -13,9 +13,8 @@ from ..backend._storage import AbstractStorage
 from ..core._data import StoredMemory, Transition
 from ..core._info import with_info_only
 from ..support._arguments import as_constant, as_count, as_optional_count
-from ..support._structure import conform
 from ..support._tracing import known_members
-from ..support._tree import as_arrays, replace
+from ..support._tree import as_arrays, conform, replace
 from ..support._types import Count, Number, Tree
 from ._frames import Frames, Images, map_images, with_frames, write_images
 

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int32, Integer
 
 from ..backend._random import fused
 from ..backend._storage import AbstractStorage
-from ..support._tree import replace
-from ..support._types import Key, default_float
+from ..support._tree import default_float, replace
+from ..support._types import Key
 
 _BITS = 4
 _FANOUT = 2**_BITS

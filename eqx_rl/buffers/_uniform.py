@@ -5,8 +5,8 @@ from typing import final
 import jax.numpy as jnp
 
 from ..backend._random import random_index
-from ..support._tree import replace
-from ..support._types import Count, Key, Number, Tree, default_float
+from ..support._tree import default_float, replace
+from ..support._types import Count, Key, Number, Tree
 from ._base import AbstractBuffer, SlotsAndWeights
 from ._ring import Ring
 

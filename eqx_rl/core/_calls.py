@@ -1,16 +1,17 @@
-"""Calling a network that may be the user's: with a key if it takes one, and over a batch."""
+"""Calling a module of any kind: on one member, with a key if it takes one, in a batch."""
 
 import abc
 import inspect
 import zlib
 from collections.abc import Callable
+from typing import Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
 import jax.random as jr
 import numpy as np
 
-from ..backend._platform import on_cpu
+from ..backend._kernels import on_cpu
 from ..backend._random import fused, split, unfused
 from ..support._types import Key, Tree
 from ._data import flatten_steps
@@ -21,6 +22,12 @@ _WIDE_STEP = 2**9
 
 BATCH_AXIS = "batch"
 """The name of the `vmap` over a loss's samples, along which `BatchNorm` takes its statistics."""
+
+
+@runtime_checkable
+class HasMembers(Protocol):
+    @property
+    def population_shape(self) -> tuple[int, ...]: ...
 
 
 class AbstractRandomLayer(eqx.Module):
@@ -100,3 +107,12 @@ def map_steps(f: Callable[[Tree], Tree], steps: Tree) -> Tree:
         return jax.lax.map(jax.vmap(f), steps)
     results = jax.vmap(f)(flatten_steps(steps))
     return jax.tree.map(lambda x: x.reshape(leaves[0].shape[:2] + x.shape[1:]), results)
+
+
+def check_single(policy: HasMembers, function: str) -> None:
+    """Raises if `policy` is a population, naming the `function` that was called on it."""
+    if policy.population_shape != ():
+        raise ValueError(
+            f"`{function}` is for one member, got a population of shape {policy.population_shape}. "
+            "Map the call with `eqx.filter_vmap`, or pick one with `rl.member`."
+        )

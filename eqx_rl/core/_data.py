@@ -13,6 +13,35 @@ Extras: TypeAlias = Tree
 
 
 @final
+class Masked(eqx.Module):
+    """An observation with the actions that are legal in it, as booleans `[actions]`.
+
+    A Q-network is given `obs` alone, and an actor or a critic the whole, which `Encoder` unwraps.
+    Its space is `Masked(space, Box(False, True, (actions,), bool))`.
+
+    For a dict or tuple of actions, `legal` is a dict or tuple too, with `None` for a part that has
+    no mask. That of a `Box` of integers has a last axis for the values of each entry.
+    """
+
+    obs: Obs
+    legal: Tree
+
+
+def unmask(obs: Obs) -> tuple[Obs, Tree]:
+    """Splits a `Masked` observation or space into `(obs, legal)`; others give `(obs, None)`."""
+    if isinstance(obs, Masked):
+        return (obs.obs, obs.legal)
+    return (obs, None)
+
+
+def remask(obs: Obs, like: Obs) -> Obs:
+    """`obs` with the mask of `like`, if that has one."""
+    if isinstance(like, Masked):
+        return Masked(obs, like.legal)
+    return obs
+
+
+@final
 class Step(eqx.Module):
     """What an environment answers to an action.
 

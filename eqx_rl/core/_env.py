@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias, final, runtime_checkable
 
 import equinox as eqx
 
-from ..support._structure import describe
+from ..support._tree import describe
 from ..support._types import Action, Key, Obs, Tree
 from ._data import Step
 from ._info import explaining_changed_keys

@@ -5,7 +5,8 @@ import numpy as np
 
 from ..support._tracing import is_traced
 from ..support._tree import replace
-from ._spaces import Box, Space, flatten_space, unmask
+from ._data import unmask
+from ._spaces import Box, Space, flatten_space
 
 SMALLEST_ATARI_SIDE = 36
 SMALLEST_SIDE = 3

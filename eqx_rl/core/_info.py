@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..support._structure import describe
-from ..support._tree import as_arrays, replace
-from ..support._types import T, Tree, default_float
+from ..support._tree import as_arrays, default_float, describe, replace
+from ..support._types import T, Tree
 from ._data import Step, Transition
 
 Info: TypeAlias = dict[str, Array]

@@ -1,5 +1,6 @@
-"""A model together with its optimiser."""
+"""What changes with each update: a schedule, a model with its optimiser, and a target network."""
 
+import math
 from collections.abc import Callable
 from typing import Generic, TypeAlias, TypeVar, final
 
@@ -7,25 +8,28 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Integer
+from jaxtyping import Array, ArrayLike, Integer
 
 from ..backend._kernels import global_norm, row_major
-from ..backend._precision import (
+from ..support._arguments import as_coefficient, as_int32_leaf
+from ..support._functions import by_value
+from ..support._tracing import unused_inputs
+from ..support._tree import copy, default_float, replace, select
+from ..support._types import Coefficient, Number, Scalar, Tree
+from ._weights import (
+    Frozen,
     Remainders,
+    RunningStatistics,
     check_not_cast_later,
     has_narrow_floats,
+    in_training,
+    map_statistics,
     narrow,
+    project,
+    split_weights,
     widen,
     zero_remainders,
 )
-from ..support._arguments import as_coefficient
-from ..support._functions import by_value
-from ..support._tracing import unused_inputs
-from ..support._tree import copy, replace
-from ..support._types import Coefficient, Number, Scalar, Tree
-from ._constraints import project
-from ._schedules import Schedule, as_schedule, value_at
-from ._unlearned import RunningStatistics, in_training, map_statistics, split_weights
 
 _CHANGED_STRUCTURE = (
     "If you have frozen, added or removed a part of a network, its optimiser's state no longer "
@@ -36,6 +40,51 @@ Model = TypeVar("Model")
 
 Optimizer: TypeAlias = Callable[[Scalar], optax.GradientTransformation] | tuple
 """A function of the learning rate. A finished transformation, a tuple, is refused by name."""
+
+Schedule: TypeAlias = Number | Callable[[Array], ArrayLike]
+"""A number, or a function of the number of updates made so far."""
+
+
+@final
+class LinearSchedule(eqx.Module):
+    """Interpolates linearly from `start` to `end` over `updates` updates, then stays at `end`.
+
+    All three are array leaves, so members may differ in them.
+
+    Example:
+        ```python
+        epsilon = rl.LinearSchedule(1.0, 0.1, updates=1_000)
+        halfway = epsilon(500)  # 0.55
+        ```
+    """
+
+    start: Coefficient
+    end: Coefficient
+    updates: Integer[Array, "*members"]
+
+    def __init__(self, start: Number, end: Number, updates: Number):
+        self.start = as_coefficient(start, "start", low=-math.inf)
+        self.end = as_coefficient(end, "end", low=-math.inf)
+        self.updates = as_int32_leaf(updates, "updates", minimum=0)
+
+    def __call__(self, count: ArrayLike) -> Array:
+        """The value after `count` updates."""
+        done, total = (jnp.asarray(x, self.start.dtype) for x in (count, self.updates))
+        interpolated = self.start + (self.end - self.start) * done / jnp.maximum(total, 1)
+        return jnp.where(done >= total, self.end, interpolated)
+
+
+def as_schedule(value: object, name: str, low: float = 0.0, high: float = math.inf) -> Schedule:
+    if isinstance(value, LinearSchedule):
+        as_coefficient(value.start, f"{name}.start", low, high)
+        as_coefficient(value.end, f"{name}.end", low, high)
+    if callable(value):
+        return copy(by_value(value))
+    return as_coefficient(value, name, low, high)
+
+
+def value_at(schedule: Schedule, count: Integer[Array, ""]) -> Scalar:
+    return jnp.asarray(schedule(count) if callable(schedule) else schedule, default_float())
 
 
 @final
@@ -216,3 +265,49 @@ def _with_current_rate(state: Tree, fresh: Callable[[], Tree]) -> Tree:
     if not any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
         return state
     return jax.tree.map(renew, state, fresh(), is_leaf=is_injected)
+
+
+@final
+class Target(eqx.Module, Generic[Model]):
+    """A copy of a model that follows it: `target = (1 - tau) * target + tau * online`.
+
+    That move is made on every `period`-th call of `track`. So `tau=0.005` alone is Polyak
+    averaging, and `period=500` alone is a periodic copy.
+    """
+
+    model: Model
+    tau: Coefficient
+    period: Integer[Array, "*members"]
+    _since_move: Integer[Array, "*members"]
+    _remainders: Remainders
+
+    def __init__(self, model: Model, *, tau: Number = 1.0, period: Number = 1):
+        self.model = copy(model)
+        self.tau = as_coefficient(tau, "tau", high=1.0)
+        self.period = as_int32_leaf(period, "period")
+        self._since_move = jnp.zeros((), jnp.int32)
+        self._remainders = zero_remainders(self.model)
+
+    def track(self, online: Model) -> "Target":
+        """Counts one call, and moves towards `online` if that is due."""
+        due = self._since_move + 1 >= self.period
+        old = self.model, self._remainders
+        model, remainders = select(due, polyak(*old, online, self.tau), old)
+        since_move = jnp.where(due, 0, self._since_move + 1)
+        return replace(self, model=model, _remainders=remainders, _since_move=since_move)
+
+
+def polyak(old: Model, remainders: Remainders, new: Model, tau: Array) -> tuple[Model, Remainders]:
+    """`(1 - tau) * old + tau * new` for the floating-point arrays that are not `Frozen`."""
+
+    def mix(old: Tree, new: Tree) -> Tree:
+        if not eqx.is_inexact_array(old):
+            return old
+        share = jnp.asarray(tau, old.dtype)
+        new = new.astype(old.dtype)
+        # A constant infinity, as in an attention mask, would be multiplied by 0.
+        return jnp.where(jnp.isinf(old), new, (1 - share) * old + share * new)
+
+    check_not_cast_later(old, remainders)
+    mixed = jax.tree.map(mix, widen(old, remainders), new, is_leaf=lambda x: isinstance(x, Frozen))
+    return narrow(mixed, old, remainders)

@@ -10,19 +10,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32
 
 from ..backend._random import fused, split
-from ..support._structure import describe, is_shaped
 from ..support._tracing import concrete_values
+from ..support._tree import describe, is_shaped
 from ..support._types import Action, Key, Leaf, Obs, Tree
-from ._spaces import (
-    Box,
-    Discrete,
-    Space,
-    flatten_space,
-    is_continuous,
-    is_leaf_space,
-    sample,
-    unmask,
-)
+from ._data import unmask
+from ._spaces import Box, Discrete, Space, flatten_space, is_continuous, is_leaf_space, sample
 
 Mask = ArrayLike | None  # Which actions are legal; `None` if all are.
 _MOST_CHOICES = 2**12

@@ -9,15 +9,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import numpy as np
+from jaxtyping import Array, Integer, UInt32
 
-from ..backend._random import split
+from ..backend._random import as_key, split
+from ..support._arguments import as_int32_leaf
 from ..support._tree import as_arrays, replace
-from ..support._types import Action, Key, Obs, Tree
-from ._data import Extras, Transition
+from ..support._types import Action, Key, Number, Obs, Tree
+from ._data import Extras, Transition, unmask
 from ._env import AbstractEnv, HasSpaces, State
 from ._masks import sample_action
 from ._population import refuse_list
-from ._spaces import unmask
 from ._world import agent_axes, by_side, has_sides
 
 Memory: TypeAlias = Tree
@@ -146,14 +148,6 @@ def weights_of(policy: AbstractPolicy, obs: Obs) -> Tree:
     return jax.make_jaxpr(lambda obs, key: policy.function(obs, key=key))(obs, jr.key(0)).consts
 
 
-def check_single(policy: AbstractPolicy, function: str) -> None:
-    if policy.population_shape != ():
-        raise ValueError(
-            f"`{function}` is for one member, got a population of shape {policy.population_shape}. "
-            "Map the call with `eqx.filter_vmap`, or pick one with `rl.member`."
-        )
-
-
 def random_action(env: HasSpaces, obs: Obs, *, key: Key) -> Action:
     """A uniformly random legal action, one for each agent in a shared world."""
 
@@ -167,3 +161,70 @@ def random_action(env: HasSpaces, obs: Obs, *, key: Key) -> Action:
     if agents:
         return jax.vmap(one)(obs, split(key, agents))
     return one(obs, key)
+
+
+@final
+class HeldMemory(eqx.Module):
+    """The policy's own memory, and the seed of its noise with the steps that this has left."""
+
+    inner: Memory
+    noise: UInt32[Array, "*leading 2"]
+
+
+@final
+class HeldNoise(AbstractPolicy):
+    """A policy that is given the same key for several steps in a row.
+
+    Noise that is drawn afresh at each step cancels out, so an agent dithers where it started. With
+    its key held, an epsilon-greedy agent repeats its random action (Dabney et al., 2021), and a
+    Gaussian actor keeps its offset from the mean, much as with pink noise (Eberhard et al., 2023).
+    Any one step is as random as before.
+
+    A key lasts `n` steps or more with probability `1 / n`, so that about as much time is spent in
+    stretches of 2 to 4 steps as in those of 32 to 64. Each episode begins with a new one.
+
+    A run collects with this for as many steps as its agent's `held_steps()` says. Ours do without
+    it once the rewards that they learn from differ. Use it yourself with `rollout`.
+
+    Args:
+        policy: An agent, another `AbstractPolicy`, or a callable `policy(obs, key=key)`.
+        max_steps: The most steps for which a key is held.
+
+    Example:
+        ```python
+        random = lambda obs, key: env.action_space.sample(key=key)
+        steps, _ = rl.rollout(rl.HeldNoise(random, 16), env, steps=100, key=key)
+        ```
+    """
+
+    policy: AbstractPolicy
+    max_steps: Integer[Array, "*members"]
+
+    def __init__(self, policy: Policy, max_steps: Number):
+        self.policy = as_policy(policy, "HeldNoise")
+        self.max_steps = as_int32_leaf(max_steps, "max_steps")
+
+    @property
+    def population_shape(self) -> tuple[int, ...]:
+        return self.policy.population_shape
+
+    @property
+    def needs(self) -> Needs:
+        return self.policy.needs
+
+    def start(self, *, key: Key) -> Memory:
+        return HeldMemory(self.policy.start(key=key), jnp.zeros(2, jnp.uint32))
+
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        words = jr.key_data(as_key(key))
+        # The words of a key that a collector has split are random already. Hashing them again
+        # would slow a small agent's step.
+        draw = words[-1]
+        new_seed = words[0] ^ draw
+        duration = np.uint32(2**32 - 1) // jnp.maximum(draw, np.uint32(1))
+        fresh = jnp.stack([new_seed, jnp.minimum(duration, self.max_steps.astype(np.uint32))])
+        noise = jnp.where(memory.noise[1] == 0, fresh, memory.noise)
+        action, inner, extras = self.policy.step(
+            obs, memory.inner, key=jr.key(noise[0]), explore=explore
+        )
+        return action, HeldMemory(inner, noise - np.array([0, 1], np.uint32)), extras

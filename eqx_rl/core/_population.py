@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from ..backend._processes import to_local
-from ..support._structure import first_difference
 from ..support._tracing import is_traced
-from ..support._tree import map_arrays
+from ..support._tree import first_difference, map_arrays
 from ..support._types import T, Tree
 
 

@@ -9,29 +9,18 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float
 
-from ..backend._fence import fence
-from ..backend._kernels import materialize, unroll
+from ..backend._kernels import fence, materialize, unroll
 from ..backend._loops import any_member, scan_over
 from ..backend._random import split
 from ..support._arguments import as_count
 from ..support._gradients import refuse_gradient
-from ..support._structure import conform
-from ..support._tree import as_arrays, replace, select
-from ..support._types import Count, Flag, Key, Obs, Tree, default_float
-from ._central import critic_obs, critic_space
+from ..support._tree import as_arrays, conform, default_float, replace, select
+from ..support._types import Count, Flag, Key, Obs, Tree
+from ._calls import check_single
 from ._data import Transition
 from ._env import AbstractEnv, HasSpaces, State, check_is_env, checked_reset, checked_step
 from ._info import Info, check_has_info, check_same_keys, checked_info, info_read_by
-from ._policy import (
-    AbstractPolicy,
-    Memory,
-    Policy,
-    as_policy,
-    check_single,
-    decide,
-    random_action,
-    weights_of,
-)
+from ._policy import AbstractPolicy, Memory, Policy, as_policy, decide, random_action, weights_of
 from ._spaces import Space, zeros
 from ._sums import compensated_add
 from ._world import (
@@ -40,6 +29,8 @@ from ._world import (
     by_side,
     checked_action,
     checked_obs,
+    critic_obs,
+    critic_space,
     for_each_agent,
 )
 

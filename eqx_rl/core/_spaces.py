@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Integer, Shaped
 from ..backend._random import fused, random_index, split
 from ..support._arguments import INT32_MAX, as_count, as_counts
 from ..support._tracing import concrete_values, is_traced
-from ..support._types import Count, Flag, Key, Obs, Tree
+from ..support._types import Count, Flag, Key, Tree
 
 Space: TypeAlias = Tree
 
@@ -167,35 +167,6 @@ class Discrete(eqx.Module):
         if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
             return jnp.array(False)
         return (value >= self.start) & (value < self.start + self.n)
-
-
-@final
-class Masked(eqx.Module):
-    """An observation with the actions that are legal in it, as booleans `[actions]`.
-
-    A Q-network is given `obs` alone, and an actor or a critic the whole, which `Encoder` unwraps.
-    Its space is `Masked(space, Box(False, True, (actions,), bool))`.
-
-    For a dict or tuple of actions, `legal` is a dict or tuple too, with `None` for a part that has
-    no mask. That of a `Box` of integers has a last axis for the values of each entry.
-    """
-
-    obs: Obs
-    legal: Tree
-
-
-def unmask(obs: Obs) -> tuple[Obs, Tree]:
-    """Splits a `Masked` observation or space into `(obs, legal)`; others give `(obs, None)`."""
-    if isinstance(obs, Masked):
-        return (obs.obs, obs.legal)
-    return (obs, None)
-
-
-def remask(obs: Obs, like: Obs) -> Obs:
-    """`obs` with the mask of `like`, if that has one."""
-    if isinstance(like, Masked):
-        return Masked(obs, like.legal)
-    return obs
 
 
 def is_leaf_space(space: object) -> bool:

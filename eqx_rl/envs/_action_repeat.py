@@ -7,16 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from ..backend._random import split
-from ..core._data import Step
+from ..core._data import Step, unmask
 from ..core._env import AbstractEnv, State, checked_step, refuse_turns
 from ..core._info import checked_info
 from ..core._masks import is_legal
-from ..core._spaces import unmask
 from ..core._world import agent_axes
 from ..support._arguments import as_count
-from ..support._structure import conform
-from ..support._tree import as_arrays, replace, select
-from ..support._types import Action, Count, Flag, Key, Obs, Tree, default_float
+from ..support._tree import as_arrays, conform, default_float, replace, select
+from ..support._types import Action, Count, Flag, Key, Obs, Tree
 from ._wrapper import AbstractWrapper
 
 _FLAGS = "terminated", "truncated"

@@ -9,6 +9,7 @@ import jax.random as jr
 from jaxtyping import Array
 
 from ..backend._random import fused, split
+from ..core._calls import check_single
 from ..core._data import Step
 from ..core._env import AbstractEnv, Position, State, check_takes_turns, checked_step
 from ..core._info import checked_info
@@ -18,16 +19,14 @@ from ..core._policy import (
     Memory,
     Policy,
     as_policy,
-    check_single,
     decide,
     random_action,
 )
 from ..core._rollout import Carry, begin, take_step
 from ..core._world import checked_action
 from ..support._arguments import as_count
-from ..support._structure import conform
-from ..support._tree import copy, replace, select
-from ..support._types import Action, Count, Flag, Key, Obs, Tree, default_float
+from ..support._tree import conform, copy, default_float, replace, select
+from ..support._types import Action, Count, Flag, Key, Obs, Tree
 from ._wrapper import AbstractWrapper
 
 

@@ -13,14 +13,14 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
+from ..backend._random import as_key
 from ..core._env import State, check_suffix
 from ..core._spaces import Space
-from ..support._arguments import as_int32_leaf, as_key
+from ..support._arguments import as_int32_leaf
 from ..support._extras import import_extra, lenient
 from ..support._gradients import refuse_gradient
-from ..support._structure import describe
-from ..support._tree import as_arrays
-from ..support._types import Key, Number, Tree, default_float
+from ..support._tree import as_arrays, default_float, describe
+from ..support._types import Key, Number, Tree
 from ._brax_params import to_simulate, unread_options, with_params
 from ._foreign import (
     Options,

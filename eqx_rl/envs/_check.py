@@ -12,17 +12,24 @@ import numpy as np
 from jaxtyping import Array
 
 from ..backend._random import split
-from ..core._data import Step, Transition
+from ..core._data import Step, Transition, unmask
 from ..core._env import AbstractEnv, check_is_env
 from ..core._info import check_same_keys, checked_info, explaining_changed_keys
 from ..core._masks import check_mask
 from ..core._policy import random_action
 from ..core._rollout import rollout
-from ..core._spaces import flatten_space, unmask, zeros
+from ..core._spaces import flatten_space, zeros
 from ..core._world import active_in, agent_axes, by_side, checked_obs, for_each_agent
-from ..support._structure import conform, describe, first_difference
-from ..support._tree import as_arrays, is_key, replace
-from ..support._types import Count, Key, Tree, default_float
+from ..support._tree import (
+    as_arrays,
+    conform,
+    default_float,
+    describe,
+    first_difference,
+    is_key,
+    replace,
+)
+from ..support._types import Count, Key, Tree
 
 _EPISODES = 4
 

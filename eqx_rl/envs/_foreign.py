@@ -11,14 +11,13 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import ArrayLike
 
-from ..backend._random import fused
+from ..backend._random import as_key, fused
 from ..core._images import SMALLEST_SIDE
 from ..core._info import Info, is_number, named_values
 from ..core._spaces import Box
-from ..support._arguments import as_key, to_jax_dtype
 from ..support._extras import lenient
-from ..support._tree import is_key
-from ..support._types import Key, Tree, default_float
+from ..support._tree import default_float, is_key, to_jax_dtype
+from ..support._types import Key, Tree
 
 Options = tuple[tuple[str, object], ...]  # A constructor's keyword arguments, in hashable form.
 

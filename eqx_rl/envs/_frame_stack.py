@@ -6,14 +6,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..core._data import Step
+from ..core._data import Step, remask, unmask
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
 from ..core._images import stacked_box
-from ..core._spaces import Box, Discrete, Space, is_leaf_space, remask, unmask, zeros
+from ..core._spaces import Box, Discrete, Space, is_leaf_space, zeros
 from ..core._world import agent_axes
 from ..support._arguments import as_count
-from ..support._structure import conform
-from ..support._tree import replace
+from ..support._tree import conform, replace
 from ..support._types import Action, Count, Key, Obs
 from ._wrapper import AbstractWrapper
 

@@ -20,10 +20,9 @@ from ..core._env import AbstractEnv, State, check_suffix
 from ..core._spaces import Box, Discrete, Space, zeros
 from ..support._extras import import_extra, lenient
 from ..support._gradients import refuse_gradient
-from ..support._structure import conform
 from ..support._tracing import concrete_values, is_traced, unused_inputs
-from ..support._tree import as_arrays, map_arrays, replace
-from ..support._types import Action, Key, Obs, Tree, default_float
+from ..support._tree import as_arrays, conform, default_float, map_arrays, replace
+from ..support._types import Action, Key, Obs, Tree
 from ._foreign import (
     Options,
     as_array,

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, final
 import equinox as eqx
 import numpy as np
 
+from ..backend._random import as_key
 from ..core._data import Step
 from ..core._env import AbstractEnv, HasSpaces, State
 from ..core._spaces import Space, zeros
 from ..core._world import by_side
-from ..support._arguments import as_key
 from ..support._extras import import_extra, lenient
-from ..support._structure import conform, describe
+from ..support._tree import conform, describe
 from ..support._types import Action, Key, Obs, Tree
 from . import _jaxmarl_world as world
 from ._foreign import (

@@ -13,13 +13,12 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._data import Step
+from ..core._data import Masked, Step
 from ..core._env import State
-from ..core._spaces import Box, Discrete, Masked, Space, is_leaf_space
+from ..core._spaces import Box, Discrete, Space, is_leaf_space
 from ..support._extras import lenient
-from ..support._structure import describe
-from ..support._tree import as_arrays
-from ..support._types import Action, Flag, Key, Obs, Tree, default_float
+from ..support._tree import as_arrays, default_float, describe
+from ..support._types import Action, Flag, Key, Obs, Tree
 from ._foreign import as_features, channels_last, numbers_in, unbounded_box, with_dtypes_of
 
 Names: TypeAlias = tuple[str, ...]

@@ -15,13 +15,12 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..core._data import Step
+from ..core._data import Masked, Step, remask, unmask
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._spaces import Box, Discrete, Masked, Space, remask, unmask, zeros
+from ..core._spaces import Box, Discrete, Space, zeros
 from ..support._extras import import_extra, lenient
-from ..support._structure import conform, describe
-from ..support._tree import as_arrays
-from ..support._types import Action, Key, Obs, Tree, default_float
+from ..support._tree import as_arrays, conform, default_float, describe
+from ..support._types import Action, Key, Obs, Tree
 from ._foreign import (
     Options,
     as_features,

@@ -9,16 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..core._data import Step
+from ..core._data import Masked, Step, remask, unmask
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
 from ..core._masks import is_allowed, masks_of
-from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, remask, unmask, zeros
+from ..core._spaces import Box, Discrete, Space, flatten_space, zeros
 from ..core._world import agent_axes, leading_axes
 from ..support._functions import as_function
-from ..support._structure import conform
 from ..support._tracing import unused_inputs
-from ..support._tree import replace
-from ..support._types import Action, Key, Obs, Tree, default_float
+from ..support._tree import conform, default_float, replace
+from ..support._types import Action, Key, Obs, Tree
 from ._wrapper import AbstractWrapper
 
 

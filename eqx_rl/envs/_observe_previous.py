@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core._data import Step
+from ..core._data import Step, remask, unmask
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
-from ..core._spaces import Box, Discrete, Space, is_leaf_space, remask, unmask, zeros
+from ..core._spaces import Box, Discrete, Space, is_leaf_space, zeros
 from ..core._world import agent_axes
-from ..support._structure import conform
-from ..support._tree import replace
-from ..support._types import Action, Key, Obs, Tree, default_float
+from ..support._tree import conform, default_float, replace
+from ..support._types import Action, Key, Obs, Tree
 from ._wrapper import AbstractWrapper
 
 

@@ -8,14 +8,13 @@ import equinox as eqx
 import jax
 import jax.random as jr
 
-from ..core._data import Step
+from ..backend._random import as_key
+from ..core._data import Masked, Step
 from ..core._env import AbstractEnv, State, check_suffix
-from ..core._spaces import Box, Discrete, Masked, Space, zeros
-from ..support._arguments import as_key
+from ..core._spaces import Box, Discrete, Space, zeros
 from ..support._extras import import_extra, lenient
-from ..support._structure import conform, describe
-from ..support._tree import as_arrays
-from ..support._types import Action, Key, Obs, default_float
+from ..support._tree import as_arrays, conform, default_float, describe
+from ..support._types import Action, Key, Obs
 from ._foreign import channels_last, constructing, suggest, unbounded_box, with_dtypes_of
 
 if TYPE_CHECKING:

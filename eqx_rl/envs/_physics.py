@@ -14,10 +14,9 @@ from jaxtyping import Array, Integer
 from ..core._data import Step
 from ..core._env import AbstractEnv, State
 from ..core._spaces import Box, Space, zeros
-from ..support._structure import conform
 from ..support._tracing import unused_inputs
-from ..support._tree import as_arrays
-from ..support._types import Action, Key, Obs, Tree, default_float
+from ..support._tree import as_arrays, conform, default_float
+from ..support._types import Action, Key, Obs, Tree
 from ._foreign import as_array, check_one_env, numbers_in, suggest
 
 Params: TypeAlias = dict[str, Array]

@@ -17,9 +17,8 @@ from ..core._env import State
 from ..core._spaces import Space
 from ..support._arguments import as_int32_leaf
 from ..support._extras import import_extra, lenient
-from ..support._structure import describe
-from ..support._tree import as_arrays, replace
-from ..support._types import Key, Number, Obs, Tree, default_float
+from ..support._tree import as_arrays, default_float, describe, replace
+from ..support._types import Key, Number, Obs, Tree
 from ._foreign import (
     Options,
     as_options,

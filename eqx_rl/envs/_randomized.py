@@ -13,7 +13,7 @@ from ..core._data import Step
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
 from ..core._spaces import zeros
 from ..support._functions import as_function
-from ..support._structure import describe, first_difference
+from ..support._tree import describe, first_difference
 from ..support._types import Action, Key, Obs, Tree
 from ._gymnax import GymnaxEnv
 from ._wrapper import AbstractWrapper

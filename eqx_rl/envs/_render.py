@@ -9,8 +9,9 @@ import numpy as np
 
 from ..backend._loops import scan
 from ..backend._random import split
+from ..core._calls import check_single
 from ..core._env import AbstractEnv, check_is_env
-from ..core._policy import AbstractPolicy, Policy, as_policy, check_single
+from ..core._policy import AbstractPolicy, Policy, as_policy
 from ..core._rollout import Carry, begin, rollout
 from ..support._arguments import as_count
 from ..support._types import Count, Key, Tree

@@ -8,8 +8,7 @@ from ..core._data import Step
 from ..core._env import AbstractEnv, State, checked_reset, checked_step
 from ..core._spaces import Space
 from ..core._world import refuse_sides
-from ..support._structure import describe
-from ..support._tree import copy
+from ..support._tree import copy, describe
 from ..support._types import Action, Key, Obs, Tree
 
 

@@ -11,15 +11,14 @@ import numpy as np
 from ..buffers._breaks import same_rows, with_breaks
 from ..buffers._recorded import check_steps
 from ..buffers._uniform import ReplayBuffer
-from ..core._data import Transition
+from ..core._data import Masked, Transition
 from ..core._env import HasSpaces, Spaces
 from ..core._rollout import example_transition
-from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, is_continuous
+from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous
 from ..host._spaces import recorded_spaces
 from ..runs._environments import adapt
-from ..support._structure import describe
-from ..support._tree import replace
-from ..support._types import Obs, Tree, default_float
+from ..support._tree import default_float, describe, replace
+from ..support._types import Obs, Tree
 from ._columns import Columns, read_columns
 
 

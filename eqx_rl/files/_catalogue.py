@@ -19,10 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ..core._spaces import Masked
+from ..core._data import Masked
 from ..support._functions import OptaxFunction
-from ..support._structure import is_shaped
-from ..support._tree import TreeDef
+from ..support._tree import TreeDef, is_shaped
 from ..support._types import Tree
 from ._names import Outline, class_name, spell
 

@@ -11,10 +11,9 @@ from typing import TypeAlias
 import numpy as np
 
 from ..backend._memory import check_fits
-from ..core._data import Transition
-from ..core._spaces import Masked
+from ..core._data import Masked, Transition
 from ..support._extras import import_extra
-from ..support._structure import describe
+from ..support._tree import describe
 from ..support._types import Tree
 from ._save import as_path
 

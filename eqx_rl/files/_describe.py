@@ -32,8 +32,7 @@ from ..backend._shared import Shared
 from ..host._gymnasium import GymnasiumEnv
 from ..host._settings import settings_of
 from ..support._functions import OptaxFunction
-from ..support._structure import describe
-from ..support._tree import TreeDef, is_key
+from ..support._tree import TreeDef, describe, is_key
 from ..support._types import Tree
 from ._names import outline, spell
 from ._stored import pieces

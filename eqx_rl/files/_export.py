@@ -19,9 +19,8 @@ from ..core._policy import AbstractPolicy, Decision, Memory, Policy, as_policy
 from ..core._spaces import shifted, starts_of
 from ..host._env_statistics import env_statistics_of
 from ..host._spaces import recorded_space
-from ..support._structure import conform
 from ..support._tracing import is_traced
-from ..support._tree import TreeDef, replace
+from ..support._tree import TreeDef, conform, replace
 from ..support._types import Action, Key, Obs, Tree
 from ._greedy import Greedy, plain
 from ._onnx import from_onnx, to_onnx

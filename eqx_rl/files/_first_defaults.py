@@ -16,9 +16,8 @@ from ..agents._normalized import Normalized
 from ..agents._scaled_rewards import ScaledRewards
 from ..agents._task_units import InRawRewards, OnRawObservations
 from ..backend._processes import to_host
-from ..core._held_noise import HeldMemory
-from ..support._structure import holds
-from ..support._tree import replace
+from ..core._policy import HeldMemory
+from ..support._tree import holds, replace
 from ..support._types import Tree
 from ._names import Outline, class_name, join_names, outline, segments
 from ._table import Table

@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, Literal
 from jax.interpreters import partial_eval
 from jaxtyping import Array
 
-from ..backend._platform import tracing_for
+from ..backend._kernels import tracing_for
 from ..backend._processes import to_local
 from ..core._divergence import has_diverged
 from ..core._policy import AbstractPolicy

@@ -7,7 +7,7 @@ from pathlib import PurePath
 import equinox as eqx
 
 from ..backend._processes import to_host
-from ..support._structure import describe
+from ..support._tree import describe
 from ._tensors import Json
 
 _LONGEST = 1_000_000

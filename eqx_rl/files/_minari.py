@@ -14,15 +14,15 @@ from ..backend._memory import check_fits, tree_bytes
 from ..backend._processes import to_host
 from ..buffers._recorded import check_steps
 from ..buffers._uniform import ReplayBuffer
-from ..core._data import Transition
+from ..core._data import Masked, Transition
 from ..core._env import HasSpaces, Spaces
 from ..core._rollout import example_transition
-from ..core._spaces import Masked, flatten_space
+from ..core._spaces import flatten_space
 from ..host._gymnasium import GymnasiumEnv
 from ..host._spaces import LAYOUTS, decode, encode, recorded_spaces, to_gymnasium
 from ..runs._environments import adapt
 from ..support._extras import import_extra
-from ..support._structure import conform, describe
+from ..support._tree import conform, describe
 from ..support._types import Tree
 from ._arrays import clipped, full_buffer
 from ._greedy import plain

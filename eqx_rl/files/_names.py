@@ -22,8 +22,7 @@ from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
 from ..backend._processes import to_host
 from ..backend._shared import Shared
 from ..support._functions import OptaxFunction
-from ..support._structure import describe
-from ..support._tree import TreeDef
+from ..support._tree import TreeDef, describe
 from ..support._types import Tree
 
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | None

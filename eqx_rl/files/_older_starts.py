@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 
 from ..backend._processes import to_host
-from ..support._structure import describe
+from ..support._tree import describe
 from ..support._types import Tree
 from ._identity import Identity
 from ._migrations import renamer, with_todays_run

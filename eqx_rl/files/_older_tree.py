@@ -19,23 +19,20 @@ import numpy as np
 
 from ..agents._renumbered import Renumbered
 from ..agents._td3 import TD3
-from ..backend._precision import has_narrow_floats, zero_remainders
 from ..backend._processes import to_host
 from ..backend._shared import Shared, shared_in
 from ..buffers._base import AbstractBuffer
 from ..buffers._frames import Frames, map_images
 from ..buffers._ring import Ring
 from ..core._images import likely_layout
-from ..core._learner import Learner
+from ..core._learner import Learner, Target
 from ..core._spaces import Box, flatten_space, shifted, starts_of
-from ..core._target import Target
-from ..core._unlearned import split_weights
+from ..core._weights import has_narrow_floats, split_weights, zero_remainders
 from ..host._env_statistics import WithEnvStatistics
 from ..host._gymnasium import GymnasiumEnv
 from ..networks._conv import ConvEncoder
-from ..networks._layers import Linear
-from ..support._structure import holds, nodes_in
-from ..support._tree import replace
+from ..networks._mlp import Linear
+from ..support._tree import holds, nodes_in, replace
 from ..support._types import T, Tree
 from ._describe import TEMPORARY_FILE, describe_array
 from ._first_defaults import Change, moved_coefficients, moved_settings, without_new_wrappers

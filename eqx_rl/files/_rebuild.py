@@ -17,8 +17,7 @@ import numpy as np
 from ..core._learner import Learner
 from ..envs._gymnax import state_classes
 from ..support._functions import by_value
-from ..support._structure import is_shaped
-from ..support._tree import TreeDef
+from ..support._tree import TreeDef, is_shaped
 from ..support._types import Tree
 from ._catalogue import UnknownNameError, classes, parse
 from ._names import class_name, field_names, join_names, outline, segment_of, segments, spell

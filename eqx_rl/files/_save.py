@@ -14,9 +14,8 @@ import numpy as np
 from ..backend._processes import is_main_process, is_single_process, raise_in_all
 from ..backend._shared import Shared
 from ..host._gymnasium import GymnasiumEnv
-from ..support._structure import describe, is_shaped
 from ..support._tracing import is_traced
-from ..support._tree import is_key
+from ..support._tree import describe, is_key, is_shaped
 from ..support._types import T, Tree
 from ._catalogue import impostors
 from ._metadata import as_json

@@ -13,7 +13,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
-from ..support._structure import is_shaped
+from ..support._tree import is_shaped
 from ..support._types import T, Tree
 from ._migrations import FIRST_RELEASE, migrate, part_name
 from ._names import Outline, outline

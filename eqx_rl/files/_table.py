@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 
-from ..support._structure import is_shaped
-from ..support._tree import is_key
+from ..support._tree import is_key, is_shaped
 from ..support._types import Tree
 from ._names import Outline, segments, spell
 from ._tensors import RELEASE, Json, Tensor

@@ -21,8 +21,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Int32
 
+from ..backend._kernels import on_cpu
 from ..backend._layout import Layout
-from ..backend._platform import on_cpu
 from ..support._tree import is_key
 from ..support._types import Tree
 

@@ -14,16 +14,16 @@ import numpy as np
 from ..agents._base import AbstractAgent
 from ..agents._renumbered import renumbered
 from ..buffers._base import AbstractBuffer
-from ..core._data import Transition
+from ..core._data import Masked, Transition
 from ..core._env import HasSpaces, Spaces
 from ..core._policy import AbstractPolicy
-from ..core._spaces import Masked, Space, zeros
+from ..core._spaces import Space, zeros
 from ..envs._observe_previous import first_action, space_with_previous
 from ..runs._source import AbstractHostEnv
 from ..support._arguments import as_count
 from ..support._extras import import_extra
-from ..support._structure import conform
 from ..support._tracing import known_members
+from ..support._tree import conform
 from ..support._types import Action, Count, Key, Number, Obs, Tree
 from . import _masks as masks, _pools as pools
 from ._env_statistics import with_env_statistics

@@ -11,8 +11,9 @@ from typing import Any, final
 import jax
 import numpy as np
 
+from ..core._data import Masked
 from ..core._masks import mask_shape
-from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, is_continuous, is_leaf_space
+from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous, is_leaf_space
 from ..support._tree import TreeDef
 from ..support._types import Obs
 from ._objects import copy_of, each_has, is_vector, layers_of

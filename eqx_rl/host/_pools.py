@@ -14,8 +14,8 @@ import numpy as np
 
 from ..envs._observe_previous import with_previous
 from ..support._extras import import_extra
-from ..support._structure import describe
-from ..support._types import Action, Obs, Tree, default_float
+from ..support._tree import default_float, describe
+from ..support._types import Action, Obs, Tree
 from . import _masks as masks
 from ._masks import Masks
 from ._objects import is_vector

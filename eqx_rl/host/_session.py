@@ -10,14 +10,14 @@ import numpy as np
 from jaxtyping import Array
 
 from ..backend._compile import for_our_devices
+from ..backend._kernels import on_cpu
 from ..backend._layout import Layout
-from ..backend._platform import on_cpu
 from ..backend._processes import is_single_process
 from ..core._policy import Decision
 from ..runs._source import Session
 from ..runs._totals import Totals
-from ..support._tree import map_arrays, replace
-from ..support._types import T, Tree, default_float
+from ..support._tree import default_float, map_arrays, replace
+from ..support._types import T, Tree
 from ._channel import Answer, Channel
 from ._env_statistics import env_statistics_of
 from ._episodes import EpisodeInfo, Episodes, seed_of

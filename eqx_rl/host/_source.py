@@ -20,9 +20,8 @@ from ..core._rollout import example_transition
 from ..core._spaces import Box, Space, flatten_space, zeros
 from ..runs._source import AbstractSource
 from ..runs._totals import Ended
-from ..support._structure import conform
-from ..support._tree import as_arrays, replace, select
-from ..support._types import Action, Flag, Key, Leaf, Obs, Self, Tree, default_float
+from ..support._tree import as_arrays, conform, default_float, replace, select
+from ..support._types import Action, Flag, Key, Leaf, Obs, Self, Tree
 from ._channel import call_host
 
 

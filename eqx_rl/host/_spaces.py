@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from ..core._data import Masked
 from ..core._env import HasSpaces, Spaces
-from ..core._spaces import Box, Discrete, Masked, Space, flatten_space, is_leaf_space
-from ..support._structure import describe
+from ..core._spaces import Box, Discrete, Space, flatten_space, is_leaf_space
+from ..support._tree import describe
 from ..support._types import Tree
 
 LAYOUTS = "eqx_rl_layouts"

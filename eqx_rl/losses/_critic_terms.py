@@ -14,9 +14,7 @@ from ..support._arguments import as_coefficient
 from ..support._gradients import detach
 from ..support._types import Action, Coefficient, Number, Obs, Scalar, Tree
 from ._distributional import categorical_loss
-from ._q_terms import expected_values
-from ._td import bootstrapped
-from ._terms import Loss, ReturnDistribution
+from ._td import Loss, ReturnDistribution, bootstrapped, expected_values
 
 
 @final

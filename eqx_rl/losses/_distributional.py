@@ -1,14 +1,18 @@
 """Losses between distributions of returns, for one sample."""
 
+from typing import final
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Real
+from jaxtyping import Array, ArrayLike, Float, Real
 
-from ..backend._fence import fence
-from ..backend._platform import on_cpu
+from ..backend._kernels import fence, on_cpu
+from ..support._arguments import as_coefficient
 from ..support._gradients import detach
-from ..support._types import Number, Scalar, default_float
-from ._td import huber
+from ..support._tree import default_float
+from ..support._types import Coefficient, Number, Scalar
+from ._td import QSample, ReturnDistribution, huber
 from ._two_hot import position_among, two_hot
 
 
@@ -71,3 +75,29 @@ def _vectors(name: str, a: ArrayLike, b: ArrayLike, same_length: bool = True) ->
             "Map it over a batch with `jax.vmap`."
         )
     return a, b
+
+
+@final
+class QuantileLoss(eqx.Module):
+    """`quantile_loss` of the action taken.
+
+    Args:
+        huber_delta: Errors below it are smoothed; 0 gives plain quantile regression.
+    """
+
+    huber_delta: Coefficient
+
+    def __init__(self, huber_delta: Number = 1.0):
+        self.huber_delta = as_coefficient(huber_delta, "huber_delta", high=1e30)
+
+    def __call__(self, sample: QSample, target: Float[Array, " quantiles"]) -> Scalar:
+        return quantile_loss(sample.value, target, self.huber_delta)
+
+
+@final
+class CategoricalLoss(eqx.Module):
+    """`categorical_loss` of the action taken."""
+
+    def __call__(self, sample: QSample, target: ReturnDistribution) -> Scalar:
+        assert sample.atoms is not None
+        return categorical_loss(sample.value, sample.atoms, target.probs, target.returns)

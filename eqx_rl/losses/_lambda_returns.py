@@ -6,7 +6,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..backend._kernels import unroll
 from ..core._data import Transition
-from ..support._types import Number, default_float
+from ..support._tree import default_float
+from ..support._types import Number
 
 
 def lambda_returns(

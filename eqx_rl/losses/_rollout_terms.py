@@ -10,11 +10,11 @@ from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ..core._calls import map_steps
 from ..core._data import Transition
-from ..core._schedules import Schedule, as_schedule, value_at
+from ..core._learner import Schedule, as_schedule, value_at
 from ..support._arguments import as_coefficient
 from ..support._types import Coefficient, Number, Obs, Scalar
 from ._lambda_returns import check_rollout, lambda_returns
-from ._terms import Loss, Metrics, checked_term
+from ._td import Loss, Metrics
 
 
 @final
@@ -43,10 +43,6 @@ class ValuedRollout(eqx.Module):
 
 RolloutTarget: TypeAlias = Callable[[ValuedRollout], ArrayLike]
 Advantages: TypeAlias = Callable[[ValuedRollout, Array], ArrayLike]
-
-
-def returns_of(td_target: RolloutTarget, rollout: ValuedRollout) -> Float[Array, "steps envs"]:
-    return checked_term(td_target(rollout), rollout.values.shape, "td_target")
 
 
 @final

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ..support._types import Number, Scalar, default_float
+from ..support._tree import default_float
+from ..support._types import Number, Scalar
 
 
 def compress(value: ArrayLike, eps: Number = 1e-3) -> Array:

@@ -11,8 +11,7 @@ from jaxtyping import Array, Bool, Float
 from ..core._data import Transition
 from ..support._tree import replace
 from ..support._types import Flag, Number, Obs, Scalar
-from ._n_step import n_step
-from ._td import bootstrapped
+from ._td import bootstrapped, n_step
 
 
 @final

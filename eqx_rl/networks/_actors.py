@@ -10,10 +10,11 @@ from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ..backend._kernels import argmax, log_softmax
 from ..backend._random import fused
+from ..core._data import unmask
 from ..core._masks import mask_logits
-from ..core._spaces import Discrete, Space, num_actions, unmask
+from ..core._spaces import Discrete, Space, num_actions
 from ..support._arguments import as_constant
-from ..support._structure import conform
+from ..support._tree import conform
 from ..support._types import (
     Action,
     Activation,

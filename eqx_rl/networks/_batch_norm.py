@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..core._calls import BATCH_AXIS
-from ..core._unlearned import RunningStatistics
+from ..core._weights import RunningStatistics
 from ..support._arguments import as_coefficient, as_constant, as_count
 from ..support._types import Count, Key, Number
 

@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from ..core._spaces import Box, Space, continuous_parts, flatten_space
-from ..support._structure import conform
 from ..support._tracing import is_traced
-from ..support._tree import TreeDef
-from ..support._types import Action, Scalar, Tree, default_float
+from ..support._tree import TreeDef, conform, default_float
+from ..support._types import Action, Scalar, Tree
 
 
 @final

@@ -7,16 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..backend._precision import cast
 from ..core._calls import call
-from ..core._unlearned import Frozen
+from ..core._weights import Frozen
 from ..support._arguments import as_count
-from ..support._structure import conform, describe
-from ..support._tree import as_arrays, replace, select
-from ..support._types import Count, Key, Tree, default_float
+from ..support._tree import as_arrays, conform, default_float, describe, replace, select
+from ..support._types import Count, Key, Tree
 from . import _gated_cells as gated
 from ._gated_cells import output_of
-from ._layers import Linear
+from ._mlp import Linear, cast
 
 
 def _keeping_logits(size: int) -> Float[Array, " size"]:

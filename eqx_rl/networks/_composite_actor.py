@@ -11,11 +11,11 @@ from jaxtyping import Array, Float
 
 from ..backend._kernels import argmax, log_softmax
 from ..backend._random import split
+from ..core._data import unmask
 from ..core._masks import choices, mask_logits, masks_of
-from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous, unmask
+from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous
 from ..support._arguments import as_constant
-from ..support._structure import conform
-from ..support._tree import TreeDef
+from ..support._tree import TreeDef, conform
 from ..support._types import (
     Action,
     Activation,

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..backend._platform import for_any_backend, on_cpu
-from ..backend._precision import cast
+from ..backend._kernels import for_any_backend, on_cpu
 from ..backend._random import split
 from ..core._images import SMALLEST_ATARI_SIDE, SMALLEST_SIDE
-from ..support._structure import holds
-from ..support._tree import replace
-from ..support._types import Initializer, Key, Tree, default_float
-from ._layers import Linear
+from ..support._tree import default_float, holds, replace
+from ..support._types import Initializer, Key, Tree
+from ._mlp import Linear, cast
 
 # (channels, kernel, stride) of each layer.
 _ATARI = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015

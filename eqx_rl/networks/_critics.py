@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from ..backend._random import split
 from ..core._calls import call, extra_key
 from ..core._spaces import Space
-from ..core._unlearned import Frozen
+from ..core._weights import Frozen
 from ..support._arguments import as_coefficient, as_count
 from ..support._tree import map_arrays
 from ..support._types import (
@@ -31,7 +31,7 @@ from ..support._types import (
 )
 from ._bounds import Bounds
 from ._conv import init_after
-from ._encoder import Encoder
+from ._encoder import Encoder, encode
 from ._mlp import MLP
 from ._network import (
     body_size,
@@ -39,7 +39,7 @@ from ._network import (
     hidden_layers,
     own_encoder,
 )
-from ._parts import Origins, encode
+from ._parts import Origins
 from ._roles import BodyFunction, EncoderFunction
 
 

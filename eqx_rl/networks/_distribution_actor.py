@@ -11,11 +11,11 @@ from jaxtyping import Array
 
 from ..backend._random import split
 from ..core._calls import call, extra_key
+from ..core._data import unmask
 from ..core._masks import mask_logits, masks_of
-from ..core._spaces import unmask
 from ..support._extras import lenient
-from ..support._structure import describe
 from ..support._tracing import unused_inputs
+from ..support._tree import describe
 from ..support._types import Action, Key, Obs, Scalar, Tree
 from ._network import AbstractNetwork
 

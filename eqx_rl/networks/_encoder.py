@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..backend._precision import as_compute_dtype
 from ..backend._random import split
+from ..core._calls import call, extra_key
+from ..core._data import unmask
 from ..core._images import layout_of
-from ..core._spaces import Box, Discrete, Space, flatten_space, unmask
-from ..support._structure import conform, nodes_in
+from ..core._spaces import Box, Discrete, Space, flatten_space
 from ..support._tracing import is_traced
-from ..support._tree import TreeDef
-from ..support._types import ComputeDtype, Initializer, Key, Obs, Tree, default_float
+from ..support._tree import TreeDef, conform, default_float, nodes_in
+from ..support._types import ComputeDtype, Initializer, Key, Obs, Tree
 from ._conv import ConvEncoder
+from ._mlp import as_compute_dtype
 
 
 @final
@@ -153,3 +154,14 @@ class Encoder(eqx.Module):
 def reads_starts(networks: Tree) -> bool:
     """Whether an encoder among `networks` counts a `Discrete` part from another number than 0."""
     return any(part.start for part in nodes_in(networks, _LeafEncoder))
+
+
+def inputs(obs: Obs) -> Obs:
+    """An observation as arrays, without its mask of legal actions."""
+    return jax.tree.map(jnp.asarray, unmask(obs)[0])
+
+
+def encode(encoder: Tree, obs: Obs, key: Key | None) -> Array:
+    if isinstance(encoder, Encoder):
+        return encoder(obs)
+    return call(encoder, inputs(obs), key=extra_key(key, "encoder"))

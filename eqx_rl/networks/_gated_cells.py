@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..backend._precision import cast
 from ..support._types import Tree
+from ._mlp import cast
 
 PerGate: TypeAlias = list[Array]
 Gates: TypeAlias = Callable[[PerGate, PerGate, Tree], Tree]

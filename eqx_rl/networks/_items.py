@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from ..backend._random import split
 from ..support._types import Activation, Initializer, Key
 from ._encoder import Encoder
-from ._layers import AbstractActivated, Linear
+from ._mlp import AbstractActivated, Linear
 
 _WIDTH = 32
 _FEWEST_ITEMS = 8  # Fewer are soon learned one by one, and more often match a shape by chance.

@@ -7,14 +7,15 @@ from jaxtyping import Array
 
 from ..backend._random import split
 from ..core._calls import call, extra_key
-from ..core._spaces import Space, starts_of, unmask, zeros
-from ..support._tree import replace
-from ..support._types import UNSAVED, Counts, Initializer, Key, Obs, Tree, default_float
+from ..core._data import unmask
+from ..core._spaces import Space, starts_of, zeros
+from ..support._tree import default_float, replace
+from ..support._types import UNSAVED, Counts, Initializer, Key, Obs, Tree
 from ._conv import init_after
-from ._encoder import Encoder
+from ._encoder import Encoder, encode
 from ._items import ItemHead, describes_items
 from ._mlp import MLP
-from ._parts import Origins, encode, output_size
+from ._parts import Origins, output_size
 from ._recall import first_memory, recall
 from ._roles import BodyFunction, EncoderFunction
 

@@ -1,4 +1,4 @@
-"""The parts that a user gives a network: calling them, trying them out, and sharing them."""
+"""The parts that a user gives a network: trying them out, and sharing them."""
 
 import weakref
 from collections.abc import Callable
@@ -6,15 +6,11 @@ from typing import final
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array
 
-from ..core._calls import call, extra_key
-from ..core._spaces import unmask
-from ..support._structure import describe, first_difference, holds
+from ..core._calls import call
 from ..support._tracing import concrete_values
-from ..support._tree import replace
-from ..support._types import Key, Obs, T, Tree
+from ..support._tree import describe, first_difference, holds, replace
+from ..support._types import T, Tree
 from ._encoder import Encoder
 
 
@@ -56,17 +52,6 @@ class Origins:
 
     def __repr__(self) -> str:
         return "..."
-
-
-def inputs(obs: Obs) -> Obs:
-    """An observation as arrays, without its mask of legal actions."""
-    return jax.tree.map(jnp.asarray, unmask(obs)[0])
-
-
-def encode(encoder: Tree, obs: Obs, key: Key | None) -> Array:
-    if isinstance(encoder, Encoder):
-        return encoder(obs)
-    return call(encoder, inputs(obs), key=extra_key(key, "encoder"))
 
 
 def output_size(

@@ -14,12 +14,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..core._calls import extra_key
-from ..core._data import Transition
+from ..core._data import Transition, remask, unmask
 from ..core._policy import Memory
-from ..core._spaces import remask, unmask
 from ..support._gradients import detach
-from ..support._structure import conform, holds
-from ..support._tree import replace, select
+from ..support._tree import conform, holds, replace, select
 from ..support._types import Key, Obs, T, Tree
 from ._recurrent import RecurrentEncoder
 

@@ -10,17 +10,17 @@ from jaxtyping import Array, Float
 from ..backend._data_axis import spread
 from ..backend._random import split
 from ..core._calls import map_batch
-from ..core._data import Transition, flatten_steps
-from ..core._spaces import Space, unmask, zeros
+from ..core._data import Transition, flatten_steps, unmask
+from ..core._spaces import Space, zeros
 from ..support._arguments import as_count
 from ..support._types import Count, Initializer, Key, Obs, Tree
 from ._cell_scans import scan_cell
 from ._cells import check_cell, first_state, is_cell_maker, make_cell, next_state
 from ._conv import init_after
-from ._encoder import Encoder
+from ._encoder import Encoder, encode
 from ._gated_cells import output_of
-from ._layers import Linear
-from ._parts import encode, output_size
+from ._mlp import Linear
+from ._parts import output_size
 from ._roles import Cell, EncoderFunction
 
 _USUAL_SIZE = 64

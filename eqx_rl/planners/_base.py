@@ -12,9 +12,8 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 from ..backend._loops import scan
 from ..backend._random import split
 from ..support._arguments import as_count
-from ..support._structure import describe, first_difference
-from ..support._tree import copy, select
-from ..support._types import Count, Key, Tree, default_float
+from ..support._tree import copy, default_float, describe, first_difference, select
+from ..support._types import Count, Key, Tree
 from ._plans import AbstractPlan
 
 

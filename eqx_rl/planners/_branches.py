@@ -13,7 +13,8 @@ from jaxtyping import Array, Float
 from ..backend._random import fused
 from ..core._masks import Mask, mask_logits
 from ..networks._bounds import Bounds
-from ..support._types import Action, Key, Tree, default_float
+from ..support._tree import default_float
+from ..support._types import Action, Key, Tree
 
 _DEFAULT_BINS = 5
 

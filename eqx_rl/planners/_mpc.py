@@ -7,11 +7,11 @@ import equinox as eqx
 import jax.random as jr
 from jaxtyping import ArrayLike
 
+from ..core._calls import check_single
 from ..core._env import AbstractEnv, check_is_env
-from ..core._policy import AbstractPolicy, Decision, Memory, check_single
+from ..core._policy import AbstractPolicy, Decision, Memory
 from ..support._arguments import as_coefficient, as_count
-from ..support._structure import conform, describe
-from ..support._tree import as_arrays, copy
+from ..support._tree import as_arrays, conform, copy, describe
 from ..support._types import Coefficient, Count, Key, Number, Obs
 from ._base import AbstractPlanner
 from ._score import model_score

@@ -16,8 +16,8 @@ from jaxtyping import Array, Float, Integer
 from ..backend._random import fused
 from ..core._spaces import Space, continuous_actions
 from ..support._arguments import as_coefficient
-from ..support._tree import replace
-from ..support._types import Key, Number, Scalar, Self, default_float
+from ..support._tree import default_float, replace
+from ..support._types import Key, Number, Scalar, Self
 
 
 class AbstractPlan(eqx.Module):

@@ -11,9 +11,8 @@ from jaxtyping import Array, ArrayLike
 from ..backend._random import split
 from ..core._env import AbstractEnv, State, check_is_env, refuse_turns
 from ..support._arguments import as_coefficient, as_count
-from ..support._structure import conform
-from ..support._tree import as_arrays
-from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree, default_float
+from ..support._tree import as_arrays, conform, default_float
+from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
 
 
 @final

@@ -2,8 +2,9 @@
 
 from typing import final
 
+from ..core._calls import check_single
 from ..core._env import Position
-from ..core._policy import AbstractPolicy, Decision, Memory, Needs, check_single
+from ..core._policy import AbstractPolicy, Decision, Memory, Needs
 from ..support._arguments import as_coefficient
 from ..support._tree import copy
 from ..support._types import Coefficient, Key, Number, Obs, Tree

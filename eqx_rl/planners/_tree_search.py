@@ -14,15 +14,14 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..backend._random import fused, split, unfused
 from ..core._calls import extra_key
-from ..core._data import Step
+from ..core._data import Step, unmask
 from ..core._env import AbstractEnv, State
 from ..core._masks import mask_logits
-from ..core._spaces import Discrete, Space, unmask
+from ..core._spaces import Discrete, Space
 from ..networks._bounds import Bounds
 from ..support._arguments import as_coefficient, as_count, as_optional_count
 from ..support._extras import import_extra, lenient
-from ..support._structure import conform, describe
-from ..support._tree import as_arrays, select
+from ..support._tree import as_arrays, conform, describe, select
 from ..support._types import Coefficient, Count, Key, Number, Obs, Tree
 from ._branches import AbstractBranches, AllActions, SampledBins
 

@@ -10,7 +10,7 @@ from jax.nn import initializers
 from ..agents._ppo import PPO
 from ..agents._pqn import PQN
 from ..core._images import has_image
-from ..core._schedules import LinearSchedule
+from ..core._learner import LinearSchedule
 from ..core._spaces import continuous_parts
 from ..runs._environments import Env
 from ..runs._on_policy import OnPolicyRun

@@ -17,7 +17,6 @@ from ..buffers._base import AbstractBuffer
 from ..buffers._hindsight import HindsightBuffer, RewardOf
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
-from ..core._central import critic_space
 from ..core._rollout import example_transition
 from ..core._spaces import (
     Discrete,
@@ -27,7 +26,7 @@ from ..core._spaces import (
     is_continuous,
     refuse_composite,
 )
-from ..core._world import world_axes
+from ..core._world import critic_space, world_axes
 from ..networks._actors import CategoricalActor, GaussianActor
 from ..networks._composite_actor import CompositeActor, refuse_without_continuous
 from ..networks._encoder import Encoder

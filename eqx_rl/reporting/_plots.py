@@ -7,7 +7,7 @@ import jax.random as jr
 import numpy as np
 
 from ..support._extras import import_extra
-from ..support._structure import describe
+from ..support._tree import describe
 from ..training._history import History, columns_of, short_columns
 from ._statistics import Summary, bootstrap_interval, interquartile_mean
 

@@ -7,7 +7,8 @@ import numpy as np
 import numpy.typing as npt
 from jaxtyping import ArrayLike
 
-from ..support._arguments import as_count, as_key
+from ..backend._random import as_key
+from ..support._arguments import as_count
 from ..support._types import Count, Key
 
 _MAX_SCORES_IN_MEMORY = 2**22

@@ -13,7 +13,7 @@ from ..backend._loops import any_member, loop
 from ..backend._memory import tree_bytes
 from ..backend._shared import reshared, substitute
 from ..core._divergence import count_infinities
-from ..support._structure import is_shaped
+from ..support._tree import is_shaped
 from ..support._types import Tree
 from ._run import AbstractRun, Collected
 from ._totals import Report, add_report

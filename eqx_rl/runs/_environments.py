@@ -4,20 +4,19 @@ from typing import Any, TypeAlias, cast
 
 from ..agents._base import AbstractAgent
 from ..agents._renumbered import renumbered
-from ..backend._random import split
+from ..backend._random import as_key, split
 from ..buffers._base import AbstractBuffer
+from ..core._calls import check_single
 from ..core._env import (
     AbstractEnv,
     HasSpaces,
     Spaces,
     check_is_env,
 )
-from ..core._held_noise import HeldNoise
 from ..core._info import check_has_info, info_read_by
-from ..core._policy import AbstractPolicy, check_single
+from ..core._policy import AbstractPolicy, HeldNoise
 from ..core._population import refuse_list
 from ..core._rollout import example_info
-from ..support._arguments import as_key
 from ..support._tree import copy
 from ..support._types import Key, Tree
 from ._jax_source import JaxSource

@@ -13,12 +13,11 @@ from ..backend._kernels import materialize
 from ..backend._random import split
 from ..core._data import Transition
 from ..core._env import AbstractEnv
-from ..core._held_noise import HeldMemory, HeldNoise
-from ..core._policy import AbstractPolicy, Memory
+from ..core._policy import AbstractPolicy, HeldMemory, HeldNoise, Memory
 from ..core._rollout import Carry, begin, collect_steps, track_returns
 from ..core._world import agent_axes
-from ..support._tree import replace
-from ..support._types import Key, Scalar, default_float
+from ..support._tree import default_float, replace
+from ..support._types import Key, Scalar
 from ._source import AbstractSource
 from ._totals import Ended
 

@@ -13,8 +13,8 @@ from jaxtyping import Array, Integer
 from ..agents._base import AbstractAgent, Collect
 from ..agents._scaled_rewards import with_episodes_ended
 from ..backend._data_axis import replicate
+from ..backend._kernels import on_cpu
 from ..backend._loops import any_member, branchless, repeat_if
-from ..backend._platform import on_cpu
 from ..backend._processes import to_host
 from ..backend._random import split
 from ..backend._shared import reshared, unshared
@@ -24,12 +24,11 @@ from ..core._env import HasSpaces
 from ..core._info import info_read_by, with_info_only
 from ..core._policy import AbstractPolicy, Decision, Memory, Needs, random_action
 from ..core._sums import Counter
-from ..losses._terms import Metrics
+from ..losses._td import Metrics
 from ..support._arguments import as_coefficient, as_count, as_int32_leaf
-from ..support._structure import conform, nodes_in
 from ..support._tracing import concrete_values
-from ..support._tree import as_arrays, copy, replace, select
-from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Self, Tree, default_float
+from ..support._tree import as_arrays, conform, copy, default_float, nodes_in, replace, select
+from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Self, Tree
 from ._dataset import Dataset, as_shared, observe_stored
 from ._environments import as_env, exploring, fitted, start_source
 from ._replay import update

@@ -8,15 +8,16 @@ from jaxtyping import Array, Bool
 
 from ..agents._base import Collect
 from ..agents._renumbered import with_own_actions
+from ..backend._random import as_key
 from ..backend._shared import reshared, unshared
 from ..buffers._base import AbstractBuffer
 from ..core._data import Transition
 from ..core._env import HasSpaces
 from ..core._sums import Counter
-from ..losses._terms import Metrics
-from ..support._arguments import as_count, as_key
-from ..support._tree import copy, replace
-from ..support._types import Count, Key, Self, Tree, default_float
+from ..losses._td import Metrics
+from ..support._arguments import as_count
+from ..support._tree import copy, default_float, replace
+from ..support._types import Count, Key, Self, Tree
 from ._dataset import Dataset, as_shared, observe_stored
 from ._environments import as_env_of_data, fitted
 from ._replay import update

@@ -12,11 +12,10 @@ from ..agents._scaled_rewards import with_episodes_ended
 from ..core._data import flatten_steps
 from ..core._policy import AbstractPolicy
 from ..core._sums import Counter
-from ..losses._terms import Metrics
+from ..losses._td import Metrics
 from ..networks._recall import has_memory
 from ..support._arguments import as_count
-from ..support._structure import describe
-from ..support._tree import copy, replace
+from ..support._tree import copy, describe, replace
 from ..support._types import Count, Key, Tree
 from ._environments import (
     Env,

@@ -16,21 +16,21 @@ from ..backend._memory import check_fits, tree_bytes
 from ..buffers._base import AbstractBuffer
 from ..buffers._recorded import check_stored
 from ..buffers._ring import stride_of
-from ..core._data import Transition
+from ..core._data import Transition, remask, unmask
 from ..core._env import AbstractEnv, HasSpaces, Spaces
 from ..core._info import info_read_by
 from ..core._population import member, refuse_list
 from ..core._rollout import example_transition
-from ..core._spaces import Discrete, Space, remask, unmask, zeros
+from ..core._spaces import Discrete, Space, zeros
 from ..envs._foreign import unbounded_box
 from ..networks._actors import CategoricalActor
 from ..networks._bounds import Bounds
 from ..networks._composite_actor import CompositeActor
 from ..networks._encoder import Encoder
 from ..networks._values import QNetwork
-from ..support._structure import conform, describe, first_difference, nodes_in
 from ..support._tracing import concrete_values, is_traced
-from ..support._types import Obs, Tree, default_float
+from ..support._tree import conform, default_float, describe, first_difference, nodes_in
+from ..support._types import Obs, Tree
 from ._environments import check_gives_info, check_num_envs, learner_in
 from ._source import AbstractHostEnv
 

@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractPathwiseAgent, Collect
-from ..agents._reports import scalars_in
+from ..agents._learning import scalars_in
 from ..agents._scaled_rewards import with_episodes_ended
-from ..backend._kernels import materialize
-from ..backend._platform import for_any_backend
+from ..backend._kernels import for_any_backend, materialize
 from ..backend._random import split
+from ..core._calls import check_single
 from ..core._data import Transition
 from ..core._info import ended_sums, info_read_by, named_values
-from ..core._policy import AbstractPolicy, check_single
+from ..core._policy import AbstractPolicy
 from ..core._sums import Counter
-from ..losses._terms import Metrics
-from ..support._tree import replace
-from ..support._types import Key, Self, Tree, default_float
+from ..losses._td import Metrics
+from ..support._tree import default_float, replace
+from ..support._types import Key, Self, Tree
 from ._source import AbstractSource
 from ._summary import summarize
 from ._totals import Report

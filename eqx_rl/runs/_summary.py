@@ -11,11 +11,10 @@ import numpy as np
 from ..agents._base import AbstractAgent
 from ..backend._memory import tree_bytes
 from ..backend._processes import is_global
-from ..core._learner import Learner
+from ..core._learner import Learner, Target
 from ..core._sums import Moments
-from ..core._target import Target
-from ..support._structure import describe, is_shaped
 from ..support._tracing import is_traced
+from ..support._tree import describe, is_shaped
 from ..support._types import Tree
 
 # Settings that a part offers as properties.

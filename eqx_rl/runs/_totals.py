@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from ..core._sums import compensated_add
-from ..support._types import Tree, default_float
+from ..support._tree import default_float
+from ..support._types import Tree
 
 _COUNTS = "episodes", "total_return", "total_length", "collections", "step_reward", "updates"
 _HOST = "host_info."

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Integer
 
 from ._tracing import concrete_values, is_traced
-from ._types import Key, Scalar, default_float
+from ._tree import default_float, to_jax_dtype
+from ._types import Scalar
 
 INT32_MAX = 2**31 - 1
 _MAX_COUNT = 2**62  # The sum of two counts must fit an int64.
@@ -36,26 +36,6 @@ def as_count(value: object, name: str, minimum: int = 1) -> int:
 
 def as_optional_count(value: object, name: str) -> int | None:
     return None if value is None else as_count(value, name)
-
-
-def to_jax_dtype(values: object, name: str = "An array") -> np.ndarray:
-    """Casts `values` to JAX's default precision. Raises if one would overflow."""
-    values = np.asarray(values)
-    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-    if dtype == values.dtype:
-        return values
-    with np.errstate(over="ignore"):
-        cast = values.astype(dtype)
-    if values.dtype.kind in "iu":
-        lost = cast != values
-    else:
-        lost = np.isinf(cast) & np.isfinite(values)
-    if lost.any():
-        raise ValueError(
-            f"{name} holds {values[lost][0]}, which does not fit JAX's {dtype}. Use smaller "
-            "numbers, or turn on `jax_enable_x64`."
-        )
-    return cast
 
 
 def as_counts(values: object, name: str) -> tuple[int, ...]:
@@ -114,18 +94,3 @@ def _checked_scalar(value: object, name: str, low: float, high: float) -> Any:
                 allowed = f"in [{low:g}, {high:.10g}]"
             raise ValueError(f"`{name}` must be {allowed}, got {known:g}.")
     return value
-
-
-def as_key(key: Any) -> Key:
-    """Validates a single PRNG key, typed or legacy uint32, and returns it as a typed key."""
-    if isinstance(key, jax.Array | np.ndarray):
-        if key.dtype == jnp.uint32 and key.shape[-1:] == (2,):
-            key = jr.wrap_key_data(jnp.asarray(key))
-        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-            if key.shape != ():
-                raise ValueError(
-                    f"`key` must be one key, got keys of shape {key.shape}. To build a population, "
-                    "map the constructor over them with `eqx.filter_vmap`."
-                )
-            return jnp.asarray(key)
-    raise TypeError(f"`key` must be a PRNG key such as `jax.random.key(0)`, got {key!r}.")

@@ -10,9 +10,8 @@ from typing import final
 import cloudpickle
 import numpy as np
 
-from ._structure import describe
 from ._tracing import is_traced
-from ._tree import copy
+from ._tree import copy, describe
 from ._types import Tree
 
 

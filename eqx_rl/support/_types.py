@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, SupportsInt, TypeAlias, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
@@ -50,8 +49,3 @@ Action: TypeAlias = Any
 
 UNSAVED = {"saved": False}
 """The metadata of a static field that says nothing about behaviour, and that files leave out."""
-
-
-def default_float() -> np.dtype:
-    """float32, or float64 when `jax_enable_x64` is on."""
-    return jnp.result_type(float)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from ..agents._base import AbstractAgent, Collect
 from ..agents._wrapper import AbstractAgentWrapper
 from ..backend._random import split
-from ..core._data import Batch, Transition
-from ..core._policy import Decision, Memory, Needs, check_single
-from ..core._spaces import Space, remask, unmask, zeros
+from ..core._calls import check_single
+from ..core._data import Batch, Transition, remask, unmask
+from ..core._policy import Decision, Memory, Needs
+from ..core._spaces import Space, zeros
 from ..core._world import index_space, indices
 from ..support._arguments import as_count
 from ..support._tree import as_arrays, copy, replace

@@ -14,8 +14,7 @@ from ..core._data import Batch, Transition
 from ..core._policy import Decision, Memory, Needs
 from ..core._population import member, refuse_list
 from ..core._spaces import Space
-from ..support._structure import describe
-from ..support._tree import as_arrays, copy, replace
+from ..support._tree import as_arrays, copy, describe, replace
 from ..support._types import Key, Obs, Tree
 from ._own_steps import update_if_active, with_own_ends
 

@@ -12,13 +12,12 @@ from ..agents._base import (
     explaining_critic_space,
 )
 from ..backend._random import split
-from ..core._central import critic_space
 from ..core._data import Transition
 from ..core._env import AbstractEnv, HasSpaces
 from ..core._policy import Decision, Memory, Needs
 from ..core._spaces import Space
-from ..support._structure import describe
-from ..support._tree import copy, replace
+from ..core._world import critic_space
+from ..support._tree import copy, describe, replace
 from ..support._types import Key, Obs, Tree
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..backend._processes import to_host
 from ..core._env import HasSpaces
 from ..runs._run import AbstractRun
-from ..support._structure import describe
+from ..support._tree import describe
 from ..support._types import Tree
 from ._history import History
 

@@ -11,10 +11,8 @@ from ..core._population import check_population, refuse_list
 from ..envs._gymnax import GymnaxEnv
 from ..runs._environments import fitted
 from ..runs._run import AbstractRun
-from ..support._arguments import to_jax_dtype
-from ..support._structure import check_coefficients, describe, first_difference
 from ..support._tracing import is_traced
-from ..support._tree import replace
+from ..support._tree import check_coefficients, describe, first_difference, replace, to_jax_dtype
 from ..support._types import Leaf, Tree
 
 

@@ -28,10 +28,9 @@ from ..core._world import agent_axes
 from ..runs._environments import Env, adapt
 from ..runs._source import AbstractHostEnv
 from ..support._arguments import as_count
-from ..support._structure import describe
 from ..support._tracing import concrete_values, is_traced
-from ..support._tree import map_arrays, select
-from ..support._types import Count, Flag, Key, Tree, default_float
+from ..support._tree import default_float, describe, map_arrays, select
+from ..support._types import Count, Flag, Key, Tree
 
 Returns: TypeAlias = Float[Array, "..."]
 _How: TypeAlias = tuple[int, bool, bool]  # `max_steps`, `info` and `explore`.

@@ -11,7 +11,7 @@ import numpy as np
 from ..backend._layout import Layout
 from ..files._checkpoints import Checkpoints
 from ..runs._run import AbstractRun
-from ..support._structure import describe
+from ..support._tree import describe
 from ..support._types import Tree
 from ._callbacks import Callback
 

@@ -10,12 +10,10 @@ from jaxtyping import Array, Bool
 
 from ..agents._learning import AbstractLearningAgent
 from ..backend._processes import to_host
-from ..core._learner import Learner
-from ..core._schedules import value_at
+from ..core._learner import Learner, value_at
 from ..runs._run import AbstractRun
 from ..support._arguments import INT32_MAX
-from ..support._structure import nodes_in
-from ..support._tree import map_arrays
+from ..support._tree import map_arrays, nodes_in
 from ..support._types import Tree
 
 _NEGLIGIBLE_RATE = 1e-20

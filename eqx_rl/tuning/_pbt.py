@@ -13,11 +13,11 @@ from jaxtyping import Array, Float, Integer
 
 from ..backend._layout import Layout
 from ..backend._loops import loop
+from ..backend._random import as_key
 from ..core._env import Spaces
 from ..runs._run import AbstractRun
-from ..support._arguments import as_count, as_key, to_jax_dtype
-from ..support._structure import describe
-from ..support._tree import map_arrays, replace, select
+from ..support._arguments import as_count
+from ..support._tree import describe, map_arrays, replace, select, to_jax_dtype
 from ..support._types import Count, Key, Number, Tree
 from ..training._evaluate import evaluate, mean_scores
 from ..training._options import AbstractTuner

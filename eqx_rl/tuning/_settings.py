@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import jax.random as jr
 import numpy as np
 
-from ..support._arguments import as_count, as_key
+from ..backend._random import as_key
+from ..support._arguments import as_count
 from ..support._types import Count, Key
 
 

@@ -14,13 +14,13 @@ import numpy as np
 from ..backend._layout import Layout
 from ..backend._memory import accelerator_bytes, check_fits, device_bytes, tree_bytes
 from ..backend._processes import all_gather, is_single_process, to_local
+from ..backend._random import as_key
 from ..backend._shared import shared_in
 from ..files._checkpoints import Checkpoints
 from ..files._names import outline, spell
 from ..runs._run import AbstractRun
-from ..support._arguments import as_count, as_key, to_jax_dtype
-from ..support._structure import describe
-from ..support._tree import map_arrays
+from ..support._arguments import as_count
+from ..support._tree import describe, map_arrays, to_jax_dtype
 from ..support._types import Count, Key, Tree
 from ..training._checks import check_devices, check_run
 from ..training._driver import drive

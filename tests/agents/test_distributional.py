@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
-from eqx_rl.networks._layers import NoisyLinear
+from eqx_rl.networks._mlp import NoisyLinear
 
 from ..helpers import KEY, Table, batch_of, keys, window
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
+from eqx_rl.backend._kernels import tracing_for
 from eqx_rl.backend._layout import Layout
-from eqx_rl.backend._platform import tracing_for
 from eqx_rl.host._channel import Channel, call_host
 from eqx_rl.host._session import HostSource
 

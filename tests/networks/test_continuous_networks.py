@@ -9,7 +9,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.networks._densities import squash
-from eqx_rl.networks._layers import Dropout
+from eqx_rl.networks._mlp import Dropout
 
 from ..helpers import KEY, assert_close, keys
 

@@ -12,9 +12,9 @@ import pytest
 from jax.nn import initializers
 
 import eqx_rl as rl
-from eqx_rl.backend._platform import tracing_for
+from eqx_rl.backend._kernels import tracing_for
 from eqx_rl.core._world import agent_axes
-from eqx_rl.networks._layers import Linear
+from eqx_rl.networks._mlp import Linear
 
 from ..helpers import KEY, Count, assert_close, assert_same, differ, keys, recorded
 from ..test_contract import PRESETS

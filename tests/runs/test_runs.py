@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import eqx_rl as rl
+from eqx_rl.backend._kernels import tracing_for
 from eqx_rl.backend._layout import Layout
-from eqx_rl.backend._platform import tracing_for
 from eqx_rl.runs._chunk import advance
 from eqx_rl.runs._totals import Totals
 

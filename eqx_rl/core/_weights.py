@@ -1,17 +1,29 @@
-"""The arrays of a network that no optimiser changes: frozen weights and running statistics."""
+"""The arrays of a network that a gradient step does not simply move.
 
+They are frozen weights, running statistics, constrained weights, and 16-bit weights.
+"""
+
+import abc
 from collections.abc import Callable
-from typing import final
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Float32
 
 from ..support._gradients import detach
 from ..support._tree import map_arrays, replace
-from ..support._types import Coefficient, Key, T, Tree
+from ..support._types import Coefficient, Key, Self, T, Tree
 from ._calls import call
+
+Remainders: TypeAlias = tuple[Float32[Array, "..."] | None, ...] | None
+"""An entry for each leaf of a tree, or `None` if the tree has no 16-bit floats.
+
+bfloat16 has 8 significant bits, so a Polyak step or a small gradient step rounds to no change at
+all. Beside each such array we keep a float32 remainder, and work on the sum of the two.
+"""
 
 
 @final
@@ -125,3 +137,71 @@ def in_training(model: T, *, records: bool = True) -> T:
     into a gradient through the whole step.
     """
     return map_statistics(lambda x: replace(x, training=True, records=records), model)
+
+
+class AbstractConstrained(eqx.Module):
+    """A layer whose weights are brought back to an allowed set after each gradient step."""
+
+    @abc.abstractmethod
+    def projected(self) -> Self:
+        """This layer with the nearest weights that are allowed."""
+
+
+def project(weights: T) -> T:
+    def is_constrained(node: object) -> bool:
+        return isinstance(node, AbstractConstrained)
+
+    return jax.tree.map(
+        lambda x: x.projected() if is_constrained(x) else x, weights, is_leaf=is_constrained
+    )
+
+
+def _is_16_bit(leaf: Tree) -> bool:
+    return eqx.is_inexact_array(leaf) and leaf.dtype.itemsize < 4
+
+
+def has_narrow_floats(tree: Tree) -> bool:
+    return any(map(_is_16_bit, jax.tree.leaves(tree)))
+
+
+def zero_remainders(tree: Tree) -> Remainders:
+    if not has_narrow_floats(tree):
+        return None
+    leaves = jax.tree.leaves(tree)
+    return tuple(jnp.zeros(x.shape, jnp.float32) if _is_16_bit(x) else None for x in leaves)
+
+
+def widen(tree: T, remainders: Remainders) -> T:
+    """Casts the 16-bit arrays of `tree` to float32, and adds their remainders."""
+    if remainders is None:
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = zip(leaves, remainders, strict=True)
+    return structure.unflatten(x if r is None else x.astype(r.dtype) + r for x, r in pairs)
+
+
+def narrow(wide: T, like: T, remainders: Remainders) -> tuple[T, Remainders]:
+    """Rounds `wide` to the dtypes of `like`, and returns it with the new remainders."""
+    if remainders is None:
+        return wide, None
+    leaves, structure = jax.tree.flatten(wide)
+    parts = [
+        (x, None) if r is None else _round_with_remainder(x.astype(r.dtype), old.dtype)
+        for x, old, r in zip(leaves, jax.tree.leaves(like), remainders, strict=True)
+    ]
+    return structure.unflatten(x for x, _ in parts), tuple(r for _, r in parts)
+
+
+def _round_with_remainder(exact: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    # XLA may optimise away a cast to 16 bits and back, but never `reduce_precision`.
+    rounded = jax.lax.reduce_precision(exact, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    return rounded.astype(dtype), jnp.where(jnp.isfinite(rounded), exact - rounded, 0)
+
+
+def check_not_cast_later(model: Tree, remainders: Remainders) -> None:
+    if remainders is None and has_narrow_floats(model):
+        raise TypeError(
+            "This network was cast to 16 bits after its agent was built, so small changes to its "
+            "weights would be rounded away. Cast the network first, and build the agent from it; "
+            "or keep float32 weights, and pass `compute_dtype=jnp.bfloat16`."
+        )
