@@ -24,6 +24,10 @@ from .agents._learned_model import DynamicsEnsemble as DynamicsEnsemble
 from .agents._learning import (
     AbstractLearningAgent as AbstractLearningAgent,
     UpdateMetrics as UpdateMetrics,
+    ValueMetrics as ValueMetrics,
+    checked_loss as checked_loss,
+    chosen_term as chosen_term,
+    setting_at as setting_at,
 )
 from .agents._muzero import MuZero as MuZero
 from .agents._normalized import Normalized as Normalized
@@ -41,20 +45,28 @@ from .agents._td3 import TD3 as TD3
 from .agents._wrapper import AbstractAgentWrapper as AbstractAgentWrapper
 from .agents._xqc import XQC as XQC
 from .backend._loops import scan as scan
+from .backend._random import split as split
 from .buffers._base import AbstractBuffer as AbstractBuffer
 from .buffers._hindsight import HindsightBuffer as HindsightBuffer
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
-from .core._calls import call as call, map_batch as map_batch
+from .core._calls import call as call, check_single as check_single, map_batch as map_batch
 from .core._data import (
     Batch as Batch,
     Masked as Masked,
     Step as Step,
     Transition as Transition,
+    unmask as unmask,
     windows_of as windows_of,
 )
 from .core._env import AbstractEnv as AbstractEnv
-from .core._learner import Learner as Learner, LinearSchedule as LinearSchedule, Target as Target
+from .core._learner import (
+    Learner as Learner,
+    LinearSchedule as LinearSchedule,
+    Target as Target,
+    as_schedule as as_schedule,
+    value_at as value_at,
+)
 from .core._policy import (
     AbstractPolicy as AbstractPolicy,
     HeldNoise as HeldNoise,
@@ -68,7 +80,7 @@ from .core._rollout import (
     rollout as rollout,
 )
 from .core._spaces import Box as Box, Discrete as Discrete
-from .core._sums import Moments as Moments
+from .core._sums import Moments as Moments, mean_where as mean_where
 from .core._weights import Frozen as Frozen
 from .core._world import critic_space as critic_space
 from .envs._action_repeat import ActionRepeat as ActionRepeat
@@ -126,6 +138,7 @@ from .losses._td import (
     QSample as QSample,
     ReturnDistribution as ReturnDistribution,
     double_q_value as double_q_value,
+    greedy as greedy,
     n_step as n_step,
     td_loss as td_loss,
     td_target as td_target,
@@ -147,7 +160,12 @@ from .networks._latent import (
     Representation as Representation,
 )
 from .networks._mlp import MLP as MLP
-from .networks._recall import first_memory as first_memory, recall as recall
+from .networks._parts import shared_parts as shared_parts, with_parts as with_parts
+from .networks._recall import (
+    first_memory as first_memory,
+    has_memory as has_memory,
+    recall as recall,
+)
 from .networks._recurrent import RecurrentEncoder as RecurrentEncoder
 from .networks._roles import (
     BodyFunction as BodyFunction,
@@ -176,6 +194,7 @@ from .planners._mppi import MPPI as MPPI
 from .planners._score import model_score as model_score
 from .planners._search_policy import SearchPolicy as SearchPolicy
 from .planners._tree_search import TreeSearch as TreeSearch
+from .presets._settings import with_defaults as with_defaults
 from .presets._task import Task as Task
 from .reporting._csv import CSVLogger as CSVLogger
 from .reporting._diagnose import diagnose as diagnose
@@ -189,6 +208,13 @@ from .reporting._wandb import WandbLogger as WandbLogger
 from .runs._off_policy import OffPolicyRun as OffPolicyRun
 from .runs._offline import OfflineRun as OfflineRun
 from .runs._on_policy import OnPolicyRun as OnPolicyRun
+from .support._arguments import (
+    as_coefficient as as_coefficient,
+    as_count as as_count,
+    as_counts as as_counts,
+)
+from .support._gradients import detach as detach
+from .support._tree import replace as replace
 from .teams._shared_team import SharedTeam as SharedTeam
 from .teams._team import Team as Team
 from .teams._teams import Teams as Teams

@@ -128,9 +128,14 @@ def test_links_and_names_exist(page):
         assert callable(operator.attrgetter(name)(rl)) or name == "presets"
 
 
+def page_of(value):
+    layer = value.__module__.split(".")[1]
+    return "core" if layer in ("backend", "support") else layer
+
+
 def test_the_reference_lists_every_public_name_once_on_the_page_of_its_layer():
     public = [
-        (value.__module__.split(".")[1].replace("backend", "core"), f"{module.__name__}.{name}")
+        (page_of(value), f"{module.__name__}.{name}")
         for module in (rl, rl.presets)
         for name, value in vars(module).items()
         if callable(value) and not name.startswith("_")

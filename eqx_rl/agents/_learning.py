@@ -140,7 +140,7 @@ def checked_term(value: Tree, shape: tuple[int, ...], name: str) -> Array:
 
 
 def checked_loss(result: Loss, shape: tuple[int, ...], name: str) -> tuple[Array, Metrics]:
-    """A loss's value, and its metrics as scalars."""
+    """Splits what the term `name` returned into its value, of this `shape`, and its metrics."""
     metrics = {}
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
         result, metrics = result

@@ -165,7 +165,7 @@ def unfused(key: Key) -> Key:
 
 
 def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
-    """`jax.random.split`, giving ordinary typed keys."""
+    """`jax.random.split`, with the same results. Inside a compiled loop it takes less time."""
     key = as_key(key)
     if not _is_default(key):
         return jr.split(key, num)

@@ -75,6 +75,7 @@ class LinearSchedule(eqx.Module):
 
 
 def as_schedule(value: object, name: str, low: float = 0.0, high: float = math.inf) -> Schedule:
+    """`as_coefficient` for an argument that may also be a function of the count of updates."""
     if isinstance(value, LinearSchedule):
         as_coefficient(value.start, f"{name}.start", low, high)
         as_coefficient(value.end, f"{name}.end", low, high)
@@ -84,6 +85,7 @@ def as_schedule(value: object, name: str, low: float = 0.0, high: float = math.i
 
 
 def value_at(schedule: Schedule, count: Integer[Array, ""]) -> Scalar:
+    """The value of a schedule, or of a plain number, after `count` updates."""
     return jnp.asarray(schedule(count) if callable(schedule) else schedule, default_float())
 
 

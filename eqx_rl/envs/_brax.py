@@ -17,6 +17,7 @@ from ..backend._random import as_key
 from ..core._env import State, check_suffix
 from ..core._spaces import Space
 from ..support._arguments import as_int32_leaf
+from ..support._code import is_from
 from ..support._extras import import_extra, lenient
 from ..support._gradients import refuse_gradient
 from ..support._tree import as_arrays, default_float, describe
@@ -134,7 +135,7 @@ def _check_task(task: object, options: dict[str, Any]) -> None:
         raise TypeError(f"`name` must be a name or a `brax.envs.Env`, got {describe(task)}.")
     env: Any = task
     while isinstance(env, envs.Wrapper):
-        if type(env).__module__ == envs.training.__name__:
+        if is_from(type(env), envs.training.__name__):
             raise ValueError(
                 f"brax's {type(env).__name__} hides how episodes start and end, or adds an axis. "
                 "Pass `env.unwrapped`, and give `max_steps`."

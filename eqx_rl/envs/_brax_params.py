@@ -1,15 +1,14 @@
 """Putting a user's physical parameters into a brax task, and finding those that it ignores."""
 
 import copy
-import dis
 import inspect
 from collections.abc import Iterable, Mapping
-from types import CodeType
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..support._code import assigned_attributes, names_in
 from ._physics import arrays_of, with_arrays
 
 _MASS = "link.inertia.mass"
@@ -57,13 +56,7 @@ def unread_options(task: type, names: Iterable[str]) -> set[str]:
         if not inspect.isfunction(function):
             continue
         if function.__name__ != "__init__":
-            read |= {name.lstrip("_") for name in _names_in(function.__code__)}
+            read |= {name.lstrip("_") for name in names_in(function.__code__)}
             continue
-        stores = (x for x in dis.get_instructions(function) if x.opname == "STORE_ATTR")
-        stored |= {store.argval.lstrip("_") for store in stores}
+        stored |= {name.lstrip("_") for name in assigned_attributes(function.__code__)}
     return set(names) & stored - read
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(x) for x in code.co_consts if inspect.iscode(x))
-    return set(code.co_names).union(*inner)

@@ -15,6 +15,7 @@ from ..backend._random import as_key, fused
 from ..core._images import SMALLEST_SIDE
 from ..core._info import Info, is_number, named_values
 from ..core._spaces import Box
+from ..support._code import is_from
 from ..support._extras import lenient
 from ..support._tree import default_float, is_key, to_jax_dtype
 from ..support._types import Key, Tree
@@ -24,7 +25,7 @@ Options = tuple[tuple[str, object], ...]  # A constructor's keyword arguments, i
 
 def key_for(env: object, key: Key) -> Key:
     """Returns the faster, fused key for built-in environments only: a user's may reject it."""
-    if type(env).__module__.startswith(("gymnax.", "brax.")):
+    if is_from(type(env), "gymnax", "brax"):
         return fused(key)
     return key
 

@@ -20,6 +20,7 @@ import numpy as np
 import optax
 
 from ..core._data import Masked
+from ..support._code import is_from
 from ..support._functions import OptaxFunction
 from ..support._tree import TreeDef, is_shaped
 from ..support._types import Tree
@@ -48,12 +49,11 @@ class UnknownNameError(ValueError):
 @functools.cache
 def classes() -> dict[str, list[type]]:
     """By name: the library's own modules, and the common layers of Equinox."""
-    package = __name__.partition(".")[0]
     ours = []
     waiting = [eqx.Module]
     while waiting:
         subclasses = [x for x in waiting.pop().__subclasses__() if x not in ours]
-        subclasses = [x for x in subclasses if x.__module__.startswith(f"{package}.")]
+        subclasses = [x for x in subclasses if is_from(x, "eqx_rl")]
         ours += subclasses
         waiting += subclasses
     by_name: dict[str, list[type]] = {}

@@ -6,19 +6,16 @@ upgrade changes nothing here.
 """
 
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
 import inspect
 import os
 import re
-import site
 import sys
-import sysconfig
 import tempfile
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias, final
 
@@ -31,6 +28,7 @@ from ..backend._processes import to_host
 from ..backend._shared import Shared
 from ..host._gymnasium import GymnasiumEnv
 from ..host._settings import settings_of
+from ..support._code import instructions_of, is_from, is_users_file
 from ..support._functions import OptaxFunction
 from ..support._tree import TreeDef, describe, is_key
 from ..support._types import Tree
@@ -49,17 +47,8 @@ _DEEPEST = 12
 _CODE = f" (code, Python {sys.version_info.major}.{sys.version_info.minor})"
 TEMPORARY_FILE = "a temporary file"
 _GENERATED_NAME = re.compile(r"^tmp|\d{6}|[0-9a-f]{12}")
-_BINDINGS = "MAKE_CELL", "LOAD_CLOSURE", "COPY_FREE_VARS"  # They come in the order of the names.
+_OPAQUE_PACKAGES = sys.stdlib_module_names - {"argparse", "types", "__main__"}
 _NOT_BEHAVIOUR = "draw", "render", "close"
-_LIBRARY_FOLDERS = tuple(
-    str(folder) + os.sep
-    for folder in {
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        Path(__file__).parent.parent,
-    }
-)
 
 
 def describe_array(array: Tree) -> str | list[str]:
@@ -155,11 +144,11 @@ class _Walk:
     def _function(self, function: types.FunctionType, name: str, depth: int) -> None:
         code = function.__code__
         variables = None if self._with_names else {}
-        instructions = list(_instructions(code, variables))
+        instructions = list(instructions_of(code, variables))
         used = {argument for _, argument in instructions if isinstance(argument, str)}
         cells = zip(code.co_freevars, function.__closure__ or ())
         read = {variable: cell.cell_contents for variable, cell in cells if _is_set(cell)}
-        if _is_users(code.co_filename):
+        if is_users_file(code.co_filename):
             self.found[name + _CODE] = f"code with the digest {_hash(spell(instructions))}"
             loaded = {argument for op, argument in instructions if op == "LOAD_GLOBAL"}
             names = sorted(loaded & function.__globals__.keys())
@@ -171,7 +160,7 @@ class _Walk:
             is_code = callable(value) and not dataclasses.is_dataclass(value)
             self.visit(value, f"{name}.{variable}", depth + 1, () if is_code else used)
         # A variable that has been renamed is found by its place.
-        if _is_users(code.co_filename):
+        if is_users_file(code.co_filename):
             for variable in code.co_freevars:
                 place = (variables or {}).get(variable)
                 text = self.found.get(f"{name}.{variable}")
@@ -219,8 +208,7 @@ def _parts(value: Any, used: Collection[Any]) -> dict[str, Any]:
         return _class_members(value)
     if callable(value) and (inner := inspect.unwrap(value)) is not value:
         return {"wrapped": inner}
-    package = type(value).__module__.partition(".")[0]
-    if package in sys.stdlib_module_names - {"argparse", "types", "__main__"}:
+    if is_from(type(value), *_OPAQUE_PACKAGES):
         return {}  # Files, loggers and locks.
     slots = [x for kind in inspect.getmro(type(value)) for x in vars(kind).get("__slots__", ())]
     attributes = {x: getattr(value, x, None) for x in slots if not x.startswith("__")}
@@ -239,7 +227,7 @@ def _class_members(kind: type) -> dict[str, Any]:
     for base in reversed(kind.__mro__):
         module = sys.modules.get(base.__module__)
         file = getattr(module, "__file__", None) or "<frozen"
-        if base.__module__ == "__main__" or _is_users(file):
+        if base.__module__ == "__main__" or is_users_file(file):
             members |= vars(base)
     return {
         name: member
@@ -247,36 +235,6 @@ def _class_members(kind: type) -> dict[str, Any]:
         if name == "__call__" or not name.startswith(("__", "_abc_"))
         if name not in fields and name not in _NOT_BEHAVIOUR
     }
-
-
-def _is_users(filename: str) -> bool:
-    return not filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
-
-
-def _instructions(
-    code: types.CodeType, variables: dict[str, int] | None
-) -> Iterator[tuple[str, Any]]:
-    """Those of `code` and of the functions that it defines, without their places in the file.
-
-    Unless `variables` is `None`, local variables are numbered in it as they come, and stand as
-    those numbers.
-    """
-    for op in dis.get_instructions(code):
-        if isinstance(op.argval, types.CodeType):
-            yield from _instructions(op.argval, variables)
-        elif op.opname in ("NOP", "EXTENDED_ARG"):
-            continue
-        elif variables is None or op.opcode not in (*dis.haslocal, *dis.hasfree):
-            yield op.opname, op.argval
-        elif op.opname not in _BINDINGS:
-            if not variables:  # Swapping two arguments is a change.
-                arguments = code.co_varnames[: code.co_argcount]
-                variables.update({name: i for i, name in enumerate(arguments)})
-            if isinstance(op.argval, tuple):
-                names = op.argval
-            else:
-                names = (op.argval,)
-            yield op.opname, [variables.setdefault(name, len(variables)) for name in names]
 
 
 def _hash(text: str) -> str:

@@ -4,7 +4,6 @@ Files last, so nothing here may depend on the process, or on the version of Pyth
 """
 
 import dataclasses
-import dis
 import enum
 import functools
 import json
@@ -21,6 +20,7 @@ from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
 
 from ..backend._processes import to_host
 from ..backend._shared import Shared
+from ..support._code import is_from, literals_in
 from ..support._functions import OptaxFunction
 from ..support._tree import TreeDef, describe
 from ..support._types import Tree
@@ -28,7 +28,6 @@ from ..support._types import Tree
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | None
 _SEGMENT = re.compile(r'"(?:[^"\\]|\\.)*+"|[^.]+')
 _LIBRARIES = ("jax", "equinox", "optax")
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
 
 
 @final
@@ -199,8 +198,7 @@ def _bare_name(value: Any) -> str:
 def _spell_object(value: Any) -> str:
     if (name := _bare_name(value)) != "<lambda>":
         return name
-    package = str(value.__module__).partition(".")[0]
-    if not isinstance(value, types.FunctionType) or package in _LIBRARIES:
+    if not isinstance(value, types.FunctionType) or is_from(value, *_LIBRARIES):
         return "lambda"
     return f"lambda({', '.join(sorted(set(_ingredients(value))))})"
 
@@ -208,7 +206,7 @@ def _spell_object(value: Any) -> str:
 def _ingredients(function: types.FunctionType) -> Iterator[str]:
     """The names and numbers that a lambda uses. Its bytecode differs between versions of Python."""
     yield from function.__code__.co_names
-    constants = [op.argval for op in dis.get_instructions(function) if op.opname in _CONSTANTS]
+    constants = literals_in(function.__code__)
     captured = [cell.cell_contents for cell in function.__closure__ or ()]
     for value in [*constants, *captured, *(function.__defaults__ or ())]:
         if isinstance(value, int | float):

@@ -328,12 +328,17 @@ class GymnasiumEnv(AbstractHostEnv):
                 '`vectorization="sync"`. The worker\'s own error is printed above.'
             ) from error
 
+    @property
+    def _native_options(self) -> dict[str, Any]:
+        """Those for EnvPool or ALE. The pool itself ends an episode at a lost life."""
+        return {name: x for name, x in self._options.items() if name not in LIFE_OPTIONS}
+
     def _call_maker(self, count: int) -> Any:
         import gymnasium
 
         maker = self._maker
         mode = self._vectorization
-        native = {name: x for name, x in self._options.items() if name not in LIFE_OPTIONS}
+        native = self._native_options
         if mode == "envpool":
             return pools.make_envpool(maker, count, native)
         if mode == "ale" or (isinstance(maker, str) and maker.startswith("ALE/")):
@@ -412,7 +417,7 @@ class GymnasiumEnv(AbstractHostEnv):
         from gymnasium.vector import SyncVectorEnv
 
         if self._vectorization == "envpool":
-            return pools.EnvPool(env, self._codec)
+            return pools.EnvPool(env, self._codec, self._maker, self._native_options)
         if type(env) is SyncVectorEnv or not is_vector(env):
             return pools.SequentialPool(env, self._codec)
         return pools.VectorPool(env, self._codec)

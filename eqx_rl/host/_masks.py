@@ -18,6 +18,7 @@ from ..support._tree import TreeDef
 from ..support._types import Obs
 from ._objects import copy_of, each_has, is_vector, layers_of
 from ._spaces import row_of
+from ._usage import usage_of
 
 KEY = "action_mask"
 METHOD = "action_masks"
@@ -55,7 +56,7 @@ def has_method(env: Any) -> bool:
 
 def is_in_info(env: Any) -> bool:
     """Whether a `reset` gives a mask. The answer is kept, as `env` may later be in mid-episode."""
-    known = vars(env.unwrapped).setdefault("_eqx_rl_masks", {})
+    known = usage_of(env).gives_mask
     layers = tuple(type(layer).__name__ for layer in layers_of(env))  # A wrapper may add the mask.
     if layers not in known:
         known[layers] = False

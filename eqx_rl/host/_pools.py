@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from ..envs._observe_previous import with_previous
+from ..support._code import is_from
 from ..support._extras import import_extra
 from ..support._tree import default_float, describe
 from ..support._types import Action, Obs, Tree
@@ -20,6 +21,7 @@ from . import _masks as masks
 from ._masks import Masks
 from ._objects import is_vector
 from ._spaces import decode, encode, encode_each, row_of
+from ._usage import usage_of
 
 _MOST_STEPS_TO_SETTLE = 8
 _NUMBER = int | float | np.generic | np.ndarray | jax.Array
@@ -67,22 +69,6 @@ class Codec:
         return with_previous(obs, *jax.tree.map(shown, (action, reward), firsts))
 
 
-@final
-@dataclasses.dataclass
-class _Usage:
-    """What all pools of one Gymnasium object share. It is kept on that object.
-
-    Attributes:
-        resetting: The environments whose next step will be a reset.
-        latest_reset: A mark, by which a pool sees that another has reset them since it did.
-        is_paused: Whether a run has had episodes under way since then.
-    """
-
-    resetting: np.ndarray
-    latest_reset: object = None
-    is_paused: bool = False
-
-
 class AbstractPool(abc.ABC):
     """Environments that are stepped together. All arrays have a leading axis `[size]`.
 
@@ -98,8 +84,7 @@ class AbstractPool(abc.ABC):
         self._codec = codec
         self._is_vector = is_vector(env)
         self.size: int = env.num_envs if self._is_vector else 1
-        usage = _Usage(np.zeros(self.size, bool))
-        self._usage: _Usage = vars(env.unwrapped).setdefault("_eqx_rl_usage", usage)
+        self._usage = usage_of(env)
         self._own_reset = object()
         self.paused = None
         self.plays_on, self._lives = np.zeros(self.size, bool), np.zeros(self.size, int)
@@ -300,8 +285,13 @@ class VectorPool(AbstractPool):
 class EnvPool(AbstractPool):
     """EnvPool's C++ environments. They take seeds only when made, so a reset remakes them."""
 
+    def __init__(self, env: Any, codec: Codec, name: str, options: Mapping[str, Any]):
+        super().__init__(env, codec)
+        self._name = name
+        self._options = options
+
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
-        self._seeded = make_envpool(*self.env.recipe, seed=seeds)
+        self._seeded = make_envpool(self._name, self.size, self._options, seed=seeds)
         obs, info = self._seeded.reset()
         return self._codec.encode(obs, info, np.ones(self.size, bool))
 
@@ -340,7 +330,6 @@ def make_envpool(name: str, count: int, options: Mapping[str, Any], **seed: Tree
         warnings.filterwarnings("ignore", ".*precision lowered")
         env = envpool.make_gymnasium(name, num_envs=count, **options, **seed)
         _ = env.single_observation_space, env.single_action_space
-    env.recipe = name, count, options
     return env
 
 
@@ -351,7 +340,7 @@ def has_lost_a_worker(env: Any) -> bool:
 
 
 def is_atari(env: Any) -> bool:
-    return type(env.unwrapped).__module__.startswith("ale_py.")
+    return is_from(type(env.unwrapped), "ale_py")
 
 
 def _unbatch(values: Tree) -> Iterable[Tree]:

@@ -1,12 +1,13 @@
 """The settings of a Gymnasium object, as opposed to its state: they identify an experiment."""
 
-import dis
 import functools
 import inspect
 import sys
 from typing import Any
 
 import numpy as np
+
+from ..support._code import assigned_attributes
 
 _ENTRY_POINTS = "reset", "step", "render", "close", "np_random"
 _IGNORED = {"env", "metadata", "render_mode", "spec", "observation_space", "action_space"}
@@ -63,7 +64,7 @@ def _constant_attributes(env: Any) -> dict[str, Any]:
     model = found.get("model")
     if type(model).__name__ == "MjModel":  # It has no `__dict__`.
         found["model"] = _arrays_of(model) | {"opt": _arrays_of(model.opt)}  # pyright: ignore
-    return {name: x for name, x in found.items() if not name.startswith(("_eqx_rl", "_ezpickle"))}
+    return {name: x for name, x in found.items() if not name.startswith("_ezpickle")}
 
 
 def _arrays_of(struct: Any) -> dict[str, Any]:
@@ -89,6 +90,5 @@ def _state_attributes(kind: type) -> set[str]:
             if inspect.isfunction(function):
                 code = inspect.unwrap(function).__code__
                 waiting += [x for x in code.co_names if x != "__init__"]
-                operations = dis.get_instructions(code)
-                assigned |= {op.argval for op in operations if op.opname == "STORE_ATTR"}
+                assigned |= assigned_attributes(code)
     return assigned

@@ -70,6 +70,7 @@ def _with_features(obs: Obs, features: tuple[Array, ...]) -> Obs:
 
 
 def has_memory(networks: Tree) -> bool:
+    """Whether any of `networks` holds a `RecurrentEncoder`."""
     return holds(networks, RecurrentEncoder)
 
 

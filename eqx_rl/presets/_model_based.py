@@ -16,7 +16,6 @@ from ..planners._tree_search import TreeSearch
 from ..runs._environments import Env
 from ..runs._off_policy import OffPolicyRun
 from ..support._types import Count, Counts, Initializer, Key, Number
-from ._settings import scales_to_fit
 from ._task import Task, Wrap
 
 _MUZERO_RETURN = 100.0  # The size of the largest scaled return, which may be one reward.
@@ -116,7 +115,7 @@ def muzero(
     environments, and the rewards are scaled to fit the logits. With `max_reward` or `max_value`
     they are not, and those are in their units.
     """
-    scale_rewards = scales_to_fit(scale_rewards, max_reward=max_reward, max_value=max_value)
+    scale_rewards = Task.scales_to_fit(scale_rewards, max_reward=max_reward, max_value=max_value)
     if scale_rewards:
         max_reward = _MUZERO_RETURN
         max_value = 2 * _MUZERO_RETURN

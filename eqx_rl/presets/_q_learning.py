@@ -17,7 +17,6 @@ from ..runs._environments import Env
 from ..runs._off_policy import OffPolicyRun
 from ..support._arguments import as_count
 from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
-from ._settings import scales_to_fit
 from ._task import Task, Wrap
 
 _ATOMS_END = 100.0
@@ -142,7 +141,7 @@ def rainbow(
     or `v_max` they are not, and the range is in the task's units. The sizes are those of `dqn`, and
     `settings` go to `CategoricalDQN`.
     """
-    scale_rewards = scales_to_fit(scale_rewards, v_min=v_min, v_max=v_max)
+    scale_rewards = Task.scales_to_fit(scale_rewards, v_min=v_min, v_max=v_max)
     if v_min is None:
         v_min = -_ATOMS_END
     if v_max is None:

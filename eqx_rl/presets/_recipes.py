@@ -9,13 +9,11 @@ from jax.nn import initializers
 
 from ..agents._ppo import PPO
 from ..agents._pqn import PQN
-from ..core._images import has_image
 from ..core._learner import LinearSchedule
-from ..core._spaces import continuous_parts
 from ..runs._environments import Env
 from ..runs._on_policy import OnPolicyRun
 from ..support._arguments import as_coefficient, as_count
-from ..support._types import Count, Key, Tree
+from ..support._types import Count, Key
 from ._on_policy import ppo, pqn
 from ._settings import with_defaults
 from ._task import Task
@@ -108,18 +106,22 @@ def ppo_mujoco(
     million.
     """
     keywords = _fit(env, _PPO_MUJOCO, steps, 1_000_000, settings)
-    continuous_parts(keywords["env"].action_space, "`ppo_mujoco`")
+    Task(keywords["env"]).check_continuous("`ppo_mujoco`")
     return ppo(**keywords, key=key)
 
 
 def _fit(
-    env: Env, recipe: Tree, steps: Count | None, usual_steps: int, settings: dict[str, Any]
+    env: Env,
+    recipe: dict[str, Any],
+    steps: Count | None,
+    usual_steps: int,
+    settings: dict[str, Any],
 ) -> dict[str, Any]:
     """A preset's keywords, with the recipe's `horizon`, norm and schedules fitted to the run."""
     task = Task(env, num_envs=settings.get("num_envs"), usual_num_envs=recipe["num_envs"])
     horizon = recipe["horizon"] * math.ceil(recipe["num_envs"] / task.num_envs)
     fitted = {"env": task.env, "num_envs": task.num_envs, "horizon": horizon}
-    if not has_image(task.env.observation_space):
+    if not task.has_image:
         fitted["conv_norm"] = False
     keywords = with_defaults(settings, **recipe | fitted)
     per_update = task.num_envs * as_count(keywords["horizon"], "horizon")

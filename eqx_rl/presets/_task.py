@@ -17,6 +17,7 @@ from ..buffers._base import AbstractBuffer
 from ..buffers._hindsight import HindsightBuffer, RewardOf
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
+from ..core._images import has_image
 from ..core._rollout import example_transition
 from ..core._spaces import (
     Discrete,
@@ -144,6 +145,11 @@ class Task:
         """What a central critic sees."""
         return self._own(critic_space(self.env))
 
+    @property
+    def has_image(self) -> bool:
+        """Whether an `Encoder` would convolve any part of an observation."""
+        return has_image(self.env.observation_space)
+
     def check_single_action(self, user: str) -> None:
         """Raises, naming `user`, if an action has several parts."""
         refuse_composite(self.action_space, user)
@@ -226,6 +232,17 @@ class Task:
             self.observation_space, cell, encoder=encoder, weight_init=weight_init, key=cell_key
         )
         return layers | {"encoder": memory, "conv_norm": conv_norm}
+
+    @staticmethod
+    def scales_to_fit(scale_rewards: bool | None, **limits: Number | None) -> bool:
+        """Whether a preset with a range of values scales the rewards: if no limit was given."""
+        given = [name for name, limit in limits.items() if limit is not None]
+        if scale_rewards and given:
+            raise ValueError(
+                f"`{given[0]}` is in the task's units, which scaling would change: give only one "
+                "of it and `scale_rewards`."
+            )
+        return not given if scale_rewards is None else scale_rewards
 
     def wrap(
         self,

@@ -52,7 +52,10 @@ def as_n_steps(n_steps: object) -> tuple[int, ...]:
 
 
 def as_coefficient(value: object, name: str, low: float = 0.0, high: float = math.inf) -> Scalar:
-    """Converts to a new float array, checked against `[low, high]` if its value is known."""
+    """A constructor's argument as a float array, so that members may differ in it.
+
+    If its value is known, it is checked against `[low, high]`. Errors call it `name`.
+    """
     number = _checked_scalar(value, name, low, high)
     if not isinstance(number, jax.Array):
         to_jax_dtype(float(number), f"`{name}`")

@@ -10,6 +10,7 @@ from typing import final
 import cloudpickle
 import numpy as np
 
+from ._code import is_from
 from ._tracing import is_traced
 from ._tree import copy, describe
 from ._types import Tree
@@ -97,7 +98,7 @@ def _comparison_key(value: object) -> object:
         return _comparison_key(list(value.items()))
     if isinstance(value, functools.partial):
         return _comparison_key((value.func, value.args, value.keywords))
-    if isinstance(value, types.FunctionType) and str(value.__module__).startswith("optax."):
+    if isinstance(value, types.FunctionType) and is_from(value, "optax"):
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
         place = value.__module__, value.__qualname__, value.__code__.co_firstlineno
         return place, _comparison_key((captured, value.__defaults__))

@@ -13,6 +13,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Bool
 
+from ._code import is_from
 from ._tracing import concrete_values, is_traced
 from ._types import Leaf, T, Tree
 
@@ -70,7 +71,7 @@ def as_arrays(tree: Tree) -> Tree:
 
 
 def replace(module: T, **fields: Tree) -> T:
-    """`eqx.tree_at` for fields of `module` itself, which spares two walks over the whole tree."""
+    """`module` with new values in some of its own fields. It is quicker than `eqx.tree_at`."""
     if unknown := fields.keys() - vars(module).keys():
         raise AttributeError(f"{type(module).__name__} has no field {sorted(unknown)}.")
     new = object.__new__(type(module))
@@ -186,7 +187,7 @@ def first_difference(
 
 def check_coefficients(tree: Tree, path: str) -> None:
     """Refuses a Python number that `eqx.tree_at`, which skips converters, put in our modules."""
-    if isinstance(tree, eqx.Module) and type(tree).__module__.startswith("eqx_rl."):
+    if isinstance(tree, eqx.Module) and is_from(type(tree), "eqx_rl"):
         for field in dataclasses.fields(tree):
             value = getattr(tree, field.name)
             if not field.metadata.get("static") and type(value) in (int, float):
