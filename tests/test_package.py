@@ -1,5 +1,6 @@
 import ast
 import inspect
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +73,23 @@ def test_every_public_name_has_a_docstring_of_its_own():
             assert name.startswith("_") or (x.__doc__ and not x.__doc__.startswith(f"{name}(")), (
                 name
             )
+
+
+def imported_from_the_package(path):
+    imports = [x for x in ast.parse(path.read_text()).body if isinstance(x, ast.ImportFrom)]
+    return {alias.name for node in imports if node.level for alias in node.names}
+
+
+def test_a_copy_of_a_preset_needs_public_names_alone():
+    annotations = {"Activation", "Cell", "ComputeDtype", "Count", "Counts", "Env", "Initializer"}
+    annotations |= {"Key", "Number", "RewardOf", "Wrap"}
+    files = {inspect.getfile(x) for _, x in inspect.getmembers(rl.presets, inspect.isfunction)}
+    assert len(files) > 5
+    for file in files:
+        names = imported_from_the_package(Path(file)) - annotations
+        assert names <= {*dir(rl), *dir(rl.presets)}, file
+
+
+def test_one_module_reads_bytecode():
+    readers = [x for x in ROOT.glob("eqx_rl/*/*.py") if "import dis\n" in x.read_text()]
+    assert readers == [ROOT / "eqx_rl" / "support" / "_code.py"]

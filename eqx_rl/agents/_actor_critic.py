@@ -27,10 +27,11 @@ from ..support._types import (
     Coefficient,
     Key,
     Leaf,
+    Network,
+    Networks,
     Obs,
     Scalar,
     Self,
-    Tree,
 )
 from ._base import AbstractReplayAgent
 from ._exploration import NoiseHold
@@ -129,7 +130,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
 
     @abc.abstractmethod
     def critic_terms(
-        self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
+        self, critics: Network, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
         """`key` is to be split among the samples, and `batch_key` is for all of them."""
 
@@ -138,17 +139,17 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         """What happens on every `actor_period`-th update."""
 
     @property
-    def actor(self) -> Tree:
+    def actor(self) -> Network:
         """The network that acts, as trained so far."""
         return with_parts(self.actor_learner.model, self._shared, self.critics)
 
     @property
-    def critics(self) -> Tree:
+    def critics(self) -> Network:
         """The networks that value actions, as trained so far."""
         return self.learner.model
 
     @property
-    def target_critics(self) -> Tree:
+    def target_critics(self) -> Network:
         """The copy of `critics` that targets come from."""
         return self.critics if self.target is None else self.target.model
 
@@ -157,7 +158,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         return None if self.target is None else self.target.tau
 
     @property
-    def networks(self) -> Tree:
+    def networks(self) -> Networks:
         return self.actor, self.critics
 
     @property
@@ -187,7 +188,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         key, batch_key = split(key)
         limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
 
-        def loss(critics: Tree) -> tuple[Scalar, CriticInfo]:
+        def loss(critics: Network) -> tuple[Scalar, CriticInfo]:
             terms = self.critic_terms(critics, windows, mask, key, batch_key)
             total = jnp.mean(batch.weights * terms.losses.mean(2).sum(1))
             priorities = jnp.abs(terms.errors).mean((1, 2))
@@ -213,7 +214,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         return replace(self, learner=learner, target=target, noise_hold=noise_hold), info
 
     def window_terms(
-        self, critics: Tree, next_values: NextValues, windows: Transition, mask: Array, key: Key
+        self, critics: Network, next_values: NextValues, windows: Transition, mask: Array, key: Key
     ) -> CriticTerms:
         """`critic_terms` for critics that can take each window apart from the others."""
 
@@ -271,7 +272,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         windows, _ = windows_of(batch, 1)
         steps = first_steps(windows)
 
-        def loss(actor: Tree) -> tuple[Scalar, ActorInfo]:
+        def loss(actor: Network) -> tuple[Scalar, ActorInfo]:
             actor = with_parts(actor, self._shared, self.critics)
             each = map_batch(functools.partial(sample_loss, actor), steps, *more, key=key)
             info = jax.tree.map(jnp.mean, each)
@@ -290,7 +291,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         try_out(self, zeros(observation_space), action_space, values)
 
 
-def values_from(critics: Tree, obs: Obs, action: Action, key: Key) -> Float[Array, " critics"]:
+def values_from(critics: Network, obs: Obs, action: Action, key: Key) -> Float[Array, " critics"]:
     values = call(critics, obs, action, key=key)
     if jnp.ndim(values) != 1:
         raise ValueError(

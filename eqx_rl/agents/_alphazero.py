@@ -27,7 +27,7 @@ from ..planners._search_policy import SearchPolicy
 from ..planners._tree_search import TreeSearch, check_branches, check_is_search
 from ..support._arguments import as_coefficient
 from ..support._tree import conform, copy, replace
-from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..support._types import Coefficient, Count, Key, Network, Networks, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
 from ._epochs import Epochs
 from ._learning import (
@@ -127,7 +127,7 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractLearningAgent):
         self.value_weight = as_coefficient(value_weight, "value_weight")
 
     @property
-    def network(self) -> Tree:
+    def network(self) -> Network:
         """The network that learns."""
         return self.learner.model
 
@@ -177,7 +177,7 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractLearningAgent):
         )
         return replace(self, learner=learner, updates=optax.safe_increment(self.updates)), info
 
-    def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, AlphaZeroInfo]:
+    def _loss(self, networks: Networks, minibatch: Tree, key: Key) -> tuple[Scalar, AlphaZeroInfo]:
         def terms(step: Transition, target: Scalar, key: Key) -> AlphaZeroInfo:
             log_probs, value = _predict(networks, step.obs, key)
             policy = step.extras["policy"]
@@ -201,6 +201,6 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractLearningAgent):
         )
 
 
-def _predict(network: Tree, obs: Obs, key: Key | None = None) -> tuple[Array, Scalar]:
+def _predict(network: Network, obs: Obs, key: Key | None = None) -> tuple[Array, Scalar]:
     logits, value = call(network, inputs(obs), key=key)
     return log_softmax(mask_logits(logits, unmask(obs)[1])), value

@@ -19,7 +19,7 @@ from ..core._policy import AbstractPolicy
 from ..core._spaces import Space
 from ..core._world import check_agent_axes, critic_space, world_axes
 from ..support._tree import describe
-from ..support._types import Action, Key, Obs, Self, Tree
+from ..support._types import Action, Experience, Key, Node, Obs, Self, Tree, UpdateReport
 
 Collect: TypeAlias = Callable[[AbstractPolicy], tuple[Transition, Tree]]
 """Collects transitions `[steps, envs]` and a new carry with a policy. Gradients flow through it."""
@@ -89,7 +89,7 @@ class AbstractAgent(AbstractPolicy):
         """The agents that it acts and learns through."""
         return []
 
-    def experience(self, steps: Transition) -> Tree:
+    def experience(self, steps: Transition) -> Experience:
         """A rollout `[steps, envs]` in the form that `update` and this agent's buffers take."""
         return steps
 
@@ -109,7 +109,7 @@ class AbstractAgent(AbstractPolicy):
         def is_inner(node: object) -> bool:
             return isinstance(node, AbstractAgent) and node is not self
 
-        def fit(node: Tree) -> Tree:
+        def fit(node: Node) -> Node:
             return node.for_num_envs(num_envs) if is_inner(node) else node
 
         return jax.tree.map(fit, self, is_leaf=is_inner)
@@ -147,7 +147,7 @@ class AbstractReplayAgent(AbstractAgent):
     """Whether an accelerator does best to compute a lone update, and drop it if it is not due."""
 
     @abc.abstractmethod
-    def update(self, batch: Batch, *, key: Key) -> tuple[Self, Tree]:
+    def update(self, batch: Batch, *, key: Key) -> tuple[Self, UpdateReport]:
         """Learns from one batch.
 
         Returns the new agent and a module or named tuple that reports on the update. Its field
@@ -159,7 +159,7 @@ class AbstractOnPolicyAgent(AbstractAgent):
     """An agent that learns from the steps that it has just taken."""
 
     @abc.abstractmethod
-    def update(self, transitions: Transition, *, key: Key) -> tuple[Self, Tree]:
+    def update(self, transitions: Transition, *, key: Key) -> tuple[Self, UpdateReport]:
         """Learns from consecutive steps of several environments, with leading axes `[steps, envs]`.
 
         Returns the new agent and a report, of whose scalar fields `train` records the means.
@@ -170,7 +170,7 @@ class AbstractPathwiseAgent(AbstractAgent):
     """An agent that learns by differentiating through the environment."""
 
     @abc.abstractmethod
-    def update(self, collect: Collect, *, key: Key) -> tuple[Self, Tree, Tree]:
+    def update(self, collect: Collect, *, key: Key) -> tuple[Self, UpdateReport, Tree]:
         """Calls `collect(policy) -> (transitions, rest)` once, and learns from its gradient.
 
         Returns the new agent, a report, and `rest`, which is typically the rollouts' carry.

@@ -17,7 +17,7 @@ from ..networks._distribution_actor import check_actor, with_method
 from ..networks._recall import has_memory
 from ..networks._roles import DensityActor, DistributionFunction, PerturbableActor
 from ..support._tree import describe, replace
-from ..support._types import Action, Key, Number, Obs, Scalar, Tree
+from ..support._types import Action, Key, Network, Number, Obs, Scalar
 from ._base import AbstractReplayAgent
 from ._learning import (
     AbstractLearningAgent,
@@ -73,7 +73,7 @@ class BC(AbstractReplayAgent, AbstractLearningAgent):
         self.aux_loss = as_aux_loss(aux_loss)
 
     @property
-    def actor(self) -> Tree:
+    def actor(self) -> Network:
         """The network that acts, as trained so far."""
         return self.learner.model
 
@@ -85,7 +85,7 @@ class BC(AbstractReplayAgent, AbstractLearningAgent):
         check_single(self, "update")
         steps = first_steps(windows_of(batch, 1)[0])
 
-        def loss(actor: Tree) -> tuple[Scalar, BCInfo]:
+        def loss(actor: Network) -> tuple[Scalar, BCInfo]:
             losses = map_batch(lambda step, key: imitation_loss(actor, step, key), steps, key=key)
             total = jnp.mean(batch.weights * losses)
             return self.with_aux_loss(
@@ -100,11 +100,11 @@ class BC(AbstractReplayAgent, AbstractLearningAgent):
         try_out(self, obs, action_space, lambda obs: None)
 
 
-def _offers(actor: Tree, method: str) -> bool:
+def _offers(actor: Network, method: str) -> bool:
     return callable(getattr(actor, method, None))
 
 
-def _is_deterministic(actor: Tree) -> bool:
+def _is_deterministic(actor: Network) -> bool:
     return _offers(actor, "perturb") and not _offers(actor, "log_prob")
 
 
@@ -118,13 +118,13 @@ def check_imitator(actor: object, agent: str) -> None:
         )
 
 
-def imitation_loss(actor: Tree, step: Transition, key: Key) -> Scalar:
+def imitation_loss(actor: Network, step: Transition, key: Key) -> Scalar:
     if _is_deterministic(actor):
         return squared_distance(actor, call(actor, step.obs, key=key), step.action)
     return -call(with_method(actor, "log_prob"), step.obs, step.action, key=key, method="log_prob")
 
 
-def imitator_action(actor: Tree, obs: Obs, key: Key, explore: bool) -> Action:
+def imitator_action(actor: Network, obs: Obs, key: Key, explore: bool) -> Action:
     """To explore, it draws from the actor's distribution, if the actor can."""
     if not _is_deterministic(actor):
         actor = with_method(actor, "log_prob")

@@ -22,7 +22,7 @@ from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import copy, replace
-from ..support._types import Coefficient, Counts, Key, Number, Obs, Tree
+from ..support._types import Coefficient, Counts, Key, Network, Number, Obs
 from ._exploration import (
     AbstractExploration,
     EpsilonGreedy,
@@ -55,7 +55,7 @@ class BootstrappedDQN(AbstractQAgent):
     the loss are given one head at a time.
     """
 
-    priors: Tree
+    priors: Network
     prior_scale: Coefficient
     mask_probability: Coefficient
     huber_delta = setting_at("td_loss.huber_delta")
@@ -131,10 +131,10 @@ class BootstrappedDQN(AbstractQAgent):
         action = explored_action(self.exploration, values, obs, self.updates, action_key)
         return action, memory, mask
 
-    def outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
+    def outputs(self, network: Network, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
         obs = inputs(obs)
 
-        def head(network: Tree, prior: Tree, key: Key | None) -> Array:
+        def head(network: Network, prior: Network, key: Key | None) -> Array:
             values = network_outputs(network, obs, key, ("actions",))
             if prior is None:
                 return values

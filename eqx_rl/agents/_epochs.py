@@ -19,7 +19,7 @@ from ..losses._lambda_returns import check_rollout
 from ..networks._recall import has_memory, replay
 from ..support._arguments import as_count, as_optional_count
 from ..support._tree import replace, select
-from ..support._types import Count, Flag, Key, Scalar, Tree
+from ..support._types import Count, Flag, Key, Networks, Scalar, Tree, UpdateReport
 
 MINIBATCHES = 8
 Stop: TypeAlias = Callable[[Tree], Flag] | None
@@ -57,7 +57,7 @@ class Epochs(eqx.Module):
         self.num_minibatches = as_count(num_minibatches, "num_minibatches")
         self.sequence_length = as_optional_count(sequence_length, "sequence_length")
 
-    def minibatch_size(self, networks: Tree, horizon: int, num_envs: int) -> int:
+    def minibatch_size(self, networks: Networks, horizon: int, num_envs: int) -> int:
         """In steps, or for `networks` with a memory in sequences. It raises if none fits."""
         rows = self._count_rows(has_memory(networks), horizon, num_envs)
         return rows // self._minibatches_of(rows)
@@ -71,7 +71,7 @@ class Epochs(eqx.Module):
         *,
         key: Key,
         stop: Stop = None,
-    ) -> tuple[Learner, Tree]:
+    ) -> tuple[Learner, UpdateReport]:
         """Returns the trained learner, and the mean of what `loss` reported.
 
         Args:
@@ -92,7 +92,9 @@ class Epochs(eqx.Module):
         def as_sequences(x: Array) -> Array:
             return x.swapaxes(0, 1).reshape(rows, -1, *x.shape[2:])
 
-        def sequence_loss(networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Tree]:
+        def sequence_loss(
+            networks: Networks, minibatch: Tree, key: Key
+        ) -> tuple[Scalar, UpdateReport]:
             memory, sequences = minibatch
             steps, *targets = jax.tree.map(lambda x: x.swapaxes(0, 1), sequences)
             networks, steps = replay(networks, steps, memory, key)
@@ -112,13 +114,13 @@ class Epochs(eqx.Module):
         samples: Tree,
         key: Key,
         stop: Stop,
-    ) -> tuple[Learner, Tree]:
+    ) -> tuple[Learner, UpdateReport]:
         count = len(jax.tree.leaves(samples)[0])
         steps = self.num_epochs * self._minibatches_of(count)
         samples = replicate(samples)  # Any device may draw any of them.
         orders = jax.vmap(lambda key: shuffled(key, count))(split(key, self.num_epochs))
 
-        def once(learner: Learner, draws: tuple[Array, Key]) -> tuple[Learner, Tree]:
+        def once(learner: Learner, draws: tuple[Array, Key]) -> tuple[Learner, UpdateReport]:
             rows, key = draws
             minibatch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), samples)
             return descend(learner, loss, spread(minibatch), key)
@@ -157,7 +159,7 @@ class Epochs(eqx.Module):
         )
 
 
-def replayed(networks: Tree, steps: Transition) -> tuple[Tree, Transition]:
+def replayed(networks: Networks, steps: Transition) -> tuple[Networks, Transition]:
     """The networks, and a rollout as they see it from the memory that it began with."""
     check_rollout(steps)
     if not has_memory(networks):
@@ -173,11 +175,11 @@ def replayed(networks: Tree, steps: Transition) -> tuple[Tree, Transition]:
 
 def _train_until(
     stop: Callable[[Tree], Flag], once: Callable[..., Tree], learner: Learner, draws: Tree
-) -> tuple[Learner, Tree]:
+) -> tuple[Learner, UpdateReport]:
     """Scans `once` until `stop`, and averages its reports. What no member needs is skipped."""
     once = eqx.filter_jit(once)  # So that finding the shapes of a report costs no second trace.
 
-    def step(carry: Tree, draw: Tree) -> tuple[Tree, None]:
+    def step(carry: Tree, draw: Tree) -> tuple[UpdateReport, None]:
         def attempt(carry: Tree) -> Tree:
             learner, sums, count, is_going = carry
             new, info = once(learner, draw)

@@ -28,7 +28,7 @@ from ..networks._roles import Critics, ValueFunction
 from ..networks._values import raw_value
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import replace
-from ..support._types import Counts, Key, Number, Obs, Scalar, Tree
+from ..support._types import Counts, Key, Network, Number, Obs, Scalar
 from ._actor_critic import (
     DEFAULT_CRITIC_N_STEPS,
     AbstractActorCritic,
@@ -129,7 +129,7 @@ class IQL(AbstractActorCritic):
         )
 
     @property
-    def value_network(self) -> Tree:
+    def value_network(self) -> Network:
         """The network that values observations, as trained so far."""
         return with_parts(self.value_learner.model, self._shared_with_value, self.critics)
 
@@ -137,7 +137,7 @@ class IQL(AbstractActorCritic):
         return imitator_action(self.actor, obs, key, explore), None, None
 
     def critic_terms(
-        self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
+        self, critics: Network, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
         def next_values(obs: Obs, key: Key) -> tuple[Array, None]:
             return raw_value(self.value_network, obs)[None], None
@@ -149,7 +149,7 @@ class IQL(AbstractActorCritic):
         windows, _ = windows_of(batch, 1)
         steps = first_steps(windows)
 
-        def value_loss(network: Tree) -> tuple[Scalar, Array]:
+        def value_loss(network: Network) -> tuple[Scalar, Array]:
             network = with_parts(network, self._shared_with_value, self.critics)
 
             def advantage(step: Transition, key: Key) -> Scalar:
@@ -164,7 +164,7 @@ class IQL(AbstractActorCritic):
             return jnp.mean(batch.weights * losses), advantages
 
         def actor_loss(
-            actor: Tree, step: Transition, weight: Scalar, advantage: Scalar, key: Key
+            actor: Network, step: Transition, weight: Scalar, advantage: Scalar, key: Key
         ) -> ActorInfo:
             loss = self.policy_loss(advantage, imitation_loss(actor, step, key))
             return ActorInfo(weight * checked_term(loss, (), "policy_loss"))

@@ -13,14 +13,14 @@ from ..core._data import Step
 from ..losses._two_hot import from_two_hot
 from ..networks._encoder import inputs
 from ..support._gradients import detach
-from ..support._types import Action, Key, Obs, Scalar, Tree
+from ..support._types import Action, Key, Network, Obs, Scalar
 
 
 @final
 class LatentModel(eqx.Module):
     """Networks `(representation, dynamics, prediction)`, with the ranges of their outputs."""
 
-    networks: tuple[Tree, ...]
+    networks: tuple[Network, ...]
     max_reward: Scalar
     max_value: Scalar
 

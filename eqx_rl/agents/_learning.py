@@ -24,10 +24,10 @@ from ..losses._td import Loss, Metrics, ReturnDistribution
 from ..networks._recall import as_data, first_memory, has_memory, replay
 from ..support._functions import as_function
 from ..support._tree import conform, default_float, describe, replace, select
-from ..support._types import Flag, Key, Obs, Scalar, Self, Tree
+from ..support._types import Flag, Gradients, Key, Networks, Obs, Scalar, Self, Tree, UpdateReport
 from ._base import AbstractAgent
 
-AuxLoss: TypeAlias = Callable[[Tree, Transition, Key], ArrayLike]
+AuxLoss: TypeAlias = Callable[[Networks, Transition, Key], ArrayLike]
 """`aux_loss(networks, transitions, key)`: a scalar, for transitions with a leading batch axis."""
 
 
@@ -90,7 +90,7 @@ def explained_variance(errors: Array, targets: Array, active: Array | None) -> S
     return jnp.where(variance > 0, 1 - share, 0)
 
 
-def scalars_in(report: Tree) -> dict[str, Array]:
+def scalars_in(report: UpdateReport) -> dict[str, Array]:
     """The scalars of one learner's report, by name."""
     added = {}
     if isinstance(report, UpdateMetrics):
@@ -126,7 +126,7 @@ def chosen_term(term: object, call: str, default: Callable[..., Tree], **setting
     return as_function(term, call)
 
 
-def checked_term(value: Tree, shape: tuple[int, ...], name: str) -> Array:
+def checked_term(value: Any, shape: tuple[int, ...], name: str) -> Array:
     """A term's result as floats. A wrong shape would broadcast, and train on something else."""
     if not eqx.is_array_like(value) or jnp.shape(value) != shape:
         if shape:
@@ -190,17 +190,17 @@ class AbstractLearningAgent(AbstractAgent):
         return self.updates.shape
 
     @property
-    def networks(self) -> Tree:
+    def networks(self) -> Networks:
         """What `aux_loss` is given."""
         return self.learner.model
 
-    def _apply(self, learner: Learner, grads: Tree) -> Learner:
+    def _apply(self, learner: Learner, grads: Gradients) -> Learner:
         rate = value_at(self.learning_rate, self.updates)
         return learner.apply_at(grads, rate, self.max_grad_norm)
 
     def descend(
         self, learner: Learner, loss: Callable[..., Tree], *args: Tree
-    ) -> tuple[Learner, Tree]:
+    ) -> tuple[Learner, UpdateReport]:
         """`learner.step(loss, *args)` at this agent's rate. A report gains its `grad_norm`."""
         grads, aux = learner.gradients(loss, *args)
         if isinstance(aux, UpdateMetrics):
@@ -210,7 +210,7 @@ class AbstractLearningAgent(AbstractAgent):
 
     def descend_if_finite(
         self, learner: Learner, loss: Callable[..., Tree], *args: Tree
-    ) -> tuple[Learner, Tree, Scalar, Flag]:
+    ) -> tuple[Learner, UpdateReport, Scalar, Flag]:
         """`descend`, unless the gradient is not finite. Also gives its norm or 0, and if it was."""
         grads, aux = learner.gradients(loss, *args)
         weights, _ = split_weights(grads)
@@ -220,7 +220,7 @@ class AbstractLearningAgent(AbstractAgent):
         return learner, aux, jnp.where(is_finite, norm, 0), is_finite
 
     def with_aux_loss(
-        self, loss: Scalar, report: AnyReport, networks: Tree, transitions: Transition, key: Key
+        self, loss: Scalar, report: AnyReport, networks: Networks, transitions: Transition, key: Key
     ) -> tuple[Scalar, AnyReport]:
         """Adds any `aux_loss` to `loss`, and its value to `report`."""
         if self.aux_loss is None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -24,7 +24,19 @@ from ..planners._tree_search import SearchResult, TreeSearch, check_branches, ch
 from ..support._arguments import as_coefficient, as_count
 from ..support._tracing import is_traced
 from ..support._tree import conform, copy, replace
-from ..support._types import Action, Coefficient, Count, Key, Leaf, Number, Obs, Scalar, Tree
+from ..support._types import (
+    Action,
+    Coefficient,
+    Count,
+    Key,
+    Leaf,
+    Network,
+    Networks,
+    Number,
+    Obs,
+    Scalar,
+    Tree,
+)
 from ._base import AbstractReplayAgent
 from ._latent_model import LatentModel
 from ._learning import AbstractLearningAgent, AuxLoss, ValueMetrics, as_aux_loss, setting_at
@@ -145,15 +157,15 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         self.reanalyze = _as_share(reanalyze)
 
     @property
-    def representation(self) -> Tree:
+    def representation(self) -> Network:
         return self.learner.model[0]
 
     @property
-    def dynamics(self) -> Tree:
+    def dynamics(self) -> Network:
         return self.learner.model[1]
 
     @property
-    def prediction(self) -> Tree:
+    def prediction(self) -> Network:
         return self.learner.model[2]
 
     @property
@@ -164,7 +176,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
     def window(self) -> int:
         return self.unroll_steps + self.n_steps + 1
 
-    def _model(self, networks: Tree) -> LatentModel:
+    def _model(self, networks: Networks) -> LatentModel:
         return LatentModel(networks, self.max_reward, self.max_value)
 
     def prior_action(self, obs: Obs) -> Action:
@@ -200,7 +212,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         policies = self._policies(windows, renewed, key)
         fresh = (jnp.arange(len(mask)) < renewed) | self.fresh_values
 
-        def loss(networks: Tree) -> tuple[Scalar, MuZeroInfo]:
+        def loss(networks: Networks) -> tuple[Scalar, MuZeroInfo]:
             sample_loss = functools.partial(self._sample_loss, networks)
             each = map_batch(
                 sample_loss, (windows, mask, policies, fresh), key=extra_key(key, "loss")
@@ -222,7 +234,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         search = jax.vmap(jax.vmap(lambda obs, key: self._search(obs, key, True).policy))
         return policies.at[:renewed].set(search(obs, split(key, (renewed, positions))))
 
-    def _sample_loss(self, networks: Tree, sample: Tree, key: Key) -> MuZeroInfo:
+    def _sample_loss(self, networks: Networks, sample: Tree, key: Key) -> MuZeroInfo:
         window, mask, policies, fresh = sample
         target = self._model(self.target.model)
         steps = self.unroll_steps
@@ -262,7 +274,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         jax.eval_shape(lambda: conform(self.prior_action(obs), action, "action"))
 
 
-def _as_share(value: Tree) -> float:
+def _as_share(value: Any) -> float:
     if is_traced(value) or jnp.shape(value) != () or not 0 <= value <= 1:
         raise ValueError(
             f"`reanalyze` must be a plain number in [0, 1], got {value!r}. It is a size, so it "

@@ -1,6 +1,6 @@
 """Observation statistics that travel with an agent."""
 
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -145,7 +145,7 @@ class Normalized(AbstractAgentWrapper):
         self._obs = _Statistics(observation_space, parts, agent.needs.agents)
         self._critic_obs = critic_space and _Statistics(critic_space, parts, agent.needs.agents)
 
-    def __getattr__(self, name: str) -> Tree:
+    def __getattr__(self, name: str) -> Any:
         value = AbstractAgentWrapper.__getattr__(self, name)
         if not callable(value) or isinstance(value, LinearSchedule) or name in _FUNCTIONS:
             return value

@@ -19,7 +19,7 @@ from ..networks._roles import ReparameterizedActor
 from ..support._arguments import as_coefficient
 from ..support._gradients import detach
 from ..support._tree import replace
-from ..support._types import Coefficient, Key, Number, Obs, Scalar, Self, Tree
+from ..support._types import Coefficient, Key, Network, Number, Obs, Scalar, Self, Tree
 from ._base import AbstractPathwiseAgent, Collect, check_method
 from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, as_aux_loss, try_out
 
@@ -54,7 +54,7 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
         """The value of an observation at which a stretch is cut short."""
 
     @property
-    def actor(self) -> Tree:
+    def actor(self) -> Network:
         """The network that acts, as trained so far."""
         return self.learner.model
 
@@ -69,7 +69,7 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
     ) -> tuple[Self, PathwiseInfo, Transition, Tree]:
         check_single(self, "update")
 
-        def loss(actor: Tree) -> tuple[Scalar, Tree]:
+        def loss(actor: Network) -> tuple[Scalar, Tree]:
             agent = replace(self, learner=replace(self.learner, model=actor))
             transitions, rest = collect(agent)
             check_rollout(transitions)

@@ -17,7 +17,7 @@ from ..planners._base import AbstractPlanner
 from ..planners._mpc import MPC, check_is_planner
 from ..support._arguments import as_coefficient, as_count
 from ..support._tree import conform, copy, describe, replace
-from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..support._types import Coefficient, Count, Key, Networks, Number, Obs, Scalar
 from ._base import AbstractReplayAgent
 from ._learned_model import DynamicsEnsemble
 from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, as_aux_loss, setting_at
@@ -92,12 +92,12 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
         self.num_particles = as_count(num_particles, "num_particles")
 
     @property
-    def model(self) -> Tree:
+    def model(self) -> DynamicsEnsemble:
         """The `DynamicsEnsemble` as learned so far."""
         return replace(self._rest, networks=self.learner.model)
 
     @property
-    def networks(self) -> Tree:
+    def networks(self) -> Networks:
         return self.model
 
     @property
@@ -118,7 +118,7 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
         check_single(self, "update")
         steps = first_steps(windows_of(batch, 1)[0])
 
-        def loss(networks: Tree) -> tuple[Scalar, PETSInfo]:
+        def loss(networks: Networks) -> tuple[Scalar, PETSInfo]:
             over_batch = jax.vmap(self._rest._loss, (None, 0))
             losses, errors = jax.vmap(over_batch, (0, None))(networks, steps)
             total = jnp.mean(batch.weights * losses.mean(0))

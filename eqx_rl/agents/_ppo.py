@@ -45,7 +45,18 @@ from ..networks._values import raw_value, value_of
 from ..support._arguments import as_coefficient
 from ..support._gradients import safe_sqrt
 from ..support._tree import replace
-from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar, Tree
+from ..support._types import (
+    Coefficient,
+    Count,
+    Flag,
+    Key,
+    Network,
+    Networks,
+    Number,
+    Obs,
+    Scalar,
+    Tree,
+)
 from ._base import AbstractOnPolicyAgent
 from ._epochs import Epochs, replayed
 from ._exploration import NoiseHold
@@ -250,17 +261,17 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
             self.max_kl = as_coefficient(max_kl, "max_kl")
 
     @property
-    def actor(self) -> Tree:
+    def actor(self) -> Network:
         """The network that acts, as trained so far."""
         return self.learner.model[0]
 
     @property
-    def critic(self) -> Tree:
+    def critic(self) -> Network:
         """The network behind `value`, whose outputs may be in other units."""
         return self._joined(self.learner.model)[1]
 
     @property
-    def networks(self) -> Tree:
+    def networks(self) -> Networks:
         return self.actor, self.critic
 
     @property
@@ -273,7 +284,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
     def minibatch_sizes(self, horizon: int, num_envs: int) -> list[int]:
         return [self.epochs.minibatch_size(self.learner.model, horizon, num_envs)]
 
-    def _joined(self, networks: Tree) -> Tree:
+    def _joined(self, networks: Networks) -> Networks:
         """The actor, and the critic with the parts that it shares with the actor."""
         return networks[0], with_parts(networks[1], self._shared, networks[0])
 
@@ -288,14 +299,14 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
             return self._value(self.learner.model, obs)
         return self._value(*recall(self.learner.model, obs, memory)[:2])
 
-    def _value(self, networks: Tree, obs: Obs) -> Scalar:
+    def _value(self, networks: Networks, obs: Obs) -> Scalar:
         critic = self._joined(networks)[1]
         return value_of(critic, self.return_moments, seen_by(critic, obs))
 
     def start(self, *, key: Key) -> Memory:
         return first_memory(self.learner.model)
 
-    def _recall_actor(self, obs: Obs, memory: Memory) -> tuple[Tree, Obs, Memory]:
+    def _recall_actor(self, obs: Obs, memory: Memory) -> tuple[Network, Obs, Memory]:
         (actor, _), obs, memory = recall(self.learner.model, obs, memory)
         return actor, seen_by(actor, obs), memory
 
@@ -382,7 +393,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
             std = jnp.maximum(std, self.advantage_floor * std_of_returns)
         return (advantages - advantages.mean(where=active)) / jnp.where(std > 0, std, 1)
 
-    def _loss(self, networks: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
+    def _loss(self, networks: Networks, minibatch: Tree, key: Key) -> tuple[Scalar, PPOInfo]:
         networks = self._joined(networks)
         steps = minibatch[0]
         terms = map_batch(functools.partial(self._terms, networks), *minibatch, key=key)
@@ -393,7 +404,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
 
     def _terms(
         self,
-        networks: Tree,
+        networks: Networks,
         step: Transition,
         advantage: Scalar,
         target: Scalar,

@@ -21,7 +21,7 @@ from ..networks._recall import first_memory, has_memory, recall, refuse_without_
 from ..networks._roles import ValueFunction
 from ..support._arguments import as_coefficient
 from ..support._tree import replace
-from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..support._types import Coefficient, Count, Key, Network, Number, Obs, Scalar, Tree
 from ._base import AbstractOnPolicyAgent
 from ._epochs import Epochs, replayed
 from ._exploration import (
@@ -139,7 +139,7 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
         return [self.epochs.minibatch_size(self.learner.model, horizon, num_envs)]
 
     @property
-    def q_network(self) -> Tree:
+    def q_network(self) -> Network:
         """The network that learns."""
         return self.learner.model
 
@@ -186,7 +186,7 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
         )
         return agent, replace(info, value_limit=value_limit(transitions.reward, self.gamma))
 
-    def _loss(self, network: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:
+    def _loss(self, network: Network, minibatch: Tree, key: Key) -> tuple[Scalar, PQNInfo]:
         def value(step: Transition, key: Key) -> Scalar:
             return take_action(_q_values(network, step.obs, key), step.action)
 
@@ -206,10 +206,10 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
         check_q_values(self, observation_space, action_space)
 
 
-def _best_value(network: Tree, obs: Obs) -> Scalar:
+def _best_value(network: Network, obs: Obs) -> Scalar:
     values = _q_values(network, obs, None)
     return double_q_value(values, values, unmask(obs)[1])
 
 
-def _q_values(network: Tree, obs: Obs, key: Key | None) -> Float[Array, " actions"]:
+def _q_values(network: Network, obs: Obs, key: Key | None) -> Float[Array, " actions"]:
     return network_outputs(network, inputs(obs), key, ("actions",))

@@ -34,6 +34,7 @@ from ..support._types import (
     Coefficient,
     Key,
     Leaf,
+    Network,
     Obs,
     Scalar,
     Self,
@@ -110,12 +111,12 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     double = setting_at("td_target.double")
 
     @property
-    def q_network(self) -> Tree:
+    def q_network(self) -> Network:
         """The network that learns."""
         return self.learner.model
 
     @property
-    def target_network(self) -> Tree:
+    def target_network(self) -> Network:
         """The copy of `q_network` that targets come from."""
         return self.target.model
 
@@ -134,7 +135,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     def held_steps(self) -> int | Integer[Array, "..."]:
         return self.noise_hold.held_steps()
 
-    def outputs(self, network: Tree, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
+    def outputs(self, network: Network, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
         """The output of `network` for each action. A key turns its noise on, if it has any."""
         return network_outputs(network, inputs(obs), key, self.output_axes)
 
@@ -177,7 +178,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         windows, mask = windows_of(batch, self.window, self._takes_short_windows)
         limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
 
-        def loss(network: Tree) -> tuple[Scalar, QInfo]:
+        def loss(network: Network) -> tuple[Scalar, QInfo]:
             if self.sequences is None:
                 each = self._window_losses(network, windows, mask, key)
             else:
@@ -199,7 +200,9 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         )
         return agent, info
 
-    def _window_losses(self, network: Tree, windows: Transition, mask: Array, key: Key) -> Losses:
+    def _window_losses(
+        self, network: Network, windows: Transition, mask: Array, key: Key
+    ) -> Losses:
         """Without a memory, only the first step of each window is learned from."""
 
         def one(window: Transition, mask: Array, key: Key) -> StepLoss:
@@ -219,7 +222,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
 
     def step_loss(
         self,
-        network: Tree,
+        network: Network,
         window: Transition,
         mask: Array,
         estimate: Callable[[Obs], Estimates],
@@ -295,7 +298,7 @@ def check_q_values(agent: Tree, observation_space: Space, action_space: Space) -
     check_mask(obs, action_space)
 
 
-def network_outputs(network: Tree, obs: Obs, key: Key | None, axes: tuple[str, ...]) -> Array:
+def network_outputs(network: Network, obs: Obs, key: Key | None, axes: tuple[str, ...]) -> Array:
     """`network(obs)`, checked to have `axes`."""
     outputs = call(network, obs, key=key)
     if jnp.ndim(outputs) != len(axes):

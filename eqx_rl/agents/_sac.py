@@ -25,7 +25,7 @@ from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
 from ..support._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
-from ..support._types import Count, Counts, Key, Number, Obs, Scalar, Tree
+from ..support._types import Count, Counts, Key, Network, Number, Obs, Scalar
 from ._actor_critic import DEFAULT_CRITIC_N_STEPS, CriticTerms
 from ._exploration import NoiseHold
 from ._learning import AuxLoss, as_aux_loss, chosen_term
@@ -130,7 +130,7 @@ class SAC(AbstractSoftActorCritic):
         )
 
     def critic_terms(
-        self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
+        self, critics: Network, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
         next_values = functools.partial(self._next_values, batch_key=batch_key)
         return self.window_terms(critics, next_values, windows, mask, key)
@@ -146,7 +146,7 @@ class SAC(AbstractSoftActorCritic):
         return values, log_prob
 
 
-def _as_subset_size(value: Count | None, critics: Tree) -> int | None:
+def _as_subset_size(value: Count | None, critics: Network) -> int | None:
     if value is None:
         return None
     size = as_count(value, "num_target_critics")

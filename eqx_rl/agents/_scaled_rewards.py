@@ -1,6 +1,6 @@
 """A scale for the rewards that travels with an agent."""
 
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from ..core._weights import Frozen
 from ..support._arguments import as_coefficient, as_count
 from ..support._gradients import safe_sqrt
 from ..support._tree import copy, replace
-from ..support._types import Coefficient, Count, Flag, Key, Number, T, Tree
+from ..support._types import Coefficient, Count, Flag, Key, Node, Number, T, Tree
 from ._base import AbstractAgent, Collect
 from ._learning import ValueMetrics
 from ._task_units import VALUE_METHODS, InRawRewards
@@ -84,7 +84,7 @@ class ScaledRewards(AbstractAgentWrapper):
         self._moments = Moments(())
         self._has_gained = jnp.array(False) if by == "prize" else None
 
-    def __getattr__(self, name: str) -> Tree:
+    def __getattr__(self, name: str) -> Any:
         value = AbstractAgentWrapper.__getattr__(self, name)
         if callable(value) and (name in VALUE_METHODS or name in self.unwrapped.value_networks):
             return InRawRewards(value, Frozen(replace(self, agent=None)))
@@ -178,7 +178,7 @@ class ScaledRewards(AbstractAgentWrapper):
 def with_episodes_ended(agent: T, where: Flag | bool = True) -> T:
     """`agent` for steps that do not follow on from the last that it observed."""
 
-    def restart(node: Tree) -> Tree:
+    def restart(node: Node) -> Node:
         if not isinstance(node, ScaledRewards):
             return node
         return replace(node, _returns=jnp.where(where, 0, node._returns))

@@ -26,7 +26,7 @@ from ..networks._recall import (
 from ..support._arguments import as_coefficient, as_count
 from ..support._gradients import detach
 from ..support._tree import replace
-from ..support._types import Coefficient, Count, Key, Number, Obs, Scalar, Tree
+from ..support._types import Coefficient, Count, Key, Network, Number, Obs, Scalar, Tree
 
 _LENGTH = 32
 _BURN_IN = 8
@@ -59,7 +59,7 @@ class Losses(NamedTuple):
     q_value: Scalar
     td_error: Scalar
     metrics: Metrics
-    network: Tree
+    network: Network
     steps: Transition
 
 
@@ -74,7 +74,7 @@ class SequenceReplay(eqx.Module):
 
     @staticmethod
     def of(
-        network: Tree,
+        network: Network,
         length: Count | None,
         burn_in: Count | None,
         stride: Count | None,
@@ -102,7 +102,7 @@ class SequenceReplay(eqx.Module):
         return StoredMemory(memory, self.stride)
 
     def losses(
-        self, agent: Tree, network: Tree, windows: Transition, mask: Array, key: Key
+        self, agent: Tree, network: Network, windows: Transition, mask: Array, key: Key
     ) -> Losses:
         """The agent's own loss for each step. Its target network has a memory of its own."""
         online_key, target_key, next_key, step_key = split(key, 4)
@@ -147,8 +147,8 @@ class SequenceReplay(eqx.Module):
         return Losses(each.loss.mean(0), priorities, q_value, td_error, metrics, network, steps)
 
     def _replay(
-        self, network: Tree, constant: Tree, windows: Transition, key: Key
-    ) -> tuple[Tree, Transition]:
+        self, network: Network, constant: Network, windows: Transition, key: Key
+    ) -> tuple[Network, Transition]:
         """`replay` of the steps after the burn-in, which makes the stored memory this network's.
 
         The burn-in uses `constant`, the same weights as the loss is not differentiated by.

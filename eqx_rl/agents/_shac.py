@@ -17,7 +17,7 @@ from ..networks._roles import ReparameterizedActor, ValueFunction
 from ..networks._values import raw_value, value_of
 from ..support._arguments import as_coefficient
 from ..support._tree import replace, select
-from ..support._types import Count, Key, Leaf, Number, Obs, Scalar, Tree
+from ..support._types import Count, Key, Leaf, Network, Networks, Number, Obs, Scalar, Tree
 from ._base import Collect, check_method
 from ._epochs import Epochs
 from ._learning import AuxLoss, UpdateMetrics, as_aux_loss, chosen_term, returns_of, setting_at
@@ -103,15 +103,15 @@ class SHAC(AbstractPathwiseActor):
         self.skipped = jnp.zeros((), jnp.int32)
 
     @property
-    def critic(self) -> Tree:
+    def critic(self) -> Network:
         """The network behind `value`, whose outputs may be in other units."""
         return self._joined(self.critic_learner.model)
 
     @property
-    def networks(self) -> Tree:
+    def networks(self) -> Networks:
         return self.actor, self.critic
 
-    def _joined(self, critic: Tree) -> Tree:
+    def _joined(self, critic: Network) -> Network:
         return with_parts(critic, self._shared, self.actor)
 
     @property
@@ -148,7 +148,7 @@ class SHAC(AbstractPathwiseActor):
         critic, loss = self.epochs.train(descend, self.critic_learner, self._loss, samples, key=key)
         return critic, moments, loss
 
-    def _loss(self, critic: Tree, minibatch: Tree, key: Key) -> tuple[Scalar, Scalar]:
+    def _loss(self, critic: Network, minibatch: Tree, key: Key) -> tuple[Scalar, Scalar]:
         steps, targets = minibatch
         critic = self._joined(critic)
         values = map_batch(lambda obs, key: raw_value(critic, obs, key), steps.obs, key=key)

@@ -18,7 +18,7 @@ from ..networks._critics import CriticEnsemble
 from ..networks._distribution_actor import with_method
 from ..support._arguments import as_coefficient
 from ..support._tree import replace
-from ..support._types import Coefficient, Key, Number, Obs, Scalar, Self, Tree
+from ..support._types import Coefficient, Key, Network, Number, Obs, Scalar, Self
 from ._actor_critic import AbstractActorCritic, ActorInfo, CriticInfo
 from ._epochs import Descend
 from ._learning import checked_term, setting_at, value_limit
@@ -100,7 +100,7 @@ class AbstractSoftActorCritic(AbstractActorCritic):
     def update_actor(self, batch: Batch, *, key: Key) -> tuple[Self, ActorInfo]:
         """One gradient step of the actor. The report has its `loss` and `entropy`."""
 
-        def sample_loss(actor: Tree, step: Transition, key: Key) -> ActorInfo:
+        def sample_loss(actor: Network, step: Transition, key: Key) -> ActorInfo:
             action_key, dropout_key = split(key)
             action, log_prob = with_method(actor, "sample").sample(step.obs, key=action_key)
             sample = ActorSample(
@@ -129,7 +129,9 @@ class AbstractSoftActorCritic(AbstractActorCritic):
         return agent.update_temperature(info.entropy)
 
 
-def usual_entropy(actor: Tree, critics: Tree, per_action: float, *, is_needed: bool) -> Number:
+def usual_entropy(
+    actor: Network, critics: Network, per_action: float, *, is_needed: bool
+) -> Number:
     if isinstance(actor, GaussianActor):
         return per_action * actor._bounds.size
     if with_method(actor, "sample") is not actor and isinstance(critics, CriticEnsemble):

@@ -4,13 +4,13 @@ A view's statistics are frozen, so it can be the network of a new agent. It
 computes nothing until it is called, so `eqx.tree_at` can reach through it to a layer.
 """
 
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 
 from ..core._calls import call
 from ..core._weights import Frozen
-from ..support._types import Key, Obs, Tree
+from ..support._types import Key, Network, Obs
 
 VALUE_METHODS = frozenset({"q_values", "value", "uncertainty"})
 """The methods of our agents that take an observation, and give a number in units of reward."""
@@ -21,13 +21,13 @@ _NETWORK_METHODS = frozenset({"sample", "propose", "assess", "log_prob", "log_pr
 class OnRawObservations(eqx.Module):
     """A network or a method that normalises its first argument. It has the network's attributes."""
 
-    _inner: Tree
+    _inner: Network
     _normalizer: Frozen
 
-    def __call__(self, obs: Obs, *args: Tree, key: Key | None = None, **kwargs: Tree) -> Tree:
+    def __call__(self, obs: Obs, *args: Any, key: Key | None = None, **kwargs: Any) -> Any:
         return call(self._inner, self._normalizer(obs), *args, key=key, **kwargs)
 
-    def __getattr__(self, name: str) -> Tree:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_inner":
             raise AttributeError(name)
         value = getattr(self._inner, name)
@@ -45,13 +45,13 @@ class OnRawObservations(eqx.Module):
 class InRawRewards(eqx.Module):
     """A network or a method whose values are scaled back. It has the network's attributes."""
 
-    _inner: Tree
+    _inner: Network
     _wrapper: Frozen
 
-    def __call__(self, *args: Tree, key: Key | None = None, **kwargs: Tree) -> Tree:
+    def __call__(self, *args: Any, key: Key | None = None, **kwargs: Any) -> Any:
         return self._wrapper.scale * call(self._inner, *args, key=key, **kwargs)
 
-    def __getattr__(self, name: str) -> Tree:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_inner":
             raise AttributeError(name)
         return getattr(self._inner, name)

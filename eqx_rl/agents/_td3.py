@@ -38,7 +38,7 @@ from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, PerturbableActor
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import copy, replace
-from ..support._types import Action, Coefficient, Count, Counts, Key, Number, Obs, Tree
+from ..support._types import Action, Coefficient, Count, Counts, Key, Network, Number, Obs
 from ._actor_critic import DEFAULT_CRITIC_N_STEPS, AbstractActorCritic, ActorInfo, CriticTerms
 from ._base import check_method
 from ._exploration import NoiseHold
@@ -67,7 +67,7 @@ class TD3(AbstractActorCritic):
     The other arguments are those of `SAC`.
     """
 
-    _target_actor: Tree
+    _target_actor: Network
     _target_remainders: Remainders
     exploration_noise: Schedule
     target_noise: Coefficient
@@ -133,7 +133,7 @@ class TD3(AbstractActorCritic):
         )
 
     @property
-    def target_actor(self) -> Tree:
+    def target_actor(self) -> Network:
         """The copy of `actor` that targets come from."""
         return with_parts(self._target_actor, self._shared, self.target_critics)
 
@@ -145,7 +145,7 @@ class TD3(AbstractActorCritic):
         return action, None, None
 
     def critic_terms(
-        self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
+        self, critics: Network, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
         return self.window_terms(critics, self._next_values, windows, mask, key)
 
@@ -159,7 +159,7 @@ class TD3(AbstractActorCritic):
     def update_actor(self, batch: Batch, *, key: Key) -> tuple["TD3", ActorInfo]:
         """One gradient step of the actor and one move of its target. The report has its `loss`."""
 
-        def sample_loss(actor: Tree, step: Transition, key: Key) -> ActorInfo:
+        def sample_loss(actor: Network, step: Transition, key: Key) -> ActorInfo:
             action = call(actor, step.obs, key=extra_key(key, "actor"))
             sample = ActorSample(
                 step=step,

@@ -1,6 +1,7 @@
 """The base of an agent that changes how another one sees, acts or learns."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from ..core._data import Batch, Transition
 from ..core._policy import Decision, Memory, Needs
 from ..core._spaces import Space
 from ..support._tree import describe, replace
-from ..support._types import Key, Obs, Self, T, Tree
+from ..support._types import Experience, Key, Obs, Self, T, Tree
 from ._base import AbstractAgent, Collect
 
 
@@ -47,7 +48,7 @@ class AbstractAgentWrapper(AbstractAgent):
                 "not around that: wrap the agent first."
             )
 
-    def __getattr__(self, name: str) -> Tree:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "agent":
             raise AttributeError(name)
         return getattr(self.agent, name)
@@ -68,7 +69,7 @@ class AbstractAgentWrapper(AbstractAgent):
     def unwrapped(self) -> AbstractAgent:
         return self.agent.unwrapped
 
-    def experience(self, steps: Transition) -> Tree:
+    def experience(self, steps: Transition) -> Experience:
         return self.agent.experience(steps)
 
     def map_learners(self, f: Callable[..., Tree], *values: Tree, key: Key | None = None) -> Tree:
@@ -101,7 +102,7 @@ class AbstractAgentWrapper(AbstractAgent):
         agent, *results = inner.update(self._transform_experience(experience), key=key)
         return replace(self, agent=agent), *results
 
-    def _transform_experience(self, experience: Tree) -> Batch | Transition | Collect:
+    def _transform_experience(self, experience: Experience) -> Batch | Transition | Collect:
         if isinstance(experience, Batch):
             return replace(experience, items=self._transform_experience(experience.items))
         if isinstance(experience, Transition):

@@ -26,7 +26,7 @@ from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
-from ..support._types import Action, Count, Counts, Key, Number, Obs, Scalar, Tree
+from ..support._types import Action, Count, Counts, Key, Network, Number, Obs, Scalar, Tree
 from ._actor_critic import CriticTerms, values_from
 from ._exploration import NoiseHold
 from ._learning import AuxLoss, as_aux_loss, chosen_term, setting_at
@@ -123,7 +123,7 @@ class XQC(AbstractSoftActorCritic):
         )
 
     def critic_terms(
-        self, critics: Tree, windows: Transition, mask: Array, key: Key, batch_key: Key
+        self, critics: Network, windows: Transition, mask: Array, key: Key, batch_key: Key
     ) -> CriticTerms:
         action_key, target_key = split(batch_key)
         steps = first_steps(windows)
@@ -159,11 +159,11 @@ def _concatenate(*trees: Tree) -> Tree:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, dtype=parts[-1].dtype), *trees)
 
 
-def _atoms(critics: Tree) -> Array | None:
+def _atoms(critics: Network) -> Array | None:
     return getattr(critics, "atoms", None)  # A user's critics may lack the attribute.
 
 
-def _outputs(critics: Tree, obs: Obs, action: Action, key: Key) -> Float[Array, "critics ..."]:
+def _outputs(critics: Network, obs: Obs, action: Action, key: Key) -> Float[Array, "critics ..."]:
     if _atoms(critics) is None:
         return values_from(critics, obs, action, key)
     return call(critics, obs, action, key=key, method="outputs")

@@ -23,7 +23,7 @@ from jaxtyping import Array, Float, Int32, Real
 
 from ..support._gradients import safe_sqrt
 from ..support._tracing import is_traced
-from ..support._types import Scalar, T, Tree
+from ..support._types import Gradients, Scalar, T, Tree
 
 # Each reduction is a kernel, but a few terms that are written out fuse with what surrounds them.
 _FEW = 8
@@ -189,7 +189,7 @@ def row_major(grads: T) -> T:
     return grads if on_cpu() else jax.tree.map(pin, grads)
 
 
-def global_norm(grads: Tree) -> Scalar:
+def global_norm(grads: Gradients) -> Scalar:
     """Arrays are joined, so that they take one reduction and not one each."""
     with jax.numpy_dtype_promotion("standard"):
         if on_cpu() and (arrays := jax.tree.leaves(grads)):

@@ -18,7 +18,7 @@ from jaxtyping import Array
 
 from ..support._tracing import is_traced
 from ..support._tree import is_key, to_one_device
-from ..support._types import Tree
+from ..support._types import Leaf, Tree
 
 
 def is_single_process() -> bool:
@@ -40,7 +40,7 @@ def _replicate(sharding: NamedSharding) -> Callable[[Array], Array]:
     return jax.jit(lambda x: x, out_shardings=sharding.update(spec=PartitionSpec()))
 
 
-def to_host(array: Tree) -> np.ndarray:
+def to_host(array: Leaf) -> np.ndarray:
     """Gathers `array` from all devices and processes into NumPy. Keys become their raw data."""
     if is_key(array):
         array = jr.key_data(array)
@@ -56,7 +56,7 @@ def tree_to_host(tree: Tree) -> Tree:
     return jax.tree.map(to_host, tree)
 
 
-def to_local(array: Tree) -> Tree:
+def to_local(array: Leaf) -> Leaf:
     """Gathers `array` onto one device of this process."""
     if not is_global(array):
         return to_one_device(array)

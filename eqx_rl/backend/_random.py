@@ -87,7 +87,7 @@ def _like_result(key: Array, first: Array, *, shape: tuple[int, ...], as_keys: b
 
 
 @functools.lru_cache(1024)
-def _result_type(*types: Tree, **params: Tree) -> Tree:
+def _result_type(*types: Tree, **params: Any) -> Tree:
     return jax.make_jaxpr(functools.partial(_like_result, **params))(*types).out_avals[0]
 
 
@@ -96,7 +96,7 @@ def _batch(args: Sequence[Tree], axes: Sequence[int | None], **params: object) -
     return _hash_p.bind(key, first, **params), 0
 
 
-def _evaluate(*args: Tree, **params: Tree) -> Array:
+def _evaluate(*args: Tree, **params: Any) -> Array:
     with jax.disable_jit(False):  # A primitive can only be compiled.
         return _compiled(*args, **params)
 

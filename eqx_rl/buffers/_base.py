@@ -16,7 +16,7 @@ from ..core._data import Batch, StoredMemory, Transition, flatten_steps, stand_i
 from ..support._arguments import as_count, as_optional_count
 from ..support._tracing import concrete_values, is_traced
 from ..support._tree import replace
-from ..support._types import Count, Key, Leaf, Self, T, Tree
+from ..support._types import Count, Items, Key, Leaf, Self, T, Tree
 from ._breaks import ring_with_breaks, with_breaks
 from ._ring import Ids, Ring
 
@@ -49,11 +49,11 @@ class AbstractBuffer(eqx.Module):
     def _has_frames(self) -> bool:
         return self._ring.frames is not None
 
-    def add(self, item: Tree) -> Self:
+    def add(self, item: Items) -> Self:
         """Stores one step, whose leading axis is `num_envs` unless that is `None`."""
         return self._write(self._ring.flatten(item, (), "item"))
 
-    def extend(self, items: Tree) -> Self:
+    def extend(self, items: Items) -> Self:
         """Stores many steps: like `add`, with one more leading axis, time."""
         leaves = jax.tree.leaves(items)
         steps = np.shape(leaves[0])[:1] if leaves else ()
@@ -191,7 +191,7 @@ class AbstractBuffer(eqx.Module):
         return self._prioritize(ids, errors.ravel(), jnp.asarray(where, bool))
 
     @abc.abstractmethod
-    def _write(self, items: Tree) -> Self:
+    def _write(self, items: Items) -> Self:
         """Stores checked items, which have one leading axis."""
 
     @abc.abstractmethod
@@ -204,14 +204,14 @@ class AbstractBuffer(eqx.Module):
 
 
 @eqx.filter_jit
-def _filled(buffer: T, items: Tree, rows: Tree, mended: Tree) -> T:
+def _filled(buffer: T, items: Items, rows: Tree, mended: Tree) -> T:
     """Writes the first `rows` of `items`, `[rows, envs]`, or for `None` all, as whole episodes."""
 
     def write_row(carry: Tree) -> Tree:
         buffer, row = carry
         return buffer._write(jax.tree.map(lambda x: x[row], items)), row + 1
 
-    filled: Tree = buffer
+    filled: Items = buffer
     filled = filled._end_episodes()
     if rows is None:
         filled = filled._write(flatten_steps(items))

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from types import ModuleType
 
 import jax
 import jax.core
@@ -29,7 +30,7 @@ def same_rows(first: Obs, second: Obs) -> Tree:
     return functools.reduce(operator.and_, equal)
 
 
-def _moves(xp: Tree, obs: Obs, next_obs: Obs) -> Tree:
+def _moves(xp: ModuleType, obs: Obs, next_obs: Obs) -> Tree:
     """For each row, how far each feature has moved. An image's pixels count together."""
     moves = []
     for before, after in zip(jax.tree.leaves(obs), jax.tree.leaves(next_obs)):
@@ -101,7 +102,7 @@ def _rows(tree: Tree, rows: Tree) -> Tree:
 
 
 def _mend(
-    xp: Tree, joins: Tree, moves: Callable[[], Tree], terminated: Tree, truncated: Tree
+    xp: ModuleType, joins: Tree, moves: Callable[[], Tree], terminated: Tree, truncated: Tree
 ) -> Tree:
     """For a sequence: the flags `truncated`, and the row that each step is to be taken from.
 

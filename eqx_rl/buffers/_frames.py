@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int32, Shaped, UInt32
 from ..core._data import Transition
 from ..support._arguments import as_count
 from ..support._tree import describe, replace
-from ..support._types import Count, Tree
+from ..support._types import Count, Items, Obs, Tree
 
 # The room for the first frames of episodes, as a share of the capacity: what episodes of one step
 # need, or else as much as is cheap, which a buffer's or an item's bytes decide.
@@ -132,7 +132,7 @@ Images = tuple[Frames | None, ...]
 
 
 def with_frames(
-    example: Tree, axis: Count, capacity: int, width: int, spare: float | None
+    example: Items, axis: Count, capacity: int, width: int, spare: float | None
 ) -> tuple[Transition, Images]:
     """`example` with numbers in place of its images, and empty rings for their frames."""
     axis = as_count(axis, "frame_axis", minimum=-64)
@@ -156,10 +156,10 @@ def with_frames(
     return map_images(lambda frames, _: frames.latest[0], images, example), images
 
 
-def map_images(f: Callable[[Frames, Tree], Tree], images: Images | None, items: Tree) -> Tree:
+def map_images(f: Callable[[Frames, Tree], Tree], images: Images | None, items: Items) -> Items:
     """`items` with `f(frames, leaf)` for each image in `obs` and in `next_obs`."""
 
-    def convert(obs: Tree) -> Tree:
+    def convert(obs: Obs) -> Tree:
         leaves, structure = jax.tree.flatten(obs)
         return structure.unflatten(f(i, x) if i else x for i, x in zip(images or (), leaves))
 

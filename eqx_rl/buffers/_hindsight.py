@@ -17,7 +17,7 @@ from ..core._sums import mean_where
 from ..support._arguments import as_coefficient
 from ..support._functions import as_function
 from ..support._tree import conform, describe, first_difference, replace, select
-from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar, Tree
+from ..support._types import Coefficient, Count, Flag, Items, Key, Number, Obs, Scalar, Tree
 from ._base import AbstractBuffer, SlotsAndWeights
 from ._episodes import EpisodeIndex
 from ._ring import Ids, Ring
@@ -81,7 +81,7 @@ class HindsightBuffer(AbstractBuffer):
     def _ring(self) -> Ring:
         return self.buffer._ring
 
-    def _write(self, items: Tree) -> "HindsightBuffer":
+    def _write(self, items: Items) -> "HindsightBuffer":
         buffer = self.buffer._write(items)
         index = self._index.add(buffer._ring, jnp.logical_or(items.terminated, items.truncated))
         return replace(self, buffer=buffer, _index=index)
@@ -138,7 +138,7 @@ class HindsightBuffer(AbstractBuffer):
         windows = each(windows, goals, is_chosen[:, None] & is_own)
         return replace(batch, items=first_steps(windows) if window is None else windows)
 
-    def _relabelled(self, step: Transition, goal: Tree, is_chosen: Flag) -> Transition:
+    def _relabelled(self, step: Transition, goal: Obs, is_chosen: Flag) -> Transition:
         seen = unmask(step.next_obs)[0]
         reward, is_reached = _outcome(self.reward_of, seen[_ACHIEVED], goal)
         was_reached = _outcome(self.reward_of, seen[_ACHIEVED], unmask(step.obs)[0][_DESIRED])[1]
@@ -154,11 +154,11 @@ class HindsightBuffer(AbstractBuffer):
         return select(is_chosen, new, step)
 
 
-def _with_goal(obs: Obs, goal: Tree) -> Obs:
+def _with_goal(obs: Obs, goal: Obs) -> Obs:
     return remask({**unmask(obs)[0], _DESIRED: goal}, obs)
 
 
-def _outcome(reward_of: RewardOf, achieved: Tree, desired: Tree) -> tuple[Scalar, Flag]:
+def _outcome(reward_of: RewardOf, achieved: Obs, desired: Obs) -> tuple[Scalar, Flag]:
     outcome = reward_of(achieved, desired)
     if not isinstance(outcome, tuple | list) or len(outcome) != 2 or any(map(jnp.shape, outcome)):
         raise TypeError(
@@ -168,7 +168,7 @@ def _outcome(reward_of: RewardOf, achieved: Tree, desired: Tree) -> tuple[Scalar
     return jnp.asarray(outcome[0], float), conform(outcome[1], jnp.array(False), "terminated")
 
 
-def _goal_of(ring: Ring) -> Tree:
+def _goal_of(ring: Ring) -> Obs:
     """The shapes of a goal."""
     example = ring.example
     if isinstance(example, Transition):

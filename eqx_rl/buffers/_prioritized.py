@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int32
 from ..core._learner import Schedule, as_schedule, value_at
 from ..support._arguments import INT32_MAX, as_coefficient
 from ..support._tree import default_float, replace
-from ..support._types import Coefficient, Count, Key, Number, Tree
+from ..support._types import Coefficient, Count, Items, Key, Number
 from ._base import AbstractBuffer, SlotsAndWeights
 from ._ring import Ids, Ring
 from ._sum_tree import SumTree
@@ -55,7 +55,7 @@ class PrioritizedReplayBuffer(AbstractBuffer):
 
     def __init__(
         self,
-        example: Tree,
+        example: Items,
         capacity: Count,
         *,
         num_envs: Count | None = None,
@@ -74,7 +74,7 @@ class PrioritizedReplayBuffer(AbstractBuffer):
         self._updates = jnp.zeros((), jnp.int32)
         self.num_nonfinite = jnp.zeros((), jnp.int32)
 
-    def _write(self, items: Tree) -> "PrioritizedReplayBuffer":
+    def _write(self, items: Items) -> "PrioritizedReplayBuffer":
         ring, slots = self._ring.write(items)
         priorities = jnp.full(slots.shape, self._max_mass)
         if ring.stride > 1:

@@ -14,7 +14,7 @@ from ..core._env import Spaces
 from ..core._masks import masks_of
 from ..core._spaces import Box, Discrete, Space, is_leaf_space
 from ..support._tracing import is_traced
-from ..support._types import Tree
+from ..support._types import Legal, Tree
 from ._ring import Ring
 
 _FAR_OUTSIDE = 3  # Times the width of a `Box`.
@@ -132,7 +132,7 @@ def _bounds(part: Box | Discrete) -> tuple[Tree, Tree]:
     return part.low, part.high
 
 
-def _masks(legal: Tree, action_space: Space) -> list[np.ndarray | None]:
+def _masks(legal: Legal, action_space: Space) -> list[np.ndarray | None]:
     """Each part's mask, with its axis of steps. One array may have a row for each part."""
     steps_last = jax.tree.map(lambda x: np.moveaxis(x, 0, -1), legal)
     return [x if x is None else np.moveaxis(x, -1, 0) for x in masks_of(steps_last, action_space)]

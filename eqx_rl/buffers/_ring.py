@@ -1,6 +1,7 @@
 """The circular storage that every buffer uses."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import final
 
 import equinox as eqx
@@ -15,7 +16,7 @@ from ..core._info import with_info_only
 from ..support._arguments import as_constant, as_count, as_optional_count
 from ..support._tracing import known_members
 from ..support._tree import as_arrays, conform, replace
-from ..support._types import Count, Number, Tree
+from ..support._types import Count, Items, Node, Number, Tree
 from ._frames import Frames, Images, map_images, with_frames, write_images
 
 _MAX_CAPACITY = 2**30  # The sum of two slot numbers must fit an int32.
@@ -42,7 +43,7 @@ class Ring(AbstractStorage):
     `stride`-th step are starts: windows begin there, and the memory's arrays have a row for each.
     """
 
-    items: Tree
+    items: Items
     cursor: Int32[Array, "*members"]
     size: Int32[Array, "*members"]
     laps: UInt32[Array, "*members"]
@@ -53,7 +54,7 @@ class Ring(AbstractStorage):
 
     def __init__(
         self,
-        example: Tree,
+        example: Items,
         capacity: Count,
         num_envs: Count | None,
         frame_axis: Count | None,
@@ -78,7 +79,7 @@ class Ring(AbstractStorage):
         def rows(count: int) -> Callable[[Array], Array]:
             return lambda x: jnp.zeros((count, *x.shape), x.dtype)
 
-        def allocate() -> Tree:
+        def allocate() -> Items:
             stored = example
             frames = None
             if frame_axis is not None:
@@ -128,7 +129,7 @@ class Ring(AbstractStorage):
         return self.start_slots(self._start_numbers((self.cursor - 1) % self.capacity))
 
     @property
-    def example(self) -> Tree:
+    def example(self) -> Items:
         """The shapes and dtypes of one item."""
         axes = self.cursor.ndim + 1
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), self.items)
@@ -141,12 +142,14 @@ class Ring(AbstractStorage):
             return []
         return list(self.items.info)
 
-    def checked(self, items: Tree, name: str, leading: tuple[int, ...], xp: Tree = jnp) -> Tree:
+    def checked(
+        self, items: Items, name: str, leading: tuple[int, ...], xp: ModuleType = jnp
+    ) -> Items:
         """`items` as they are stored: with only the entries of `info` that the example had."""
         items = with_info_only(items, self.info_names)
         return conform(items, self.example, name, leading, exact=True, xp=xp)
 
-    def flatten(self, items: Tree, steps: tuple[int, ...], name: str) -> Tree:
+    def flatten(self, items: Items, steps: tuple[int, ...], name: str) -> Items:
         """Validates items with the leading axes `steps` and `num_envs`, and merges those axes."""
         self.check_single()
         if self.num_envs is None:
@@ -157,7 +160,7 @@ class Ring(AbstractStorage):
         count = self.width * (steps[0] if steps else 1)
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[len(leading) :]), items)
 
-    def write(self, items: Tree) -> tuple["Ring", Int32[Array, " written"]]:
+    def write(self, items: Items) -> tuple["Ring", Int32[Array, " written"]]:
         """Stores flattened items. Returns the new ring, and the distinct slots that it wrote."""
         count = len(jax.tree.leaves(items)[0])
         if self.frames is None:
@@ -191,7 +194,7 @@ class Ring(AbstractStorage):
         )
         return ring, slots
 
-    def read(self, slots: Int32[Array, " batch"], window: int | None) -> tuple[Tree, Array]:
+    def read(self, slots: Int32[Array, " batch"], window: int | None) -> tuple[Items, Array]:
         """Returns the items in `slots`, or the windows that start there, and a validity mask.
 
         Past the newest step a window repeats that step, so masked entries are real data too.
@@ -246,7 +249,7 @@ def _is_memory(node: object) -> bool:
     return isinstance(node, StoredMemory)
 
 
-def stride_of(items: Tree) -> int:
+def stride_of(items: Items) -> int:
     return next((x.stride for x in jax.tree.leaves(items, _is_memory) if _is_memory(x)), 1)
 
 
@@ -259,8 +262,8 @@ def _count_starts(slots: Tree, width: int, stride: int) -> Tree:
     return strides * width + rest - beyond
 
 
-def _map_items(f: Callable[..., Tree], for_memory: Callable[..., Tree], *items: Tree) -> Tree:
-    def visit(*nodes: Tree) -> Tree:
+def _map_items(f: Callable[..., Tree], for_memory: Callable[..., Tree], *items: Items) -> Items:
+    def visit(*nodes: Node) -> Node:
         if _is_memory(nodes[0]):
             return jax.tree.map(for_memory, *nodes)
         return f(*nodes)
@@ -268,7 +271,7 @@ def _map_items(f: Callable[..., Tree], for_memory: Callable[..., Tree], *items: 
     return jax.tree.map(visit, *items, is_leaf=_is_memory)
 
 
-def _as_example(example: Tree) -> Tree:
+def _as_example(example: Items) -> Items:
     try:
         example = as_arrays(example)
     except (TypeError, ValueError) as error:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from ..backend._random import random_index
 from ..support._tree import default_float, replace
-from ..support._types import Count, Key, Number, Tree
+from ..support._types import Count, Items, Key, Number
 from ._base import AbstractBuffer, SlotsAndWeights
 from ._ring import Ring
 
@@ -37,7 +37,7 @@ class ReplayBuffer(AbstractBuffer):
 
     def __init__(
         self,
-        example: Tree,
+        example: Items,
         capacity: Count,
         *,
         num_envs: Count | None = None,
@@ -46,7 +46,7 @@ class ReplayBuffer(AbstractBuffer):
     ):
         self._ring = Ring(example, capacity, num_envs, frame_axis, spare_frames)
 
-    def _write(self, items: Tree) -> "ReplayBuffer":
+    def _write(self, items: Items) -> "ReplayBuffer":
         return replace(self, _ring=self._ring.write(items)[0])
 
     def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:

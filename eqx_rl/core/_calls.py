@@ -4,7 +4,7 @@ import abc
 import inspect
 import zlib
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..backend._kernels import on_cpu
 from ..backend._random import fused, split, unfused
-from ..support._types import Key, Tree
+from ..support._types import Key, Network, Node, Tree
 from ._data import flatten_steps
 
 # The activations of many steps of so many items, or of so many environments, would not fit a cache.
@@ -34,12 +34,12 @@ class AbstractRandomLayer(eqx.Module):
     """One of our layers that draws noise whenever it is given a key."""
 
     @abc.abstractmethod
-    def without_noise(self) -> Tree:
+    def without_noise(self) -> Node:
         """What stands in for this layer in a deterministic call."""
 
 
 def call(
-    network: Tree, *args: Tree, key: Key | None = None, method: str | None = None, **kwargs: Tree
+    network: Network, *args: Tree, key: Key | None = None, method: str | None = None, **kwargs: Any
 ) -> Tree:
     """Calls `network`, or its `method`, and passes `key` if that has a parameter of this name.
 
@@ -68,7 +68,7 @@ def _is_random_layer(node: object) -> bool:
     return isinstance(node, AbstractRandomLayer)
 
 
-def _turn_off(path: tuple[object, ...], node: Tree) -> Tree:
+def _turn_off(path: tuple[object, ...], node: Node) -> Node:
     """Equinox's random layers have a leaf `inference`, which turns them off."""
     if _is_random_layer(node):
         return node.without_noise()

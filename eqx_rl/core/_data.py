@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
-from ..support._types import Action, Obs, Tree
+from ..support._types import Action, Items, Legal, Obs, Tree
 
-Extras: TypeAlias = Tree
+Extras: TypeAlias = Any
 
 
 @final
@@ -24,10 +24,10 @@ class Masked(eqx.Module):
     """
 
     obs: Obs
-    legal: Tree
+    legal: Legal
 
 
-def unmask(obs: Obs) -> tuple[Obs, Tree]:
+def unmask(obs: Obs) -> tuple[Obs, Legal]:
     """Splits a `Masked` observation or space into `(obs, legal)`; others give `(obs, None)`."""
     if isinstance(obs, Masked):
         return (obs.obs, obs.legal)
@@ -99,7 +99,7 @@ class Batch(eqx.Module):
         ids: A PyTree of `[batch]` arrays, to hand back to `update_priorities`.
     """
 
-    items: Tree
+    items: Items
     mask: Any
     weights: Any
     ids: Tree

@@ -2,7 +2,7 @@
 
 import abc
 from pathlib import Path
-from typing import Protocol, TypeAlias, final, runtime_checkable
+from typing import Any, Protocol, TypeAlias, final, runtime_checkable
 
 import equinox as eqx
 
@@ -12,7 +12,7 @@ from ._data import Step
 from ._info import explaining_changed_keys
 from ._spaces import Space
 
-State: TypeAlias = Tree
+State: TypeAlias = Any
 _STEP_FIELDS = "obs", "reward", "terminated", "truncated"
 
 

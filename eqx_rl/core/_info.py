@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -30,7 +30,7 @@ def named_values(info: Mapping[Tree, Tree], prefix: str = "") -> Iterator[tuple[
             yield f"{prefix}{key}", value
 
 
-def is_number(value: Tree, agents: tuple[int, ...] = ()) -> bool:
+def is_number(value: Any, agents: tuple[int, ...] = ()) -> bool:
     """Whether `value` is a real scalar, or one for each agent."""
     if not eqx.is_array_like(value) or jnp.shape(value) not in ((), agents):
         return False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Generic, TypeAlias, TypeVar, final
+from typing import Any, Generic, TypeAlias, TypeVar, final
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from ..support._arguments import as_coefficient, as_int32_leaf
 from ..support._functions import by_value
 from ..support._tracing import unused_inputs
 from ..support._tree import copy, default_float, replace, select
-from ..support._types import Coefficient, Number, Scalar, Tree
+from ..support._types import Coefficient, Gradients, Leaf, Network, Node, Number, Scalar, Tree
 from ._weights import (
     Frozen,
     Remainders,
@@ -182,11 +182,11 @@ class Learner(eqx.Module, Generic[Model]):
         grads, aux = self.gradients(loss, *args)
         return self.apply(grads), aux
 
-    def gradients(self, loss: Callable[..., Tree], *args: Tree) -> tuple[Tree, Tree]:
+    def gradients(self, loss: Callable[..., Tree], *args: Tree) -> tuple[Gradients, Tree]:
         """The first half of `step`: the gradients of `loss(model, *args)`, and its `aux`."""
         return eqx.filter_grad(lambda x: loss(in_training(x), *args), has_aux=True)(self.model)
 
-    def follower(self, model: Tree, optimizer: Optimizer | None = None) -> "Learner":
+    def follower(self, model: Network, optimizer: Optimizer | None = None) -> "Learner":
         """A learner for a second model. It keeps no rate, so it is stepped with `apply_at`.
 
         An agent with several learners thus has one `learning_rate` to tune.
@@ -195,11 +195,11 @@ class Learner(eqx.Module, Generic[Model]):
         learner = Learner(model, learning_rate=self.learning_rate, optimizer=optimizer)
         return replace(learner, learning_rate=None)
 
-    def apply(self, grads: Tree) -> "Learner":
+    def apply(self, grads: Gradients) -> "Learner":
         """One step along gradients that you have computed with `eqx.filter_grad`."""
         return self.apply_at(grads, self._rate(), self.max_grad_norm)
 
-    def apply_at(self, grads: Tree, rate: Scalar, max_norm: Scalar | None) -> "Learner":
+    def apply_at(self, grads: Gradients, rate: Scalar, max_norm: Scalar | None) -> "Learner":
         """`apply`, with this learning rate and this limit on the norm in place of its own."""
         stored, static = split_weights(map_statistics(RunningStatistics.updated, self.model, grads))
         grads = row_major(split_weights(grads)[0])
@@ -230,7 +230,7 @@ class Learner(eqx.Module, Generic[Model]):
         return replace(self, model=model, _state=state, _remainders=remainders, updates=updates)
 
 
-def _finite(params: Tree) -> Tree:
+def _finite(params: Any) -> Tree:
     """Replaces constant infinities, as in an attention mask, since weight decay makes them NaN."""
     return jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), params)
 
@@ -245,7 +245,7 @@ def _off_zero(state: Tree) -> Tree:
     def has_moments(node: object) -> bool:
         return "nu" in getattr(node, "_fields", ())
 
-    def lift(node: Tree) -> Tree:
+    def lift(node: Node) -> Node:
         if not has_moments(node):
             return node
         return node._replace(nu=jax.tree.map(lambda x: x + _LEAST_MOMENT, node.nu))
@@ -259,7 +259,7 @@ def _with_current_rate(state: Tree, fresh: Callable[[], Tree]) -> Tree:
     def is_injected(node: object) -> bool:
         return "hyperparams" in getattr(node, "_fields", ())
 
-    def renew(old: Tree, new: Tree) -> Tree:
+    def renew(old: Node, new: Node) -> Node:
         if is_injected(old):
             return old._replace(hyperparams=new.hyperparams)
         return old
@@ -302,7 +302,7 @@ class Target(eqx.Module, Generic[Model]):
 def polyak(old: Model, remainders: Remainders, new: Model, tau: Array) -> tuple[Model, Remainders]:
     """`(1 - tau) * old + tau * new` for the floating-point arrays that are not `Frozen`."""
 
-    def mix(old: Tree, new: Tree) -> Tree:
+    def mix(old: Leaf, new: Leaf) -> Leaf:
         if not eqx.is_inexact_array(old):
             return old
         share = jnp.asarray(tau, old.dtype)

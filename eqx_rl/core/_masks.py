@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int32
 from ..backend._random import fused, split
 from ..support._tracing import concrete_values
 from ..support._tree import describe, is_shaped
-from ..support._types import Action, Key, Leaf, Obs, Tree
+from ..support._types import Action, Key, Leaf, Legal, Node, Obs
 from ._data import unmask
 from ._spaces import Box, Discrete, Space, flatten_space, is_continuous, is_leaf_space, sample
 
@@ -43,7 +43,7 @@ def mask_shape(part: Box | Discrete) -> tuple[int, ...]:
     return *part.shape, choices(part)[1]
 
 
-def masks_of(legal: Tree, action: Tree, name: str = "legal") -> list[Leaf]:
+def masks_of(legal: Legal, action: Action, name: str = "legal") -> list[Leaf]:
     """For each part of an `action` or its space, its mask in `legal` or `None`.
 
     `legal` mirrors the action. A part without a mask is `None` there, or is left out of a dict.
@@ -67,7 +67,7 @@ def masks_of(legal: Tree, action: Tree, name: str = "legal") -> list[Leaf]:
     )
 
 
-def _children(node: Tree) -> list[Tree]:
+def _children(node: Node) -> list[Node]:
     return jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
 
 
@@ -99,7 +99,7 @@ def sample_legal(legal: Bool[ArrayLike, "*entries actions"], *, key: Key) -> Int
     return jnp.argmax(scores, -1).astype(jnp.int32)
 
 
-def sample_action(action_space: Space, legal: Tree, *, key: Key) -> Action:
+def sample_action(action_space: Space, legal: Legal, *, key: Key) -> Action:
     """A uniformly random legal action."""
     if legal is None:
         return sample(action_space, key=key)
@@ -128,7 +128,7 @@ def is_allowed(part: Box | Discrete, mask: ArrayLike, value: ArrayLike) -> Bool[
     return jnp.asarray(mask).reshape(len(index), -1)[jnp.arange(len(index)), index].all()
 
 
-def is_legal(action_space: Space, legal: Tree, action: Action) -> Bool[Array, ""]:
+def is_legal(action_space: Space, legal: Legal, action: Action) -> Bool[Array, ""]:
     parts = zip(
         flatten_space(action_space)[0], masks_of(legal, action_space), jax.tree.leaves(action)
     )

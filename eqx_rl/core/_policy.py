@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -22,7 +22,7 @@ from ._masks import sample_action
 from ._population import refuse_list
 from ._world import agent_axes, by_side, has_sides
 
-Memory: TypeAlias = Tree
+Memory: TypeAlias = Any
 Decision: TypeAlias = tuple[Action, Memory, Extras]
 """What a policy's `step` returns: the action, the next memory, and what to store with the step."""
 
@@ -133,7 +133,7 @@ def as_policy(policy: object, function: str) -> AbstractPolicy:
 
 
 def decide(
-    policy: AbstractPolicy, env: AbstractEnv, state: State, obs: Obs, memory: Memory, **how: Tree
+    policy: AbstractPolicy, env: AbstractEnv, state: State, obs: Obs, memory: Memory, **how: Any
 ) -> Decision:
     """`policy.step`, with the rules and the state for a policy that searches them."""
     if policy.needs.position:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ..backend._processes import to_local
 from ..support._tracing import is_traced
 from ..support._tree import first_difference, map_arrays
-from ..support._types import T, Tree
+from ..support._types import Leaf, T, Tree
 
 
 def stack(modules: Iterable[T]) -> T:
@@ -40,7 +40,7 @@ def member(population: T, i: Tree) -> T:
     refuse_list(population, "member")
     index = i if isinstance(i, tuple) else (i,)
 
-    def pick(path: tuple[object, ...], array: Tree) -> Tree:
+    def pick(path: tuple[object, ...], array: Leaf) -> Leaf:
         if not eqx.is_array(array):
             return array
         if array.ndim < len(index):

@@ -18,7 +18,7 @@ from ..support._arguments import INT32_MAX, as_count, as_counts
 from ..support._tracing import concrete_values, is_traced
 from ..support._types import Count, Flag, Key, Tree
 
-Space: TypeAlias = Tree
+Space: TypeAlias = Any
 
 
 @final

@@ -5,7 +5,7 @@ They are frozen weights, running statistics, constrained weights, and 16-bit wei
 
 import abc
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Float32
 
 from ..support._gradients import detach
 from ..support._tree import map_arrays, replace
-from ..support._types import Coefficient, Key, Self, T, Tree
+from ..support._types import Coefficient, Key, Leaf, Network, Node, Self, T, Tree
 from ._calls import call
 
 Remainders: TypeAlias = tuple[Float32[Array, "..."] | None, ...] | None
@@ -40,12 +40,12 @@ class Frozen(eqx.Module):
         ```
     """
 
-    module: Tree
+    module: Network
 
-    def __call__(self, *args: Tree, key: Key | None = None, **kwargs: Tree) -> Tree:
+    def __call__(self, *args: Tree, key: Key | None = None, **kwargs: Any) -> Tree:
         return call(map_arrays(jax.lax.stop_gradient, self.module), *args, key=key, **kwargs)
 
-    def __getattr__(self, name: str) -> Tree:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("module", "inference"):
             raise AttributeError(name)
         return getattr(self.module, name)
@@ -109,12 +109,12 @@ def _is_unlearned(node: object) -> bool:
     return isinstance(node, Frozen | RunningStatistics)
 
 
-def split_weights(model: Tree) -> tuple[Tree, Tree]:
+def split_weights(model: Network) -> tuple[Tree, Tree]:
     """The floating-point arrays that an optimiser changes, and all the rest."""
     return eqx.partition(model, eqx.is_inexact_array, is_leaf=_is_unlearned)
 
 
-def has_statistics(model: Tree) -> bool:
+def has_statistics(model: Network) -> bool:
     nodes = jax.tree.leaves(model, is_leaf=_is_unlearned)
     return any(isinstance(node, RunningStatistics) for node in nodes)
 
@@ -122,7 +122,7 @@ def has_statistics(model: Tree) -> bool:
 def map_statistics(f: Callable[..., RunningStatistics], model: T, *rest: Tree) -> T:
     """Applies `f` to the running statistics of `model` that are not frozen."""
 
-    def visit(node: Tree, *more: Tree) -> Tree:
+    def visit(node: Node, *more: Node) -> Node:
         if isinstance(node, RunningStatistics):
             return f(node, *more)
         return node
@@ -156,7 +156,7 @@ def project(weights: T) -> T:
     )
 
 
-def _is_16_bit(leaf: Tree) -> bool:
+def _is_16_bit(leaf: Leaf) -> bool:
     return eqx.is_inexact_array(leaf) and leaf.dtype.itemsize < 4
 
 
@@ -198,7 +198,7 @@ def _round_with_remainder(exact: Array, dtype: np.dtype) -> tuple[Array, Array]:
     return rounded.astype(dtype), jnp.where(jnp.isfinite(rounded), exact - rounded, 0)
 
 
-def check_not_cast_later(model: Tree, remainders: Remainders) -> None:
+def check_not_cast_later(model: Network, remainders: Remainders) -> None:
     if remainders is None and has_narrow_floats(model):
         raise TypeError(
             "This network was cast to 16 bits after its agent was built, so small changes to its "

@@ -14,7 +14,7 @@ from ..core._masks import is_legal
 from ..core._world import agent_axes
 from ..support._arguments import as_count
 from ..support._tree import as_arrays, conform, default_float, replace, select
-from ..support._types import Action, Count, Flag, Key, Obs, Tree
+from ..support._types import Action, Count, Flag, Key, Legal, Obs, Tree
 from ._wrapper import AbstractWrapper
 
 _FLAGS = "terminated", "truncated"
@@ -64,7 +64,7 @@ class ActionRepeat(AbstractWrapper):
         return conform(new, state, "next.state"), Step(obs, reward, *flags, info=info)
 
     def _is_still_legal(self, obs: Obs, action: Action) -> Flag:
-        def one(legal: Tree, action: Action) -> Flag:
+        def one(legal: Legal, action: Action) -> Flag:
             return is_legal(self.action_space, legal, action)
 
         legal = unmask(obs)[1]

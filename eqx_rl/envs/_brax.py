@@ -21,7 +21,7 @@ from ..support._code import is_from
 from ..support._extras import import_extra, lenient
 from ..support._gradients import refuse_gradient
 from ..support._tree import as_arrays, default_float, describe
-from ..support._types import Key, Number, Tree
+from ..support._types import Key, Number
 from ._brax_params import to_simulate, unread_options, with_params
 from ._foreign import (
     Options,
@@ -32,7 +32,7 @@ from ._foreign import (
     unbounded_box,
     with_dtypes_of,
 )
-from ._physics import AbstractPhysicsEnv, Params, arrays_of, as_param, unread_params
+from ._physics import AbstractPhysicsEnv, Params, PhysicsModel, arrays_of, as_param, unread_params
 
 if TYPE_CHECKING:
     from brax.envs import Env
@@ -100,7 +100,7 @@ class BraxEnv(AbstractPhysicsEnv):
         return _make(self._task, self._options, default_float())
 
     @property
-    def system(self) -> Tree:
+    def system(self) -> PhysicsModel:
         """brax's `System`, with `params` applied: the place to look up a parameter's default."""
         return with_params(self._env, self.params).sys
 

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.core
@@ -119,7 +120,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from {sorted(stems)}."
 
 
-def as_array(value: Tree, name: str) -> jax.Array:
+def as_array(value: Any, name: str) -> jax.Array:
     """Converts a parameter to an array. Raises if it would overflow JAX's 32 bits."""
     is_plain = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
     if is_plain and np.asarray(value).dtype.kind in "iuf":

@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, final
+from typing import TYPE_CHECKING, Any, final
 
 import equinox as eqx
 import jax
@@ -22,7 +22,7 @@ from ..support._extras import import_extra, lenient
 from ..support._gradients import refuse_gradient
 from ..support._tracing import concrete_values, is_traced, unused_inputs
 from ..support._tree import as_arrays, conform, default_float, map_arrays, replace
-from ..support._types import Action, Key, Obs, Tree
+from ..support._types import Action, Key, Node, Obs, Tree
 from ._foreign import (
     Options,
     as_array,
@@ -267,7 +267,7 @@ def state_classes(name: str) -> list[type]:
     return _dataclasses_in(state)
 
 
-def _dataclasses_in(node: Tree) -> list[type]:
+def _dataclasses_in(node: Node) -> list[type]:
     children = jax.tree.leaves(node, is_leaf=lambda x: x is not node)
     inside = [kind for x in children if x is not node for kind in _dataclasses_in(x)]
     if dataclasses.is_dataclass(node):
@@ -320,7 +320,7 @@ def _as_params(name: str, defaults: Tree, given: Mapping[str, object]) -> dict[s
     return params | {key: _as_param(value, params[key], key) for key, value in given.items()}
 
 
-def _as_param(value: Tree, default: Array, name: str) -> Array:
+def _as_param(value: Any, default: Array, name: str) -> Array:
     value = as_arrays(as_array(value, f"params[{name!r}]"))
     known = concrete_values(value)
     if known.size and np.array_equal(known.astype(default.dtype), known):  # Such as 1e3 steps.

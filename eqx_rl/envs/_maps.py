@@ -17,7 +17,7 @@ from ..core._world import agent_axes, leading_axes
 from ..support._functions import as_function
 from ..support._tracing import unused_inputs
 from ..support._tree import conform, default_float, replace
-from ..support._types import Action, Key, Obs, Tree
+from ..support._types import Action, Key, Legal, Obs, Tree
 from ._wrapper import AbstractWrapper
 
 
@@ -155,7 +155,7 @@ class MapAction(AbstractWrapper):
         masks = [Box(False, True, n, bool) if decided else None for decided, n in self._decides]
         return Masked(space.obs, flatten_space(self.action_space)[1].unflatten(masks))
 
-    def _translate(self, legal: Tree) -> Tree:
+    def _translate(self, legal: Legal) -> Legal:
         """One agent's mask, found by trying each value of each new part."""
         inner = self.env.action_space
         old = list(zip(flatten_space(inner)[0], masks_of(legal, inner)))

@@ -51,7 +51,7 @@ class ObservePrevious(AbstractWrapper):
         return state, replace(step, obs=with_previous(step.obs, action, reward))
 
 
-def with_previous(obs: Obs, action: Tree, reward: Tree) -> Obs:
+def with_previous(obs: Obs, action: Action, reward: Tree) -> Obs:
     return remask({"obs": unmask(obs)[0], "action": action, "reward": reward}, obs)
 
 

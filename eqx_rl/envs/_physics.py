@@ -19,6 +19,9 @@ from ..support._tree import as_arrays, conform, default_float
 from ..support._types import Action, Key, Obs, Tree
 from ._foreign import as_array, check_one_env, numbers_in, suggest
 
+PhysicsModel: TypeAlias = Any
+"""A brax `System` or an MJX `Model`, whose libraries are extras."""
+
 Params: TypeAlias = dict[str, Array]
 # MuJoCo's ranges, each with the name of the flags that enable it. It reads them even if disabled.
 _RANGES = {
@@ -72,15 +75,15 @@ class AbstractPhysicsEnv(AbstractEnv):
         return (inner, steps), Step(inner.obs, reward, *flags, info=numbers_in(inner.metrics))
 
 
-def arrays_of(model: Tree) -> dict[str, Tree]:
+def arrays_of(model: PhysicsModel) -> dict[str, Tree]:
     return {_dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(model)}
 
 
-def with_arrays(model: Tree, params: Mapping[str, Array]) -> Tree:
+def with_arrays(model: PhysicsModel, params: Mapping[str, Array]) -> PhysicsModel:
     return jax.tree.map_with_path(lambda path, x: params.get(_dotted(path), x), model)
 
 
-def as_param(model: Tree, title: str, path: str, value: object) -> Array:
+def as_param(model: PhysicsModel, title: str, path: str, value: object) -> Array:
     known = arrays_of(model)
     if path not in known:
         raise ValueError(f"{title} has no array {path!r}. {suggest(path, known)}")
@@ -89,7 +92,7 @@ def as_param(model: Tree, title: str, path: str, value: object) -> Array:
 
 
 def unread_params(
-    model: Tree,
+    model: PhysicsModel,
     reset: Callable[[Params, Key], State],
     step: Callable[[Params, State, Array], State],
     actions: int,

@@ -18,7 +18,7 @@ from ..core._spaces import Space
 from ..support._arguments import as_int32_leaf
 from ..support._extras import import_extra, lenient
 from ..support._tree import as_arrays, default_float, describe, replace
-from ..support._types import Key, Number, Obs, Tree
+from ..support._types import Key, Number, Obs
 from ._foreign import (
     Options,
     as_options,
@@ -28,7 +28,7 @@ from ._foreign import (
     unbounded_box,
     with_dtypes_of,
 )
-from ._physics import AbstractPhysicsEnv, Params, as_param, unread_params, with_arrays
+from ._physics import AbstractPhysicsEnv, Params, PhysicsModel, as_param, unread_params, with_arrays
 
 if TYPE_CHECKING:
     from mujoco_playground import MjxEnv
@@ -93,7 +93,7 @@ class PlaygroundEnv(AbstractPhysicsEnv):
         return _make(self._task, self._options, default_float())
 
     @property
-    def model(self) -> Tree:
+    def model(self) -> PhysicsModel:
         """MJX's model, with `params` applied: the place to look up a parameter's default."""
         return _with_params(self._env, self.params).mjx_model
 

@@ -70,7 +70,7 @@ class AbstractWrapper(AbstractEnv):
             refuse_sides(env, type(self).__name__)
         self.env = copy(env)
 
-    def __getattr__(self, name: str) -> Tree:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "env" or any(name in vars(x) for x in type(self).mro()):
             return object.__getattribute__(self, name)  # A property's own error must not be hidden.
         return getattr(self.env, name)

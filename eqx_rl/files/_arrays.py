@@ -19,7 +19,7 @@ from ..host._spaces import recorded_spaces
 from ..runs._environments import adapt
 from ..support._tree import default_float, describe, replace
 from ..support._types import Obs, Tree
-from ._columns import Columns, read_columns
+from ._columns import Column, Columns, read_columns
 
 
 def from_arrays(columns: Any, env: HasSpaces, *, clip_actions: bool = False) -> ReplayBuffer:
@@ -231,7 +231,7 @@ class _Table:
         return _as_values(self._columns[name], space, count, name, self._where)
 
 
-def _as_values(column: Tree, space: Space, count: int, name: str, where: str) -> Tree:
+def _as_values(column: Column, space: Space, count: int, name: str, where: str) -> Tree:
     """`count` values of `space`, in new arrays of its dtypes."""
     if space is None:
         return None
@@ -260,7 +260,7 @@ def _as_values(column: Tree, space: Space, count: int, name: str, where: str) ->
     return _as_array(column, space, count, f"`{name}`{where}")
 
 
-def _numbered(columns: dict[str, Tree], key: str) -> np.ndarray | None:
+def _numbered(columns: dict[str, Column], key: str) -> np.ndarray | None:
     """The vector whose entries are the columns `key_0`, `key_1` and so on, if there are any."""
     names = (f"{key}_{i}" for i in itertools.count())
     entries = [columns[name] for name in itertools.takewhile(columns.__contains__, names)]

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias, final
 import numpy as np
 
 from ..backend._processes import all_gather, is_main_process, raise_in_all
+from ..runs._run import AbstractRun
 from ..support._arguments import as_count, as_optional_count
-from ..support._types import Count, Tree
+from ..support._types import Count
 from ._lock import locked
 from ._metadata import as_json
 from ._save import PathLike, as_path, save_with_notes
@@ -119,7 +120,7 @@ class Checkpoints:
     def _failed_write_notes(self) -> Any:
         return _FAILED_WRITES.get(self.folder.resolve())
 
-    def _write(self, run: Tree, steps: int, notes: Any) -> None:
+    def _write(self, run: AbstractRun, steps: int, notes: Any) -> None:
         """`notes` are the driver's `CheckpointNotes`."""
         path = self.folder / f"step-{steps:012d}.safetensors"
         if self._metadata is None:

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from ..support._extras import import_extra
 from ..support._tree import describe
 from ..support._types import Tree
 from ._save import as_path
+
+Column: TypeAlias = Any
+"""One field of all steps: an array, or a dict or a sequence of them."""
 
 Columns: TypeAlias = dict[str, Tree]
 """By D4RL's name, an array with a row for each step, or a dict of such columns."""
@@ -94,7 +97,7 @@ def _opened(path: Path) -> Iterator[Mapping[str, Tree]]:
             yield file
 
 
-def _as_arrays(column: Tree, name: object) -> Tree:
+def _as_arrays(column: Column, name: object) -> Tree:
     if isinstance(column, Mapping):
         return {key: _as_arrays(column[key], f"{name}.{key}") for key in column}
     if isinstance(column, Masked):
@@ -114,7 +117,7 @@ def _as_arrays(column: Tree, name: object) -> Tree:
     return array
 
 
-def _insert(columns: Columns, path: list[str], column: Tree, name: object) -> None:
+def _insert(columns: Columns, path: list[str], column: Column, name: object) -> None:
     for key in path[:-1]:
         columns = columns.setdefault(key, {})
     if not isinstance(columns, dict) or path[-1] in columns:
@@ -122,7 +125,7 @@ def _insert(columns: Columns, path: list[str], column: Tree, name: object) -> No
     columns[path[-1]] = column
 
 
-def _joined(column: Tree, name: str) -> Tree:
+def _joined(column: Column, name: str) -> Tree:
     """Makes one array of numbered columns with a number in each row, such as `obs_0`, `obs_1`."""
     if not isinstance(column, dict):
         return column

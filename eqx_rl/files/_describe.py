@@ -31,7 +31,7 @@ from ..host._settings import settings_of
 from ..support._code import instructions_of, is_from, is_users_file
 from ..support._functions import OptaxFunction
 from ..support._tree import TreeDef, describe, is_key
-from ..support._types import Tree
+from ..support._types import Leaf, Tree
 from ._names import outline, spell
 from ._stored import pieces
 
@@ -51,7 +51,7 @@ _OPAQUE_PACKAGES = sys.stdlib_module_names - {"argparse", "types", "__main__"}
 _NOT_BEHAVIOUR = "draw", "render", "close"
 
 
-def describe_array(array: Tree) -> str | list[str]:
+def describe_array(array: Leaf) -> str | list[str]:
     if isinstance(array, jax.Array) and array.is_deleted():
         return "donated"
     if not is_key(array) and array.dtype == object:

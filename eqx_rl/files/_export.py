@@ -21,7 +21,7 @@ from ..host._env_statistics import env_statistics_of
 from ..host._spaces import recorded_space
 from ..support._tracing import is_traced
 from ..support._tree import TreeDef, conform, replace
-from ..support._types import Action, Key, Obs, Tree
+from ..support._types import Action, Key, Node, Obs, Tree
 from ._greedy import Greedy, plain
 from ._onnx import from_onnx, to_onnx
 from ._save import PathLike, as_path
@@ -97,7 +97,7 @@ def _with_integer_keys(
 ) -> Callable[..., Tree]:
     """Both formats have only text for keys."""
 
-    def restore(node: Tree, path: list[str]) -> Tree:
+    def restore(node: Node, path: list[str]) -> Tree:
         if isinstance(node, tuple):
             return tuple(restore(x, [*path, str(i)]) for i, x in enumerate(node))
         if not isinstance(node, dict):

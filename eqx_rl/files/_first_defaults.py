@@ -18,7 +18,7 @@ from ..agents._task_units import InRawRewards, OnRawObservations
 from ..backend._processes import to_host
 from ..core._policy import HeldMemory
 from ..support._tree import holds, replace
-from ..support._types import Tree
+from ..support._types import Node, Tree
 from ._names import Outline, class_name, join_names, outline, segments
 from ._table import Table
 
@@ -178,7 +178,7 @@ def without_new_wrappers(like: Tree, table: Table) -> tuple[Tree, list[Change]]:
 
 
 def _without_views(tree: Tree) -> Tree:
-    def strip(node: Tree) -> Tree:
+    def strip(node: Node) -> Node:
         if isinstance(node, _VIEWS):
             return _without_views(node._inner)
         return node
@@ -189,7 +189,7 @@ def _without_views(tree: Tree) -> Tree:
 def _without(tree: Tree, kind: type[Normalized | ScaledRewards], agents: list[str]) -> Tree:
     """A preset's wrapper is the innermost. Any that is further out is the script's own."""
 
-    def strip(node: Tree) -> Tree:
+    def strip(node: Node) -> Node:
         if not isinstance(node, kind):
             return node
         if isinstance(node.agent, ScaledRewards):

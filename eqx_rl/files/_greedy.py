@@ -15,7 +15,7 @@ from jaxtyping import Array
 from ..backend._kernels import tracing_for
 from ..backend._processes import to_local
 from ..core._divergence import has_diverged
-from ..core._policy import AbstractPolicy
+from ..core._policy import AbstractPolicy, Memory
 from ..core._spaces import Space, zeros
 from ..support._tracing import is_traced, unused_inputs
 from ..support._tree import as_arrays, map_arrays, select, to_one_device
@@ -122,7 +122,7 @@ def _plain_step(policy: AbstractPolicy, obs: Obs) -> tuple[Callable[..., Tree], 
     """`step(key, *inputs)` as `Greedy` describes it, and zeros for its inputs."""
     first, structure = jax.tree.flatten(as_arrays(policy.start(key=jr.key(0))))
 
-    def act(key: Key, seen: Tree, memory: Tree = None) -> tuple[Tree, tuple[Array, ...]]:
+    def act(key: Key, seen: Obs, memory: Memory = None) -> tuple[Tree, tuple[Array, ...]]:
         if memory is None:
             memory = policy.start(key=key)
         else:
@@ -141,7 +141,7 @@ def _plain_step(policy: AbstractPolicy, obs: Obs) -> tuple[Callable[..., Tree], 
     ):
         return act, (plain(obs), blank)
 
-    def act_with_flag(key: Key, seen: Tree, memory: Tree) -> Tree:
+    def act_with_flag(key: Key, seen: Obs, memory: Memory) -> Tree:
         start = jax.tree.leaves(as_arrays(policy.start(key=key)))
         action, new = act(key, seen, select(memory[-1], list(memory[:-1]), start))
         return action, (*new, jnp.array(True))

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..backend._processes import is_main_process
-from ..support._types import Tree
+from ..runs._run import AbstractRun
+from ..support._types import Leaf
 from ._describe import Description, describe_array, describe_rest, describe_value
 from ._names import outline
 from ._stored import pieces
@@ -43,7 +44,12 @@ class Identity:
 
     @staticmethod
     def of(
-        run: Tree, pbt: object, evaluate: object, *, arrays: bool = True, with_names: bool = False
+        run: AbstractRun,
+        pbt: object,
+        evaluate: object,
+        *,
+        arrays: bool = True,
+        with_names: bool = False,
     ) -> "Identity":
         leaves = outline(run).leaves if arrays else {}
         described = {name: describe_array(x) for name, x in leaves.items() if eqx.is_array(x)}
@@ -112,7 +118,7 @@ class Identity:
         return np.allclose(old, new, rtol=0, atol=_ROUNDING * max(old[0], _SMALLEST_NORM))
 
 
-def _is_drawn(name: str, leaf: Tree, run: Tree) -> bool:
+def _is_drawn(name: str, leaf: Leaf, run: AbstractRun) -> bool:
     """Whether it may hold first weights or first states, which are computed from a key."""
     if not eqx.is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
         return False
@@ -120,7 +126,7 @@ def _is_drawn(name: str, leaf: Tree, run: Tree) -> bool:
     return name.startswith("source.carry.") or (name.startswith("agent.") and not is_coefficient)
 
 
-def _sketch(array: Tree) -> list[float] | None:
+def _sketch(array: Leaf) -> list[float] | None:
     """Its norm and one projection. Rounding hardly moves them, while almost any edit does."""
     squares = 0.0
     projection = 0.0

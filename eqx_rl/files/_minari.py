@@ -23,7 +23,7 @@ from ..host._spaces import LAYOUTS, decode, encode, recorded_spaces, to_gymnasiu
 from ..runs._environments import adapt
 from ..support._extras import import_extra
 from ..support._tree import conform, describe
-from ..support._types import Tree
+from ..support._types import Obs
 from ._arrays import clipped, full_buffer
 from ._greedy import plain
 
@@ -208,7 +208,7 @@ def _episodes(transitions: Transition, env: HasSpaces) -> Iterator[Transition]:
         yield episode
 
 
-def _check_consecutive(obs: Tree, next_obs: Tree, episode: int) -> None:
+def _check_consecutive(obs: Obs, next_obs: Obs, episode: int) -> None:
     """Minari stores each observation once, so any other `next_obs` would be lost."""
     for now, ahead in zip(jax.tree.leaves(obs), jax.tree.leaves(next_obs)):
         if (rows := np.nonzero(now[1:] != ahead[:-1])[0]).size:

@@ -23,7 +23,7 @@ from ..backend._shared import Shared
 from ..support._code import is_from, literals_in
 from ..support._functions import OptaxFunction
 from ..support._tree import TreeDef, describe
-from ..support._types import Tree
+from ..support._types import Node, Tree
 
 _PLAIN = bool | int | float | complex | str | bytes | range | slice | None
 _SEGMENT = re.compile(r'"(?:[^"\\]|\\.)*+"|[^.]+')
@@ -54,7 +54,7 @@ def outline(tree: Tree, root: str = "") -> Outline:
     return found
 
 
-def _visit(node: Tree, name: str, found: Outline, moved: Mapping[str, str]) -> None:
+def _visit(node: Node, name: str, found: Outline, moved: Mapping[str, str]) -> None:
     """`moved` has the `__saved_names__` of the modules above: each path's name in files."""
     name = moved.get(name, name)
     if node is None:
@@ -115,7 +115,7 @@ def segments(name: str) -> list[str]:
     return _SEGMENT.findall(name)
 
 
-def field_names(node: Tree) -> dict[str, str]:
+def field_names(node: Node) -> dict[str, str]:
     """The saved name of each field: its `saved_as`, or else its own without leading underscores."""
     if not dataclasses.is_dataclass(node):
         return {}

@@ -6,8 +6,8 @@ import equinox as eqx
 import numpy as np
 
 from ..backend._processes import to_host
+from ..runs._run import AbstractRun
 from ..support._tree import describe
-from ..support._types import Tree
 from ._identity import Identity
 from ._migrations import renamer, with_todays_run
 from ._names import outline
@@ -51,7 +51,7 @@ def _without_markers(entries: dict[str, Json]) -> dict[str, Json]:
     return entries
 
 
-def start_of_format_1(run: Tree) -> dict[str, np.ndarray]:
+def start_of_format_1(run: AbstractRun) -> dict[str, np.ndarray]:
     """What format 1 noted of a new run, and under `constant.` its environment's arrays.
 
     That is each leaf with one number a member, and the mean magnitude of the agent's other arrays.

@@ -33,7 +33,7 @@ from ..host._gymnasium import GymnasiumEnv
 from ..networks._conv import ConvEncoder
 from ..networks._mlp import Linear
 from ..support._tree import holds, nodes_in, replace
-from ..support._types import T, Tree
+from ..support._types import Leaf, Node, T, Tree
 from ._describe import TEMPORARY_FILE, describe_array
 from ._first_defaults import Change, moved_coefficients, moved_settings, without_new_wrappers
 from ._identity import Identity
@@ -149,7 +149,7 @@ class OlderTree:
         return saved["object"] == spell(Shared(replace(ring, num_mended=None)))
 
     def _unwrapped(self, tree: Tree) -> Tree:
-        def strip(node: Tree) -> Tree:
+        def strip(node: Node) -> Node:
             if isinstance(node, self._missing):
                 return self._unwrapped(node.agent)
             return node
@@ -239,7 +239,7 @@ def _with_room_for_frames(loaded: Tree, like: Tree) -> Tree:
     """The first release left too little room for short episodes, whose items were lost early."""
     wanted = iter(nodes_in(like, Ring))
 
-    def grow(node: Tree) -> Tree:
+    def grow(node: Node) -> Node:
         if not isinstance(node, Ring):
             return node
         axis = node.size.ndim
@@ -301,7 +301,7 @@ def _lacks_masks(table: Table, today: Outline) -> bool:
     return False
 
 
-def _without_found_masks(leaf: Tree) -> Tree:
+def _without_found_masks(leaf: Leaf) -> Leaf:
     if isinstance(leaf, GymnasiumEnv):
         return leaf._without_masks
     return leaf
@@ -350,7 +350,7 @@ def _stacked(layout: str | None) -> str:
 def with_remainders(tree: T) -> T:
     """Format 1 kept no float32 remainders beside 16-bit weights. They begin as zeros."""
 
-    def mend(node: Tree) -> Tree:
+    def mend(node: Node) -> Node:
         if isinstance(node, Learner) and node._remainders is None:
             weights = split_weights(node.model)[0]
             if has_narrow_floats(weights):

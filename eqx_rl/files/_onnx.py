@@ -13,7 +13,7 @@ import numpy as np
 
 from ..support._extras import import_extra, lenient
 from ..support._tracing import is_traced
-from ..support._types import Tree
+from ..support._types import Node, Tree
 from ._greedy import Greedy
 from ._seal import PROGRAM_NAME
 
@@ -128,7 +128,7 @@ def _checked_arrays(
     return checked
 
 
-def _with_tuples(node: Tree) -> Tree:
+def _with_tuples(node: Node) -> Tree:
     if isinstance(node, dict):
         return {name: _with_tuples(x) for name, x in node.items()}
     if isinstance(node, list):

@@ -8,7 +8,7 @@ import json
 import types
 import typing
 from collections.abc import Iterable, Iterator, Mapping
-from typing import final
+from typing import Any, TypeAlias, final
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,14 @@ from ..core._learner import Learner
 from ..envs._gymnax import state_classes
 from ..support._functions import by_value
 from ..support._tree import TreeDef, is_shaped
-from ..support._types import Tree
+from ..support._types import Node, Tree
 from ._catalogue import UnknownNameError, classes, parse
 from ._names import class_name, field_names, join_names, outline, segment_of, segments, spell
 from ._table import Table, one_key
 from ._tensors import Json
+
+Hint: TypeAlias = Any
+"""The matching part of a tree of the user's, which supplies what a file cannot name."""
 
 _ABSENT: Tree = object()
 
@@ -81,7 +84,7 @@ class _Builder:
         if key:
             yield parent, key
 
-    def node(self, name: str, hint: Tree) -> Tree:
+    def node(self, name: str, hint: Hint) -> Tree:
         table = self._table
         if self._has_like and hint is not _ABSENT and name not in self._differing:
             return hint
@@ -110,7 +113,7 @@ class _Builder:
             dtype = jnp.dtype(entry["dtype"])
         return jax.ShapeDtypeStruct(entry["shape"][self._axes :], dtype)
 
-    def _value(self, name: str, text: str, hint: Tree, annotation: Tree = None) -> Tree:
+    def _value(self, name: str, text: str, hint: Hint, annotation: Any = None) -> Tree:
         if hint is not _ABSENT and spell(hint) == text:
             return hint
         if name not in self._table.foreign:
@@ -120,7 +123,7 @@ class _Builder:
             raise ForeignPartError(name, text)
         return self._from_script[text]
 
-    def _module(self, name: str, text: str, hint: Tree) -> Tree:
+    def _module(self, name: str, text: str, hint: Hint) -> Tree:
         kind = self._class_of(name, text, hint)
         if type(hint) is not kind:
             hint = _ABSENT
@@ -143,7 +146,7 @@ class _Builder:
             vars(module)[field.name] = value
         return module
 
-    def _class_of(self, name: str, text: str, hint: Tree) -> type:
+    def _class_of(self, name: str, text: str, hint: Hint) -> type:
         if hint is not _ABSENT and class_name(type(hint)) == text:
             return type(hint)
         candidates = [self._from_script.get(text)]
@@ -163,7 +166,7 @@ class _Builder:
         tasks = {static.get(join_names(name, "name"), "")[1:-1] for name in envs}
         return [kind for task in sorted(tasks) for kind in state_classes(task)]
 
-    def _static(self, name: str, field: dataclasses.Field, hint: Tree) -> Tree:
+    def _static(self, name: str, field: dataclasses.Field, hint: Hint) -> Tree:
         if name in self._table.static:
             return self._value(name, self._table.static[name], hint, field.type)
         if hint is not _ABSENT:
@@ -174,7 +177,7 @@ class _Builder:
             raise ForeignPartError(name, "missing")
         return field.default
 
-    def _field(self, name: str, field: dataclasses.Field, hint: Tree) -> Tree:
+    def _field(self, name: str, field: dataclasses.Field, hint: Hint) -> Tree:
         parent = ".".join(segments(name)[:-1])
         is_listed = segments(name)[-1:] and segments(name)[-1] in self._children[parent]
         if is_listed or (hint is not _ABSENT and name not in self._differing):
@@ -186,7 +189,7 @@ class _Builder:
             return {}
         return None
 
-    def _container(self, name: str, hint: Tree) -> Tree:
+    def _container(self, name: str, hint: Hint) -> Tree:
         kind = self._table.containers.get(name)
         children = list(self._children[name])
         is_plain = hint is _ABSENT or type(hint) in (tuple, list, dict) or is_shaped(hint)
@@ -215,13 +218,13 @@ class _Builder:
             sequence = tuple
         return sequence(nodes[i] for i in indices)
 
-    def _in_form_of(self, name: str, hint: Tree) -> Tree:
+    def _in_form_of(self, name: str, hint: Hint) -> Tree:
         """A node of a class that only `hint` can tell, such as a named tuple."""
         children, structure = _children_of(hint)
         return structure.unflatten(self.node(join_names(name, k), x) for k, x in children.items())
 
 
-def _children_of(node: Tree) -> tuple[dict[str, Tree], Tree]:
+def _children_of(node: Node) -> tuple[dict[str, Node], Node]:
     children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
     return {segment_of(path[0], {}): child for path, child in children}, structure
 
@@ -242,7 +245,7 @@ def _is_static(field: dataclasses.Field) -> bool:
     return field.metadata.get("static", False) or not field.metadata.get("pytree_node", True)
 
 
-def _as_annotated(value: Tree, annotation: Tree) -> Tree:
+def _as_annotated(value: Tree, annotation: Any) -> Tree:
     """A spelling does not tell a tree's structure from the tree, nor a named tuple from a plain."""
     if value is None:
         return None

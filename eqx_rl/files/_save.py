@@ -16,7 +16,7 @@ from ..backend._shared import Shared
 from ..host._gymnasium import GymnasiumEnv
 from ..support._tracing import is_traced
 from ..support._tree import describe, is_key, is_shaped
-from ..support._types import T, Tree
+from ..support._types import Leaf, T, Tree
 from ._catalogue import impostors
 from ._metadata import as_json
 from ._names import outline
@@ -133,7 +133,7 @@ def save_with_notes(
                 pass
 
 
-def _check_leaf(name: str, leaf: Tree) -> None:
+def _check_leaf(name: str, leaf: Leaf) -> None:
     where = f"`{name or 'tree'}`"
     if is_too_deep(name):
         raise ValueError(f"The tree is nested more than {DEEPEST} levels deep: flatten it.")

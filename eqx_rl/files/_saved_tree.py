@@ -14,11 +14,11 @@ import numpy as np
 from jaxtyping import Array
 
 from ..support._tree import is_shaped
-from ..support._types import T, Tree
+from ..support._types import Leaf, T, Tree
 from ._migrations import FIRST_RELEASE, migrate, part_name
 from ._names import Outline, outline
 from ._older_tree import OlderTree, with_remainders
-from ._rebuild import ForeignPartError, rebuild
+from ._rebuild import ForeignPartError, Hint, rebuild
 from ._stored import StoredArray, is_sharded, pieces, shard_like
 from ._table import NOTE, Difference, Table, tensor_of
 from ._tensors import DamagedFileError, Reader
@@ -152,7 +152,7 @@ class SavedTree:
             f"file{', for one member' * bool(axes)}, but {given} in {name}. {remedy}"
         )
 
-    def _has_more_axes(self, name: str, leaf: Tree, axes: int) -> bool:
+    def _has_more_axes(self, name: str, leaf: Leaf, axes: int) -> bool:
         saved = self.table.arrays.get(name)
         return saved is not None and is_shaped(leaf) and len(saved["shape"]) - axes > leaf.ndim
 
@@ -176,7 +176,7 @@ class SavedTree:
         index = self._as_index(member)
         return self._read(self._rebuilt(self.table, len(index)), index)
 
-    def _rebuilt(self, table: Table, axes: int, *hints: Tree) -> Tree:
+    def _rebuilt(self, table: Table, axes: int, *hints: Hint) -> Tree:
         try:
             with self.validating("its header describes no tree"):
                 tree = rebuild(table, self._root, axes, *hints)
@@ -217,7 +217,7 @@ class SavedTree:
             raise IndexError(f"There is no member {member} in a population of shape {shape}.")
         return tuple(i % size for i, size in zip(index, shape))
 
-    def _leaf(self, name: str, like: Tree, index: tuple[int, ...]) -> Tree:
+    def _leaf(self, name: str, like: Tree, index: tuple[int, ...]) -> Leaf:
         if name in self.table.values:
             if isinstance(self.table.values[name], dict):
                 return like

@@ -14,7 +14,7 @@ from ..backend._processes import is_global, to_host
 from ..support._arguments import INT32_MAX
 from ..support._tracing import is_traced
 from ..support._tree import is_key
-from ..support._types import Tree
+from ..support._types import Leaf
 from ._tensors import Reader, Tensor
 
 _PIECE = 2**24  # The bytes of a large array that are on the host at once.
@@ -72,7 +72,7 @@ def _insert(array: Array, piece: Array, offset: Array) -> Array:
     return jax.lax.dynamic_update_slice(array.reshape(-1), piece, (offset,)).reshape(array.shape)
 
 
-def is_sharded(like: Tree) -> bool:
+def is_sharded(like: Leaf) -> bool:
     if is_traced(like):
         sharding = None
     else:
@@ -80,7 +80,7 @@ def is_sharded(like: Tree) -> bool:
     return sharding is not None and sharding.num_devices > 1 and like.ndim > 0
 
 
-def shard_like(like: Tree, read: Callable[[slice, object], Array]) -> Array:
+def shard_like(like: Leaf, read: Callable[[slice, object], Array]) -> Array:
     """Builds an array sharded as `like`. Each process calls `read(rows, device)` for its shards."""
     shards = []
     for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
@@ -90,7 +90,7 @@ def shard_like(like: Tree, read: Callable[[slice, object], Array]) -> Array:
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
 
-def pieces(array: Tree) -> list[np.ndarray]:
+def pieces(array: Leaf) -> list[np.ndarray]:
     """Returns `array` as consecutive blocks of rows. On a CPU these are views of its shards."""
     if isinstance(array, jax.Array) and not is_key(array) and not is_global(array) and array.ndim:
         shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}

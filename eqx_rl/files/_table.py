@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax.random as jr
 
 from ..support._tree import is_key, is_shaped
-from ..support._types import Tree
+from ..support._types import Leaf
 from ._names import Outline, segments, spell
 from ._tensors import RELEASE, Json, Tensor
 
@@ -101,7 +101,7 @@ def is_too_deep(name: str) -> bool:
     return name.count(".") >= DEEPEST and len(segments(name)) > DEEPEST
 
 
-def array_entry(array: Tree) -> dict[str, Json]:
+def array_entry(array: Leaf) -> dict[str, Json]:
     """Describes an array for the file's header."""
     entry = {"dtype": array.dtype.name, "shape": list(array.shape)}
     if is_key(array):
@@ -131,7 +131,7 @@ def _key_data(key: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(jr.key_data, key)
 
 
-def value_to_json(leaf: Tree) -> Json:
+def value_to_json(leaf: Leaf) -> Json:
     """Encodes a leaf that is not an array for the file's header."""
     if type(leaf) is float and not math.isfinite(leaf):
         return {"float": str(leaf)}
@@ -154,7 +154,7 @@ def _kind(value: Json) -> str:
     return f"a Python {type(value).__name__}"
 
 
-def _leaf_kind(leaf: Tree) -> str:
+def _leaf_kind(leaf: Leaf) -> str:
     if is_shaped(leaf):
         return f"{leaf.dtype.name}{list(leaf.shape)}"
     return _kind(_value_from_json(value_to_json(leaf)))

@@ -9,9 +9,10 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array
 
+from ..core._data import Extras
 from ..core._info import check_has_info
 from ..core._policy import Decision
-from ..support._types import Key, Tree
+from ..support._types import Action, Key, Obs, Tree
 from ._pools import AbstractPool
 from ._source import Link, Status
 
@@ -22,13 +23,13 @@ class Row(NamedTuple):
     `is_over` says where a return is complete: in a game with lives, not at every termination.
     """
 
-    obs: Tree
-    action: Tree
+    obs: Obs
+    action: Action
     reward: np.ndarray
-    next_obs: Tree
+    next_obs: Obs
     terminated: np.ndarray
     truncated: np.ndarray
-    extras: Tree
+    extras: Extras
     info: dict[str, np.ndarray] | None
     is_over: np.ndarray
 

@@ -31,7 +31,7 @@ from ._evaluate import play_on_host
 from ._objects import LIFE_OPTIONS, copy_of, is_vector, layers_of, restarts_at_lost_life, singles_in
 from ._session import HostSource
 from ._settings import settings_of, snapshot
-from ._spaces import convert, decode, recorded_spaces, with_layout
+from ._spaces import NativeValue, convert, decode, recorded_spaces, with_layout
 from ._statistics import read_statistics, statistics_shapes
 
 _NATIVE = "envpool", "ale"
@@ -202,7 +202,7 @@ class GymnasiumEnv(AbstractHostEnv):
 
     def encode(
         self,
-        obs: Tree,
+        obs: NativeValue,
         info: Mapping[str, Any] | None = None,
         *,
         previous: tuple[Action, Number] | None = None,
@@ -230,7 +230,7 @@ class GymnasiumEnv(AbstractHostEnv):
             action, reward = previous
         return codec.with_previous(obs, action, reward, np.array(False))
 
-    def decode(self, action: Action) -> Tree:
+    def decode(self, action: Action) -> NativeValue:
         """One action of an agent, as the Gymnasium object takes it."""
         action = conform(action, zeros(self.action_space), "action")
         return decode(self._codec.action_space, jax.tree.map(np.asarray, action))

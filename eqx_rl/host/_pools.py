@@ -20,7 +20,7 @@ from ..support._types import Action, Obs, Tree
 from . import _masks as masks
 from ._masks import Masks
 from ._objects import is_vector
-from ._spaces import decode, encode, encode_each, row_of
+from ._spaces import NativeValue, decode, encode, encode_each, row_of
 from ._usage import usage_of
 
 _MOST_STEPS_TO_SETTLE = 8
@@ -52,7 +52,7 @@ class Codec:
             return obs
         return self.masks.apply(obs, info, needed)
 
-    def encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
+    def encode(self, obs: NativeValue, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
         """Observations with the leading axes of `needed`, which says where a mask must be."""
         return self.with_mask(encode(self.observation_space, obs, needed.shape), info, needed)
 
@@ -167,7 +167,11 @@ class SequentialPool(AbstractPool):
         return is_atari(self._envs[0])
 
     def _encode(
-        self, envs: Sequence[Any], obs: Sequence[Tree], infos: Sequence[Any], needed: np.ndarray
+        self,
+        envs: Sequence[Any],
+        obs: Sequence[NativeValue],
+        infos: Sequence[Any],
+        needed: np.ndarray,
     ) -> Obs:
         codec = self._codec
         info = {}
@@ -230,7 +234,7 @@ class VectorPool(AbstractPool):
         obs, info = _reset_result(self.env.reset(seed=seeds[0] if are_consecutive else each))
         return self._encode(obs, info, np.ones(self.size, bool))
 
-    def _encode(self, obs: Tree, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
+    def _encode(self, obs: NativeValue, info: Mapping[str, Any], needed: np.ndarray) -> Obs:
         if self._codec.masks and self._codec.masks.by_method:
             info = {masks.KEY: masks.from_method(self.env)}
         return self._codec.encode(obs, info, needed)
@@ -322,7 +326,7 @@ def _scalars(info: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def make_envpool(name: str, count: int, options: Mapping[str, Any], **seed: Tree) -> Any:
+def make_envpool(name: str, count: int, options: Mapping[str, Any], **seed: Any) -> Any:
     envpool = import_extra("envpool", "envpool", '`vectorization="envpool"`')
     if name not in envpool.list_all_envs():
         raise ValueError(f"EnvPool has no task {name!r}: see `envpool.list_all_envs()`.")

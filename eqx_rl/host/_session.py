@@ -14,6 +14,7 @@ from ..backend._kernels import on_cpu
 from ..backend._layout import Layout
 from ..backend._processes import is_single_process
 from ..core._policy import Decision
+from ..runs._run import AbstractRun
 from ..runs._source import Session
 from ..runs._totals import Totals
 from ..support._tree import default_float, map_arrays, replace
@@ -59,7 +60,7 @@ class HostSession(Session):
         self._infos: list[EpisodeInfo] = []
         self._compiled: Callable[..., Tree] | None = None
 
-    def prepare(self, run: Tree, shapes: Tree) -> Tree:
+    def prepare(self, run: AbstractRun, shapes: AbstractRun) -> AbstractRun:
         env = run.env
         layout = self._layout
         env._check_members(layout.members)
@@ -84,7 +85,7 @@ class HostSession(Session):
         self._info_names = tuple(run._info_names)
         member = replace(member_shapes(run, layout), env=self._spaces)
         self._link, self._decision = eqx.filter_eval_shape(for_our_devices(_first_step), member)
-        if episodes := self._episodes_of(run._source.token):
+        if episodes := self._episodes_of(_source_of(run).token):
             episodes.owners.append(self._mark)
         connection = eqx.filter_eval_shape(self._blank_connection, layout.padded_shape)
         return self._connected(shapes, connection)
@@ -99,10 +100,10 @@ class HostSession(Session):
         ended = np.zeros((*shape, 3), default_float())
         return Connection(link, np.broadcast_to(is_after_a_break, shape), ended, self._info_names)
 
-    def _connected(self, run: Tree, connection: Connection) -> Tree:
+    def _connected(self, run: AbstractRun, connection: Connection) -> AbstractRun:
         return replace(run, env=self._spaces, _source=replace(run._source, connection=connection))
 
-    def begin_chunk(self, run: Tree, iterations: int) -> None:
+    def begin_chunk(self, run: AbstractRun, iterations: int) -> None:
         if self._may_have_changed:  # A callback may have changed `env.env`, which no member steps.
             self._may_have_changed = False
             self._env._check_members(self._layout.members)
@@ -111,7 +112,7 @@ class HostSession(Session):
         else:
             self._episodes = None
 
-    def _episodes_to_go_on(self, run: Tree) -> Episodes:
+    def _episodes_to_go_on(self, run: AbstractRun) -> Episodes:
         env = self._env
         members = self._layout.members
         pool = env._pool(members)
@@ -149,7 +150,7 @@ class HostSession(Session):
         fits = eqx.tree_equal(paused.form, (self._decision, self._info_names))
         return paused if fits else None
 
-    def connect(self, run: Tree) -> Tree:
+    def connect(self, run: AbstractRun) -> AbstractRun:
         layout = self._layout
         self._channel = Channel(layout)
         if self._episodes is None:
@@ -188,8 +189,8 @@ class HostSession(Session):
         episodes.infos.clear()
         return episodes.take_rollout(self._is_on_policy)
 
-    def disconnect(self, run: Tree, totals: Totals) -> Tree:
-        memory = run._source.connection.link.memory
+    def disconnect(self, run: AbstractRun, totals: Totals) -> AbstractRun:
+        memory = cast(Connection, _source_of(run).connection).link.memory
         run = replace(run, env=self._env, _source=replace(run._source, connection=None))
         self._add_infos(totals.host_info)
         if self._episodes is None:
@@ -207,7 +208,7 @@ class HostSession(Session):
                     sums[name].reshape(-1, 2)[member] += value, 1
         self._infos.clear()
 
-    def _with_statistics(self, run: Tree) -> Tree:
+    def _with_statistics(self, run: AbstractRun) -> AbstractRun:
         """Copies the moments of the environments' wrappers into the agents."""
         layout = self._layout
         kept = env_statistics_of(run.agent)
@@ -223,10 +224,10 @@ class HostSession(Session):
         self._compiled = None  # A new `warmup_steps` may need another program.
         self._replaced = parents != np.indices(parents.shape)[-1]
 
-    def note_handed_out(self, run: Tree, *, may_change: bool) -> None:
+    def note_handed_out(self, run: AbstractRun, *, may_change: bool) -> None:
         self._may_have_changed |= may_change
         if episodes := self._episodes_of(self._mark):
-            episodes.owners.append(run._source.token)
+            episodes.owners.append(_source_of(run).token)
 
 
 def _without_jax(answer: Answer) -> Answer:
@@ -247,7 +248,11 @@ def _without_jax(answer: Answer) -> Answer:
     return guarded
 
 
-def _first_step(run: Tree) -> tuple[Link, Decision]:
+def _source_of(run: AbstractRun) -> HostSource:
+    return cast(HostSource, run._source)
+
+
+def _first_step(run: AbstractRun) -> tuple[Link, Decision]:
     policy = run._behaviour_policy()
     link = first_link(policy, run.env, run._source.num_envs)
     return link, act(policy, run.env, link, run._key, True)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from ..backend._data_axis import spread
 from ..backend._loops import any_member
 from ..backend._random import fused, split, unfused
-from ..core._data import Transition
+from ..core._data import Extras, Transition
 from ..core._env import HasSpaces
 from ..core._policy import AbstractPolicy, Decision, Memory
 from ..core._rollout import example_transition
@@ -206,7 +206,7 @@ class AbstractHostSource(AbstractSource):
         transitions = Transition(*jax.tree.map(lambda x: x.swapaxes(0, 1), fields))
         return transitions, replace(self, connection=replace(connection, link=link, ended=ended))
 
-    def _rollout_shapes(self, env: HasSpaces, extras: Tree, steps: int) -> Tree:
+    def _rollout_shapes(self, env: HasSpaces, extras: Extras, steps: int) -> Tree:
         """The fields of transitions `[envs, steps]`, and the sums of `Ended`."""
         one = jax.eval_shape(lambda: example_transition(env, info=self._connected.info_names))
         extras = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), extras)

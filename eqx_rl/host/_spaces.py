@@ -15,6 +15,9 @@ from ..core._spaces import Box, Discrete, Space, flatten_space, is_leaf_space
 from ..support._tree import describe
 from ..support._types import Tree
 
+NativeValue: TypeAlias = Any
+"""An observation or an action in the form that Gymnasium gives or takes."""
+
 LAYOUTS = "eqx_rl_layouts"
 """In a dataset's metadata: as JSON, the `layout` of each part of the observation."""
 Misfit: TypeAlias = Callable[[str, str, Any], ValueError]
@@ -152,7 +155,7 @@ def encode(
     return array
 
 
-def encode_each(space: Any, values: Sequence[Tree]) -> Tree:
+def encode_each(space: Any, values: Sequence[NativeValue]) -> Tree:
     """`encode` for the values of several environments, joined along a leading axis."""
     if space.shape is not None:  # It is no `Dict` or `Tuple`.
         with contextlib.suppress(ValueError):  # The slower way below names the value at fault.
@@ -177,7 +180,7 @@ def _encode_discrete(
     return array
 
 
-def decode(space: Any, value: Tree) -> Any:
+def decode(space: Any, value: NativeValue) -> Any:
     """The inverse of `encode`."""
     from gymnasium import spaces
 

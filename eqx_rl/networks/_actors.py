@@ -22,10 +22,10 @@ from ..support._types import (
     Counts,
     Initializer,
     Key,
+    Network,
     Number,
     Obs,
     Scalar,
-    Tree,
 )
 from . import _densities as densities
 from ._bounds import Bounds
@@ -281,7 +281,7 @@ class DeterministicActor(AbstractNetwork):
         return self._bounds.from_unit(jnp.clip(unit, -1, 1))
 
 
-def squared_distance(actor: Tree, action: Action, other: Action) -> Scalar:
+def squared_distance(actor: Network, action: Action, other: Action) -> Scalar:
     """The mean squared difference of two actions: for our actors, in units of half their range."""
     if isinstance(actor, DeterministicActor | GaussianActor):
         action, other = map(actor._bounds.to_unit, (action, other))

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..support._tree import select
-from ..support._types import Tree
+from ..support._types import CellState, Network, Tree
 from . import _gated_cells as gated
 from ._cells import first_state, has_own_start, is_linear, next_state, own_start
 
@@ -17,7 +17,7 @@ Inputs = Float[Array, "steps sequences input_size"]
 Ends = Bool[Array, "steps sequences"]
 
 
-def scan_cell(cell: Tree, inputs: Inputs, state: Tree, ends: Ends) -> Tree:
+def scan_cell(cell: Network, inputs: Inputs, state: CellState, ends: Ends) -> CellState:
     """The state after each step. The step after one that `ends` an episode begins afresh."""
     if is_linear(cell) and has_own_start(cell):
         fresh = own_start(cell)
@@ -30,16 +30,16 @@ def scan_cell(cell: Tree, inputs: Inputs, state: Tree, ends: Ends) -> Tree:
     return _step_by_step(cell, inputs, state, ends)
 
 
-def _step_by_step(cell: Tree, inputs: Inputs, state: Tree, ends: Ends) -> Tree:
+def _step_by_step(cell: Network, inputs: Inputs, state: CellState, ends: Ends) -> CellState:
     @jax.vmap
-    def step(state: Tree, given: tuple[Array, Array]) -> tuple[Tree, Tree]:
+    def step(state: CellState, given: tuple[Array, Array]) -> tuple[CellState, CellState]:
         state = next_state(cell, given[0], state)
         return select(given[1], first_state(cell), state), state
 
     return lax.scan(step, state, (inputs, ends))[1]
 
 
-def _associative(cell: Tree, inputs: Inputs, state: Array, fresh: Array, ends: Ends) -> Array:
+def _associative(cell: Network, inputs: Inputs, state: Array, fresh: Array, ends: Ends) -> Array:
     """For a cell that is `a * state + b`. Two such steps in a row are again one such step."""
 
     def compose(earlier: Tree, later: Tree) -> Tree:

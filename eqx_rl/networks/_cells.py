@@ -11,7 +11,7 @@ from ..core._calls import call
 from ..core._weights import Frozen
 from ..support._arguments import as_count
 from ..support._tree import as_arrays, conform, default_float, describe, replace, select
-from ..support._types import Count, Key, Tree
+from ..support._types import CellState, Count, Key, Network, Tree
 from . import _gated_cells as gated
 from ._gated_cells import output_of
 from ._mlp import Linear, cast
@@ -69,7 +69,7 @@ def is_cell_maker(cell: object) -> bool:
     return callable(cell) and not is_module
 
 
-def make_cell(maker: Tree, size: int, key: Key) -> Tree:
+def make_cell(maker: Tree, size: int, key: Key) -> Network:
     """`maker(size, size, key=key)`, with first weights that suit RL if it is Equinox's."""
     cell = maker(size, size, key=key)
     if not gated.fits(cell):
@@ -85,19 +85,19 @@ def make_cell(maker: Tree, size: int, key: Key) -> Tree:
     return replace(cell, bias=bias)
 
 
-def is_linear(cell: Tree) -> bool:
+def is_linear(cell: Network) -> bool:
     return callable(getattr(cell, "coefficients", None))
 
 
-def has_own_start(cell: Tree) -> bool:
+def has_own_start(cell: Network) -> bool:
     return callable(getattr(cell, "initial_state", None))
 
 
-def own_start(cell: Tree) -> Tree:
+def own_start(cell: Network) -> CellState:
     return cast(as_arrays(cell.initial_state()), default_float())
 
 
-def first_state(cell: Tree) -> Tree:
+def first_state(cell: Network) -> CellState:
     """Always zeros. A cell with an `initial_state` gets a flag that says whether it has begun.
 
     That state is then read in the first step, so it has a gradient wherever a sequence begins.
@@ -109,7 +109,7 @@ def first_state(cell: Tree) -> Tree:
     return (zeros, zeros) if is_lstm else zeros
 
 
-def next_state(cell: Tree, x: Array, state: Tree) -> Tree:
+def next_state(cell: Network, x: Array, state: CellState) -> CellState:
     if gated.fits(cell):
         return gated.step(cell, x, state)
     if has_own_start(cell):
@@ -117,14 +117,14 @@ def next_state(cell: Tree, x: Array, state: Tree) -> Tree:
     return _advance(cell, x, state)
 
 
-def _advance(cell: Tree, x: Array, state: Tree) -> Tree:
+def _advance(cell: Network, x: Array, state: CellState) -> CellState:
     if is_linear(cell):  # So that acting cannot disagree with learning.
         a, b = conform(tuple(cell.coefficients(x)), (state, state), "coefficients(x)")
         return a * state + b
     return conform(call(cell, x, state), state, "state")
 
 
-def check_cell(cell: Tree) -> None:
+def check_cell(cell: Network) -> None:
     sizes: list[Tree] = [getattr(cell, name, None) for name in ("input_size", "hidden_size")]
     is_module = isinstance(cell, eqx.Module)
     if not (is_module and all(isinstance(x, int) for x in sizes)):

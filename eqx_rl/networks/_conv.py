@@ -13,7 +13,7 @@ from ..backend._kernels import for_any_backend, on_cpu
 from ..backend._random import split
 from ..core._images import SMALLEST_ATARI_SIDE, SMALLEST_SIDE
 from ..support._tree import default_float, holds, replace
-from ..support._types import Initializer, Key, Tree
+from ..support._types import Initializer, Key, Network
 from ._mlp import Linear, cast
 
 # (channels, kernel, stride) of each layer.
@@ -142,7 +142,7 @@ class ConvEncoder(eqx.Module):
         return features.astype(jnp.result_type(image, self.layers[0].linear.weight))
 
 
-def init_after(encoder: Tree, weight_init: Initializer | None) -> Initializer | None:
+def init_after(encoder: Network, weight_init: Initializer | None) -> Initializer | None:
     """The initialiser of the layers after `encoder`: by default, He's if that convolves.
 
     Equinox's draws shrink a signal at every layer, and a sparse image has little to begin with.

@@ -24,6 +24,7 @@ from ..support._types import (
     Initializer,
     Key,
     Leaf,
+    Network,
     Number,
     Obs,
     Scalar,
@@ -46,7 +47,7 @@ from ._roles import BodyFunction, EncoderFunction
 @final
 class _Critic(eqx.Module):
     encoder: Encoder | None
-    body: Tree
+    body: Network
     mlp: MLP
     body_takes_action: bool = eqx.field(static=True)
 
@@ -90,7 +91,7 @@ class CriticEnsemble(eqx.Module):
         key: For the initial weights.
     """
 
-    encoder: Tree
+    encoder: Network
     _critics: _Critic
     _bounds: Bounds
     num_critics: int = eqx.field(static=True)

@@ -16,7 +16,7 @@ from ..core._masks import mask_logits, masks_of
 from ..support._extras import lenient
 from ..support._tracing import unused_inputs
 from ..support._tree import describe
-from ..support._types import Action, Key, Obs, Scalar, Tree
+from ..support._types import Action, Key, Network, Node, Obs, Scalar
 from ._network import AbstractNetwork
 
 _DRAWS = 255  # From which to take a median.
@@ -35,7 +35,7 @@ def check_actor(actor: object, methods: tuple[str, ...], example: str) -> None:
         )
 
 
-def with_method(actor: Tree, method: str) -> Tree:
+def with_method(actor: Network, method: str) -> Network:
     """`actor` itself if it has this method, and else a view of its distributions that does."""
     if callable(getattr(actor, method, None)):
         return actor
@@ -144,7 +144,7 @@ class _Part(NamedTuple):
 class _DistributionActor(eqx.Module):
     """`actor(obs)` is a distribution, or a dict or tuple of them. None is kept or returned."""
 
-    actor: Tree
+    actor: Network
     needed: str = eqx.field(static=True)
 
     def _parts(self, obs: Obs, key: Key | None = None) -> tuple[list[_Part], Any]:
@@ -164,7 +164,7 @@ class _DistributionActor(eqx.Module):
         def is_one(node: object) -> bool:
             return isinstance(node, distrax.Distribution)
 
-        def opened(node: Tree) -> Tree:
+        def opened(node: Node) -> Node:
             if isinstance(node, distrax.Joint):
                 return jax.tree.map(opened, node.distributions, is_leaf=is_one)
             return node

@@ -1,7 +1,7 @@
 """From an observation of any space to a vector."""
 
 import math
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from ..core._images import layout_of
 from ..core._spaces import Box, Discrete, Space, flatten_space
 from ..support._tracing import is_traced
 from ..support._tree import TreeDef, conform, default_float, nodes_in
-from ..support._types import ComputeDtype, Initializer, Key, Obs, Tree
+from ..support._types import ComputeDtype, Initializer, Key, Network, Networks, Obs
 from ._conv import ConvEncoder
 from ._mlp import as_compute_dtype
 
@@ -37,7 +37,7 @@ class _LeafEncoder(eqx.Module):
         *,
         privileged: bool,
         key: Key,
-        **layers: Tree,
+        **layers: Any,
     ):
         self.shape = space.shape
         self.conv = None
@@ -151,7 +151,7 @@ class Encoder(eqx.Module):
         return jnp.concatenate([part(leaf) for part, leaf in zip(self._parts, leaves)])
 
 
-def reads_starts(networks: Tree) -> bool:
+def reads_starts(networks: Networks) -> bool:
     """Whether an encoder among `networks` counts a `Discrete` part from another number than 0."""
     return any(part.start for part in nodes_in(networks, _LeafEncoder))
 
@@ -161,7 +161,7 @@ def inputs(obs: Obs) -> Obs:
     return jax.tree.map(jnp.asarray, unmask(obs)[0])
 
 
-def encode(encoder: Tree, obs: Obs, key: Key | None) -> Array:
+def encode(encoder: Network, obs: Obs, key: Key | None) -> Array:
     if isinstance(encoder, Encoder):
         return encoder(obs)
     return call(encoder, inputs(obs), key=extra_key(key, "encoder"))

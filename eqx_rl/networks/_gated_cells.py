@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..support._types import Tree
+from ..support._types import CellState, Network, Tree
 from ._mlp import cast
 
 PerGate: TypeAlias = list[Array]
@@ -29,7 +29,7 @@ def _gru(of_input: PerGate, of_output: PerGate, state: Array) -> Array:
     return candidate + jax.nn.sigmoid(xz + hz) * (state - candidate)
 
 
-def _lstm(of_input: PerGate, of_output: PerGate, state: Tree) -> tuple[Array, Array]:
+def _lstm(of_input: PerGate, of_output: PerGate, state: CellState) -> tuple[Array, Array]:
     admit, keep, candidate, show = map(jnp.add, of_input, of_output)
     content = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
     return jax.nn.sigmoid(show) * jnp.tanh(content), content
@@ -42,11 +42,11 @@ def fits(cell: object) -> bool:
     return type(cell) in _GATES
 
 
-def output_of(state: Tree) -> Array:
+def output_of(state: CellState) -> Array:
     return jax.tree.leaves(state)[0]
 
 
-def _biases(cell: Tree) -> tuple[Array, Array]:
+def _biases(cell: Network) -> tuple[Array, Array]:
     """For the projections of the input and of the output."""
     zeros = jnp.zeros(len(cell.weight_hh), cell.weight_hh.dtype)
     if cell.use_bias and _GATES[type(cell)] is _gru:
@@ -59,11 +59,11 @@ def _project(x: Array, weight: Array, bias: Array) -> Array:
     return jnp.inner(x, weight) + jnp.expand_dims(bias, range(x.ndim - 1))
 
 
-def _per_gate(projection: Array, state: Tree) -> PerGate:
+def _per_gate(projection: Array, state: CellState) -> PerGate:
     return jnp.split(projection, projection.shape[-1] // output_of(state).shape[-1], -1)
 
 
-def step(cell: Tree, x: Float[Array, " input_size"], state: Tree) -> Tree:
+def step(cell: Network, x: Float[Array, " input_size"], state: CellState) -> CellState:
     cell = cast(cell, x.dtype)
     both = map(_project, (x, output_of(state)), (cell.weight_ih, cell.weight_hh), _biases(cell))
     of_input, of_output = (_per_gate(projection, state) for projection in both)
@@ -71,29 +71,29 @@ def step(cell: Tree, x: Float[Array, " input_size"], state: Tree) -> Tree:
 
 
 def scan(
-    cell: Tree,
+    cell: Network,
     inputs: Float[Array, "steps sequences input_size"],
-    first: Tree,
+    first: CellState,
     ends: Bool[Array, "steps sequences"],
-) -> Tree:
+) -> CellState:
     cell = cast(cell, inputs.dtype)
     input_bias, bias = _biases(cell)
     of_inputs = _project(inputs, cell.weight_ih, input_bias)
     return _recur(_GATES[type(cell)], cell.weight_hh, bias, of_inputs, first, ends[..., None])
 
 
-def _zero_where(ends: Array, state: Tree) -> Tree:
+def _zero_where(ends: Array, state: CellState) -> CellState:
     return jax.tree.map(lambda x: jnp.where(ends, 0, x), state)
 
 
 def _forward(
-    gates: Gates, weight: Array, bias: Array, of_inputs: Array, first: Tree, ends: Array
+    gates: Gates, weight: Array, bias: Array, of_inputs: Array, first: CellState, ends: Array
 ) -> tuple[Tree, Tree]:
     # XLA's CPU code is not vectorised where a loop slices out a step and then a gate.
     per_gate = _per_gate(of_inputs, first)
     transposed = weight.T
 
-    def one(state: Tree, given: tuple[PerGate, Array]) -> tuple[Tree, Tree]:
+    def one(state: CellState, given: tuple[PerGate, Array]) -> tuple[Tree, Tree]:
         of_output = output_of(state) @ transposed + bias[None]
         state = gates(given[0], _per_gate(of_output, state), state)
         return _zero_where(given[1], state), (state, of_output)
@@ -102,8 +102,8 @@ def _forward(
     return states, (weight, per_gate, _per_gate(of_outputs, first), first, states, ends)
 
 
-def _backward(gates: Gates, saved: Tree, d_states: Tree) -> Tree:
-    def one(d_later: Tree, given: Tree) -> tuple[Tree, Tree]:
+def _backward(gates: Gates, saved: Tree, d_states: CellState) -> Tree:
+    def one(d_later: CellState, given: Tree) -> tuple[Tree, Tree]:
         arguments, ends, d_own = given
         d_state = jax.tree.map(jnp.add, d_own, _zero_where(ends, d_later))
         *d_projections, d_before = jax.vjp(gates, *arguments)[1](d_state)
@@ -124,7 +124,7 @@ def _backward(gates: Gates, saved: Tree, d_states: Tree) -> Tree:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _recur(gates: Gates, *arguments: Tree) -> Tree:
+def _recur(gates: Gates, *arguments: Tree) -> CellState:
     return _forward(gates, *arguments)[0]
 
 

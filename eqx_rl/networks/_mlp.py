@@ -28,6 +28,7 @@ from ..support._types import (
     Initializer,
     Key,
     Leaf,
+    Network,
     Number,
     T,
     Tree,
@@ -170,7 +171,7 @@ class Dropout(AbstractRandomLayer):
         return jnp.where(draws >= self._dropped, x / kept, 0)
 
 
-def shares_noise(network: Tree) -> bool:
+def shares_noise(network: Network) -> bool:
     """Whether a batch shares one key: noisy layers alone share one draw, as in their paper."""
     return holds(network, NoisyLinear) and not holds(network, Dropout | eqx.nn.Dropout)
 
@@ -190,7 +191,7 @@ class AbstractActivated(eqx.Module):
                     return vars(self) | {"activation": (module, name)}
         return vars(self)
 
-    def __setstate__(self, state: dict[str, Tree]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if isinstance(state["activation"], tuple):
             module, name = state["activation"]

@@ -1,5 +1,7 @@
 """The form that our networks share: an encoder, an optional body, and an MLP as the head."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from ..core._calls import call, extra_key
 from ..core._data import unmask
 from ..core._spaces import Space, starts_of, zeros
 from ..support._tree import default_float, replace
-from ..support._types import UNSAVED, Counts, Initializer, Key, Obs, Tree
+from ..support._types import UNSAVED, Counts, Initializer, Key, Network, Obs
 from ._conv import init_after
 from ._encoder import Encoder, encode
 from ._items import ItemHead, describes_items
@@ -23,8 +25,8 @@ from ._roles import BodyFunction, EncoderFunction
 class AbstractNetwork(eqx.Module):
     """`mlp(body(encoder(obs)))`. A subclass says what the outputs mean."""
 
-    encoder: Tree
-    body: Tree
+    encoder: Network
+    body: Network
     mlp: MLP
     _origins: Origins = eqx.field(static=True, metadata=UNSAVED)
     _action_starts: tuple[int, ...] = eqx.field(static=True, default=(), kw_only=True)
@@ -43,7 +45,7 @@ class AbstractNetwork(eqx.Module):
         usual_hidden: Counts,
         conv_norm: bool = False,
         privileged: bool = False,
-        **layers: Tree,
+        **layers: Any,
     ) -> None:
         encoder_key, mlp_key = split(key)
         own, size = own_encoder(space, encoder, conv_norm, privileged, layers, encoder_key)
@@ -93,7 +95,7 @@ class AbstractNetwork(eqx.Module):
         return outputs + jnp.pad(scores, (len(outputs) - len(scores), 0))
 
 
-def encoded_once(networks: tuple[Tree, ...], obs: Obs, key: Key) -> tuple[Tree, ...]:
+def encoded_once(networks: tuple[Network, ...], obs: Obs, key: Key) -> tuple[Network, ...]:
     """Networks that share an encoder, for calls on `obs` only, with its features in its place.
 
     XLA would merge their forward passes, but not their backward ones.
@@ -109,7 +111,7 @@ def own_encoder(
     given: EncoderFunction | None,
     conv_norm: bool,
     privileged: bool,
-    layers: dict[str, Tree],
+    layers: dict[str, Any],
     key: Key,
 ) -> tuple[Encoder | None, int]:
     """An `Encoder`, unless the user has given one, and the number of features either way."""
@@ -126,7 +128,7 @@ def own_encoder(
 
 
 def hidden_layers(
-    hidden: Counts | None, usual: Counts, has_body: bool, layers: dict[str, Tree]
+    hidden: Counts | None, usual: Counts, has_body: bool, layers: dict[str, Any]
 ) -> Counts:
     """The widths that the caller asked for. By default a body takes the place of the `usual`."""
     if hidden is not None:
@@ -153,7 +155,7 @@ def check_compute_dtype(mlp: MLP, own: Encoder | None) -> None:
 
 
 def encoder_size(encoder: EncoderFunction, space: Space) -> int:
-    def first_features(encoder: Tree, obs: Obs) -> Array:
+    def first_features(encoder: Network, obs: Obs) -> Array:
         return call(*recall(encoder, obs, first_memory(encoder))[:2])
 
     obs = zeros(unmask(space)[0])

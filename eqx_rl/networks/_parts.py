@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ import jax
 from ..core._calls import call
 from ..support._tracing import concrete_values
 from ..support._tree import describe, first_difference, holds, replace
-from ..support._types import T, Tree
+from ..support._types import Network, T, Tree
 from ._encoder import Encoder
 
 
@@ -46,7 +46,7 @@ class Origins:
     def __deepcopy__(self, memo: object) -> "Origins":
         return self
 
-    def __getstate__(self) -> dict[str, Tree]:
+    def __getstate__(self) -> dict[str, Any]:
         """`pickle` cannot hold references, but it does keep one module in two places as one."""
         return {"_given": dict.fromkeys(self._given)}
 
@@ -55,7 +55,7 @@ class Origins:
 
 
 def output_size(
-    part: Tree, name: str, example: Tree, what: str, apply: Callable[..., Tree] = call
+    part: Network, name: str, example: Tree, what: str, apply: Callable[..., Tree] = call
 ) -> int:
     """Tries out a part of the user's, so that one that does not fit is refused at once."""
     try:
@@ -78,7 +78,7 @@ def output_size(
     return shape[0]
 
 
-def shared_parts(owner: Tree, other: Tree, share_encoder: bool | None) -> tuple[str, ...]:
+def shared_parts(owner: Network, other: Network, share_encoder: bool | None) -> tuple[str, ...]:
     """Which of "encoder" and "body" two networks share: by default, what both were given."""
     # Only their own fields count: a `Frozen` network forwards attributes, but keeps to its copy.
     ours, theirs = (getattr(x, "__dict__", {}) for x in (owner, other))
@@ -98,7 +98,7 @@ def shared_parts(owner: Tree, other: Tree, share_encoder: bool | None) -> tuple[
     return ("encoder",) * share_encoder
 
 
-def _is_shared(name: str, ours: dict[str, Tree], theirs: dict[str, Tree]) -> bool:
+def _is_shared(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     first = ours.get("_origins", Origins())
     second = theirs.get("_origins", Origins())
     part = ours.get(name)
@@ -119,14 +119,14 @@ def _is_shared(name: str, ours: dict[str, Tree], theirs: dict[str, Tree]) -> boo
     )
 
 
-def _differ_in_values(part: Tree, twin: Tree) -> bool:
+def _differ_in_values(part: Network, twin: Network) -> bool:
     """As far as the values are known, which under `jit` they are not."""
     arrays = (filter(eqx.is_inexact_array, jax.tree.leaves(x)) for x in (part, twin))
     values = [(concrete_values(a), concrete_values(b)) for a, b in zip(*arrays)]
     return any(a.size == b.size and a.tobytes() != b.tobytes() for a, b in values)
 
 
-def with_parts(network: T, names: tuple[str, ...], owner: Tree) -> T:
+def with_parts(network: T, names: tuple[str, ...], owner: Network) -> T:
     """`network` with the shared parts of `owner`, or without any if that is `None`."""
     if names:
         return replace(network, **{x: getattr(owner, x, None) for x in names})

@@ -6,7 +6,7 @@ rest of a network, and of a loss, is the same with memory as without.
 """
 
 import itertools
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -18,7 +18,7 @@ from ..core._data import Transition, remask, unmask
 from ..core._policy import Memory
 from ..support._gradients import detach
 from ..support._tree import conform, holds, replace, select
-from ..support._types import Key, Obs, T, Tree
+from ..support._types import Key, Network, Networks, Obs, T
 from ._recurrent import RecurrentEncoder
 
 
@@ -37,7 +37,7 @@ class _Reader(eqx.Module):
     source: RecurrentEncoder
     index: int = eqx.field(static=True)
 
-    def __getattr__(self, name: str) -> Tree:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "source":
             raise AttributeError(name)
         return getattr(self.source, name)
@@ -55,7 +55,7 @@ def _is_recurrent(node: object) -> bool:
     return isinstance(node, RecurrentEncoder)
 
 
-def _encoders(networks: Tree) -> list[RecurrentEncoder]:
+def _encoders(networks: Networks) -> list[RecurrentEncoder]:
     return list(filter(_is_recurrent, jax.tree.leaves(networks, is_leaf=_is_recurrent)))
 
 
@@ -69,7 +69,7 @@ def _with_features(obs: Obs, features: tuple[Array, ...]) -> Obs:
     return remask(Recalled(unmask(obs)[0], features), obs)
 
 
-def has_memory(networks: Tree) -> bool:
+def has_memory(networks: Networks) -> bool:
     """Whether any of `networks` holds a `RecurrentEncoder`."""
     return holds(networks, RecurrentEncoder)
 
@@ -82,7 +82,7 @@ def refuse_without_memory(**settings: object) -> None:
         )
 
 
-def first_memory(networks: Tree) -> Memory:
+def first_memory(networks: Networks) -> Memory:
     """The first state of each recurrent encoder, or `None` if there is none."""
     return tuple(encoder.start() for encoder in _encoders(networks)) or None
 
@@ -119,7 +119,7 @@ def replay(
     return with_readers(networks), replace(steps, obs=obs, next_obs=next_obs)
 
 
-def memory_after(networks: Tree, steps: Transition, memory: Memory) -> Memory:
+def memory_after(networks: Networks, steps: Transition, memory: Memory) -> Memory:
     """The memory with which the step after `steps`, `[steps, sequences]`, begins."""
     states = [x._states(steps, first, None) for x, first in zip(_encoders(networks), memory)]
     last = jax.tree.map(lambda x: x[-1], tuple(states))
@@ -127,7 +127,7 @@ def memory_after(networks: Tree, steps: Transition, memory: Memory) -> Memory:
     return jax.vmap(select, (0, None, 0))(has_ended, first_memory(networks), last)
 
 
-def as_data(steps: Transition, networks: Tree) -> Transition:
+def as_data(steps: Transition, networks: Networks) -> Transition:
     """`steps` as constants to a loss of `networks`, except for the features from a memory."""
     recalled, rest = eqx.partition(steps, _is_recalled, is_leaf=_is_recalled)
     return eqx.combine(recalled, detach(rest, beside=networks), is_leaf=_is_recalled)
@@ -145,6 +145,6 @@ def without_features(obs: Obs) -> Obs:
     return obs
 
 
-def seen_by(network: Tree, obs: Obs) -> Obs:
+def seen_by(network: Network, obs: Obs) -> Obs:
     """`obs` for one of an agent's networks: as it came, if that one has no memory."""
     return obs if holds(network, _Reader) else without_features(obs)

@@ -13,7 +13,7 @@ from ..core._calls import map_batch
 from ..core._data import Transition, flatten_steps, unmask
 from ..core._spaces import Space, zeros
 from ..support._arguments import as_count
-from ..support._types import Count, Initializer, Key, Obs, Tree
+from ..support._types import CellState, Count, Initializer, Key, Network, Obs
 from ._cell_scans import scan_cell
 from ._cells import check_cell, first_state, is_cell_maker, make_cell, next_state
 from ._conv import init_after
@@ -51,9 +51,9 @@ class RecurrentEncoder(eqx.Module):
         ```
     """
 
-    encoder: Tree
+    encoder: Network
     linear: Linear
-    cell: Tree
+    cell: Network
 
     def __init__(
         self,
@@ -91,13 +91,13 @@ class RecurrentEncoder(eqx.Module):
         """The length of the vector."""
         return self.cell.hidden_size
 
-    def start(self) -> Tree:
+    def start(self) -> CellState:
         """The cell's state at the start of an episode."""
         return first_state(self.cell)
 
     def step(
-        self, obs: Obs, state: Tree, *, key: Key | None = None
-    ) -> tuple[Float[Array, " size"], Tree]:
+        self, obs: Obs, state: CellState, *, key: Key | None = None
+    ) -> tuple[Float[Array, " size"], CellState]:
         """The features of one observation, and the next state. `key` is for `encoder`'s dropout."""
         state = next_state(self.cell, self._cell_input(obs, key), state)
         return output_of(state), state
@@ -111,13 +111,13 @@ class RecurrentEncoder(eqx.Module):
             return jax.vmap(self._cell_input, (0, None))(obs, None)
         return map_batch(self._cell_input, obs, key=key)
 
-    def _states(self, steps: Transition, first: Tree, key: Key | None) -> Tree:
+    def _states(self, steps: Transition, first: CellState, key: Key | None) -> CellState:
         """The state after each `obs`, for `steps` with axes `[steps, sequences]`."""
         ends = jnp.logical_or(steps.terminated, steps.truncated)
         inputs = self._cell_inputs(steps.obs, key).reshape(*ends.shape, -1)
         return scan_cell(self.cell, inputs, first, ends)
 
-    def _replay(self, steps: Transition, first: Tree, key: Key | None) -> tuple[Array, Array]:
+    def _replay(self, steps: Transition, first: CellState, key: Key | None) -> tuple[Array, Array]:
         """The features of each `obs` and of each `next_obs`."""
         states = self._states(steps, first, key)
         # One more step from each state, since after an end the next `obs` is no successor.

@@ -18,9 +18,9 @@ from ..support._types import (
     Counts,
     Initializer,
     Key,
+    Network,
     Obs,
     Scalar,
-    Tree,
 )
 from ._mlp import with_small_output
 from ._network import AbstractNetwork
@@ -218,7 +218,7 @@ class PolicyValueNetwork(AbstractNetwork):
         return outputs[:-1], outputs[-1]
 
 
-def raw_value(critic: Tree, obs: Obs, key: Key | None = None) -> Scalar:
+def raw_value(critic: Network, obs: Obs, key: Key | None = None) -> Scalar:
     """`critic(obs)`, checked to be a scalar. It is in the units that the critic learns."""
     value = call(critic, obs, key=key)
     if jnp.shape(value) != ():
@@ -228,6 +228,6 @@ def raw_value(critic: Tree, obs: Obs, key: Key | None = None) -> Scalar:
     return value
 
 
-def value_of(critic: Tree, scale: Moments, obs: Obs) -> Scalar:
+def value_of(critic: Network, scale: Moments, obs: Obs) -> Scalar:
     """The value of `obs`, by a critic that learns returns standardised with `scale`."""
     return scale.restore(raw_value(critic, obs))

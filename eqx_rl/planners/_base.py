@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -90,7 +90,7 @@ class AbstractPlanner(eqx.Module):
         return plan, PlanInfo(best_scores, nonfinite.sum(dtype=jnp.int32))
 
 
-def _as_score(value: Tree) -> Array:
+def _as_score(value: Any) -> Array:
     if not eqx.is_array_like(value) or jnp.shape(value) != ():
         raise ValueError(
             f"`score(actions, key)` must give one scalar for one sequence, got {describe(value)}. "

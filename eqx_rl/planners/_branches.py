@@ -31,11 +31,11 @@ class AbstractBranches(eqx.Module):
         """Returns the prior logits of a node's branches, and a table of their actions."""
 
     @abc.abstractmethod
-    def action(self, table: Tree, branch: Array) -> Action:
+    def action(self, table: Action, branch: Array) -> Action:
         """Returns the action of one branch."""
 
     @abc.abstractmethod
-    def policy(self, table: Tree, weights: Array, logits: Array) -> Array:
+    def policy(self, table: Action, weights: Array, logits: Array) -> Array:
         """Converts the branches' weights to probabilities of the shape of `logits`."""
 
     @abc.abstractmethod
@@ -60,10 +60,10 @@ class AllActions(AbstractBranches):
             )
         return mask_logits(logits, legal), None
 
-    def action(self, table: Tree, branch: Array) -> Action:
+    def action(self, table: Action, branch: Array) -> Action:
         return branch.astype(jnp.int32)
 
-    def policy(self, table: Tree, weights: Array, logits: Array) -> Array:
+    def policy(self, table: Action, weights: Array, logits: Array) -> Array:
         return weights
 
     def greedy_action(self, logits: Array, legal: Mask) -> Action:
@@ -101,10 +101,10 @@ class SampledBins(AbstractBranches):
             chosen = chosen.at[0].set(jnp.argmax(logits, 1))
         return jnp.zeros(self.count, logits.dtype), _bin_values(chosen, bins)
 
-    def action(self, table: Tree, branch: Array) -> Action:
+    def action(self, table: Action, branch: Array) -> Action:
         return self.bounds.from_unit(table[branch])
 
-    def policy(self, table: Tree, weights: Array, logits: Array) -> Array:
+    def policy(self, table: Action, weights: Array, logits: Array) -> Array:
         bins = logits.shape[1]
         chosen = jnp.round((table + 1) * (bins - 1) / 2).astype(jnp.int32)
         return (weights[:, None, None] * jax.nn.one_hot(chosen, bins, dtype=weights.dtype)).sum(0)

@@ -7,7 +7,7 @@ from ..core._env import Position
 from ..core._policy import AbstractPolicy, Decision, Memory, Needs
 from ..support._arguments import as_coefficient
 from ..support._tree import copy
-from ..support._types import Coefficient, Key, Number, Obs, Tree
+from ..support._types import Coefficient, Key, Network, Number, Obs
 from ._tree_search import Predict, TreeSearch, check_is_search
 
 
@@ -30,7 +30,7 @@ class SearchPolicy(AbstractPolicy):
     """
 
     search: TreeSearch
-    predict: Tree
+    predict: Network
     gamma: Coefficient
 
     def __init__(self, search: TreeSearch, predict: Predict | None = None, *, gamma: Number = 1.0):

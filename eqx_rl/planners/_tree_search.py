@@ -22,7 +22,7 @@ from ..networks._bounds import Bounds
 from ..support._arguments import as_coefficient, as_count, as_optional_count
 from ..support._extras import import_extra, lenient
 from ..support._tree import as_arrays, conform, describe, select
-from ..support._types import Coefficient, Count, Key, Number, Obs, Tree
+from ..support._types import Action, Coefficient, Count, Key, Legal, Node, Number, Obs, Tree
 from ._branches import AbstractBranches, AllActions, SampledBins
 
 Predict = Callable[[Obs], tuple[ArrayLike | Sequence[Tree], ArrayLike]]
@@ -227,11 +227,11 @@ class _Tree(eqx.Module):
         logits, value = self.predict(unmask(obs)[0])
         return jnp.asarray(logits, zero.dtype), conform(value, zero, "predict(obs)[1]")
 
-    def expand(self, params: None, key: Key, branch: Array, node: Tree) -> Tree:
+    def expand(self, params: None, key: Key, branch: Array, node: Node) -> Tree:
         branch, node = jax.tree.map(lambda x: x[0], (branch, node))
         return jax.tree.map(lambda x: x[None], self._child(unfused(key), branch, *node))
 
-    def _child(self, key: Key, branch: Array, state: State, table: Tree, was_done: Array) -> Tree:
+    def _child(self, key: Key, branch: Array, state: State, table: Action, was_done: Array) -> Tree:
         step_key, expand_key = split(key)
         next_state, step = self.step(state, self.branches.action(table, branch), key=step_key)
         logits, value = self.predict_at(step.obs)
@@ -247,7 +247,7 @@ class _Tree(eqx.Module):
         return output, (select(done, state, conform(next_state, state, "state")), table, done)
 
 
-def _with_noise(logits: Array, legal: Tree, share: Coefficient, key: Key) -> Array:
+def _with_noise(logits: Array, legal: Legal, share: Coefficient, key: Key) -> Array:
     """The logits of a prior of which `share` is Dirichlet noise over the legal actions."""
     noise = jr.loggamma(key, _DIRICHLET_ALPHA, logits.shape, logits.dtype)
     prior, noise = (jax.nn.softmax(mask_logits(x, legal)) for x in (logits, noise))

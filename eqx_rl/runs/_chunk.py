@@ -15,6 +15,7 @@ from ..backend._shared import reshared, substitute
 from ..core._divergence import count_infinities
 from ..support._tree import is_shaped
 from ..support._types import Tree
+from ._dataset import Recorded
 from ._run import AbstractRun, Collected
 from ._totals import Report, add_report
 
@@ -23,7 +24,7 @@ _COPY_BYTES = 2**26
 
 
 def advance(
-    data: Tree,
+    data: Recorded,
     run: AbstractRun,
     totals: Array,
     counts: ArrayLike,
@@ -36,7 +37,7 @@ def advance(
     Stretches of -1 are left out. The counts are an array, so one program serves for all.
     """
 
-    def chunk(carry: Tree, counts: Array, data: Tree) -> Tree:
+    def chunk(carry: Tree, counts: Array, data: Recorded) -> Tree:
         def iterate(carry: tuple[AbstractRun, Array]) -> tuple[AbstractRun, Array]:
             return _iterate(*carry, data, lockstep)
 
@@ -69,7 +70,7 @@ def block_size(run: AbstractRun, layout: Layout) -> int:
     return next((size for size in sizes if layout.share % size == 0), fitting)
 
 
-def _iterate(run: AbstractRun, totals: Array, data: Tree, lockstep: bool) -> tuple[Tree, Array]:
+def _iterate(run: AbstractRun, totals: Array, data: Recorded, lockstep: bool) -> tuple[Tree, Array]:
     collected = _collect_ahead(run)
 
     def learn(carry: tuple[AbstractRun, Array]) -> tuple[AbstractRun, Array]:
@@ -102,30 +103,30 @@ def _collect(run: AbstractRun) -> Collected:
 
 @eqx.filter_jit
 def _step(
-    run: AbstractRun, data: Tree, lockstep: bool, collected: Collected | None
+    run: AbstractRun, data: Recorded, lockstep: bool, collected: Collected | None
 ) -> tuple[AbstractRun, Report]:
     new, report = substitute(run, data)._step(lockstep=lockstep, collected=collected)
     return reshared(new, run), report
 
 
 @eqx.filter_jit
-def report_of(run: AbstractRun, data: Tree, layout: Layout, lockstep: bool) -> Report:
-    def of_member(run: AbstractRun, data: Tree) -> Report:
+def report_of(run: AbstractRun, data: Recorded, layout: Layout, lockstep: bool) -> Report:
+    def of_member(run: AbstractRun, data: Recorded) -> Report:
         _, report = _step(run, data, lockstep, _collect_ahead(run))
         return report
 
     return layout.map(of_member, run, data)
 
 
-def refuse_callbacks(shapes: AbstractRun, data: Tree, layout: Layout, lockstep: bool) -> None:
+def refuse_callbacks(shapes: AbstractRun, data: Recorded, layout: Layout, lockstep: bool) -> None:
     """Lowers a step, so that what JAX cannot partition fails before the run has been donated."""
 
     arrays, static = eqx.partition(shapes, is_shaped)
 
-    def step_member(run: AbstractRun, data: Tree) -> Tree:
+    def step_member(run: AbstractRun, data: Recorded) -> Tree:
         return eqx.filter(_step(run, data, lockstep, _collect_ahead(run)), eqx.is_array)
 
-    def step(arrays: Tree, data: Tree) -> Tree:
+    def step(arrays: Tree, data: Recorded) -> Tree:
         run = eqx.combine(arrays, static)
         return layout.map(step_member, run, data)
 

@@ -1,7 +1,7 @@
 """Replaying recorded steps, alone or mixed with a run's own."""
 
 import functools
-from typing import final
+from typing import Any, TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -20,6 +20,12 @@ from ..buffers._ring import Ids, Ring
 from ..core._data import Batch, Transition
 from ..support._tree import as_arrays, copy, replace, select
 from ..support._types import Coefficient, Flag, Key, Obs, Tree
+
+ReplayAgent: TypeAlias = Any
+"""An `AbstractReplayAgent`, or a wrapper or a team that forwards to one."""
+
+Recorded: TypeAlias = Any
+"""A run's dataset in any of its forms: as given, shared by members, or placed on the devices."""
 
 _ROWS = 1_024  # The steps of each sequence that `observe` is given at once.
 
@@ -72,7 +78,7 @@ class Dataset(eqx.Module):
     online: AbstractBuffer | None = None
     share: Coefficient | None = None
 
-    def sample_for(self, agent: Tree, size: int, key: Key) -> Batch:
+    def sample_for(self, agent: ReplayAgent, size: int, key: Key) -> Batch:
         data_key, online_key = split(key)
         batch = _with_extras(agent, self.data.sample(size, key=data_key, window=agent.window))
         if self.online is None or self.share is None:

@@ -16,9 +16,10 @@ from ..backend._memory import accelerator_bytes, check_fits, tree_bytes
 from ..backend._processes import is_global, to_host, to_local, tree_to_host
 from ..backend._shared import shared_in, substitute
 from ..support._tree import map_arrays
-from ..support._types import Tree
+from ..support._types import Leaf, Tree
 from ._chunk import advance, block_size, refuse_callbacks, report_of
 from ._donation import CopyBeforeDonating
+from ._run import AbstractRun
 from ._source import Session
 from ._totals import Report, Totals
 
@@ -47,7 +48,7 @@ class Engine:
     chunk_seconds: float = CHUNK_SECONDS
     most_records: int = 32
 
-    def __init__(self, run: Tree, *, donate: bool, consume: bool, data_devices: int = 1):
+    def __init__(self, run: AbstractRun, *, donate: bool, consume: bool, data_devices: int = 1):
         layout = run._source.layout(run.population_shape, data_devices)
         self._layout = layout
         self._donate = donate
@@ -65,7 +66,7 @@ class Engine:
         self.infinities = np.zeros(layout.shape, np.float32)
         self._run = layout.place(run, consume=consume)
 
-    def _take_shared(self, run: Tree) -> Tree:
+    def _take_shared(self, run: AbstractRun) -> AbstractRun:
         """Moves the data that the members share out of `run`, and into `_data` on the devices."""
         shared = shared_in(run)
         if not shared or shared != self._shared:
@@ -73,7 +74,7 @@ class Engine:
             self._data = [self._layout.place_shared(x.value) for x in shared]
         return substitute(run, [x.as_shapes() for x in shared])
 
-    def _prepare(self, run: Tree) -> Report:
+    def _prepare(self, run: AbstractRun) -> Report:
         """Gets ready to advance `run`, and returns the shapes of its report."""
         layout = self._layout
         if self._session.steps_all_members:
@@ -136,7 +137,7 @@ class Engine:
         if error is not None:
             raise error
 
-    def _donated(self) -> Tree:
+    def _donated(self) -> AbstractRun:
         """The placed run, for a call that updates it in place."""
         self._run = self._shown.safe_to_donate(self._run)
         self.is_intact = False
@@ -151,7 +152,7 @@ class Engine:
         self._session.note_parents(parents)
         return parents
 
-    def replace(self, run: Tree) -> None:
+    def replace(self, run: AbstractRun) -> None:
         """Goes on with a changed run. Only the arrays that are new to the engine are copied."""
         self._lockstep = _in_lockstep(run)
         run = self._take_shared(run)
@@ -177,7 +178,7 @@ class Engine:
         """Shows `f` the run as it lies on the devices, where some members may stand twice."""
         f(self._run)
 
-    def run(self, *, final: bool = False, keep_usable: bool = False) -> Tree:
+    def run(self, *, final: bool = False, keep_usable: bool = False) -> AbstractRun:
         """The run so far. After a `final` call, the engine must not be used again.
 
         With `keep_usable`, later iterations leave its arrays alone, unless the run was donated.
@@ -192,11 +193,11 @@ class Engine:
         self._session.note_handed_out(run, may_change=keep_usable)
         return run
 
-    def _with_shared(self, run: Tree) -> Tree:
+    def _with_shared(self, run: AbstractRun) -> AbstractRun:
         return substitute(run, self._shared) if self._shared else run
 
 
-def _check_copy_fits(run: Tree, devices: int) -> None:
+def _check_copy_fits(run: AbstractRun, devices: int) -> None:
     """Checks the device that holds most of `run`, and that gets its share of a copy."""
     needed = 2 * tree_bytes(run)
     if accelerator_bytes() is not None:
@@ -207,10 +208,10 @@ def _check_copy_fits(run: Tree, devices: int) -> None:
     check_fits(needed, "The run, and the copy that keeps it usable,", remedy)
 
 
-def _in_lockstep(run: Tree) -> bool:
+def _in_lockstep(run: AbstractRun) -> bool:
     """`run._in_lockstep()`, which needs numbers of all members. Other processes may hold some."""
 
-    def gather(array: Tree) -> Tree:
+    def gather(array: Leaf) -> Leaf:
         is_needed = is_global(array) and array.shape == run.population_shape
         return to_local(array) if is_needed else array
 

@@ -28,8 +28,8 @@ from ..losses._td import Metrics
 from ..support._arguments import as_coefficient, as_count, as_int32_leaf
 from ..support._tracing import concrete_values
 from ..support._tree import as_arrays, conform, copy, default_float, nodes_in, replace, select
-from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Self, Tree
-from ._dataset import Dataset, as_shared, observe_stored
+from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Self, Tree, UpdateReport
+from ._dataset import Dataset, Recorded, as_shared, observe_stored
 from ._environments import as_env, exploring, fitted, start_source
 from ._replay import update
 from ._replay_checks import check_data, check_replay_parts
@@ -111,7 +111,7 @@ class OffPolicyRun(AbstractRun[AgentT, EnvT], Generic[AgentT, EnvT, BufferT]):
     batch_size: int = eqx.field(static=True)
     updates_per_step: int = eqx.field(static=True)
     update_period: int = eqx.field(static=True)
-    _data: Tree
+    _data: Recorded
     data_share: Coefficient | None
     _is_on_policy = False
 
@@ -204,7 +204,7 @@ class OffPolicyRun(AbstractRun[AgentT, EnvT], Generic[AgentT, EnvT, BufferT]):
 
     def _learn(
         self, collect: Collect, key: Key, lockstep: bool
-    ) -> tuple[Self, Tree, Array, Metrics]:
+    ) -> tuple[Self, UpdateReport, Array, Metrics]:
         transitions, rest = collect(self._behaviour_policy())
         new = self.agent.experience(rest[0])
         buffer = self.agent.map_learners(_extended, self.buffer, new)

@@ -17,8 +17,8 @@ from ..core._sums import Counter
 from ..losses._td import Metrics
 from ..support._arguments import as_count
 from ..support._tree import copy, default_float, replace
-from ..support._types import Count, Key, Self, Tree
-from ._dataset import Dataset, as_shared, observe_stored
+from ..support._types import Count, Key, Self, Tree, UpdateReport
+from ._dataset import Dataset, Recorded, as_shared, observe_stored
 from ._environments import as_env_of_data, fitted
 from ._replay import update
 from ._replay_checks import check_data
@@ -71,7 +71,7 @@ class OfflineRun(AbstractRun[AgentT, Any]):
         ```
     """
 
-    _buffer: Tree
+    _buffer: Recorded
     _has_observed: Bool[Array, "*members"]
     batch_size: int = eqx.field(static=True)
     steps_per_iteration = _horizon = 1
@@ -114,7 +114,7 @@ class OfflineRun(AbstractRun[AgentT, Any]):
 
     def _learn(
         self, collect: Collect, key: Key, lockstep: bool
-    ) -> tuple[Self, Tree, Array, Metrics]:
+    ) -> tuple[Self, UpdateReport, Array, Metrics]:
         agent, dataset, metrics = update(
             self.agent, Dataset(self.buffer), self.batch_size, True, key
         )

@@ -16,7 +16,7 @@ from ..losses._td import Metrics
 from ..networks._recall import has_memory
 from ..support._arguments import as_count
 from ..support._tree import copy, describe, replace
-from ..support._types import Count, Key, Tree
+from ..support._types import Count, Key, UpdateReport
 from ._environments import (
     Env,
     as_env,
@@ -95,7 +95,7 @@ class OnPolicyRun(AbstractRun[AgentT, EnvT]):
 
     def _learn(
         self, collect: Collect, key: Key, lockstep: bool
-    ) -> tuple["OnPolicyRun", Tree, Array, Metrics]:
+    ) -> tuple["OnPolicyRun", UpdateReport, Array, Metrics]:
         agent: Any = self.agent
         if isinstance(agent.unwrapped, AbstractPathwiseAgent):
             agent, info, rest = agent.update(collect, key=key)

@@ -7,21 +7,23 @@ from ..backend._random import split
 from ..buffers._base import AbstractBuffer
 from ..core._data import Batch
 from ..support._tree import select
-from ..support._types import Flag, Key, Tree
-from ._dataset import Dataset
+from ..support._types import Flag, Key, Tree, UpdateReport
+from ._dataset import Dataset, ReplayAgent
 from ._run import scalar_fields
 
 
 @eqx.filter_jit  # So that finding the names of the metrics costs no second trace.
-def update(agent: Tree, buffer: Tree, size: int, due: Flag | bool, key: Key) -> Tree:
+def update(agent: ReplayAgent, buffer: Tree, size: int, due: Flag | bool, key: Key) -> Tree:
     """One update if it is `due`: the new agent and buffer, and the metrics."""
 
-    def sample(learner: Tree, buffer: AbstractBuffer | Dataset, key: Key) -> Batch:
+    def sample(learner: ReplayAgent, buffer: AbstractBuffer | Dataset, key: Key) -> Batch:
         if isinstance(buffer, Dataset):
             return spread(buffer.sample_for(learner, size, key))
         return spread(buffer.sample(size, key=key, window=learner.window))
 
-    def refresh(_: Tree, buffer: AbstractBuffer | Dataset, batch: Batch, report: Tree) -> Tree:
+    def refresh(
+        _: ReplayAgent, buffer: AbstractBuffer | Dataset, batch: Batch, report: UpdateReport
+    ) -> Tree:
         ids, priorities = replicate((batch.ids, report.priorities))
         return buffer.update_priorities(ids, priorities, where=due)
 

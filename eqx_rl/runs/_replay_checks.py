@@ -31,12 +31,13 @@ from ..networks._values import QNetwork
 from ..support._tracing import concrete_values, is_traced
 from ..support._tree import conform, default_float, describe, first_difference, nodes_in
 from ..support._types import Obs, Tree
+from ._dataset import ReplayAgent
 from ._environments import check_gives_info, check_num_envs, learner_in
 from ._source import AbstractHostEnv
 
 
 def check_replay_parts(
-    run: str, agent: Tree, env: AbstractEnv | AbstractHostEnv, buffer: Tree
+    run: str, agent: ReplayAgent, env: AbstractEnv | AbstractHostEnv, buffer: Tree
 ) -> None:
     learner = learner_in(agent, run)
     if not isinstance(learner, AbstractReplayAgent):
@@ -80,7 +81,7 @@ def check_replay_parts(
 
 
 def check_data(
-    agent: Tree, env: HasSpaces | None, data: object, name: str, online: Tree = None
+    agent: ReplayAgent, env: HasSpaces | None, data: object, name: str, online: Tree = None
 ) -> None:
     """Checks recorded steps, the argument `name`, which may get mixed with an `online` buffer's."""
     learner = learner_in(agent, "OfflineRun")

@@ -21,7 +21,7 @@ from ..core._policy import AbstractPolicy
 from ..core._sums import Counter
 from ..losses._td import Metrics
 from ..support._tree import default_float, replace
-from ..support._types import Key, Self, Tree
+from ..support._types import Key, Self, UpdateReport
 from ._source import AbstractSource
 from ._summary import summarize
 from ._totals import Report
@@ -131,7 +131,7 @@ class AbstractRun(eqx.Module, Generic[AgentT, EnvT]):
     @abc.abstractmethod
     def _learn(
         self, collect: Collect, key: Key, lockstep: bool
-    ) -> tuple[Self, Tree, Array, Metrics]:
+    ) -> tuple[Self, UpdateReport, Array, Metrics]:
         """Calls `collect` once, and learns.
 
         Returns the run, the second result of `collect`, the updates made, and their summed metrics.
@@ -170,7 +170,7 @@ def _step_reward(transitions: Transition) -> tuple[Array, Array]:
     return jnp.int32(1), jnp.concatenate(rewards).mean(dtype=default_float())
 
 
-def scalar_fields(report: Tree, agent: AbstractAgent) -> Metrics:
+def scalar_fields(report: UpdateReport, agent: AbstractAgent) -> Metrics:
     """The scalars in the report of an update, by name. A stack of learners gives its means."""
     scalars = agent.map_learners(lambda _, own: scalars_in(own), report)
     return {name: jnp.mean(x, dtype=default_float()) for name, x in named_values(scalars)}

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,6 +18,11 @@ from ..core._spaces import Space
 from ..support._types import Flag, Key, Self, Tree
 from ._totals import Ended, Totals
 
+if TYPE_CHECKING:
+    from ._run import AbstractRun as Run
+else:  # That module imports this one.
+    Run = object
+
 
 class Session:
     """What a source keeps on the host while an engine holds its run. By default there is nothing.
@@ -28,14 +33,14 @@ class Session:
 
     steps_all_members: bool = False
 
-    def prepare(self, run: Tree, shapes: Tree) -> Tree:
+    def prepare(self, run: Run, shapes: Run) -> Run:
         """Gets ready for `run`. From its `shapes` on the devices, it gives those of `connect`."""
         return shapes
 
-    def begin_chunk(self, run: Tree, iterations: int) -> None:
+    def begin_chunk(self, run: Run, iterations: int) -> None:
         """The last chance to raise before the placed `run` is donated."""
 
-    def connect(self, run: Tree) -> Tree:
+    def connect(self, run: Run) -> Run:
         """The placed run as the compiled chunk takes it."""
         return run
 
@@ -43,14 +48,14 @@ class Session:
         """`chunk(*args)`, and any error after which its iterations did nothing."""
         return chunk(*args), None
 
-    def disconnect(self, run: Tree, totals: Totals) -> Tree:
+    def disconnect(self, run: Run, totals: Totals) -> Run:
         """Undoes `connect`, and adds to `totals` what only the host has seen."""
         return run
 
     def note_parents(self, parents: np.ndarray) -> None:
         """Hears which member each one goes on from, after a round of PBT."""
 
-    def note_handed_out(self, run: Tree, *, may_change: bool) -> None:
+    def note_handed_out(self, run: Run, *, may_change: bool) -> None:
         """Hears that the user now has `run`."""
 
 

@@ -16,13 +16,14 @@ from ..core._sums import Moments
 from ..support._tracing import is_traced
 from ..support._tree import describe, is_shaped
 from ..support._types import Tree
+from ._source import Run
 
 # Settings that a part offers as properties.
 _PROPERTIES = "learning_rate", "updates", "tau", "capacity", "num_envs", "buffer", "data"
 _NOT_SHOWN = Learner | Target | Moments | None
 
 
-def summarize(run: Tree) -> str:
+def summarize(run: Run) -> str:
     """Each part with its settings, but not its networks. `eqx.tree_pformat` shows everything."""
     words = run._steps_done.words
     shape = words.shape[:-1] if is_shaped(words) else ()

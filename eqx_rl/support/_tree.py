@@ -3,6 +3,7 @@
 import dataclasses
 import types
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any, final
 
 import equinox as eqx
@@ -15,7 +16,7 @@ from jaxtyping import Array, Bool
 
 from ._code import is_from
 from ._tracing import concrete_values, is_traced
-from ._types import Leaf, T, Tree
+from ._types import Leaf, Node, T, Tree
 
 
 def default_float() -> np.dtype:
@@ -28,7 +29,7 @@ def map_arrays(f: Callable[..., Tree], tree: T, *rest: Tree) -> T:
     return jax.tree.map(lambda x, *more: f(x, *more) if eqx.is_array(x) else x, tree, *rest)
 
 
-def is_key(array: Tree) -> bool:
+def is_key(array: Leaf) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
@@ -52,7 +53,7 @@ def to_jax_dtype(values: object, name: str = "An array") -> np.ndarray:
     return cast
 
 
-def _strong_copy(leaf: Tree) -> Array:
+def _strong_copy(leaf: Leaf) -> Array:
     if eqx.is_array(leaf) and is_key(leaf):
         return jnp.copy(leaf)
     if isinstance(leaf, np.ndarray | np.generic):
@@ -70,7 +71,7 @@ def as_arrays(tree: Tree) -> Tree:
     return jax.tree.map(_strong_copy, tree)
 
 
-def replace(module: T, **fields: Tree) -> T:
+def replace(module: T, **fields: Any) -> T:
     """`module` with new values in some of its own fields. It is quicker than `eqx.tree_at`."""
     if unknown := fields.keys() - vars(module).keys():
         raise AttributeError(f"{type(module).__name__} has no field {sorted(unknown)}.")
@@ -86,7 +87,7 @@ def select(condition: Bool[Array, ""] | bool, if_true: T, if_false: T) -> T:
     return map_arrays(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
-def to_one_device(array: Tree) -> Tree:
+def to_one_device(array: Leaf) -> Leaf:
     """Moves a sharded `array` to the default device, so it can be combined with any other array."""
     if is_traced(array) or not isinstance(array, jax.Array) or len(array.sharding.device_set) == 1:
         return array
@@ -135,7 +136,7 @@ def holds(tree: Tree, kind: type | types.UnionType) -> bool:
     return bool(nodes_in(tree, kind))
 
 
-def nodes_in(tree: Tree, kind: type | types.UnionType) -> list[Tree]:
+def nodes_in(tree: Tree, kind: type | types.UnionType) -> list[Node]:
     """The outermost nodes of `tree` that are a `kind`."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
@@ -145,7 +146,7 @@ def is_shaped(value: object) -> bool:
     return eqx.is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
 
 
-def _children(node: Tree) -> dict[str, Tree] | None:
+def _children(node: Node) -> dict[str, Node] | None:
     """One level of a tree, static fields included; `None` for a leaf."""
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {f".{f.name}": getattr(node, f.name, None) for f in dataclasses.fields(node)}
@@ -206,7 +207,7 @@ def conform(
     leading: tuple[int, ...] = (),
     *,
     exact: bool = False,
-    xp: Tree = jnp,
+    xp: ModuleType = jnp,
 ) -> Tree:
     """`tree` as JAX arrays with the dtypes of `like`, without a broadcast or a lossy cast.
 
@@ -234,7 +235,9 @@ def conform(
     return jax.tree.map_with_path(leaf, tree, like)
 
 
-def _conform_leaf(given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str, xp: Tree) -> Leaf:
+def _conform_leaf(
+    given: Leaf, shape: tuple[int, ...], dtype: Leaf, name: str, xp: ModuleType
+) -> Leaf:
     if isinstance(given, jax.Array):
         array = given
     else:

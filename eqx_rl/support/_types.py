@@ -42,10 +42,40 @@ Flag: TypeAlias = Bool[Array, ""]
 Leaf: TypeAlias = Any
 """One leaf of a PyTree: an array, or what stands in for it in `eqx.tree_at` or `vmap`'s axes."""
 
-# PyTrees whose structure is up to the user.
 Tree: TypeAlias = Any
+"""Any PyTree at all. One that has a meaning takes a name from below, or its own class."""
+
+Node: TypeAlias = Any
+"""What a walk over a tree meets: a leaf, or a container or module at which the walk stops."""
+
+# The structure of each of these is up to the user, so a type checker can say no more of them.
+
 Obs: TypeAlias = Any
 Action: TypeAlias = Any
+
+Legal: TypeAlias = Any
+"""Booleans for the legal values of each discrete part of an action, or `None` if all are."""
+
+Network: TypeAlias = Any
+"""A module that is called on one sample. The protocols in `networks/_roles.py` say how."""
+
+Networks: TypeAlias = Any
+"""One network, or a tuple of them."""
+
+Gradients: TypeAlias = Any
+"""A network's structure, with the gradient of each weight in its place."""
+
+CellState: TypeAlias = Any
+"""The arrays that a recurrent cell carries from one step to the next."""
+
+Experience: TypeAlias = Any
+"""A `Transition` or, for agents that learn apart, a dict of them."""
+
+Items: TypeAlias = Any
+"""What a buffer holds, usually a `Transition`, with or without leading axes."""
+
+UpdateReport: TypeAlias = Any
+"""A module or a named tuple that says how an update went."""
 
 UNSAVED = {"saved": False}
 """The metadata of a static field that says nothing about behaviour, and that files leave out."""

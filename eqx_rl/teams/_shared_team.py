@@ -145,5 +145,5 @@ class SharedTeam(AbstractAgentWrapper):
             raise
 
 
-def _with_index(obs: Tree, index: Tree) -> Tree:
+def _with_index(obs: Obs, index: Tree) -> Tree:
     return remask({"index": index, "obs": unmask(obs)[0]}, obs)

@@ -15,7 +15,7 @@ from ..core._policy import Decision, Memory, Needs
 from ..core._population import member, refuse_list
 from ..core._spaces import Space
 from ..support._tree import as_arrays, copy, describe, replace
-from ..support._types import Key, Obs, Tree
+from ..support._types import Key, Obs, Tree, UpdateReport
 from ._own_steps import update_if_active, with_own_ends
 
 
@@ -95,7 +95,7 @@ class Team(AbstractAgent):
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         check_agent_axis(obs, self.num_agents)
 
-        def step(agent: AbstractAgent, obs: Obs, memory: Memory, key: Key) -> Tree:
+        def step(agent: AbstractAgent, obs: Obs, memory: Memory, key: Key) -> UpdateReport:
             return as_arrays(agent.step(obs, memory, key=key, explore=explore))
 
         return eqx.filter_vmap(step)(self.agents, obs, memory, split(key, self.num_agents))
@@ -104,7 +104,7 @@ class Team(AbstractAgent):
         each = eqx.filter_vmap(lambda agent, own: agent.observe(own))
         return replace(self, agents=each(self.agents, self.experience(transitions)))
 
-    def update(self, experience: Batch | Transition, *, key: Key) -> tuple["Team", Tree]:
+    def update(self, experience: Batch | Transition, *, key: Key) -> tuple["Team", UpdateReport]:
         """Updates each agent on its own row of `experience`, whose first axis is the agents'."""
         agents, info = self.map_learners(update_if_active, experience, key=key)
         return replace(self, agents=agents), info

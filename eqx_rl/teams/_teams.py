@@ -18,7 +18,7 @@ from ..core._policy import Decision, Memory, Needs
 from ..core._spaces import Space
 from ..core._world import critic_space
 from ..support._tree import copy, describe, replace
-from ..support._types import Key, Obs, Tree
+from ..support._types import Experience, Key, Obs, Tree, UpdateReport
 
 
 @final
@@ -173,10 +173,12 @@ class Teams(AbstractAgent):
         teams = self._by_team(lambda team, own: team.observe(own), self._by_side(transitions))
         return replace(self, teams=teams)
 
-    def update(self, experience: Mapping[str, Tree], *, key: Key) -> tuple["Teams", Tree]:
+    def update(
+        self, experience: Mapping[str, Experience], *, key: Key
+    ) -> tuple["Teams", UpdateReport]:
         """Updates each team on its own entry of `experience`."""
 
-        def update(team: Tree, own: Tree, key: Key) -> Tree:
+        def update(team: Tree, own: Tree, key: Key) -> UpdateReport:
             return team.update(own, key=key)
 
         teams, info = _unzip(self._by_team(update, experience, self._keys(key)))

@@ -25,7 +25,7 @@ def check_collected(engine: Engine) -> None:
     engine.inspect(_check_buffers)
 
 
-def _check_buffers(run: Tree) -> None:
+def _check_buffers(run: AbstractRun) -> None:
     if not isinstance(run, OffPolicyRun):
         return
     for buffer in run._buffers:

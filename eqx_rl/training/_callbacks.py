@@ -26,7 +26,7 @@ class AbstractLogger(abc.ABC):
     """A callback that reads only the history, and that may be shown the same one twice."""
 
     @abc.abstractmethod
-    def __call__(self, run: Tree, history: History) -> None:
+    def __call__(self, run: AbstractRun | None, history: History) -> None:
         """Writes the records that it has not yet written."""
 
 
@@ -48,7 +48,9 @@ class LoggingPace:
         return True
 
 
-def call_each(callbacks: list[Callback], run: Tree, history: History) -> tuple[Tree, bool]:
+def call_each(
+    callbacks: list[Callback], run: AbstractRun | None, history: History
+) -> tuple[Tree, bool]:
     """Returns the run, as any of them has changed it for the next, and whether any asks to stop."""
     answers = []
     for callback in callbacks:

@@ -33,7 +33,9 @@ class AbstractTuner(eqx.Module):
         """By name, functions that read from a run the coefficients to record."""
 
     @abc.abstractmethod
-    def _round(self, run: Tree, steps: int, diverged: np.ndarray) -> Callable[[Tree, Layout], Tree]:
+    def _round(
+        self, run: AbstractRun, steps: int, diverged: np.ndarray
+    ) -> Callable[[Tree, Layout], Tree]:
         """Scores `run`, and returns the function to give to `Engine.evolve`."""
 
 

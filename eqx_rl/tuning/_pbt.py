@@ -18,7 +18,7 @@ from ..core._env import Spaces
 from ..runs._run import AbstractRun
 from ..support._arguments import as_count
 from ..support._tree import describe, map_arrays, replace, select, to_jax_dtype
-from ..support._types import Count, Key, Number, Tree
+from ..support._types import Count, Key, Node, Number, Tree
 from ..training._evaluate import evaluate, mean_scores
 from ..training._options import AbstractTuner
 
@@ -128,7 +128,7 @@ class PBT(AbstractTuner):
             jax.eval_shape(functools.partial(self._explore, name, rule), one, self._key)
 
     def _round(
-        self, run: Tree, steps: int, diverged: np.ndarray
+        self, run: AbstractRun, steps: int, diverged: np.ndarray
     ) -> Callable[[Tree, Layout], tuple[Tree, Array]]:
         number = steps // self.every_steps
         score_key, key = jr.split(jr.fold_in(self._key, np.uint32(number % 2**32)))
@@ -174,7 +174,9 @@ class PBT(AbstractTuner):
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _evolve(given: tuple[PBT, Array, Key], run: Tree, layout: Layout) -> tuple[Tree, Array]:
+def _evolve(
+    given: tuple[PBT, Array, Key], run: AbstractRun, layout: Layout
+) -> tuple[AbstractRun, Array]:
     """Exploits and explores in a placed run. Also gives each member's parent, `[*members]`."""
     pbt, scores, key = given
     choice_key, *explore_keys = jr.split(key, 1 + len(pbt._coefficients))
@@ -195,7 +197,7 @@ def _evolve(given: tuple[PBT, Array, Key], run: Tree, layout: Layout) -> tuple[T
     return new, members.ravel().at[worst].set(parents).reshape(layout.shape) % layout.shape[-1]
 
 
-def _copy_members(run: Tree, sources: Array, targets: Array) -> Tree:
+def _copy_members(run: AbstractRun, sources: Array, targets: Array) -> AbstractRun:
     """Copies one at a time, since every device needs room for all the members in transit."""
 
     def copy_next(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
@@ -223,7 +225,7 @@ def _as_rule(name: str, rule: Tree) -> Tree:
     return float(rule[0]), float(rule[1])
 
 
-def _get_path(path: str, node: Tree) -> Tree:
+def _get_path(path: str, node: Node) -> Tree:
     for step in path.split("."):
         if isinstance(node, Mapping):
             node = node[step]

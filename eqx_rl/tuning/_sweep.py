@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import TypeAlias
 
 import equinox as eqx
@@ -265,7 +266,7 @@ def _build_placed(make: Maker, arguments: Tree, layout: Layout) -> AbstractRun:
     return eqx.combine(layout.map(build, arguments), rest[-1])
 
 
-def _join(xp: Tree, blocks: Tree, shape: tuple[int, int]) -> Tree:
+def _join(xp: ModuleType, blocks: Tree, shape: tuple[int, int]) -> Tree:
     joined = xp.concatenate(blocks)[: shape[0] * shape[1]]
     return joined.reshape(*shape, *joined.shape[1:])
 
