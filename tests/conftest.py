@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 from pathlib import Path
@@ -8,9 +9,14 @@ import jaxlib._jax
 import jaxlib.version
 import jaxtyping
 import pytest
+from jax._src.interpreters import mlir
 from jax.experimental.compilation_cache import compilation_cache
 
-import eqx_rl as rl
+from . import type_checks
+
+type_checks.install("eqx_rl")
+
+import eqx_rl as rl  # noqa: E402
 
 # Most of the suite's time goes to compiling programs that then run for a moment.
 _FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
@@ -25,6 +31,8 @@ rl.use_cpu_cores(int(os.environ.get("TEST_CPU_DEVICES", 2)))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # GPUs multiply float32 matrices at lower precision by default; the expected values here are exact.
 jax.config.update("jax_default_matmul_precision", "highest")
+# JAX loads its MLIR dialects afresh for each program, which is most of a small one's lowering.
+mlir.make_ir_context = functools.cache(mlir.make_ir_context)
 gc.set_threshold(50_000, 20, 100)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -57,6 +65,7 @@ def _shared_compilations(tmp_path_factory, worker_id):
 @pytest.fixture(scope="module", autouse=True)
 def _room_for_programs():
     """Each compiled kernel takes three memory maps, of which Linux allows a process 65,530."""
+    mlir.make_ir_context.cache_clear()  # A context keeps every constant that it has seen.
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
