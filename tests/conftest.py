@@ -17,6 +17,7 @@ from . import type_checks
 type_checks.install("eqx_rl")
 
 import eqx_rl as rl  # noqa: E402
+from eqx_rl.backend._kernels import tracing_for  # noqa: E402
 
 # Most of the suite's time goes to compiling programs that then run for a moment.
 _FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
@@ -31,9 +32,16 @@ rl.use_cpu_cores(int(os.environ.get("TEST_CPU_DEVICES", 2)))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # GPUs multiply float32 matrices at lower precision by default; the expected values here are exact.
 jax.config.update("jax_default_matmul_precision", "highest")
-# JAX loads its MLIR dialects afresh for each program, which is most of a small one's lowering.
-mlir.make_ir_context = functools.cache(mlir.make_ir_context)
 gc.set_threshold(50_000, 20, 100)
+# The compiler frees and allocates all the time, so have glibc keep the workers' memory.
+os.environ.setdefault("MALLOC_TOP_PAD_", str(2**28))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
+
+# JAX loads its MLIR dialects afresh for each program, which is most of a small one's lowering.
+_new_context = mlir.make_ir_context
+_shared_context = functools.cache(_new_context)
+mlir.make_ir_context = lambda: _new_context() if mlir.ir.Context.current else _shared_context()
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -48,28 +56,50 @@ def pytest_collection_finish():
     gc.freeze()  # The collector need not walk the imported libraries again and again.
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # Nor, on the way out, gigabytes of traced programs.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _shared_compilations(tmp_path_factory, worker_id):
     """Equal programs compile once, whichever test and worker meets them first.
 
     Runs that are given one `TEST_COMPILATIONS` folder share them too.
     """
+    from .helpers import QUICK  # It starts JAX, which must wait for the settings above.
+
     folder = tmp_path_factory.getbasetemp()
     folder = (folder if worker_id == "master" else folder.parent) / "compiled"
     folder = os.environ.get("TEST_COMPILATIONS", folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    QUICK["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     compilation_cache.reset_cache()  # Collecting the tests has compiled, and so found no folder.
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _room_for_programs():
     """Each compiled kernel takes three memory maps, of which Linux allows a process 65,530."""
-    mlir.make_ir_context.cache_clear()  # A context keeps every constant that it has seen.
+    _shared_context.cache_clear()  # A context keeps every constant that it has seen.
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _one_form(request):
+    """Under a user's `jit`, a step is traced for both kinds of device. Most tests need only one."""
+    if request.path.name in (
+        "test_back_ends.py",
+        "test_docs.py",
+        "test_examples.py",
+        "test_runs.py",
+    ):
+        yield
+    else:
+        with tracing_for(jax.default_backend()):
+            yield
 
 
 @pytest.fixture

@@ -17,7 +17,11 @@ from eqx_rl.core._policy import random_action
 ROOT = Path(__file__).parent.parent
 KEY = jr.key(0)
 # For a fresh interpreter that would spend longer on compiling than on running.
-QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+QUICK = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
+}
 
 
 def keys(n, seed=0):
@@ -195,12 +199,9 @@ def dqn_run(key, env=None, *, learning_rate=1e-3, capacity=200, warmup_steps=16,
     )
 
 
-def slow_for(cases, is_slow, *, exhaustive=()):
-    """`cases` for `parametrize`, of which some are slow, and those in `exhaustive` not in CI."""
-    return [
-        pytest.param(x, marks=slow_or_exhaustive(x not in exhaustive)) if is_slow(x) else x
-        for x in cases
-    ]
+def slow_for(cases, is_slow):
+    """`cases` for `parametrize`, of which some run only with the slow tests."""
+    return [pytest.param(x, marks=pytest.mark.slow) if is_slow(x) else x for x in cases]
 
 
 def slow_or_exhaustive(is_in_ci):

@@ -4,6 +4,7 @@ import inspect
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -75,7 +76,7 @@ def team(learning_rate, key):
     return rl.OnPolicyRun(rl.Team(agents), Duet(), **ON_POLICY, key=key)
 
 
-def make(name, learning_rate, key):
+def make(name, learning_rate, key, **settings):
     if name == "team":
         return team(learning_rate, key)
     if name == "wrapped":  # With an info, a mask, and an action of several parts.
@@ -86,7 +87,7 @@ def make(name, learning_rate, key):
         env, preset, sizes = Lock(), getattr(rl.presets, name.split()[1]), RECURRENT[name]
     else:
         env, preset, sizes = PRESETS[name][0](), getattr(rl.presets, name), PRESETS[name][1]
-    return preset(env, hidden=(4,), **sizes, learning_rate=learning_rate, key=key)
+    return preset(env, hidden=(4,), **sizes, learning_rate=learning_rate, **settings, key=key)
 
 
 def test_no_agent_or_preset_is_left_out():
@@ -107,13 +108,13 @@ def test_no_agent_or_preset_is_left_out():
 
 # One of each kind of run: with replay, on policy, through the environment's gradients, and a team.
 KINDS = "dqn", "ppo", "shac", "team"
-HEAVY = "droq", "muzero", "pets", "rainbow", "redq", "wrapped", *RECURRENT
-HEAVY += "bc", "td3_bc"
-HEAVY += "crossq", "ppo_minatar", "ppo_mujoco", "pqn_minatar", "alphazero", "mappo", "sides"
+# These presets only give another's agent other settings.
+VARIANTS = {"crossq", "droq", "ppo_minatar", "ppo_mujoco", "pqn_minatar", "redq"}
+WITH_SECOND_LOSS = PRESETS.keys() - VARIANTS - {"xqc"}
 
 
 @pytest.mark.parametrize(
-    "name", slow_for([*PRESETS, "team", "sides", "wrapped", *RECURRENT], HEAVY.__contains__)
+    "name", slow_for([*PRESETS, "team", "sides", "wrapped", *RECURRENT], lambda x: x not in KINDS)
 )
 def test_it_goes_under_jit_vmap_and_scan_stacks_donates_saves_and_traces_once(name, tmp_path):
     check_contract(name, tmp_path)
@@ -156,7 +157,11 @@ def check_contract(name, tmp_path):
         traces.append(name)
         return rl.scan(lambda run, _: run.step(), run, ITERATIONS, key=KEY)
 
-    first, second = (make(name, rate, key) for rate, key in zip((1e-2, 0.0), keys(2)))
+    # A second loss has its check here, at first with no weight, so as to share the compilation.
+    settings = {}
+    if name in WITH_SECOND_LOSS:
+        settings["aux_loss"] = eqx.Partial(pull_down, jnp.zeros(()))
+    first, second = (make(name, rate, key, **settings) for rate, key in zip((1e-2, 0.0), keys(2)))
     runs = rl.stack([first, second])
     assert runs.population_shape == runs.agent.population_shape == (2,)
     assert_same(rl.member(runs, 1), second)
@@ -171,12 +176,36 @@ def check_contract(name, tmp_path):
     assert_close(rl.member(others, 1), rl.member(runs, 0))
     assert differ(without_rate(rl.member(others, 0)), without_rate(rl.member(others, 1)))
 
+    if name in WITH_SECOND_LOSS:
+        weight = lambda run: run.agent.unwrapped.aux_loss.args[0]  # noqa: E731
+        pulled = eqx.tree_at(weight, first, jnp.float32(1e6))
+        others, reports = advance(rl.stack([first, pulled]))
+        assert_all_weights_fell(pulled, rl.member(others, 1))
+        assert (reports.metrics["aux_loss"][:, -1] != 0).tolist() == [False, True]
+
     rl.save(tmp_path / "runs.safetensors", runs)
     loaded = rl.load(tmp_path / "runs.safetensors", eqx.filter_eval_shape(lambda x: x, runs))
     assert_same(advance(loaded), advance(runs))
     assert traces == [name]
     # Stacking copies, so only a lone run shows whether its constructor kept one array twice.
-    assert_same(eqx.filter_jit(lambda x: x, donate="all")(first), make(name, 1e-2, keys(2)[0]))
+    again = make(name, 1e-2, keys(2)[0], **settings)
+    assert_same(eqx.filter_jit(lambda x: x, donate="all")(first), again)
+
+
+def weights_of(networks):
+    """Without the bounds of a learned model's spaces."""
+    networks = networks.networks if isinstance(networks, rl.DynamicsEnsemble) else networks
+    return jax.tree.leaves(eqx.filter(networks, eqx.is_inexact_array))
+
+
+def pull_down(weight, networks, transitions, key):
+    assert transitions.reward.ndim == 1
+    return weight * sum(x.sum() for x in weights_of(networks))
+
+
+def assert_all_weights_fell(before, after):
+    old, new = (weights_of(run.agent.unwrapped.networks) for run in (before, after))
+    assert old and all((np.asarray(y) < np.asarray(x)).all() for x, y in zip(old, new, strict=True))
 
 
 def rate_of(run):

@@ -147,14 +147,28 @@ def test_custom_agent(example, optimized):
     assert len(scores) == 4 and min(scores) > 100
 
 
-def test_sac_prioritized(example, optimized):
+def test_sac_prioritized(example):
+    assert len(returns(example("sac_prioritized", "--steps 2"))) == 1 and is_drawn(
+        "sac_prioritized.png"
+    )
+
+
+@pytest.mark.slow
+def test_sac_prioritized_swings_up(example, optimized):
     (score,) = returns(example("sac_prioritized", "--steps 1000"))
-    assert score > -500 and is_drawn("sac_prioritized.png")
+    assert score > -500
 
 
-def test_gymnasium_sac(example, optimized):
+def test_gymnasium_sac(example):
+    assert len(returns(example("gymnasium_sac", "--steps 300"))) == 1 and is_drawn(
+        "gymnasium_sac.png"
+    )
+
+
+@pytest.mark.slow
+def test_gymnasium_sac_swings_up(example, optimized):
     (score,) = returns(example("gymnasium_sac", "--steps 6000"))
-    assert score > -500 and is_drawn("gymnasium_sac.png")
+    assert score > -500
 
 
 def test_cem_control(example):
@@ -162,9 +176,16 @@ def test_cem_control(example):
     assert score > -400 and is_drawn("cem_control.png")  # It swings up.
 
 
-def test_pets(example, optimized):
+def test_pets(example):
+    assert len(
+        returns(example("pets", "--steps 202 --horizon 2 --members 1 --episodes 1"))
+    ) == 1 and is_drawn("pets.png")
+
+
+@pytest.mark.slow
+def test_pets_swings_up(example, optimized):
     (score,) = returns(example("pets", "--steps 700 --members 1 --episodes 2 --known-reward"))
-    assert score > -500 and is_drawn("pets.png")
+    assert score > -500
 
 
 def test_ppo(example):
@@ -213,13 +234,8 @@ def test_brax_gradients_through_real_physics(example):
     assert Path("brax_gradients.html").stat().st_size > 2000
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        pytest.param("--swimmers 3 --steps 2e4", marks=pytest.mark.slow),
-        pytest.param("--shared --swimmers 8 --steps 3e3", marks=pytest.mark.exhaustive),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--swimmers 3 --steps 2e4", "--shared --swimmers 8 --steps 3e3"])
 def test_swimmers_beat_a_random_policy(tmp_path, flags):
     output = in_a_process("swimmers", tmp_path, flags)
     random, *teams = map(float, re.findall(r": (-?[\d.]+)", output))

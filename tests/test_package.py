@@ -50,6 +50,7 @@ def test_import_starts_no_backend_and_loads_no_heavy_library():
     assert output.split() == ["[]", "3"]
 
 
+@pytest.mark.slow
 def test_the_default_paths_import_no_distrax_and_no_plotting_until_it_is_used():
     code = """
         import sys, jax, eqx_rl as rl

@@ -25,7 +25,7 @@ from ..helpers import (
     train,
     window,
 )
-from ..test_contract import PRESETS
+from ..test_contract import PRESETS, assert_all_weights_fell, pull_down
 
 
 def test_an_auxiliary_loss_adds_its_gradient_and_is_reported():
@@ -41,10 +41,6 @@ def test_an_auxiliary_loss_adds_its_gradient_and_is_reported():
     assert info.aux_loss == 27
 
 
-# Presets that only give another preset's agent other settings.
-SETTINGS = {"crossq", "droq", "ppo_minatar", "ppo_mujoco", "pqn_minatar", "redq"}
-
-
 def preset(name, **settings):
     env, sizes = PRESETS[name]
     return getattr(rl.presets, name)(env(), hidden=(4,), **sizes | settings, key=KEY)
@@ -54,39 +50,14 @@ def inner(run):
     return run.agent.unwrapped
 
 
-def total(networks):
-    """The sum of the weights, without the bounds of a learned model's spaces."""
-    networks = networks.networks if isinstance(networks, rl.DynamicsEnsemble) else networks
-    return sum(x.sum() for x in jax.tree.leaves(networks) if eqx.is_inexact_array(x))
-
-
-def pull_down(weight, networks, transitions, key):
-    assert transitions.reward.ndim == 1
-    return weight * total(networks)
-
-
-@pytest.mark.parametrize(
-    "name",
-    slow_for(
-        sorted(PRESETS.keys() - SETTINGS),
-        lambda name: name not in ("ppo", "td3"),
-        exhaustive={"mappo", "muzero", "quantile_dqn", "rainbow", "td3_bc", "xqc"},
-    ),
-)
-def test_it_reaches_every_network_of_every_agent_with_a_weight_for_each_member(name):
-    # Those norms have arrays that no gradient moves, or that move back after it.
-    plain = {"batch_norm": False, "weight_norm": False, "num_atoms": None} if name == "xqc" else {}
-
-    def make(weight):
-        run, loss = preset(name, **plain), eqx.Partial(pull_down, weight)
-        return eqx.tree_at(lambda run: inner(run).aux_loss, run, loss, is_leaf=lambda x: x is None)
-
-    runs = eqx.filter_jit(eqx.filter_vmap(make))(jnp.array([0.0, 1e6]))
+@pytest.mark.slow
+def test_it_reaches_every_network_of_xqc_with_a_weight_for_each_member():
+    """The contract checks all other agents. XQC's norms have arrays that no gradient moves."""
+    plain = {"batch_norm": False, "weight_norm": False, "num_atoms": None}
+    make = eqx.filter_vmap(lambda x: preset("xqc", aux_loss=eqx.Partial(pull_down, x), **plain))
+    runs = eqx.filter_jit(make)(jnp.array([0.0, 1e6]))
     trained, history = train(runs, 16, records=1)
-    before, after = (inner(rl.member(x, 1)).networks for x in (runs, trained))
-    before, after = (x.networks if name == "pets" else x for x in (before, after))
-    pairs = zip(*(jax.tree.leaves(eqx.filter(x, eqx.is_inexact_array)) for x in (before, after)))
-    assert all((new < old).all() for old, new in pairs)
+    assert_all_weights_fell(rl.member(runs, 1), rl.member(trained, 1))
     assert (history.metrics["aux_loss"][:, 0] != 0).tolist() == [False, True]
 
 

@@ -270,6 +270,7 @@ def test_a_users_network_has_a_memory_too():
     assert new.encoder.layers[1].statistics.count == 16
 
 
+@pytest.mark.slow
 def test_a_second_loss_trains_the_memory_unless_it_is_frozen():
     def quiet(networks, steps, key):
         return jnp.mean(jax.vmap(networks[1].encoder)(steps.next_obs) ** 2)

@@ -43,6 +43,7 @@ def test_a_prize_is_worth_64_costs_until_one_is_found():
     assert agent.observe(window([1, 0])).observe(window([0, -8])).scale == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo_mujoco", "xqc"])
 def test_learning_does_not_depend_on_the_units_of_the_rewards(name):
     sizes = {"num_minibatches": 2, "horizon": 8, "num_epochs": 2}

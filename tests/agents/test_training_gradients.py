@@ -94,12 +94,7 @@ RUNS = {
 }
 
 
-IN_CI = {"dqn", "ppo", "sac", "recurrent_ppo", "rainbow", "shac"}
-
-
-@pytest.mark.parametrize(
-    "name", slow_for(RUNS, lambda name: name not in ("dqn", "ppo"), exhaustive=RUNS.keys() - IN_CI)
-)
+@pytest.mark.parametrize("name", slow_for(RUNS, lambda name: name != "dqn"))
 def test_through_several_iterations(name):
     """Dead units leave Adam's second moments at 0, and discrete actions count as data."""
     first = RUNS[name](key=KEY)

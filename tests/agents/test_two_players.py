@@ -80,6 +80,7 @@ def test_the_opponents_first_move_counts_and_its_answer_past_a_time_limit_does_n
     assert steps.next_obs.obs.tolist() == [6, 4]
 
 
+@pytest.mark.slow
 def test_a_search_plays_either_role_in_a_match():
     searcher = rl.SearchPolicy(rl.TreeSearch(rl.Discrete(2), num_simulations=32, value_scale=1))
     assert rl.match(searcher, best_nim, Nim(5), games=1, key=KEY).wins.tolist() == [1, 0]

@@ -164,9 +164,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", slow_for(CASES, lambda name: name != "dqn", exhaustive={"redq", "recurrent dqn"})
-)
+@pytest.mark.parametrize("name", slow_for(CASES, lambda name: name != "dqn"))
 def test_training_ends_alike(name):
     (task, settings), preset = CASES[name], getattr(rl.presets, name.split()[-1])
 

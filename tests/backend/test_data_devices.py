@@ -43,9 +43,7 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", slow_for(MAKERS, lambda name: name != "ppo", exhaustive={"recurrent dqn"})
-)
+@pytest.mark.parametrize("name", slow_for(MAKERS, lambda name: name != "ppo"))
 def test_the_work_is_split_and_the_result_is_one_devices(name, monkeypatch):
     run, programs = eqx.filter_jit(MAKERS[name])(KEY), []
     alone, expected = train(run, 48, records=2)

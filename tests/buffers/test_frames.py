@@ -178,6 +178,7 @@ def test_a_population_trains_as_without_and_resumes(tmp_path):
     assert 0 < caught.value.run.steps[0] <= 300
 
 
+@pytest.mark.slow
 def test_a_step_needs_no_scratch_memory_that_grows_with_the_buffer():
     make = lambda key: rl.presets.dqn(Noise(), capacity=2**22, frame_axis=-1, key=key)  # noqa: E731
     steps = jax.vmap(lambda run: rl.scan(lambda run, _: run.step(), run, 3, key=KEY))

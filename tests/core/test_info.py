@@ -149,6 +149,7 @@ def test_named_evaluations_reach_the_history_the_log_and_the_plots(tmp_path):
         train(on_policy(counting()), 8, evaluate={"a.b": EVALUATIONS["hard"]})
 
 
+@pytest.mark.slow
 def test_a_sweep_has_infos_and_named_evaluations():
     def make(key, reward):
         return on_policy(counting(reward), key)
@@ -209,6 +210,7 @@ def test_a_malformed_info_is_refused(info, message):
         rl.rollout(still, Reporting(Count(), lambda step: info), steps=2, key=KEY)
 
 
+@pytest.mark.slow
 def test_the_metrics_of_gymnax_reach_rollouts_and_the_history():
     env = rl.TimeLimit(rl.GymnaxEnv("Snake-misc"), 2)
     steps = rl.rollout(still, env, steps=2, key=KEY, info=False)[0]

@@ -90,6 +90,7 @@ def test_gradients_that_do_not_exist_are_errors():
         gradient(rl.BraxEnv("reacher", backend="mjx"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["generalized", "positional"])
 def test_other_back_ends_start_and_can_be_planned_on(backend):
     env = rl.BraxEnv("reacher", backend=backend)

@@ -18,7 +18,7 @@ NAMES = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"
 LOOSE_BOUNDS = {"MemoryChain-bsuite", "MetaMaze-misc", "GaussianBandit-misc"}
 
 
-@pytest.mark.parametrize("name", slow_for(NAMES, lambda name: "MinAtar" in name))
+@pytest.mark.parametrize("name", slow_for(NAMES, lambda name: not name.endswith(("-v0", "-v1"))))
 def test_gymnax_environments_keep_the_contract(name):
     env = rl.GymnaxEnv(name)
     rl.check_env(env, steps=30, bounds=name not in LOOSE_BOUNDS)

@@ -155,7 +155,8 @@ def test_every_option_of_brax_counts_or_is_refused(name):
     assert_each_counts_or_is_refused(make, brax.envs._envs[name])
 
 
-@pytest.mark.parametrize("backend", ["spring", pytest.param("positional", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["spring", "positional"])
 def test_a_tasks_own_masses_give_its_own_physics_and_heavier_ones_move_less(backend):
     def make(**factors):
         own = rl.BraxEnv("hopper", backend=backend).system.link.inertia

@@ -50,6 +50,7 @@ def assert_equal(ours, theirs):
         np.testing.assert_allclose(np.float32(a), np.float32(b), 1e-5, 1e-6, strict=True)
 
 
+@pytest.mark.slow
 def test_playground_steps_as_its_own_task_does_and_gains_a_time_limit():
     env = rl.PlaygroundEnv("CartpoleBalance", max_steps=20)
     raw = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
@@ -175,7 +176,7 @@ TASKS = {
 }
 TASKS = {name: x for name, x in TASKS.items() if not name.startswith(_NOT_LOADING)}
 del TASKS["storm"]
-IN_CI = "ReacherEasy", "minatar-freeway", "MultiCVRP-v0", "overcooked"
+IN_CI = "ReacherEasy", "minatar-freeway", "FlatPack-v0", "MultiCVRP-v0", "overcooked"
 
 
 @pytest.mark.parametrize(
@@ -238,6 +239,7 @@ def test_an_episode_is_drawn(name, file, tmp_path):
     assert (tmp_path / file).stat().st_size > 2000
 
 
+@pytest.mark.slow
 def test_a_jumanji_run_resumes(tmp_path):
     def go(steps, folder):
         run = rl.presets.ppo(rl.JumanjiEnv("TSP-v1"), hidden=(4,), num_envs=2, horizon=4, key=KEY)
@@ -260,6 +262,7 @@ def test_atari_steps_as_ale_does_with_the_games_own_score():
     assert env.observation_space.layout == "THW"
 
 
+@pytest.mark.slow
 def test_options_reach_a_gymnasium_constructor_and_identify_the_experiment(tmp_path):
     def go(lives):
         options = {"episodic_life": lives, "img_height": 8, "img_width": 8}
@@ -273,6 +276,7 @@ def test_options_reach_a_gymnasium_constructor_and_identify_the_experiment(tmp_p
     assert rl.GymnasiumEnv("Pendulum-v1", options={"g": 2.0}).env.unwrapped.g == 2
 
 
+@pytest.mark.slow
 def test_smax_gives_its_world_state_and_loses_its_dead():
     env = rl.JaxMARLEnv("HeuristicEnemySMAX")
     team = rl.presets.mappo(env, hidden=(4,), normalize=False, key=KEY).agent

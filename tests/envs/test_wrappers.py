@@ -120,6 +120,7 @@ def test_masks_pass_through(name):
     assert env.step(state, 1, key=KEY)[1].obs.legal.tolist() == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_wrapped_population_trains_and_resumes(tmp_path):
     def go(steps, folder):
         runs = eqx.filter_vmap(lambda key: dqn_run(key, in_all(Count())))(keys(2))

@@ -122,7 +122,8 @@ def of_run(run):
 
 
 SEARCHING = {"pets", "muzero"}
-NAMES = sorted({*PRESETS, *RECURRENT, "team", "sides", "wrapped"} - SEARCHING)
+SAME_ACTORS = {"droq", "redq", "td3_bc"}  # As SAC's and TD3's. Only their learning differs.
+NAMES = sorted({*PRESETS, *RECURRENT, "team", "sides", "wrapped"} - SEARCHING - SAME_ACTORS)
 
 
 @pytest.mark.slow

@@ -168,6 +168,7 @@ def test_a_numpy_float64_that_was_put_in_resumes(tmp_path):
     assert call(8).steps.tolist() == [4, 8]
 
 
+@pytest.mark.slow
 def test_pbt_is_part_of_the_experiment(tmp_path):
     def call(high=0.1, every_steps=400, key=KEY, evaluate=lambda run: run.agent.gamma):
         pbt = rl.PBT({"agent.learning_rate": (1e-4, high)}, every_steps=every_steps, key=key)
@@ -220,6 +221,7 @@ def test_variables_may_be_renamed_but_not_changed_on_the_way(tmp_path):
     assert call(second(0.5), 8) == [4, 8]
 
 
+@pytest.mark.slow
 def test_the_name_of_a_temporary_file_is_no_setting(tmp_path):
     def call(steps):
         env = pendulum()
@@ -231,6 +233,7 @@ def test_the_name_of_a_temporary_file_is_no_setting(tmp_path):
     assert call(6).steps.tolist() == [4, 6]
 
 
+@pytest.mark.slow
 def test_a_sweep_whose_setting_goes_into_a_vector_is_refused(tmp_path):
     def make(key, x):
         return dqn_run(key, Task(goal=x * jnp.ones(2)))
@@ -305,6 +308,7 @@ def test_so_are_those_of_vector_environments_and_of_mujoco():
             assert described(make(2)) == described(make(2)) != described(make(3))
 
 
+@pytest.mark.slow
 def test_a_description_is_the_same_in_every_process():
     code = (
         "from tests.files.test_identity import *; from eqx_rl.files._describe import describe_rest;"

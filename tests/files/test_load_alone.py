@@ -181,6 +181,7 @@ assert "planted" not in sys.modules
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
 def test_no_file_imports_runs_or_takes_more_than_its_size(trained, tmp_path):
     source = trained[2].latest()

@@ -244,6 +244,7 @@ def test_episodes_of_many_lengths_are_filled_in_by_one_program(compilations):
     assert_stays_in_its_room(buffer, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given_as", ["data", "buffer"])
 def test_an_agents_statistics_see_the_recorded_steps(given_as):
     """With a discount of 0 the returns are the rewards: here 5 and 15, and online 0.01."""

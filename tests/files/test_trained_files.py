@@ -23,14 +23,7 @@ from ..trained import CHECKPOINT, FOLDER, behaviour, intercepted, scripts
 from ..trained.scripts import SCRIPTS, STEPS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is kept as|loaded as it was saved)")
-QUICK = {
-    "dqn",
-    "log_2",
-    "gymnasium",
-    "ppo",
-    "sweep",
-    "unmasked",
-}  # The rest run with the slow tests.
+QUICK = {"dqn", "log_2"}  # The rest run with the slow tests.
 DRAWN = "action", "extras"  # With a key, whose stream is free to change.
 # A function of the script's is part of these agents.
 NEED_THEIR_SCRIPT = {"own_optimizer", "xqc"}
@@ -94,6 +87,7 @@ def assert_names_are_todays(path, loaded):
         assert not {x for x in lost if not x.startswith("pbt") and "channels_first" not in x}
 
 
+@pytest.mark.slow
 def test_the_file_wins_where_a_preset_now_builds_another_tree(copy_of, monkeypatch):
     """`ppo` has come to normalise integers, and to read these as an image with channels first."""
     folder = copy_of("counts")

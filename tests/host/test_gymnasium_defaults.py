@@ -57,6 +57,8 @@ def test_taxi_is_masked_and_a_policy_that_cannot_read_a_mask_plays_without():
     taxi = rl.GymnasiumEnv(next(x for x in gym.registry if x.startswith("Taxi")))
     steps = stored(train(rl.presets.dqn(taxi, **SMALL, key=KEY), 300)[0])
     assert steps.obs.legal[np.arange(300), steps.action].all() and not steps.obs.legal.all()
+    rules = taxi.env.unwrapped
+    assert all(rules.action_mask(int(s))[a] for s, a in zip(steps.obs.obs, steps.action))
     assert rl.evaluate(lambda obs, key: obs * 0, taxi, episodes=1, key=KEY).tolist() == [-200]
 
 
@@ -89,6 +91,7 @@ class Lookup(eqx.Module):
         return self.values[obs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", ["ours", "own"])
 def test_agents_and_their_exports_take_and_give_the_environments_own_numbers(network, tmp_path):
     env = rl.GymnasiumEnv(Echo)
@@ -176,6 +179,7 @@ def normalized_signs():
     return gym.wrappers.vector.NormalizeObservation(gym.vector.SyncVectorEnv([Sign] * 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make, members",
     [(normalized_sign, ()), (normalized_sign, (3,)), (normalized_signs, ())],

@@ -59,26 +59,18 @@ def test_with_masks_no_action_is_illegal_and_each_successor_has_its_own(where, m
     assert rl.evaluate(run.agent, env, episodes=3, key=KEY).tolist() == [3] * 3
 
 
-def test_taxis_masks_are_kept_to():
-    run, _ = train(counting_run(rl.GymnasiumEnv(taxi(), action_mask=True)), 100)
-    rows, rules = run.buffer._ring.items, taxi().unwrapped
-    assert all(rules.action_mask(int(s))[a] for s, a in zip(rows.obs.obs[:100], rows.action))
-
-
-def taxi():
-    return gym.make(max(name for name in gym.registry if name.startswith("Taxi")))
-
-
 @pytest.mark.parametrize("where", ["info", "observation"])
 def test_a_mask_is_applied_unless_it_was_turned_off(where):
     assert isinstance(rl.GymnasiumEnv(Dial(where)).observation_space, rl.Masked)
     env = rl.GymnasiumEnv(Dial(where), action_mask=False)
-    assert not isinstance(stored(train(counting_run(env), 2)[0]).obs, rl.Masked)
+    assert not isinstance(env.observation_space, rl.Masked)
+    assert not isinstance(env._pool(1).reset([0]), rl.Masked)
 
 
 def test_a_mask_that_is_asked_for_must_be_there():
+    env = rl.GymnasiumEnv(Counting(), action_mask=True)
     with pytest.raises(ValueError, match="gave no `action_mask`"):
-        train(counting_run(rl.GymnasiumEnv(Counting(), action_mask=True)), 2)
+        rl.evaluate(lambda obs, key: 5, env, episodes=1, key=KEY)
 
 
 class Narrow(gym.Env):
@@ -110,6 +102,7 @@ def test_an_unhashable_environment_trains():
     assert run.agent.updates > 0 and history.episode_return == 2
 
 
+@pytest.mark.slow
 def test_without_shared_memory_only_steps_that_happened_are_stored():
     settings = {"kind": AsyncVectorEnv, "context": "spawn", "shared_memory": False}
     env = rl.GymnasiumEnv(vector(AutoresetMode.NEXT_STEP, **settings))

@@ -61,7 +61,9 @@ def test_on_policy_learning_gets_only_real_steps_of_the_present_policy(wrapped):
     assert history.episode_return == pytest.approx(np.average([2, 5], weights=episodes))
 
 
-@pytest.mark.parametrize(("name", "members"), [("dqn", 2), ("ppo", 3)])
+@pytest.mark.parametrize(
+    ("name", "members"), [("dqn", 2), pytest.param("ppo", 3, marks=pytest.mark.slow)]
+)
 def test_a_member_trains_and_scores_as_it_would_alone_however_the_calls_are_cut(name, members):
     env = cartpoles()
     runs = population(env, members, name)
@@ -76,6 +78,7 @@ def test_a_member_trains_and_scores_as_it_would_alone_however_the_calls_are_cut(
     assert returns.shape == (members, 3) and differ(*history.episode_return[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("maker", [Dial, lambda: SyncVectorEnv([Dial] * 2)], ids=["one", "vector"])
 def test_every_member_keeps_to_its_masks(maker):
     env = rl.GymnasiumEnv(maker, action_mask=True)
@@ -84,6 +87,7 @@ def test_every_member_keeps_to_its_masks(maker):
     assert (rl.evaluate(runs.agent, env, episodes=2, key=KEY) == 3).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("vectorization", ["async", "envpool"])
 def test_other_vectorizations_store_real_physics_and_repeat(vectorization):
@@ -211,6 +215,7 @@ def test_a_change_of_the_gymnasium_object_that_no_member_would_see_is_refused():
     assert caught.value.run.steps.tolist() == [4, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*(Worker|raising)")
 @pytest.mark.parametrize("members", [1, 2])
 def test_workers_that_died_start_anew_and_changes_in_them_are_noticed(members):
@@ -225,6 +230,7 @@ def test_workers_that_died_start_anew_and_changes_in_them_are_noticed(members):
     env.close()
 
 
+@pytest.mark.slow
 def test_a_population_of_one_is_evaluated_apart_and_a_trained_run_can_be_copied():
     env = rl.GymnasiumEnv("CartPole-v1")
     score = lambda run: rl.evaluate(run.agent, env, episodes=1, key=KEY)  # noqa: E731

@@ -109,6 +109,7 @@ def population(preset, env, **settings):
     return eqx.filter_jit(eqx.filter_vmap(lambda key: preset(env, **settings, key=key)))(keys(3))
 
 
+@pytest.mark.slow
 def test_ppo_finds_every_part_of_the_best_action_and_takes_no_illegal_one(tmp_path):
     rl.check_env(env := Mixer(), steps=20)
     runs = population(rl.presets.ppo, env, hidden=(8,), horizon=4, learning_rate=3e-3)
@@ -119,6 +120,7 @@ def test_ppo_finds_every_part_of_the_best_action_and_takes_no_illegal_one(tmp_pa
     assert_same(rl.load(tmp_path / "runs", runs), trained)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", [rl.presets.sac, rl.presets.td3])
 def test_sac_and_td3_learn_a_dict_of_boxes(preset, optimized):
     runs = population(preset, Arms(), hidden=(32,), batch_size=32, warmup_steps=300)
@@ -196,6 +198,7 @@ PANELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PANELS)
 def test_ppo_learns_gymnasiums_spaces_within_their_masks(name):
     _, mask, best = PANELS[name]
@@ -263,6 +266,7 @@ def sac_run(actor, env, key):
     return rl.OffPolicyRun(agent, env, buffer, batch_size=32, warmup_steps=200, key=key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_run", "make"),
     [(ppo_run, normal), (ppo_run, flow), (ppo_run, beta), (sac_run, squashed)],
@@ -283,6 +287,7 @@ def test_a_categorical_is_masked_without_the_actors_help(kind):
     assert set(steps.action[steps.obs.obs["digit"] == 0].tolist()) == {1, 2}
 
 
+@pytest.mark.slow
 def test_a_dict_of_distributions_or_a_joint_one_gives_a_dict_of_actions():
     def parts(x):
         switches = distrax.Independent(distrax.Bernoulli(x[3:5]), 1)
@@ -297,6 +302,7 @@ def test_a_dict_of_distributions_or_a_joint_one_gives_a_dict_of_actions():
     assert differ(runs[0][0].agent.actor, Own(parts, 6)) and not runs[0][1].info["illegal"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [squashed, flow])
 def test_a_saturated_tanh_keeps_ppo_finite_and_its_first_ratio_at_one(make):
     actor = eqx.tree_at(lambda a: a.mlp.layers[-1].bias, Own(make, 2), jnp.array([30.0, 0.0]))

@@ -51,6 +51,7 @@ def test_other_networks_have_no_such_head(space, n, settings):
     assert eqx.filter_eval_shape(build)._item_head is None
 
 
+@pytest.mark.slow
 def test_ppo_soon_takes_the_best_item_and_so_does_its_saved_agent(tmp_path):
     run, _ = train(
         rl.presets.ppo(Shelf(), hidden=(), learning_rate=0.01, key=KEY), 4_096, records=1

@@ -194,7 +194,7 @@ def torsos(agent):
 AGENTS = "dqn", "ppo", "sac", "bootstrapped", "pqn", "td3", "apg", "shac", "muzero"
 
 
-@pytest.mark.parametrize("name", slow_for(AGENTS, AGENTS[3:].__contains__))
+@pytest.mark.parametrize("name", slow_for(AGENTS, AGENTS[1:].__contains__))
 def test_every_agent_trains_a_torso_as_a_population_and_saves_it(name, tmp_path):
     runs = eqx.filter_jit(eqx.filter_vmap(lambda key: with_torso(name, key)))(keys(2))
     trained, history = train(runs, 32)

@@ -16,6 +16,7 @@ def pendulum():
     return rl.GymnaxEnv("Pendulum-v1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"), [(rl.CEM, {"num_elites": 6}), (rl.iCEM, {}), (rl.MPPI, {})]
 )

@@ -5,7 +5,7 @@ import pytest
 
 import eqx_rl as rl
 
-from ..helpers import KEY, Aim, Lock, keys, slow_for, train
+from ..helpers import KEY, Aim, Lock, keys, train
 
 SMALL = {"hidden": (32,), "capacity": 2000, "batch_size": 32, "warmup_steps": 100, "num_envs": 2}
 DISCRETE = {
@@ -38,7 +38,8 @@ def test_discrete_agents_learn_within_their_masks(name):
     assert value == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("name", slow_for(CONTINUOUS, lambda _: True, exhaustive={"droq", "redq"}))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CONTINUOUS)
 def test_continuous_agents_learn_to_aim(name):
     def make(key):
         settings = SMALL | CONTINUOUS[name] | {"learning_rate": 5e-3, "normalize": True}

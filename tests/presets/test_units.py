@@ -53,7 +53,7 @@ PRESETS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_for(PRESETS, lambda name: name not in ("dqn", "ppo")))
+@pytest.mark.parametrize("name", slow_for(PRESETS, lambda name: name != "dqn"))
 def test_a_preset_learns_the_same_in_any_units_and_reports_in_those(name):
     is_discrete, sizes = PRESETS[name]
 

@@ -171,6 +171,7 @@ def mean_reward(networks, steps, key):
     return steps.reward.mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_host", [False, True])
 def test_online_the_data_is_its_share_of_each_batch(on_host):
     env = rl.GymnasiumEnv("CartPole-v1") if on_host else rl.GymnaxEnv("CartPole-v1")

@@ -98,6 +98,7 @@ def test_both_kinds_of_key_give_the_same_run():
     assert_same(dqn_run(jr.PRNGKey(5)), dqn_run(jr.key(5)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_training_chunk_lowers_for_accelerators_without_a_callback(platform):
     runs, layout = eqx.filter_vmap(dqn_run)(keys(2)), Layout((2,), tuple(jax.devices()[:1]))

@@ -19,6 +19,7 @@ def test_a_run_comes_back_from_a_pickle_as_the_same_tree(name):
     assert eqx.tree_equal(pickle.loads(pickle.dumps(run)), run)
 
 
+@pytest.mark.slow
 def test_equal_schedules_from_optax_compile_once_and_others_do_not(compilations):
     def trained(steps, through=lambda run: run):
         schedule = optax.warmup_cosine_decay_schedule(0, 0.1, 2, steps)

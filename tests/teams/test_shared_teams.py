@@ -59,9 +59,10 @@ def test_pooling_makes_each_agent_an_environment_for_which_leaving_is_a_terminat
     np.testing.assert_array_equal(pooled.next_obs["obs"][:, 4], steps.next_obs[:, 1, 1])
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*PRESETS, *RECURRENT} - {"apg", "shac", "alphazero", "bc", "iql", "td3_bc"})
-)
+FOR_TEAMS = sorted({*PRESETS, *RECURRENT} - {"apg", "shac", "alphazero", "bc", "iql", "td3_bc"})
+
+
+@pytest.mark.parametrize("name", slow_for(FOR_TEAMS, lambda x: x not in ("dqn", "mappo", "sac")))
 def test_every_preset_plays_for_a_whole_team(name):
     run = eqx.filter_eval_shape(small, name, relay_for(name))
     assert isinstance(run.agent, rl.SharedTeam)
@@ -93,9 +94,7 @@ LEAVING = (
 )
 
 
-@pytest.mark.parametrize(
-    "name", slow_for(LEAVING, lambda x: x not in ("ppo", "dqn"), exhaustive={"ppo_mujoco", "xqc"})
-)
+@pytest.mark.parametrize("name", slow_for(LEAVING, lambda x: x != "ppo"))
 def test_steps_after_leaving_teach_nothing(name):
     def make(ghost):
         env = Relay(ghost, relay_for(name).continuous)
