@@ -81,7 +81,7 @@ from .core._rollout import (
 )
 from .core._spaces import Box as Box, Discrete as Discrete
 from .core._sums import Moments as Moments, mean_where as mean_where
-from .core._weights import Frozen as Frozen
+from .core._weights import Frozen as Frozen, detach as detach
 from .core._world import critic_space as critic_space
 from .envs._action_repeat import ActionRepeat as ActionRepeat
 from .envs._against import Against as Against
@@ -160,6 +160,11 @@ from .networks._latent import (
     Representation as Representation,
 )
 from .networks._mlp import MLP as MLP
+from .networks._network import (
+    PolicyValueNetwork as PolicyValueNetwork,
+    QNetwork as QNetwork,
+    ValueNetwork as ValueNetwork,
+)
 from .networks._parts import shared_parts as shared_parts, with_parts as with_parts
 from .networks._recall import (
     first_memory as first_memory,
@@ -180,11 +185,6 @@ from .networks._roles import (
     PredictionFunction as PredictionFunction,
     ReparameterizedActor as ReparameterizedActor,
     ValueFunction as ValueFunction,
-)
-from .networks._values import (
-    PolicyValueNetwork as PolicyValueNetwork,
-    QNetwork as QNetwork,
-    ValueNetwork as ValueNetwork,
 )
 from .planners._base import AbstractPlanner as AbstractPlanner
 from .planners._cem import CEM as CEM
@@ -213,7 +213,6 @@ from .support._arguments import (
     as_count as as_count,
     as_counts as as_counts,
 )
-from .support._gradients import detach as detach
 from .support._tree import replace as replace
 from .teams._shared_team import SharedTeam as SharedTeam
 from .teams._team import Team as Team

@@ -84,7 +84,8 @@ def imported_from_the_package(path):
 def test_a_copy_of_a_preset_needs_public_names_alone():
     annotations = {"Activation", "Cell", "ComputeDtype", "Count", "Counts", "Env", "Initializer"}
     annotations |= {"Key", "Number", "RewardOf", "Wrap"}
-    files = {inspect.getfile(x) for _, x in inspect.getmembers(rl.presets, inspect.isfunction)}
+    presets = inspect.getmembers(rl.presets, inspect.isfunction)
+    files = {inspect.getfile(inspect.unwrap(preset)) for _, preset in presets}
     assert len(files) > 5
     for file in files:
         names = imported_from_the_package(Path(file)) - annotations

@@ -17,10 +17,10 @@ from ..core._calls import call, check_single, map_batch
 from ..core._data import Batch, Transition, first_steps, windows_of
 from ..core._learner import Learner, Target
 from ..core._spaces import Space, continuous_parts, zeros
+from ..core._weights import detach
 from ..losses._critic_terms import CriticLoss, CriticSample, CriticTarget
 from ..losses._td import Metrics, NStep, expected_return, expected_values, multi_n_step
 from ..networks._parts import with_parts
-from ..support._gradients import detach
 from ..support._tree import replace, select
 from ..support._types import (
     Action,

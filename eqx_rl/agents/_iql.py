@@ -23,9 +23,9 @@ from ..losses._critic_terms import (
     ExpectileLoss,
     MinimumTarget,
 )
+from ..networks._network import raw_value
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, ValueFunction
-from ..networks._values import raw_value
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import replace
 from ..support._types import Counts, Key, Network, Number, Obs, Scalar

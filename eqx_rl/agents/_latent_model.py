@@ -10,9 +10,9 @@ from jaxtyping import Array
 from ..backend._random import split
 from ..core._calls import call
 from ..core._data import Step
+from ..core._weights import detach
 from ..losses._two_hot import from_two_hot
 from ..networks._encoder import inputs
-from ..support._gradients import detach
 from ..support._types import Action, Key, Network, Obs, Scalar
 
 

@@ -13,11 +13,10 @@ from ..core._data import Transition, flatten_steps
 from ..core._learner import Learner, Optimizer, Schedule
 from ..core._policy import Decision, Memory
 from ..core._spaces import Space, continuous_actions, zeros
-from ..core._weights import has_statistics
+from ..core._weights import detach, has_statistics
 from ..losses._lambda_returns import check_rollout, lambda_returns
 from ..networks._roles import ReparameterizedActor
 from ..support._arguments import as_coefficient
-from ..support._gradients import detach
 from ..support._tree import replace
 from ..support._types import Coefficient, Key, Network, Number, Obs, Scalar, Self, Tree
 from ._base import AbstractPathwiseAgent, Collect, check_method

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Integer
 
+from ..backend._kernels import safe_sqrt
 from ..core._calls import call, check_single, map_batch
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Learner, Optimizer, Schedule, as_schedule, value_at
@@ -30,7 +31,7 @@ from ..losses._rollout_terms import (
 from ..networks._actors import CategoricalActor
 from ..networks._composite_actor import CompositeActor
 from ..networks._distribution_actor import check_actor, with_method
-from ..networks._network import encoded_once
+from ..networks._network import encoded_once, raw_value, value_of
 from ..networks._parts import shared_parts, with_parts
 from ..networks._recall import (
     first_memory,
@@ -41,9 +42,7 @@ from ..networks._recall import (
     without_features,
 )
 from ..networks._roles import DistributionFunction, LikelihoodActor, ValueFunction
-from ..networks._values import raw_value, value_of
 from ..support._arguments import as_coefficient
-from ..support._gradients import safe_sqrt
 from ..support._tree import replace
 from ..support._types import (
     Coefficient,

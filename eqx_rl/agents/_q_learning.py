@@ -16,6 +16,7 @@ from ..core._learner import LinearSchedule, Target
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory
 from ..core._spaces import Space, num_actions, zeros
+from ..core._weights import detach
 from ..losses._td import (
     QLoss,
     QSample,
@@ -28,7 +29,6 @@ from ..losses._td import (
 from ..networks._encoder import inputs
 from ..networks._mlp import shares_noise
 from ..networks._recall import first_memory, recall
-from ..support._gradients import detach
 from ..support._tree import replace
 from ..support._types import (
     Coefficient,

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..backend._kernels import unroll
+from ..backend._kernels import safe_sqrt, unroll
 from ..core._calls import check_single
 from ..core._data import Batch, Transition, flatten_steps
 from ..core._sums import Moments
 from ..core._weights import Frozen
 from ..support._arguments import as_coefficient, as_count
-from ..support._gradients import safe_sqrt
 from ..support._tree import copy, replace
 from ..support._types import Coefficient, Count, Flag, Key, Node, Number, T, Tree
 from ._base import AbstractAgent, Collect

@@ -13,6 +13,7 @@ from ..core._calls import map_batch
 from ..core._data import StoredMemory, Transition, first_steps, flatten_steps
 from ..core._policy import Memory
 from ..core._sums import mean_where
+from ..core._weights import detach
 from ..losses._td import Metrics
 from ..networks._mlp import shares_noise
 from ..networks._recall import (
@@ -24,7 +25,6 @@ from ..networks._recall import (
     without_features,
 )
 from ..support._arguments import as_coefficient, as_count
-from ..support._gradients import detach
 from ..support._tree import replace
 from ..support._types import Coefficient, Count, Key, Network, Number, Obs, Scalar, Tree
 

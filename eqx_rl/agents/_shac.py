@@ -12,9 +12,9 @@ from ..core._data import Transition
 from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..core._sums import Moments
 from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout
+from ..networks._network import raw_value, value_of
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
-from ..networks._values import raw_value, value_of
 from ..support._arguments import as_coefficient
 from ..support._tree import replace, select
 from ..support._types import Count, Key, Leaf, Network, Networks, Number, Obs, Scalar, Tree

@@ -21,7 +21,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, Int32, Real
 
-from ..support._gradients import safe_sqrt
 from ..support._tracing import is_traced
 from ..support._types import Gradients, Scalar, T, Tree
 
@@ -187,6 +186,11 @@ def row_major(grads: T) -> T:
         return materialize(x.ravel()).reshape(x.shape) if is_large else x
 
     return grads if on_cpu() else jax.tree.map(pin, grads)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """A square root whose slope at 0 is 0. An infinite one would make every gradient NaN."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
 def global_norm(grads: Gradients) -> Scalar:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real, UInt32
 
+from ..backend._kernels import safe_sqrt
 from ..backend._processes import to_host
-from ..support._gradients import safe_sqrt
 from ..support._tree import replace, select
 from ..support._types import Flag, Tree
 

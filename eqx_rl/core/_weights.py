@@ -1,9 +1,11 @@
-"""The arrays of a network that a gradient step does not simply move.
+"""The arrays that a gradient step does not simply move.
 
-They are frozen weights, running statistics, constrained weights, and 16-bit weights.
+They are a loss's targets, frozen weights, running statistics, constrained weights, and 16-bit
+weights.
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, final
 
@@ -11,9 +13,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Float32
 
-from ..support._gradients import detach
 from ..support._tree import map_arrays, replace
 from ..support._types import Coefficient, Key, Leaf, Network, Node, Self, T, Tree
 from ._calls import call
@@ -24,6 +26,33 @@ Remainders: TypeAlias = tuple[Float32[Array, "..."] | None, ...] | None
 bfloat16 has 8 significant bits, so a Polyak step or a small gradient step rounds to no change at
 all. Beside each such array we keep a float32 remainder, and work on the sum of the two.
 """
+
+
+def detach(value: T, *, beside: Tree = None) -> T:
+    """`stop_gradient` for the innermost differentiation alone.
+
+    A target is a constant to the gradient step, but what that step does still depends on it.
+    `stop_gradient` would hide that from whoever differentiates through the step.
+
+    Args:
+        value: Any PyTree.
+        beside: Arrays that depend on what the innermost differentiation is by, such as a
+            prediction. They tell which one that is, if `value` does not depend on it too.
+    """
+    floats, rest = eqx.partition(value, eqx.is_inexact_array)
+    return eqx.combine(_detach(floats, eqx.filter(beside, eqx.is_inexact_array)), rest)
+
+
+@jax.custom_jvp
+def _detach(value: Tree, beside: Tree) -> Tree:
+    return value
+
+
+@functools.partial(_detach.defjvp, symbolic_zeros=True)
+def _detach_jvp(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+    # The value does not go through `_detach` again, so an outer differentiation sees it.
+    value = primals[0]
+    return value, jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), value)
 
 
 @final

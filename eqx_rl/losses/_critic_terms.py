@@ -10,8 +10,8 @@ from jaxtyping import Array, ArrayLike, Float, Integer
 
 from ..core._calls import BATCH_AXIS
 from ..core._data import Transition
+from ..core._weights import detach
 from ..support._arguments import as_coefficient
-from ..support._gradients import detach
 from ..support._types import Action, Coefficient, Number, Obs, Scalar, Tree
 from ._distributional import categorical_loss
 from ._td import Loss, ReturnDistribution, bootstrapped, expected_values

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from ..backend._kernels import fence, on_cpu
+from ..core._weights import detach
 from ..support._arguments import as_coefficient
-from ..support._gradients import detach
 from ..support._tree import default_float
 from ..support._types import Coefficient, Number, Scalar
 from ._td import QSample, ReturnDistribution, huber

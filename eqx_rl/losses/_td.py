@@ -12,8 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real
 from ..backend._kernels import argmax, total
 from ..core._data import Transition
 from ..core._info import Info
+from ..core._weights import detach
 from ..support._arguments import as_coefficient
-from ..support._gradients import detach
 from ..support._tree import default_float
 from ..support._types import Coefficient, Number, Obs, Scalar, Tree
 

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Integer
 
 from ..backend._kernels import argmax, total
 from ..backend._random import fused
+from ..core._weights import detach
 from ..support._arguments import as_coefficient
-from ..support._gradients import detach
 from ..support._tracing import concrete_values
 from ..support._types import Key, Number, Scalar
 

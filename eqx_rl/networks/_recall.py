@@ -16,7 +16,7 @@ from jaxtyping import Array
 from ..core._calls import extra_key
 from ..core._data import Transition, remask, unmask
 from ..core._policy import Memory
-from ..support._gradients import detach
+from ..core._weights import detach
 from ..support._tree import conform, holds, replace, select
 from ..support._types import Key, Network, Networks, Obs, T
 from ._recurrent import RecurrentEncoder

@@ -12,8 +12,8 @@ from ..backend._random import split
 from ..buffers._base import AbstractBuffer
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
+from ..networks._network import ValueNetwork
 from ..networks._roles import EncoderFunction
-from ..networks._values import ValueNetwork
 from ..runs._environments import Env
 from ..runs._offline import OfflineRun
 from ..support._types import ComputeDtype, Count, Counts, Initializer, Key, Number

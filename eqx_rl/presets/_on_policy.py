@@ -11,8 +11,8 @@ from ..agents._pqn import PQN
 from ..agents._shac import SHAC
 from ..backend._random import split
 from ..networks._actors import GaussianActor
+from ..networks._network import QNetwork, ValueNetwork
 from ..networks._roles import Cell, EncoderFunction
-from ..networks._values import QNetwork, ValueNetwork
 from ..runs._environments import Env
 from ..runs._on_policy import OnPolicyRun
 from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number

@@ -11,8 +11,8 @@ from ..agents._dqn import DQN
 from ..agents._quantile_dqn import QuantileDQN
 from ..backend._random import split
 from ..buffers._hindsight import RewardOf
+from ..networks._network import QNetwork
 from ..networks._roles import Cell, EncoderFunction
-from ..networks._values import QNetwork
 from ..runs._environments import Env
 from ..runs._off_policy import OffPolicyRun
 from ..support._arguments import as_count

@@ -8,8 +8,8 @@ from ..agents._alphazero import AlphaZero
 from ..agents._base import AbstractAgent
 from ..agents._ppo import PPO
 from ..backend._random import split
+from ..networks._network import PolicyValueNetwork, ValueNetwork
 from ..networks._roles import Cell, EncoderFunction
-from ..networks._values import PolicyValueNetwork, ValueNetwork
 from ..planners._tree_search import TreeSearch
 from ..runs._environments import Env
 from ..runs._on_policy import OnPolicyRun

@@ -27,7 +27,7 @@ from ..networks._actors import CategoricalActor
 from ..networks._bounds import Bounds
 from ..networks._composite_actor import CompositeActor
 from ..networks._encoder import Encoder
-from ..networks._values import QNetwork
+from ..networks._network import QNetwork
 from ..support._tracing import concrete_values, is_traced
 from ..support._tree import conform, default_float, describe, first_difference, nodes_in
 from ..support._types import Obs, Tree

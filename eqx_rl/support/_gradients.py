@@ -1,4 +1,4 @@
-"""Gradients through training: semi-gradients, and errors in place of silent zeros."""
+"""Errors in place of gradients that would silently be zero."""
 
 import functools
 
@@ -48,35 +48,3 @@ def _backward(message: str, residual: Tree, cotangent: Tree) -> tuple[Tree, None
 
 
 _guarded_zero.defvjp(_forward, _backward, symbolic_zeros=True)
-
-
-def detach(value: T, *, beside: Tree = None) -> T:
-    """`stop_gradient` for the innermost differentiation alone.
-
-    A target is a constant to the gradient step, but what that step does still depends on it.
-    `stop_gradient` would hide that from whoever differentiates through the step.
-
-    Args:
-        value: Any PyTree.
-        beside: Arrays that depend on what the innermost differentiation is by, such as a
-            prediction. They tell which one that is, if `value` does not depend on it too.
-    """
-    floats, rest = eqx.partition(value, eqx.is_inexact_array)
-    return eqx.combine(_detach(floats, eqx.filter(beside, eqx.is_inexact_array)), rest)
-
-
-@jax.custom_jvp
-def _detach(value: Tree, beside: Tree) -> Tree:
-    return value
-
-
-@functools.partial(_detach.defjvp, symbolic_zeros=True)
-def _detach_jvp(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-    # The value does not go through `_detach` again, so an outer differentiation sees it.
-    value = primals[0]
-    return value, jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), value)
-
-
-def safe_sqrt(x: Array) -> Array:
-    """A square root whose slope at 0 is 0. An infinite one would make every gradient NaN."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
