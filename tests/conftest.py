@@ -43,6 +43,8 @@ _new_context = mlir.make_ir_context
 _shared_context = functools.cache(_new_context)
 mlir.make_ir_context = lambda: _new_context() if mlir.ir.Context.current else _shared_context()
 
+_IN_BOTH_FORMS = "back_ends", "docs", "examples", "export", "runs"
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -90,12 +92,7 @@ def _room_for_programs():
 @pytest.fixture(autouse=True)
 def _one_form(request):
     """Under a user's `jit`, a step is traced for both kinds of device. Most tests need only one."""
-    if request.path.name in (
-        "test_back_ends.py",
-        "test_docs.py",
-        "test_examples.py",
-        "test_runs.py",
-    ):
+    if request.path.stem.removeprefix("test_") in _IN_BOTH_FORMS:
         yield
     else:
         with tracing_for(jax.default_backend()):

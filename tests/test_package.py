@@ -2,10 +2,14 @@ import ast
 import inspect
 from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from jaxtyping import Array, Float, TypeCheckError
 
 import eqx_rl as rl
 
+from . import type_checks
 from .helpers import ROOT, run_code
 
 LAYERS = [
@@ -95,3 +99,16 @@ def test_a_copy_of_a_preset_needs_public_names_alone():
 def test_one_module_reads_bytecode():
     readers = [x for x in ROOT.glob("eqx_rl/*/*.py") if "import dis\n" in x.read_text()]
     assert readers == [ROOT / "eqx_rl" / "support" / "_code.py"]
+
+
+def test_the_tests_hold_the_library_to_its_annotations():
+    @type_checks.checked
+    def double(x: Float[Array, " n"], times: int) -> Float[Array, " n"]:
+        return jnp.tile(x, times)
+
+    assert double(jnp.ones(2), 1).shape == (2,)
+    for x, times in [(jnp.ones(2), 2), (jnp.ones(2, int), 1), (jnp.ones((2, 2)), 1)]:
+        with pytest.raises(TypeCheckError):
+            double(x, times)
+    with pytest.raises(TypeCheckError):
+        rl.mean_where(np.ones(2), None)

@@ -36,7 +36,7 @@ from ._roles import BodyFunction, EncoderFunction
 
 
 class AbstractNetwork(eqx.Module):
-    """`mlp(body(encoder(obs)))`, where the body is optional. A subclass says what the outputs mean."""
+    """`mlp(body(encoder(obs)))`, with or without a body. A subclass says what the outputs mean."""
 
     encoder: Network
     body: Network
