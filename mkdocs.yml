@@ -78,6 +78,7 @@ nav:
       - reference/losses.md
       - reference/envs.md
       - reference/core.md
+      - reference/toolkit.md
 
 hooks: [docs/_results.py]
 

@@ -1,7 +1,9 @@
 """Reinforcement-learning components as Equinox modules. Use it as `import eqx_rl as rl`."""
 
-from . import presets as presets
+from . import presets as presets, toolkit as toolkit, typing as typing
+from .agents._actor_critic import AbstractActorCritic as AbstractActorCritic
 from .agents._alphazero import AlphaZero as AlphaZero
+from .agents._apg import APG as APG
 from .agents._base import (
     AbstractAgent as AbstractAgent,
     AbstractOnPolicyAgent as AbstractOnPolicyAgent,
@@ -25,38 +27,37 @@ from .agents._learning import (
     AbstractLearningAgent as AbstractLearningAgent,
     UpdateMetrics as UpdateMetrics,
     ValueMetrics as ValueMetrics,
-    checked_loss as checked_loss,
-    chosen_term as chosen_term,
-    setting_at as setting_at,
 )
 from .agents._muzero import MuZero as MuZero
 from .agents._normalized import Normalized as Normalized
-from .agents._pathwise import APG as APG
+from .agents._pathwise import AbstractPathwiseActor as AbstractPathwiseActor
 from .agents._pets import PETS as PETS
 from .agents._ppo import PPO as PPO
 from .agents._pqn import PQN as PQN
+from .agents._q_learning import AbstractQAgent as AbstractQAgent
 from .agents._quantile_dqn import QuantileDQN as QuantileDQN
 from .agents._sac import SAC as SAC
 from .agents._scaled_rewards import ScaledRewards as ScaledRewards
 from .agents._sequence_replay import SequenceReplay as SequenceReplay
 from .agents._shac import SHAC as SHAC
-from .agents._soft_actor_critic import EntropyTuner as EntropyTuner
+from .agents._soft_actor_critic import (
+    AbstractSoftActorCritic as AbstractSoftActorCritic,
+    EntropyTuner as EntropyTuner,
+)
 from .agents._td3 import TD3 as TD3
 from .agents._wrapper import AbstractAgentWrapper as AbstractAgentWrapper
 from .agents._xqc import XQC as XQC
 from .backend._loops import scan as scan
-from .backend._random import split as split
 from .buffers._base import AbstractBuffer as AbstractBuffer
 from .buffers._hindsight import HindsightBuffer as HindsightBuffer
 from .buffers._prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
 from .buffers._uniform import ReplayBuffer as ReplayBuffer
-from .core._calls import call as call, check_single as check_single, map_batch as map_batch
+from .core._calls import call as call, map_batch as map_batch
 from .core._data import (
     Batch as Batch,
     Masked as Masked,
     Step as Step,
     Transition as Transition,
-    unmask as unmask,
     windows_of as windows_of,
 )
 from .core._env import AbstractEnv as AbstractEnv
@@ -64,8 +65,6 @@ from .core._learner import (
     Learner as Learner,
     LinearSchedule as LinearSchedule,
     Target as Target,
-    as_schedule as as_schedule,
-    value_at as value_at,
 )
 from .core._policy import (
     AbstractPolicy as AbstractPolicy,
@@ -80,8 +79,8 @@ from .core._rollout import (
     rollout as rollout,
 )
 from .core._spaces import Box as Box, Discrete as Discrete
-from .core._sums import Moments as Moments, mean_where as mean_where
-from .core._weights import Frozen as Frozen, detach as detach
+from .core._sums import Moments as Moments
+from .core._weights import Frozen as Frozen
 from .core._world import critic_space as critic_space
 from .envs._action_repeat import ActionRepeat as ActionRepeat
 from .envs._against import Against as Against
@@ -138,7 +137,6 @@ from .losses._td import (
     QSample as QSample,
     ReturnDistribution as ReturnDistribution,
     double_q_value as double_q_value,
-    greedy as greedy,
     n_step as n_step,
     td_loss as td_loss,
     td_target as td_target,
@@ -165,10 +163,8 @@ from .networks._network import (
     QNetwork as QNetwork,
     ValueNetwork as ValueNetwork,
 )
-from .networks._parts import shared_parts as shared_parts, with_parts as with_parts
 from .networks._recall import (
     first_memory as first_memory,
-    has_memory as has_memory,
     recall as recall,
 )
 from .networks._recurrent import RecurrentEncoder as RecurrentEncoder
@@ -208,12 +204,6 @@ from .reporting._wandb import WandbLogger as WandbLogger
 from .runs._off_policy import OffPolicyRun as OffPolicyRun
 from .runs._offline import OfflineRun as OfflineRun
 from .runs._on_policy import OnPolicyRun as OnPolicyRun
-from .support._arguments import (
-    as_coefficient as as_coefficient,
-    as_count as as_count,
-    as_counts as as_counts,
-)
-from .support._tree import replace as replace
 from .teams._shared_team import SharedTeam as SharedTeam
 from .teams._team import Team as Team
 from .teams._teams import Teams as Teams

@@ -124,8 +124,9 @@ def test_links_and_names_exist(page):
         assert (page.parent / link).exists(), link
     for name in re.findall(r"\bexamples/\w+\.py", text):
         assert (ROOT / name).exists(), name
-    for name in re.findall(r"\brl\.((?:presets\.)?\w+)", text):
-        assert callable(operator.attrgetter(name)(rl)) or name == "presets"
+    for name in re.findall(r"\brl\.((?:presets\.|toolkit\.)?\w+)", text):
+        value = operator.attrgetter(name)(rl)
+        assert callable(value) or value in (rl.presets, rl.toolkit, rl.typing)
 
 
 def page_of(value):
@@ -135,8 +136,8 @@ def page_of(value):
 
 def test_the_reference_lists_every_public_name_once_on_the_page_of_its_layer():
     public = [
-        (page_of(value), f"{module.__name__}.{name}")
-        for module in (rl, rl.presets)
+        ("toolkit" if module is rl.toolkit else page_of(value), f"{module.__name__}.{name}")
+        for module in (rl, rl.presets, rl.toolkit)
         for name, value in vars(module).items()
         if callable(value) and not name.startswith("_")
     ]

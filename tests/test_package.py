@@ -1,7 +1,9 @@
 import ast
 import inspect
+import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from jaxtyping import Array, Float, TypeCheckError
 import eqx_rl as rl
 
 from . import type_checks
-from .helpers import ROOT, run_code
+from .helpers import KEY, ROOT, run_code
 
 LAYERS = [
     {"support"},
@@ -28,6 +30,12 @@ LAYERS = [
     {"presets"},
 ]
 HEIGHT = {folder: height for height, layer in enumerate(LAYERS) for folder in layer}
+PUBLIC = {
+    name: value
+    for module in (rl, rl.presets, rl.toolkit, rl.typing)
+    for name, value in vars(module).items()
+    if not name.startswith("_")
+}
 
 
 @pytest.mark.parametrize("folder", sorted(p.parent.name for p in ROOT.glob("eqx_rl/*/__init__.py")))
@@ -73,7 +81,7 @@ def test_the_default_paths_import_no_distrax_and_no_plotting_until_it_is_used():
 
 
 def test_every_public_name_has_a_docstring_of_its_own():
-    for module in (rl, rl.presets):
+    for module in (rl, rl.presets, rl.toolkit):
         for name, x in inspect.getmembers(module, lambda x: not inspect.ismodule(x)):
             assert name.startswith("_") or (x.__doc__ and not x.__doc__.startswith(f"{name}(")), (
                 name
@@ -86,14 +94,56 @@ def imported_from_the_package(path):
 
 
 def test_a_copy_of_a_preset_needs_public_names_alone():
-    annotations = {"Activation", "Cell", "ComputeDtype", "Count", "Counts", "Env", "Initializer"}
-    annotations |= {"Key", "Number", "RewardOf", "Wrap"}
     presets = inspect.getmembers(rl.presets, inspect.isfunction)
     files = {inspect.getfile(inspect.unwrap(preset)) for _, preset in presets}
     assert len(files) > 5
     for file in files:
-        names = imported_from_the_package(Path(file)) - annotations
-        assert names <= {*dir(rl), *dir(rl.presets)}, file
+        assert imported_from_the_package(Path(file)) <= PUBLIC.keys(), file
+
+
+def files_of_algorithms():
+    agents = [x for x in vars(rl).values() if getattr(x, "__final__", False)]
+    agents = [x for x in agents if issubclass(x, rl.AbstractLearningAgent)]
+    return sorted({Path(inspect.getfile(x)) for x in agents})
+
+
+def private_names_of_others(path):
+    """The private attributes that a file reads or sets, and that none of its classes defines."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    members = [x for node in nodes if isinstance(node, ast.ClassDef) for x in node.body]
+    defined = {x.name for x in members if isinstance(x, ast.FunctionDef)}
+    defined |= {x.target.id for x in members if isinstance(x, ast.AnnAssign)}
+    used = {x.attr for x in nodes if isinstance(x, ast.Attribute)}
+    used |= {x.arg for x in nodes if isinstance(x, ast.keyword) and x.arg}
+    return {x for x in used - defined if re.match("_[a-z]", x)} - {"_replace"}  # A named tuple's.
+
+
+@pytest.mark.parametrize("path", files_of_algorithms(), ids=lambda path: path.stem)
+def test_a_copy_of_an_algorithm_needs_public_names_alone(path):
+    files = [path]
+    if path.stem == "_muzero":
+        files.append(path.with_stem("_latent_model"))
+    for file in files:
+        assert imported_from_the_package(file) - {"LatentModel"} <= PUBLIC.keys()
+        assert not private_names_of_others(file)
+
+
+def test_a_copy_of_ppo_on_public_names_makes_the_same_update():
+    module = ast.parse(Path(inspect.getfile(rl.PPO)).read_text())
+    module.body = [x for x in module.body if not (isinstance(x, ast.ImportFrom) and x.level)]
+    names = PUBLIC | {"__name__": __name__}
+    exec(compile(module, "copy", "exec"), names)
+    assert names["PPO"] is not rl.PPO
+    env = rl.GymnaxEnv("CartPole-v1")
+
+    actor = rl.CategoricalActor(env.observation_space, env.action_space, key=KEY)
+    critic = rl.ValueNetwork(env.observation_space, key=KEY)
+
+    def program(algorithm):
+        run = rl.OnPolicyRun(algorithm(actor, critic), env, num_envs=2, horizon=4, key=KEY)
+        return jax.jit(lambda run: jax.tree.leaves(run.step())).lower(run).as_text()
+
+    assert program(names["PPO"]) == program(rl.PPO)
 
 
 def test_one_module_reads_bytecode():
@@ -111,4 +161,4 @@ def test_the_tests_hold_the_library_to_its_annotations():
         with pytest.raises(TypeCheckError):
             double(x, times)
     with pytest.raises(TypeCheckError):
-        rl.mean_where(np.ones(2), None)
+        rl.toolkit.mean_where(np.ones(2), None)

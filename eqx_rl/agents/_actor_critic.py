@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, final
+from typing import ClassVar, NamedTuple, TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -46,7 +46,6 @@ from ._learning import (
     value_limit,
 )
 
-DEFAULT_CRITIC_N_STEPS = 3
 _SEARCHING_UPDATES = 4_000
 
 NextValues: TypeAlias = Callable[[Obs, Key], tuple[Array, Scalar | None]]
@@ -101,9 +100,15 @@ class ActorInfo(UpdateMetrics):
 class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     """Critics that learn n-step targets at every update, and an actor that learns less often.
 
-    A subclass says how successors are valued, and how its actor learns.
+    A subclass says how successors are valued, and how its actor learns. Its constructor sets
+    `aux_loss`, `gamma` and the fields below.
 
     Attributes:
+        n_steps: The lengths of the returns, as a tuple.
+        takes_short_windows: Whether a batch's windows may be shorter than the longest of those.
+        actor_period: The actor learns at every so many updates.
+        since_actor: The updates since it last did; at first 0.
+        shared: The parts that the actor shares with the critics, from `toolkit.shared_parts`.
         learner: That of the critics, which own any part that the actor shares with them.
         actor_learner: That of the actor.
         target: The target critics, if there are any.
@@ -119,10 +124,11 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     noise_hold: NoiseHold
     td_target: CriticTarget
     td_loss: CriticLoss
-    _since_actor: Integer[Array, "*members"]
+    since_actor: Integer[Array, "*members"]
     n_steps: tuple[int, ...] = eqx.field(static=True)
-    _shared: tuple[str, ...] = eqx.field(static=True)
-    _takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
+    shared: tuple[str, ...] = eqx.field(static=True)
+    takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
+    default_n_steps: ClassVar[int] = 3
     value_networks = "critics", "target_critics", "value_network"
 
     updates = setting_at("learner.updates")
@@ -141,7 +147,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     @property
     def actor(self) -> Network:
         """The network that acts, as trained so far."""
-        return with_parts(self.actor_learner.model, self._shared, self.critics)
+        return with_parts(self.actor_learner.model, self.shared, self.critics)
 
     @property
     def critics(self) -> Network:
@@ -172,8 +178,8 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         """Updates the critics and, on every `actor_period`-th call, the actor on the same batch."""
         critic_key, actor_key = split(key)
         agent, info = self.update_critics(batch, key=critic_key)
-        is_due = self._since_actor + 1 >= self.actor_period
-        agent = replace(agent, _since_actor=jnp.where(is_due, 0, self._since_actor + 1))
+        is_due = self.since_actor + 1 >= self.actor_period
+        agent = replace(agent, since_actor=jnp.where(is_due, 0, self.since_actor + 1))
 
         def delayed(agent: Self) -> Self:
             return select(is_due, agent.delayed_update(batch, actor_key), agent)
@@ -183,7 +189,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     def update_critics(self, batch: Batch, *, key: Key) -> tuple[Self, CriticInfo]:
         """One gradient step of the critics, and one move of their targets."""
         check_single(self, "update")
-        windows, mask = windows_of(batch, self.window, self._takes_short_windows)
+        windows, mask = windows_of(batch, self.window, self.takes_short_windows)
         steps = first_steps(windows)
         key, batch_key = split(key)
         limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
@@ -201,7 +207,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
                 td_error=priorities.mean(),
                 value_limit=limit,
             )
-            actor = with_parts(self.actor_learner.model, self._shared, critics)
+            actor = with_parts(self.actor_learner.model, self.shared, critics)
             info = info.with_metrics(**means.metrics)
             return self.with_aux_loss(total, info, (actor, critics), steps, key)
 
@@ -221,7 +227,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         def one(window: Transition, mask: Array, key: Key) -> CriticTerms:
             key, *next_keys = split(key, 1 + len(self.n_steps))
             step = jax.tree.map(lambda x: x[0], window)
-            values = values_from(critics, step.obs, step.action, key)
+            values = critic_values(critics, step.obs, step.action, key)
             aheads = multi_n_step(window, self.gamma, mask, self.n_steps)
             each = []
             for ahead, next_key in zip(aheads, next_keys):
@@ -273,7 +279,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         steps = first_steps(windows)
 
         def loss(actor: Network) -> tuple[Scalar, ActorInfo]:
-            actor = with_parts(actor, self._shared, self.critics)
+            actor = with_parts(actor, self.shared, self.critics)
             each = map_batch(functools.partial(sample_loss, actor), steps, *more, key=key)
             info = jax.tree.map(jnp.mean, each)
             return self.with_aux_loss(info.loss, info, (actor, self.critics), steps, key)
@@ -291,7 +297,8 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         try_out(self, zeros(observation_space), action_space, values)
 
 
-def values_from(critics: Network, obs: Obs, action: Action, key: Key) -> Float[Array, " critics"]:
+def critic_values(critics: Network, obs: Obs, action: Action, key: Key) -> Float[Array, " critics"]:
+    """`critics(obs, action)`, checked to be one value for each critic."""
     values = call(critics, obs, action, key=key)
     if jnp.ndim(values) != 1:
         raise ValueError(

@@ -20,11 +20,11 @@ from ..core._policy import Decision, Memory, Needs
 from ..core._spaces import Space, num_actions, zeros
 from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout
 from ..networks._densities import categorical_entropy, draw_category
-from ..networks._encoder import inputs
+from ..networks._encoder import network_inputs
 from ..networks._recall import has_memory
 from ..networks._roles import PolicyValueFunction
 from ..planners._search_policy import SearchPolicy
-from ..planners._tree_search import TreeSearch, check_branches, check_is_search
+from ..planners._tree_search import TreeSearch, check_is_search
 from ..support._arguments import as_coefficient
 from ..support._tree import conform, copy, replace
 from ..support._types import Coefficient, Count, Key, Network, Networks, Number, Obs, Scalar, Tree
@@ -35,8 +35,8 @@ from ._learning import (
     AuxLoss,
     UpdateMetrics,
     as_aux_loss,
+    checked_term,
     chosen_term,
-    returns_of,
     setting_at,
 )
 
@@ -171,7 +171,7 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractLearningAgent):
         )
         # The next value is the opponent's, so the discount is negative.
         rollout = ValuedRollout.of(cut, lambda obs: self.predict(obs)[1], -self.gamma)
-        returns = returns_of(self.td_target, rollout)
+        returns = checked_term(self.td_target(rollout), rollout.values.shape, "td_target")
         learner, info = self.epochs.train(
             self.descend, self.learner, self._loss, (transitions, returns), key=key
         )
@@ -194,13 +194,13 @@ class AlphaZero(AbstractOnPolicyAgent, AbstractLearningAgent):
         obs = zeros(observation_space)
         actions = num_actions(action_space, "AlphaZero")
         check_mask(obs, action_space)
-        check_branches(self.search, action_space)
+        self.search.check_actions(action_space)
         like = jnp.zeros(actions), jnp.zeros(())
         jax.eval_shape(
-            lambda: conform(tuple(call(self.network, inputs(obs))), like, "network(obs)")
+            lambda: conform(tuple(call(self.network, network_inputs(obs))), like, "network(obs)")
         )
 
 
 def _predict(network: Network, obs: Obs, key: Key | None = None) -> tuple[Array, Scalar]:
-    logits, value = call(network, inputs(obs), key=key)
+    logits, value = call(network, network_inputs(obs), key=key)
     return log_softmax(mask_logits(logits, unmask(obs)[1])), value

@@ -178,6 +178,7 @@ class AbstractPathwiseAgent(AbstractAgent):
 
 
 def check_method(module: object, method: str, name: str, example: str) -> None:
+    """Refuses an argument `name` that lacks `method`. The error names an `example` that has it."""
     if not callable(getattr(module, method, None)):
         raise TypeError(
             f"`{name}` must have a method `{method}`, as `{example}` does, got a "

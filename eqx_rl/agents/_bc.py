@@ -6,19 +6,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from ..core._calls import call, check_single, map_batch
-from ..core._data import Batch, Transition, first_steps, windows_of
+from ..core._calls import check_single, map_batch
+from ..core._data import Batch, first_steps, windows_of
 from ..core._learner import Learner, Optimizer, Schedule
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory
 from ..core._spaces import Space, zeros
-from ..networks._actors import squared_distance
-from ..networks._distribution_actor import check_actor, with_method
-from ..networks._recall import has_memory
-from ..networks._roles import DensityActor, DistributionFunction, PerturbableActor
-from ..support._tree import describe, replace
-from ..support._types import Action, Key, Network, Number, Obs, Scalar
+from ..support._tree import replace
+from ..support._types import Key, Network, Number, Obs, Scalar
 from ._base import AbstractReplayAgent
+from ._imitation import Imitator, check_imitator, imitation_loss, imitator_action
 from ._learning import (
     AbstractLearningAgent,
     AuxLoss,
@@ -27,8 +24,6 @@ from ._learning import (
     setting_at,
     try_out,
 )
-
-Imitator = DensityActor | DistributionFunction | PerturbableActor
 
 
 @final
@@ -98,37 +93,3 @@ class BC(AbstractReplayAgent, AbstractLearningAgent):
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
         check_mask(obs := zeros(observation_space), action_space)
         try_out(self, obs, action_space, lambda obs: None)
-
-
-def _offers(actor: Network, method: str) -> bool:
-    return callable(getattr(actor, method, None))
-
-
-def _is_deterministic(actor: Network) -> bool:
-    return _offers(actor, "perturb") and not _offers(actor, "log_prob")
-
-
-def check_imitator(actor: object, agent: str) -> None:
-    if not _is_deterministic(actor):
-        check_actor(actor, ("log_prob",), "rl.GaussianActor")
-    if has_memory(actor):
-        raise TypeError(
-            f"{agent} learns from single steps, so its actor, {describe(actor)}, cannot have a "
-            "`RecurrentEncoder`. Put a history into the observations instead."
-        )
-
-
-def imitation_loss(actor: Network, step: Transition, key: Key) -> Scalar:
-    if _is_deterministic(actor):
-        return squared_distance(actor, call(actor, step.obs, key=key), step.action)
-    return -call(with_method(actor, "log_prob"), step.obs, step.action, key=key, method="log_prob")
-
-
-def imitator_action(actor: Network, obs: Obs, key: Key, explore: bool) -> Action:
-    """To explore, it draws from the actor's distribution, if the actor can."""
-    if not _is_deterministic(actor):
-        actor = with_method(actor, "log_prob")
-    draws = [name for name in ("sample", "propose") if explore and _offers(actor, name)]
-    if draws:
-        return getattr(actor, draws[0])(obs, key=key)[0]
-    return call(actor, obs)

@@ -16,7 +16,7 @@ from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..core._policy import Decision, Memory
 from ..core._population import leading_size
 from ..losses._td import GreedyTarget, HuberLoss, QLoss, QSample, QTarget, greedy
-from ..networks._encoder import inputs
+from ..networks._encoder import network_inputs
 from ..networks._mlp import shares_noise
 from ..networks._recall import has_memory
 from ..networks._roles import ValueFunction
@@ -103,7 +103,7 @@ class BootstrappedDQN(AbstractQAgent):
         )
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.n_steps = as_n_steps(n_steps)
-        self._takes_short_windows = False
+        self.takes_short_windows = False
         self.exploration = chosen_exploration(exploration, epsilon, default=EpsilonGreedy(0.0))
         self.noise_hold = NoiseHold(1)  # Each step draws a mask of its own.
         self.td_target = chosen_term(td_target, "td_target(sample)", GreedyTarget, double=double)
@@ -132,7 +132,7 @@ class BootstrappedDQN(AbstractQAgent):
         return action, memory, mask
 
     def outputs(self, network: Network, obs: Obs, key: Key | None) -> Float[Array, "actions heads"]:
-        obs = inputs(obs)
+        obs = network_inputs(obs)
 
         def head(network: Network, prior: Network, key: Key | None) -> Array:
             values = network_outputs(network, obs, key, ("actions",))

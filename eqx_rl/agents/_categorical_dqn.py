@@ -17,7 +17,7 @@ from ..support._tracing import concrete_values
 from ..support._types import Coefficient, Count, Counts, Number
 from ._exploration import AbstractExploration, NoiseHold, chosen_exploration
 from ._learning import AuxLoss, as_aux_loss, chosen_term
-from ._q_learning import DEFAULT_N_STEPS, AbstractQAgent, default_exploration
+from ._q_learning import AbstractQAgent
 from ._sequence_replay import SequenceReplay
 
 
@@ -75,9 +75,9 @@ class CategoricalDQN(AbstractQAgent):
             self.learner.model, tau=tau, period=as_int32_leaf(target_period, "target_period")
         )
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.n_steps = as_n_steps(DEFAULT_N_STEPS if n_steps is None else n_steps)
-        self._takes_short_windows = n_steps is None and not has_memory(q_network)
-        self.exploration = chosen_exploration(exploration, epsilon, default=default_exploration())
+        self.n_steps = as_n_steps(self.default_n_steps if n_steps is None else n_steps)
+        self.takes_short_windows = n_steps is None and not has_memory(q_network)
+        self.exploration = chosen_exploration(exploration, epsilon)
         self.noise_hold = NoiseHold(hold_noise)
         self.td_target = chosen_term(td_target, "td_target(sample)", GreedyTarget, double=double)
         self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CategoricalLoss)

@@ -16,7 +16,7 @@ from ..core._calls import extra_key
 from ..core._data import Transition, first_steps, flatten_steps
 from ..core._learner import Learner
 from ..losses._lambda_returns import check_rollout
-from ..networks._recall import has_memory, replay
+from ..networks._recall import has_memory, refuse_without_memory, replay
 from ..support._arguments import as_count, as_optional_count
 from ..support._tree import replace, select
 from ..support._types import Count, Flag, Key, Networks, Scalar, Tree, UpdateReport
@@ -138,7 +138,11 @@ class Epochs(eqx.Module):
 
     def _count_rows(self, is_recurrent: bool, horizon: int, num_envs: int) -> int:
         """How many steps, or with a memory how many sequences, the minibatches share."""
-        length = (self.sequence_length or horizon) if is_recurrent else 1
+        if is_recurrent:
+            length = self.sequence_length or horizon
+        else:
+            refuse_without_memory(sequence_length=self.sequence_length)
+            length = 1
         if horizon % length:
             raise ValueError(
                 f"Cannot cut {horizon} steps into sequences of {length}: choose a "

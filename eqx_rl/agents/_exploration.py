@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real
 
 from ..backend._random import fused, random_index, split
 from ..core._data import Transition, unmask
-from ..core._learner import Schedule, as_schedule, value_at
+from ..core._learner import LinearSchedule, Schedule, as_schedule, value_at
 from ..core._masks import sample_legal
 from ..losses._td import greedy
 from ..support._arguments import as_count
@@ -101,11 +101,15 @@ class EpsilonGreedy(AbstractExploration):
 
 
 def chosen_exploration(
-    exploration: object, epsilon: Schedule | None, *, default: EpsilonGreedy
+    exploration: object, epsilon: Schedule | None, *, default: EpsilonGreedy | None = None
 ) -> AbstractExploration:
-    """From an agent's arguments."""
+    """A user's `exploration`, or `EpsilonGreedy(epsilon)`, or else `default`, which is DQN's."""
     if exploration is None:
-        return default if epsilon is None else EpsilonGreedy(epsilon)
+        if epsilon is not None:
+            return EpsilonGreedy(epsilon)
+        if default is not None:
+            return default
+        return EpsilonGreedy(LinearSchedule(1.0, 0.01, 2_500), waits=True)
     if epsilon is not None:
         raise TypeError("`epsilon` is a setting of the default `exploration`: give only one.")
     if not isinstance(exploration, AbstractExploration):
@@ -118,6 +122,7 @@ def chosen_exploration(
 def explored_action(
     exploration: AbstractExploration, q_values: Array, obs: Obs, updates: Array, key: Key
 ) -> Integer[Array, ""]:
+    """The action that `exploration` chooses among those that are legal in `obs`."""
     _, legal = unmask(obs)
     # A user's rule is always given a mask. Ours draws more cheaply where there is none.
     if legal is None and not isinstance(exploration, EpsilonGreedy):

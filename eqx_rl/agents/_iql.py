@@ -29,15 +29,9 @@ from ..networks._roles import Critics, ValueFunction
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import replace
 from ..support._types import Counts, Key, Network, Number, Obs, Scalar
-from ._actor_critic import (
-    DEFAULT_CRITIC_N_STEPS,
-    AbstractActorCritic,
-    ActorInfo,
-    CriticTerms,
-    values_from,
-)
-from ._bc import Imitator, check_imitator, imitation_loss, imitator_action
+from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms, critic_values
 from ._exploration import NoiseHold
+from ._imitation import Imitator, check_imitator, imitation_loss, imitator_action
 from ._learning import AuxLoss, as_aux_loss, checked_term, chosen_term, setting_at
 
 
@@ -103,15 +97,15 @@ class IQL(AbstractActorCritic):
             critics, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )
         self.aux_loss = as_aux_loss(aux_loss)
-        self._shared = shared_parts(critics, actor, share_encoder)
-        self.actor_learner = self.learner.follower(with_parts(actor, self._shared, None))
+        self.shared = shared_parts(critics, actor, share_encoder)
+        self.actor_learner = self.learner.follower(with_parts(actor, self.shared, None))
         self.actor_period = as_int32_leaf(actor_period, "actor_period")
-        self._since_actor = jnp.zeros((), jnp.int32)
+        self.since_actor = jnp.zeros((), jnp.int32)
         self.noise_hold = NoiseHold(1)
         self.target = Target(self.critics, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.n_steps = as_n_steps(DEFAULT_CRITIC_N_STEPS if n_steps is None else n_steps)
-        self._takes_short_windows = n_steps is None
+        self.n_steps = as_n_steps(self.default_n_steps if n_steps is None else n_steps)
+        self.takes_short_windows = n_steps is None
         self.td_target = chosen_term(td_target, "td_target(sample)", MinimumTarget)
         self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
         self._shared_with_value = shared_parts(critics, value_network, share_encoder)
@@ -154,7 +148,7 @@ class IQL(AbstractActorCritic):
 
             def advantage(step: Transition, key: Key) -> Scalar:
                 critic_key, key = split(key)
-                values = values_from(self.target_critics, step.obs, step.action, critic_key)
+                values = critic_values(self.target_critics, step.obs, step.action, critic_key)
                 return values.min() - raw_value(network, step.obs, key)
 
             advantages = map_batch(advantage, steps, key=value_key)

@@ -12,7 +12,7 @@ from ..core._calls import call
 from ..core._data import Step
 from ..core._weights import detach
 from ..losses._two_hot import from_two_hot
-from ..networks._encoder import inputs
+from ..networks._encoder import network_inputs
 from ..support._types import Action, Key, Network, Obs, Scalar
 
 
@@ -25,7 +25,7 @@ class LatentModel(eqx.Module):
     max_value: Scalar
 
     def encode(self, obs: Obs, key: Key | None = None) -> Array:
-        return _normalize(call(self.networks[0], inputs(obs), key=key))
+        return _normalize(call(self.networks[0], network_inputs(obs), key=key))
 
     def advance(self, latent: Array, action: Action, key: Key | None = None) -> tuple[Array, Array]:
         """The next latent state, and the logits of the reward."""

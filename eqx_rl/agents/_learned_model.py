@@ -72,14 +72,15 @@ class DynamicsEnsemble(AbstractEnv):
         self.reward, self.terminated = copy((reward, terminated))
         self.num_models = as_count(num_models, "num_models")
         obs = zeros(observation_space)
-        in_size = len(self._join(obs, zeros(action_space)))
+        in_size = len(self.inputs_of(obs, zeros(action_space)))
         out_size = len(_flat(obs)) + (reward is None)
         self._inputs = Moments((in_size,))
         self._targets = Moments((out_size,))
         make = jax.vmap(lambda key: GaussianMLP(in_size, out_size, hidden, activation, key))
         self.networks = make(split(key, self.num_models))
 
-    def _join(self, obs: Obs, action: Action) -> Float[Array, " inputs"]:
+    def inputs_of(self, obs: Obs, action: Action) -> Float[Array, " inputs"]:
+        """The vector that the models read, before it is normalised."""
         obs = conform(obs, zeros(self.observation_space), "obs")
         action = conform(action, zeros(self.action_space), "action")
         if isinstance(self.action_space, Discrete):
@@ -93,7 +94,7 @@ class DynamicsEnsemble(AbstractEnv):
             target = _flat((change, step.reward))
         else:
             target = change
-        return self._join(step.obs, step.action), target
+        return self.inputs_of(step.obs, step.action), target
 
     def observe(self, transitions: Transition) -> "DynamicsEnsemble":
         """Adds transitions, along one leading axis, to the statistics."""
@@ -103,7 +104,7 @@ class DynamicsEnsemble(AbstractEnv):
         targets = self._targets.add(targets, where)
         return replace(self, _inputs=inputs, _targets=targets)
 
-    def _loss(self, network: GaussianMLP, step: Transition) -> tuple[Scalar, Scalar]:
+    def loss_of(self, network: GaussianMLP, step: Transition) -> tuple[Scalar, Scalar]:
         """One model's negative log-likelihood of one transition, and its squared error."""
         inputs, target = self._example(step)
         mean, log_variance = network(self._inputs.standardize_input(inputs))
@@ -122,7 +123,7 @@ class DynamicsEnsemble(AbstractEnv):
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         model_key, noise_key = split(key)
         network = member(self.networks, random_index(model_key, self.num_models))
-        mean, log_variance = network(self._inputs.standardize_input(self._join(state, action)))
+        mean, log_variance = network(self._inputs.standardize_input(self.inputs_of(state, action)))
         noise = jr.normal(fused(noise_key), mean.shape, mean.dtype)
         outputs = self._targets.restore(mean + jnp.exp(log_variance / 2) * noise)
         flat, unflatten = ravel_pytree(state)

@@ -19,7 +19,6 @@ from ..core._learner import Learner, value_at
 from ..core._rollout import example_transition
 from ..core._spaces import Space, zeros
 from ..core._weights import split_weights
-from ..losses._rollout_terms import RolloutTarget, ValuedRollout
 from ..losses._td import Loss, Metrics, ReturnDistribution
 from ..networks._recall import as_data, first_memory, has_memory, replay
 from ..support._functions import as_function
@@ -104,6 +103,7 @@ def scalars_in(report: UpdateReport) -> dict[str, Array]:
 
 
 def as_aux_loss(aux_loss: object) -> AuxLoss | None:
+    """A user's `aux_loss` as an agent keeps it, or `None`."""
     if aux_loss is None:
         return None
     return as_function(aux_loss, "aux_loss(networks, transitions, key)")
@@ -158,10 +158,6 @@ def checked_target(target: Tree, shape: tuple[int, ...], atoms: Array | None) ->
             f"{describe(target)}."
         )
     return target
-
-
-def returns_of(td_target: RolloutTarget, rollout: ValuedRollout) -> Float[Array, "steps envs"]:
-    return checked_term(td_target(rollout), rollout.values.shape, "td_target")
 
 
 def setting_at(path: str) -> Any:

@@ -20,7 +20,7 @@ from ..core._spaces import Discrete, Space, zeros
 from ..losses._two_hot import from_two_hot, two_hot_loss
 from ..losses._unroll import unroll_targets
 from ..networks._roles import DynamicsFunction, EncoderFunction, PredictionFunction
-from ..planners._tree_search import SearchResult, TreeSearch, check_branches, check_is_search
+from ..planners._tree_search import SearchResult, TreeSearch, check_is_search
 from ..support._arguments import as_coefficient, as_count
 from ..support._tracing import is_traced
 from ..support._tree import conform, copy, replace
@@ -184,7 +184,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         check_single(self, "prior_action")
         model = self._model(self.learner.model)
         logits, _ = model.predict(model.encode(obs))
-        return self.search._branches.greedy_action(logits, unmask(obs)[1])
+        return self.search.greedy_action(logits, unmask(obs)[1])
 
     def _search(self, obs: Obs, key: Key, explore: bool) -> SearchResult:
         model = self._model(self.learner.model)
@@ -270,7 +270,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         action = zeros(action_space)
         if isinstance(action_space, Discrete):
             check_mask(obs, action_space)
-        check_branches(self.search, action_space)
+        self.search.check_actions(action_space)
         jax.eval_shape(lambda: conform(self.prior_action(obs), action, "action"))
 
 

@@ -1,4 +1,4 @@
-"""Climbing the gradient of the return through the environment: APG, and the base of SHAC."""
+"""The base of the agents that climb the gradient of the return through the environment."""
 
 import abc
 from typing import final
@@ -10,17 +10,14 @@ from jaxtyping import Array, Float, Integer
 
 from ..core._calls import call, check_single, map_batch, map_steps
 from ..core._data import Transition, flatten_steps
-from ..core._learner import Learner, Optimizer, Schedule
 from ..core._policy import Decision, Memory
 from ..core._spaces import Space, continuous_actions, zeros
 from ..core._weights import detach, has_statistics
 from ..losses._lambda_returns import check_rollout, lambda_returns
-from ..networks._roles import ReparameterizedActor
-from ..support._arguments import as_coefficient
 from ..support._tree import replace
-from ..support._types import Coefficient, Key, Network, Number, Obs, Scalar, Self, Tree
-from ._base import AbstractPathwiseAgent, Collect, check_method
-from ._learning import AbstractLearningAgent, AuxLoss, UpdateMetrics, as_aux_loss, try_out
+from ..support._types import Coefficient, Key, Network, Obs, Scalar, Self, Tree
+from ._base import AbstractPathwiseAgent, Collect
+from ._learning import AbstractLearningAgent, UpdateMetrics, try_out
 
 
 @final
@@ -49,7 +46,7 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
     skipped: Integer[Array, "*members"]
 
     @abc.abstractmethod
-    def _terminal_value(self, obs: Obs) -> Scalar:
+    def terminal_value(self, obs: Obs) -> Scalar:
         """The value of an observation at which a stretch is cut short."""
 
     @property
@@ -63,16 +60,17 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
         action, _ = self.actor.sample(obs, key=key)
         return action, None, None
 
-    def _update_actor(
+    def update_actor(
         self, collect: Collect, key: Key
     ) -> tuple[Self, PathwiseInfo, Transition, Tree]:
+        """One step up the gradient of a rollout. Also gives what `collect` returned."""
         check_single(self, "update")
 
         def loss(actor: Network) -> tuple[Scalar, Tree]:
             agent = replace(self, learner=replace(self.learner, model=actor))
             transitions, rest = collect(agent)
             check_rollout(transitions)
-            next_values = map_steps(self._terminal_value, transitions.next_obs)
+            next_values = map_steps(self.terminal_value, transitions.next_obs)
             each_env = jax.vmap(lambda_returns, (1, 1, None, None), 1)
             returns = each_env(transitions, next_values, self.gamma, 1.0)
             done = transitions.terminated | transitions.truncated
@@ -99,47 +97,4 @@ class AbstractPathwiseActor(AbstractPathwiseAgent, AbstractLearningAgent):
 
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_actions(action_space, type(self).__name__)
-        try_out(self, zeros(observation_space), action_space, self._terminal_value)
-
-
-@final
-class APG(AbstractPathwiseActor):
-    """Analytic policy gradients: ascent on the discounted rewards of a differentiable rollout.
-
-    It sees nothing beyond the run's `horizon`. A gradient that is not finite is skipped, and
-    counted in `agent.skipped`.
-
-    Args:
-        actor: A `GaussianActor`, or a module with the same call and a reparameterised `sample`.
-        learning_rate: A number or a schedule. Schedules count calls of `update`.
-        gamma: The discount, from 0 to 1.
-        optimizer: A function from the learning rate to an optax transformation.
-        max_grad_norm: If given, gradients with a larger global norm are scaled down to it.
-        aux_loss: `aux_loss(actor, transitions, key)` gives a scalar that is added to the loss.
-    """
-
-    def __init__(
-        self,
-        actor: ReparameterizedActor,
-        *,
-        learning_rate: Schedule = 1e-3,
-        gamma: Number = 0.99,
-        optimizer: Optimizer = optax.adam,
-        max_grad_norm: Number | None = 1.0,
-        aux_loss: AuxLoss | None = None,
-    ):
-        check_method(actor, "sample", "actor", "rl.GaussianActor")
-        self.learner = Learner(
-            actor, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
-        )
-        self.aux_loss = as_aux_loss(aux_loss)
-        self.updates = jnp.zeros((), jnp.int32)
-        self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.skipped = jnp.zeros((), jnp.int32)
-
-    def _terminal_value(self, obs: Obs) -> Scalar:
-        return jnp.zeros(())
-
-    def update(self, collect: Collect, *, key: Key) -> tuple["APG", PathwiseInfo, Tree]:
-        agent, info, _, rest = self._update_actor(collect, key)
-        return agent, info, rest
+        try_out(self, zeros(observation_space), action_space, self.terminal_value)

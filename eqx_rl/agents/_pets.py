@@ -61,7 +61,7 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
     planner: AbstractPlanner
     gamma: Coefficient
     _rest: DynamicsEnsemble
-    """The model without its networks. Only those learn, and they are in `_learner`."""
+    """The model without its networks. Only those learn, and they are in `learner`."""
     num_particles: int = eqx.field(static=True)
     updates = setting_at("learner.updates")
 
@@ -119,7 +119,7 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
         steps = first_steps(windows_of(batch, 1)[0])
 
         def loss(networks: Networks) -> tuple[Scalar, PETSInfo]:
-            over_batch = jax.vmap(self._rest._loss, (None, 0))
+            over_batch = jax.vmap(self._rest.loss_of, (None, 0))
             losses, errors = jax.vmap(over_batch, (0, None))(networks, steps)
             total = jnp.mean(batch.weights * losses.mean(0))
             width = jnp.mean(networks.max_log_variance - networks.min_log_variance)
@@ -131,5 +131,5 @@ class PETS(AbstractReplayAgent, AbstractLearningAgent):
         return replace(self, learner=learner), info
 
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
-        self._rest._join(zeros(observation_space), zeros(action_space))
+        self._rest.inputs_of(zeros(observation_space), zeros(action_space))
         conform(self.planner.init().action, zeros(action_space), "planner.init().action")

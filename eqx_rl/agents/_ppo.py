@@ -13,9 +13,8 @@ from ..backend._kernels import safe_sqrt
 from ..core._calls import call, check_single, map_batch
 from ..core._data import Transition, flatten_steps
 from ..core._learner import Learner, Optimizer, Schedule, as_schedule, value_at
-from ..core._masks import check_mask, choices
 from ..core._policy import Decision, Memory, Needs
-from ..core._spaces import Space, flatten_space, is_continuous, num_actions, zeros
+from ..core._spaces import Space, zeros
 from ..core._sums import Moments, mean_where
 from ..losses._rollout_terms import (
     Advantages,
@@ -28,10 +27,8 @@ from ..losses._rollout_terms import (
     SquaredValueLoss,
     ValuedRollout,
 )
-from ..networks._actors import CategoricalActor
-from ..networks._composite_actor import CompositeActor
-from ..networks._distribution_actor import check_actor, with_method
-from ..networks._network import encoded_once, raw_value, value_of
+from ..networks._distribution_actor import check_actor, check_choices, with_method
+from ..networks._network import encoded_once, raw_value
 from ..networks._parts import shared_parts, with_parts
 from ..networks._recall import (
     first_memory,
@@ -68,7 +65,6 @@ from ._learning import (
     checked_term,
     chosen_term,
     explained_variance,
-    returns_of,
     setting_at,
     try_out,
     value_limit,
@@ -172,7 +168,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
     noise_hold: NoiseHold
     normalize_advantages: bool = eqx.field(static=True)
     normalize_values: bool = eqx.field(static=True)
-    _shared: tuple[str, ...] = eqx.field(static=True)
+    shared: tuple[str, ...] = eqx.field(static=True)
     advantage_floor: Coefficient | None = None
     max_kl: Coefficient | None = None
     central_critic: bool = eqx.field(default=False, static=True)
@@ -216,14 +212,14 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
         central_critic: bool = False,
     ):
         check_actor(actor, ("propose", "assess"), "rl.CategoricalActor")
-        self._shared = shared_parts(actor, critic, share_encoder)
+        self.shared = shared_parts(actor, critic, share_encoder)
         self.central_critic = central_critic
-        if central_critic and (self._shared or has_memory(critic)):
+        if central_critic and (self.shared or has_memory(critic)):
             raise ValueError(
                 "A central critic has an input of its own, which acting never sees. So give it no "
                 "part of the actor, and no `RecurrentEncoder`."
             )
-        networks = actor, with_parts(critic, self._shared, None)
+        networks = actor, with_parts(critic, self.shared, None)
         self.learner = Learner(
             networks, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )
@@ -285,7 +281,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
 
     def _joined(self, networks: Networks) -> Networks:
         """The actor, and the critic with the parts that it shares with the actor."""
-        return networks[0], with_parts(networks[1], self._shared, networks[0])
+        return networks[0], with_parts(networks[1], self.shared, networks[0])
 
     def value(self, obs: Obs, memory: Memory = None) -> Scalar:
         """The expected return from one observation, in the units of the rewards.
@@ -300,7 +296,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
 
     def _value(self, networks: Networks, obs: Obs) -> Scalar:
         critic = self._joined(networks)[1]
-        return value_of(critic, self.return_moments, seen_by(critic, obs))
+        return self.return_moments.restore(raw_value(critic, seen_by(critic, obs)))
 
     def start(self, *, key: Key) -> Memory:
         return first_memory(self.learner.model)
@@ -330,7 +326,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
                 "leaving `explore` on."
             )
         rollout = self._valued(transitions)
-        returns = returns_of(self.td_target, rollout)
+        returns = checked_term(self.td_target(rollout), rollout.values.shape, "td_target")
         advantages = checked_term(self.advantages(rollout, returns), returns.shape, "advantages")
         returns, values, advantages, active = flatten_steps(
             (returns, rollout.values, advantages, transitions.active)
@@ -416,7 +412,7 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
             critic_obs = step.critic_obs
         else:
             critic_obs = seen_by(critic, step.obs)
-        if "encoder" in self._shared:
+        if "encoder" in self.shared:
             actor, critic = encoded_once(networks, obs, key)
         actor = with_method(actor, "propose")
         # With one key for both, a shared part makes one forward pass.
@@ -446,28 +442,14 @@ class PPO(AbstractOnPolicyAgent, AbstractLearningAgent):
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs = zeros(observation_space)
         memory = first_memory(self.learner.model)
-        actor = with_method(self.actor, "propose")
-        if isinstance(actor, CategoricalActor):
-            num_actions(action_space, "A CategoricalActor")
-        if isinstance(actor, CategoricalActor | CompositeActor) or actor is not self.actor:
-            check_mask(obs, action_space)
-            _check_choices(eqx.filter_eval_shape(self._choices, obs, memory), action_space)
+
+        def check_actions() -> None:
+            actor, seen, _ = self._recall_actor(obs, memory)
+            check_choices(actor, seen, action_space)
+
+        jax.eval_shape(check_actions)
 
         def value(obs: Obs) -> Scalar | None:
             return None if self.central_critic else self.value(obs, memory)
 
         try_out(self, obs, action_space, value)
-
-    def _choices(self, obs: Obs, memory: Memory) -> list[int | None]:
-        actor, obs, _ = self._recall_actor(obs, memory)
-        return with_method(actor, "propose")._choices(obs)
-
-
-def _check_choices(own: list[int | None], action_space: Space) -> None:
-    """`own` has the number of values that the actor gives each part, if that is categorical."""
-    for n, part in zip(own, flatten_space(action_space)[0]):
-        if n is not None and not is_continuous(part) and n != (actions := choices(part)[1]):
-            raise ValueError(
-                f"`actor` chooses among {n} actions, but the environment has {actions}: build it "
-                "from `env.action_space`."
-            )

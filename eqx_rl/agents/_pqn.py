@@ -15,7 +15,7 @@ from ..core._spaces import Space
 from ..core._sums import mean_where
 from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout
 from ..losses._td import double_q_value, greedy, take_action
-from ..networks._encoder import inputs
+from ..networks._encoder import network_inputs
 from ..networks._mlp import shares_noise
 from ..networks._recall import first_memory, has_memory, recall, refuse_without_memory
 from ..networks._roles import ValueFunction
@@ -36,9 +36,9 @@ from ._learning import (
     AuxLoss,
     ValueMetrics,
     as_aux_loss,
+    checked_term,
     chosen_term,
     explained_variance,
-    returns_of,
     setting_at,
     value_limit,
 )
@@ -173,7 +173,8 @@ class PQN(AbstractOnPolicyAgent, AbstractLearningAgent):
         check_single(self, "update")
         network, seen = replayed(self.q_network, transitions)
         rollout = ValuedRollout.of(seen, functools.partial(_best_value, network), self.gamma)
-        returns = returns_of(self.td_target, replace(rollout, steps=transitions))
+        rollout = replace(rollout, steps=transitions)
+        returns = checked_term(self.td_target(rollout), rollout.values.shape, "td_target")
         learner, info = self.epochs.train(
             self.descend, self.learner, self._loss, (transitions, returns), key=key
         )
@@ -212,4 +213,4 @@ def _best_value(network: Network, obs: Obs) -> Scalar:
 
 
 def _q_values(network: Network, obs: Obs, key: Key | None) -> Float[Array, " actions"]:
-    return network_outputs(network, inputs(obs), key, ("actions",))
+    return network_outputs(network, network_inputs(obs), key, ("actions",))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Integer
 from ..backend._random import split
 from ..core._calls import call, check_single, map_batch
 from ..core._data import Batch, Extras, Transition, first_steps, unmask, windows_of
-from ..core._learner import LinearSchedule, Target
+from ..core._learner import Target
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory
 from ..core._spaces import Space, num_actions, zeros
@@ -26,7 +26,7 @@ from ..losses._td import (
     greedy,
     multi_n_step,
 )
-from ..networks._encoder import inputs
+from ..networks._encoder import network_inputs
 from ..networks._mlp import shares_noise
 from ..networks._recall import first_memory, recall
 from ..support._tree import replace
@@ -43,7 +43,6 @@ from ..support._types import (
 from ._base import AbstractReplayAgent
 from ._exploration import (
     AbstractExploration,
-    EpsilonGreedy,
     NoiseHold,
     explored_action,
 )
@@ -56,8 +55,6 @@ from ._learning import (
     value_limit,
 )
 from ._sequence_replay import Estimates, Losses, SequenceReplay, StepLoss
-
-DEFAULT_N_STEPS = 6
 
 
 @final
@@ -80,9 +77,11 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     """Acting on action values, and n-step updates against a target network.
 
     A subclass says what its network outputs for each action: a value, a distribution, or a value
-    for each head.
+    for each head. Its constructor sets `learner`, `aux_loss`, `gamma` and the fields below.
 
     Attributes:
+        n_steps: The lengths of the returns, as a tuple.
+        takes_short_windows: Whether a batch's windows may be shorter than the longest of those.
         target: The target network, with its `tau` and `period`.
         exploration: How it chooses among the values while it explores.
         noise_hold: For how long a run holds those choices.
@@ -99,8 +98,9 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     td_target: QTarget
     td_loss: QLoss
     n_steps: tuple[int, ...] = eqx.field(static=True)
-    _takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
+    takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
     output_axes: ClassVar[tuple[str, ...]] = ("actions",)
+    default_n_steps: ClassVar[int] = 6
     has_cheap_update = True
 
     updates = setting_at("learner.updates")
@@ -137,7 +137,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
 
     def outputs(self, network: Network, obs: Obs, key: Key | None) -> Float[Array, "actions ..."]:
         """The output of `network` for each action. A key turns its noise on, if it has any."""
-        return network_outputs(network, inputs(obs), key, self.output_axes)
+        return network_outputs(network, network_inputs(obs), key, self.output_axes)
 
     def atoms_of(self, outputs: Float[Array, "actions ..."]) -> Float[Array, " atoms"] | None:
         """The returns that `outputs` are the logits of, if they are logits."""
@@ -175,7 +175,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     def update(self, batch: Batch, *, key: Key) -> tuple[Self, QInfo]:
         """One gradient step on the weighted mean loss of `batch`, and one tick of the target."""
         check_single(self, "update")
-        windows, mask = windows_of(batch, self.window, self._takes_short_windows)
+        windows, mask = windows_of(batch, self.window, self.takes_short_windows)
         limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
 
         def loss(network: Network) -> tuple[Scalar, QInfo]:
@@ -274,10 +274,6 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         check_q_values(self, observation_space, action_space)
 
 
-def default_exploration() -> EpsilonGreedy:
-    return EpsilonGreedy(LinearSchedule(1.0, 0.01, 2_500), waits=True)
-
-
 def _legal_in(obs: Obs, num_actions: int) -> Bool[Array, " actions"]:
     _, legal = unmask(obs)
     if legal is None:
@@ -287,6 +283,7 @@ def _legal_in(obs: Obs, num_actions: int) -> Bool[Array, " actions"]:
 
 
 def check_q_values(agent: Tree, observation_space: Space, action_space: Space) -> None:
+    """Refuses an agent whose `q_values` are not one for each of the space's actions."""
     actions = num_actions(action_space, type(agent).__name__)
     obs = zeros(observation_space)
     values = jax.eval_shape(lambda: agent.q_values(obs, first_memory(agent.q_network)))

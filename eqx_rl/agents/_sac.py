@@ -26,10 +26,10 @@ from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
 from ..support._arguments import as_coefficient, as_count, as_int32_leaf, as_n_steps
 from ..support._types import Count, Counts, Key, Network, Number, Obs, Scalar
-from ._actor_critic import DEFAULT_CRITIC_N_STEPS, CriticTerms
+from ._actor_critic import CriticTerms
 from ._exploration import NoiseHold
 from ._learning import AuxLoss, as_aux_loss, chosen_term
-from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, usual_entropy
+from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, default_target_entropy
 
 
 @final
@@ -110,19 +110,21 @@ class SAC(AbstractSoftActorCritic):
             critics, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )
         self.aux_loss = as_aux_loss(aux_loss)
-        self._shared = shared_parts(critics, actor, share_encoder)
-        self.actor_learner = self.learner.follower(with_parts(actor, self._shared, None))
+        self.shared = shared_parts(critics, actor, share_encoder)
+        self.actor_learner = self.learner.follower(with_parts(actor, self.shared, None))
         self.actor_period = as_int32_leaf(actor_period, "actor_period")
-        self._since_actor = jnp.zeros((), jnp.int32)
+        self.since_actor = jnp.zeros((), jnp.int32)
         self.noise_hold = NoiseHold(hold_noise)
         self.target = Target(self.critics, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.n_steps = as_n_steps(DEFAULT_CRITIC_N_STEPS if n_steps is None else n_steps)
-        self._takes_short_windows = n_steps is None
+        self.n_steps = as_n_steps(self.default_n_steps if n_steps is None else n_steps)
+        self.takes_short_windows = n_steps is None
         self.td_target = chosen_term(td_target, "td_target(sample)", MinimumTarget)
         self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
         if target_entropy is None:
-            target_entropy = usual_entropy(actor, critics, -1.0, is_needed=learn_temperature)
+            target_entropy = default_target_entropy(
+                actor, critics, -1.0, is_needed=learn_temperature
+            )
         self.entropy_tuner = EntropyTuner(temperature, target_entropy, learns=learn_temperature)
         self.num_target_critics = _as_subset_size(num_target_critics, critics)
         self.policy_loss = chosen_term(

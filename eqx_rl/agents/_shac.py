@@ -12,7 +12,7 @@ from ..core._data import Transition
 from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..core._sums import Moments
 from ..losses._rollout_terms import LambdaReturns, RolloutTarget, ValuedRollout
-from ..networks._network import raw_value, value_of
+from ..networks._network import raw_value
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import ReparameterizedActor, ValueFunction
 from ..support._arguments import as_coefficient
@@ -20,7 +20,7 @@ from ..support._tree import replace, select
 from ..support._types import Count, Key, Leaf, Network, Networks, Number, Obs, Scalar, Tree
 from ._base import Collect, check_method
 from ._epochs import Epochs
-from ._learning import AuxLoss, UpdateMetrics, as_aux_loss, chosen_term, returns_of, setting_at
+from ._learning import AuxLoss, UpdateMetrics, as_aux_loss, checked_term, chosen_term, setting_at
 from ._pathwise import AbstractPathwiseActor
 
 
@@ -58,7 +58,7 @@ class SHAC(AbstractPathwiseActor):
     return_moments: Moments
     epochs: Epochs
     td_target: RolloutTarget
-    _shared: tuple[str, ...] = eqx.field(static=True)
+    shared: tuple[str, ...] = eqx.field(static=True)
 
     lambda_ = setting_at("td_target.lambda_")
     num_epochs = setting_at("epochs.num_epochs")
@@ -89,8 +89,8 @@ class SHAC(AbstractPathwiseActor):
             actor, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )
         self.aux_loss = as_aux_loss(aux_loss)
-        self._shared = shared_parts(actor, critic, share_encoder)
-        critic = with_parts(critic, self._shared, None)
+        self.shared = shared_parts(actor, critic, share_encoder)
+        critic = with_parts(critic, self.shared, None)
         self.critic_learner = self.learner.follower(critic)
         self.target = Target(critic, tau=tau)
         self.return_moments = Moments(())
@@ -112,7 +112,7 @@ class SHAC(AbstractPathwiseActor):
         return self.actor, self.critic
 
     def _joined(self, critic: Network) -> Network:
-        return with_parts(critic, self._shared, self.actor)
+        return with_parts(critic, self.shared, self.actor)
 
     @property
     def tau(self) -> Leaf:
@@ -121,13 +121,13 @@ class SHAC(AbstractPathwiseActor):
     def value(self, obs: Obs) -> Scalar:
         """The expected return from one observation, in the units of the rewards."""
         check_single(self, "value")
-        return value_of(self.critic, self.return_moments, obs)
+        return self.return_moments.restore(raw_value(self.critic, obs))
 
-    def _terminal_value(self, obs: Obs) -> Scalar:
-        return value_of(self._joined(self.target.model), self.return_moments, obs)
+    def terminal_value(self, obs: Obs) -> Scalar:
+        return self.return_moments.restore(raw_value(self._joined(self.target.model), obs))
 
     def update(self, collect: Collect, *, key: Key) -> tuple["SHAC", SHACInfo, Tree]:
-        agent, info, transitions, rest = self._update_actor(collect, key)
+        agent, info, transitions, rest = self.update_actor(collect, key)
         critic, scale, loss = self._update_critic(transitions, key)
         target = self.target.track(critic.model)
         agent = replace(agent, critic_learner=critic, return_moments=scale, target=target)
@@ -135,8 +135,8 @@ class SHAC(AbstractPathwiseActor):
         return agent, info, rest
 
     def _update_critic(self, transitions: Transition, key: Key) -> tuple[Learner, Moments, Scalar]:
-        rollout = ValuedRollout.of(transitions, self._terminal_value, self.gamma)
-        returns = returns_of(self.td_target, rollout)
+        rollout = ValuedRollout.of(transitions, self.terminal_value, self.gamma)
+        returns = checked_term(self.td_target(rollout), rollout.values.shape, "td_target")
         moments = self.return_moments
         moments = select(jnp.isfinite(returns).all(), moments.add(returns.ravel()), moments)
 

@@ -129,9 +129,13 @@ class AbstractSoftActorCritic(AbstractActorCritic):
         return agent.update_temperature(info.entropy)
 
 
-def usual_entropy(
+def default_target_entropy(
     actor: Network, critics: Network, per_action: float, *, is_needed: bool
 ) -> Number:
+    """`per_action` for each dimension of actions in [-1, 1], in the actor's own units.
+
+    If the networks do not tell those, it raises if the target `is_needed`, and gives 0 if not.
+    """
     if isinstance(actor, GaussianActor):
         return per_action * actor._bounds.size
     if with_method(actor, "sample") is not actor and isinstance(critics, CriticEnsemble):

@@ -39,7 +39,7 @@ from ..networks._roles import Critics, PerturbableActor
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import copy, replace
 from ..support._types import Action, Coefficient, Count, Counts, Key, Network, Number, Obs
-from ._actor_critic import DEFAULT_CRITIC_N_STEPS, AbstractActorCritic, ActorInfo, CriticTerms
+from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms
 from ._base import check_method
 from ._exploration import NoiseHold
 from ._learning import AuxLoss, as_aux_loss, checked_term, chosen_term, setting_at
@@ -106,15 +106,15 @@ class TD3(AbstractActorCritic):
             critics, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )
         self.aux_loss = as_aux_loss(aux_loss)
-        self._shared = shared_parts(critics, actor, share_encoder)
-        self.actor_learner = self.learner.follower(with_parts(actor, self._shared, None))
+        self.shared = shared_parts(critics, actor, share_encoder)
+        self.actor_learner = self.learner.follower(with_parts(actor, self.shared, None))
         self.actor_period = as_int32_leaf(actor_period, "actor_period")
-        self._since_actor = jnp.zeros((), jnp.int32)
+        self.since_actor = jnp.zeros((), jnp.int32)
         self.noise_hold = NoiseHold(hold_noise)
         self.target = Target(self.critics, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
-        self.n_steps = as_n_steps(DEFAULT_CRITIC_N_STEPS if n_steps is None else n_steps)
-        self._takes_short_windows = n_steps is None
+        self.n_steps = as_n_steps(self.default_n_steps if n_steps is None else n_steps)
+        self.takes_short_windows = n_steps is None
         self.td_target = chosen_term(td_target, "td_target(sample)", MinimumTarget)
         self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
         self._target_actor = copy(self.actor_learner.model)
@@ -135,7 +135,7 @@ class TD3(AbstractActorCritic):
     @property
     def target_actor(self) -> Network:
         """The copy of `actor` that targets come from."""
-        return with_parts(self._target_actor, self._shared, self.target_critics)
+        return with_parts(self._target_actor, self.shared, self.target_critics)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         action = call(self.actor, obs)

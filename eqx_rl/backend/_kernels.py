@@ -108,7 +108,7 @@ _written_sum.defjvps(lambda change, _, values: change.sum(0))
 
 
 def argmax(values: Real[Array, "..."]) -> Int32[Array, ""]:
-    """As in NumPy, the first of equals wins, and NaN beats any number."""
+    """The flat index of the largest value. The first of equals wins, and NaN beats any number."""
     if values.ndim > 1 or not _is_few(values):
         return jnp.argmax(values).astype(jnp.int32)
     best, *rest = jnp.unstack(values)
@@ -121,6 +121,7 @@ def argmax(values: Real[Array, "..."]) -> Int32[Array, ""]:
 
 
 def log_softmax(logits: Float[Array, " actions"]) -> Float[Array, " actions"]:
+    """`jax.nn.log_softmax` of one vector."""
     if not _is_few(logits):
         return jax.nn.log_softmax(logits)
     shifted = logits - functools.reduce(jnp.maximum, jnp.unstack(jax.lax.stop_gradient(logits)))

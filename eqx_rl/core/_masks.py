@@ -72,6 +72,7 @@ def _children(node: Node) -> list[Node]:
 
 
 def check_mask(obs: Obs, action_space: Space) -> None:
+    """Refuses an observation whose mask does not fit the actions."""
     masks = masks_of(unmask(obs)[1], action_space)
     for (path, part), mask in zip(jax.tree.leaves_with_path(action_space, is_leaf_space), masks):
         if mask is None:

@@ -194,6 +194,7 @@ def has_narrow_floats(tree: Tree) -> bool:
 
 
 def zero_remainders(tree: Tree) -> Remainders:
+    """What `polyak` starts with: room for the bits that 16-bit weights would lose, if any."""
     if not has_narrow_floats(tree):
         return None
     leaves = jax.tree.leaves(tree)

@@ -19,6 +19,7 @@ _MARGIN = 1e-6
 
 
 def draw_category(log_probs: Float[Array, " actions"], key: Key) -> Integer[Array, ""]:
+    """An index, drawn with these log-probabilities."""
     return argmax(jr.gumbel(fused(key), log_probs.shape, log_probs.dtype) + log_probs)
 
 
@@ -27,6 +28,7 @@ def of_category(log_probs: Float[Array, " actions"], action: Integer[Array, ""])
 
 
 def categorical_entropy(log_probs: Float[Array, " actions"]) -> Scalar:
+    """The entropy of a distribution with these log-probabilities, which must be finite."""
     return -total(jnp.exp(log_probs) * log_probs)
 
 

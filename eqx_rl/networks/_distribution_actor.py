@@ -12,11 +12,14 @@ from jaxtyping import Array
 from ..backend._random import split
 from ..core._calls import call, extra_key
 from ..core._data import unmask
-from ..core._masks import mask_logits, masks_of
+from ..core._masks import check_mask, choices, mask_logits, masks_of
+from ..core._spaces import Space, flatten_space, is_continuous, num_actions
 from ..support._extras import lenient
 from ..support._tracing import unused_inputs
 from ..support._tree import describe
 from ..support._types import Action, Key, Network, Node, Obs, Scalar
+from ._actors import CategoricalActor
+from ._composite_actor import CompositeActor
 from ._network import AbstractNetwork
 
 _DRAWS = 255  # From which to take a median.
@@ -40,6 +43,29 @@ def with_method(actor: Network, method: str) -> Network:
     if callable(getattr(actor, method, None)):
         return actor
     return _DistributionActor(actor, method)
+
+
+def check_choices(actor: Network, obs: Obs, action_space: Space) -> None:
+    """Refuses an actor, or a mask in `obs`, with other numbers of discrete actions than the space.
+
+    It calls the actor, so trace it with `jax.eval_shape`.
+    """
+    actor = with_method(actor, "propose")
+    if not isinstance(actor, CategoricalActor | CompositeActor | _DistributionActor):
+        return
+    if isinstance(actor, CategoricalActor):
+        num_actions(action_space, "A CategoricalActor")
+    check_mask(obs, action_space)
+    parts, _ = flatten_space(action_space)
+    for given, part in zip(actor._choices(obs), parts):
+        if given is None or is_continuous(part):
+            continue
+        _, expected = choices(part)
+        if given != expected:
+            raise ValueError(
+                f"`actor` chooses among {given} actions, but the environment has {expected}: build "
+                "it from `env.action_space`."
+            )
 
 
 class _Part(NamedTuple):

@@ -156,7 +156,7 @@ def reads_starts(networks: Networks) -> bool:
     return any(part.start for part in nodes_in(networks, _LeafEncoder))
 
 
-def inputs(obs: Obs) -> Obs:
+def network_inputs(obs: Obs) -> Obs:
     """An observation as arrays, without its mask of legal actions."""
     return jax.tree.map(jnp.asarray, unmask(obs)[0])
 
@@ -164,4 +164,4 @@ def inputs(obs: Obs) -> Obs:
 def encode(encoder: Network, obs: Obs, key: Key | None) -> Array:
     if isinstance(encoder, Encoder):
         return encoder(obs)
-    return call(encoder, inputs(obs), key=extra_key(key, "encoder"))
+    return call(encoder, network_inputs(obs), key=extra_key(key, "encoder"))

@@ -11,7 +11,6 @@ from ..backend._random import split
 from ..core._calls import call, extra_key
 from ..core._data import unmask
 from ..core._spaces import Discrete, Space, num_actions, starts_of, zeros
-from ..core._sums import Moments
 from ..support._arguments import as_count
 from ..support._tree import default_float, replace
 from ..support._types import (
@@ -307,11 +306,6 @@ def raw_value(critic: Network, obs: Obs, key: Key | None = None) -> Scalar:
             f"`critic(obs)` must give a scalar, as `rl.ValueNetwork` does, got shape {value.shape}."
         )
     return value
-
-
-def value_of(critic: Network, scale: Moments, obs: Obs) -> Scalar:
-    """The value of `obs`, by a critic that learns returns standardised with `scale`."""
-    return scale.restore(raw_value(critic, obs))
 
 
 def encoded_once(networks: tuple[Network, ...], obs: Obs, key: Key) -> tuple[Network, ...]:

@@ -75,6 +75,7 @@ def has_memory(networks: Networks) -> bool:
 
 
 def refuse_without_memory(**settings: object) -> None:
+    """For networks without a memory: refuses any of these `settings` that is not `None`."""
     if given := [name for name, x in settings.items() if x is not None]:
         raise TypeError(
             f"`{given[0]}` is for a network with a memory, and there is none. Leave it out, or "

@@ -89,5 +89,6 @@ class MPC(AbstractPolicy):
 
 
 def check_is_planner(planner: object) -> None:
+    """Refuses anything but an `AbstractPlanner`."""
     if not isinstance(planner, AbstractPlanner):
         raise TypeError(f"`planner` must be a planner such as `rl.CEM`, got {describe(planner)}.")

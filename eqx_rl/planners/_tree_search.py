@@ -186,6 +186,20 @@ class TreeSearch(eqx.Module):
         )
         return eqxi.nondifferentiable_backward(result, msg=_NO_GRADIENTS)
 
+    def greedy_action(self, logits: Array, legal: Legal) -> Action:
+        """The likeliest legal action of a prior with these `logits`, without a search."""
+        return self._branches.greedy_action(logits, legal)
+
+    def check_actions(self, action_space: Space) -> None:
+        """Raises if it searches another number of discrete actions."""
+        if not isinstance(action_space, Discrete):
+            return
+        if self._branches.uniform().shape != (action_space.n,):
+            raise ValueError(
+                f"`search` is not over the environment's {action_space.n} actions: build it from "
+                "`env.action_space`."
+            )
+
     def _mctx_policy(self, explore: bool, branches: int) -> Callable[..., Tree]:
         mctx = _mctx()
         simulations = self.num_simulations
@@ -256,16 +270,9 @@ def _with_noise(logits: Array, legal: Legal, share: Coefficient, key: Key) -> Ar
 
 
 def check_is_search(search: object) -> None:
+    """Refuses anything but a `TreeSearch`."""
     if not isinstance(search, TreeSearch):
         raise TypeError(f"`search` must be an `rl.TreeSearch`, got {describe(search)}.")
-
-
-def check_branches(search: TreeSearch, action_space: Space) -> None:
-    if isinstance(action_space, Discrete) and search._branches.uniform().shape != (action_space.n,):
-        raise ValueError(
-            f"`search` is not over the environment's {action_space.n} actions: build it from "
-            "`env.action_space`."
-        )
 
 
 def _mctx() -> ModuleType:

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
+from ..agents._apg import APG
 from ..agents._base import AbstractAgent
-from ..agents._pathwise import APG
 from ..agents._ppo import PPO
 from ..agents._pqn import PQN
 from ..agents._shac import SHAC

@@ -46,6 +46,7 @@ def as_counts(values: object, name: str) -> tuple[int, ...]:
 
 
 def as_n_steps(n_steps: object) -> tuple[int, ...]:
+    """The lengths of the returns that an agent learns from, as a tuple."""
     if not (counts := as_counts(n_steps, "n_steps")):
         raise ValueError("`n_steps` must hold at least one number of steps, such as 1 or (1, 3).")
     return counts

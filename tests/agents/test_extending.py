@@ -65,3 +65,10 @@ def test_it_learns_as_a_sharded_population_and_resumes_to_the_same_bits(tmp_path
     )
     assert seen == [20_000, 30_000, 40_000]
     assert_same((resumed, rest.metrics), (whole, history.metrics))
+
+
+def test_epochs_refuse_sequences_for_networks_without_a_memory():
+    network = rl.MLP(3, 2, key=KEY)
+    assert rl.Epochs(1, 2).minibatch_size(network, 8, 4) == 16
+    with pytest.raises(TypeError, match="`sequence_length` is for a network with a memory"):
+        rl.Epochs(1, 2, sequence_length=4).minibatch_size(network, 8, 4)

@@ -251,7 +251,7 @@ def test_a_frozen_network_keeps_its_own_copy_of_an_encoder():
     actor, critic = (
         NETWORKS[x](encoder=encoder) for encoder in [linear(3, 5)] for x in ("categorical", "value")
     )
-    assert rl.PPO(actor, rl.Frozen(critic))._shared == ()
+    assert rl.PPO(actor, rl.Frozen(critic)).shared == ()
 
 
 def test_freezing_a_part_behind_the_optimisers_back_gets_advice():
