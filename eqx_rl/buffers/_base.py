@@ -1,6 +1,7 @@
 """The interface and the shared logic of replay buffers."""
 
 import abc
+import functools
 from collections.abc import Sequence
 
 import equinox as eqx
@@ -127,8 +128,7 @@ class AbstractBuffer(eqx.Module):
     def _end_episodes(self, where: ArrayLike = True) -> Self:
         """Marks the newest steps as truncated, so that no n-step sum runs on into later ones."""
         ring = self._ring
-        newest = (ring.cursor - 1 - jnp.arange(ring.width)) % ring.capacity
-        truncated = ring.items.truncated.at[newest].max((ring.size > 0) & where)
+        truncated = _flag_newest(ring.items.truncated, ring.cursor, ring.size, where, ring.width)
         return eqx.tree_at(lambda buffer: buffer._ring.items.truncated, self, truncated)
 
     def sample(self, batch_size: Count, *, key: Key, window: Count | None = None) -> Batch:
@@ -201,6 +201,13 @@ class AbstractBuffer(eqx.Module):
     def _prioritize(self, ids: Ids, errors: Array, where: Array) -> Self:
         """Implements `update_priorities` for checked arguments. By default it does nothing."""
         return self
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def _flag_newest(flags: Array, cursor: Array, size: Array, where: ArrayLike, width: int) -> Array:
+    """Building a run calls this, and its operations would otherwise compile one by one."""
+    newest = (cursor - 1 - jnp.arange(width)) % len(flags)
+    return flags.at[newest].max((size > 0) & where)
 
 
 @eqx.filter_jit
