@@ -60,6 +60,7 @@ class BootstrappedDQN(AbstractQAgent):
     mask_probability: Coefficient
     huber_delta = setting_at("td_loss.huber_delta")
     num_heads: int = eqx.field(static=True)
+    value_networks = ()  # A stack of heads cannot be called, and lacks the priors.
 
     def __init__(
         self,

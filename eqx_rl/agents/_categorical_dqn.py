@@ -41,6 +41,7 @@ class CategoricalDQN(AbstractQAgent):
     v_min: Coefficient
     v_max: Coefficient
     output_axes = "actions", "atoms"
+    value_networks = ()  # They give logits, which have no unit.
 
     def __init__(
         self,

@@ -63,7 +63,6 @@ class DQN(AbstractQAgent):
     """
 
     huber_delta = setting_at("td_loss.huber_delta")
-    value_networks = "q_network", "target_network"
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ class UpdateMetrics(eqx.Module):
         """This report with further scalars, which go into `history.metrics` by these names."""
         for name, value in metrics.items():
             if name in self.metrics or getattr(self, name, None) is not None:
-                raise ValueError(f"The report has a `{name}` already: give yours another name.")
+                raise _name_is_taken(name)
             if jnp.shape(value) != jnp.shape(self.grad_norm if self.grad_norm is not None else 0):
                 raise ValueError(f"The metric `{name}` must be one number, got {describe(value)}.")
         added = {name: jnp.asarray(value, default_float()) for name, value in metrics.items()}
@@ -99,7 +99,14 @@ def scalars_in(report: UpdateReport) -> dict[str, Array]:
     for path, value in jax.tree.leaves_with_path(report):
         if eqx.is_array(value) and value.shape == ():
             scalars[jax.tree_util.keystr(path, simple=True, separator=".")] = value
+    # `with_metrics` cannot see the fields that are filled in after it, such as `grad_norm`.
+    if taken := scalars.keys() & added.keys():
+        raise _name_is_taken(min(taken))
     return scalars | added
+
+
+def _name_is_taken(name: str) -> ValueError:
+    return ValueError(f"The report has a `{name}` already: give yours another name.")
 
 
 def as_aux_loss(aux_loss: object) -> AuxLoss | None:

@@ -28,7 +28,7 @@ from ..losses._td import (
 )
 from ..networks._encoder import network_inputs
 from ..networks._mlp import shares_noise
-from ..networks._recall import first_memory, recall
+from ..networks._recall import first_memory, has_memory, recall
 from ..support._tree import replace
 from ..support._types import (
     Coefficient,
@@ -86,6 +86,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         exploration: How it chooses among the values while it explores.
         noise_hold: For how long a run holds those choices.
         sequences: How it reads the buffer if it has a memory, and otherwise `None`.
+            `SequenceReplay.of(q_network)` gives either.
         td_target: `td_target(sample)`, the target of a `QSample`.
         td_loss: `td_loss(sample, target)`, the loss of one.
     """
@@ -102,6 +103,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     output_axes: ClassVar[tuple[str, ...]] = ("actions",)
     default_n_steps: ClassVar[int] = 6
     has_cheap_update = True
+    value_networks = "q_network", "target_network"
 
     updates = setting_at("learner.updates")
     tau = setting_at("target.tau")
@@ -140,7 +142,10 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         return network_outputs(network, network_inputs(obs), key, self.output_axes)
 
     def atoms_of(self, outputs: Float[Array, "actions ..."]) -> Float[Array, " atoms"] | None:
-        """The returns that `outputs` are the logits of, if they are logits."""
+        """The returns that `outputs` are the logits of, if they are logits.
+
+        Logits have no unit, so a subclass that defines this also sets `value_networks = ()`.
+        """
         return None
 
     def q_values(self, obs: Obs, memory: Memory = None) -> Float[Array, " actions"]:
@@ -271,6 +276,11 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         return StepLoss(loss, value, jnp.abs(value - expected_return(target)), metrics)
 
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
+        if self.sequences is None and has_memory(self.q_network):
+            raise ValueError(
+                f"`q_network` has a memory, but {type(self).__name__} replays single steps. In its "
+                "constructor, set `self.sequences = rl.SequenceReplay.of(q_network)`."
+            )
         check_q_values(self, observation_space, action_space)
 
 

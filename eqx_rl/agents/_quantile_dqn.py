@@ -35,7 +35,6 @@ class QuantileDQN(AbstractQAgent):
     """
 
     huber_delta = setting_at("td_loss.huber_delta")
-    value_networks = "q_network", "target_network"
     output_axes = "actions", "atoms"
 
     def __init__(

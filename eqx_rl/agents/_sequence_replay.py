@@ -75,10 +75,10 @@ class SequenceReplay(eqx.Module):
     @staticmethod
     def of(
         network: Network,
-        length: Count | None,
-        burn_in: Count | None,
-        stride: Count | None,
-        priority_mix: Number | None,
+        length: Count | None = None,
+        burn_in: Count | None = None,
+        stride: Count | None = None,
+        priority_mix: Number | None = None,
     ) -> "SequenceReplay | None":
         """From an agent's arguments. A network without memory needs none."""
         if not has_memory(network):

@@ -78,6 +78,20 @@ def explaining_changed_keys() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def explaining_unread_info() -> Iterator[None]:
+    """Adds to the error of a part that reads an entry of `info` which was not kept for it."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        if isinstance(error, KeyError) or "'NoneType' object is not subscriptable" in str(error):
+            error.add_note(
+                "If that reads a step's `info`: name the entry in an attribute of the term, the "
+                'wrapper or the agent, as in `reads_info = ("cost",)`.'
+            )
+        raise
+
+
 def info_read_by(tree: Tree) -> list[str]:
     """The entries of `info` that any part of `tree` names in an attribute `reads_info`."""
     names = set()

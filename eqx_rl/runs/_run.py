@@ -16,7 +16,7 @@ from ..backend._kernels import for_any_backend, materialize
 from ..backend._random import split
 from ..core._calls import check_single
 from ..core._data import Transition
-from ..core._info import ended_sums, info_read_by, named_values
+from ..core._info import ended_sums, explaining_unread_info, info_read_by, named_values
 from ..core._policy import AbstractPolicy
 from ..core._sums import Counter
 from ..losses._td import Metrics
@@ -111,7 +111,8 @@ class AbstractRun(eqx.Module, Generic[AgentT, EnvT]):
             transitions, source = collected or self._collect(policy, collect_key)
             return transitions, (transitions, source)
 
-        run, (transitions, source), updates, metrics = self._learn(collect, learn_key, lockstep)
+        with explaining_unread_info():
+            run, (transitions, source), updates, metrics = self._learn(collect, learn_key, lockstep)
         source, ended = source.count_episodes(transitions)
         steps = self._steps_done.add(self.steps_per_iteration)
         run = replace(run, _source=source, _key=key, _steps_done=steps)

@@ -8,11 +8,12 @@ import sys
 import textwrap
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import eqx_rl as rl
 
-from ..helpers import KEY, ROOT, assert_same, keys, train
+from ..helpers import KEY, ROOT, Count, Table, assert_same, keys, train, window
 
 EXAMPLE = ROOT / "examples" / "custom_agent.py"
 
@@ -72,3 +73,34 @@ def test_epochs_refuse_sequences_for_networks_without_a_memory():
     assert rl.Epochs(1, 2).minibatch_size(network, 8, 4) == 16
     with pytest.raises(TypeError, match="`sequence_length` is for a network with a memory"):
         rl.Epochs(1, 2, sequence_length=4).minibatch_size(network, 8, 4)
+
+
+class PlainQAgent(rl.AbstractQAgent):
+    def __init__(self, q_network):
+        self.learner = rl.Learner(q_network)
+        self.aux_loss = None
+        self.target = rl.Target(q_network)
+        self.gamma = jnp.array(0.5)
+        self.n_steps = (1,)
+        self.exploration = rl.EpsilonGreedy(0.1)
+        self.noise_hold = rl.NoiseHold(1)
+        self.td_target = rl.GreedyTarget()
+        self.td_loss = rl.HuberLoss()
+        self.sequences = None
+
+
+def test_the_networks_of_a_users_q_agent_give_values_in_the_tasks_units():
+    agent = rl.ScaledRewards(PlainQAgent(Table([[1, 2]])), max_return=1, by="largest")
+    agent = agent.observe(jax.tree.map(lambda x: x[None], window([8])))
+    for values in (agent.q_values, agent.q_network, agent.target_network):
+        assert values(0).tolist() == [8, 16]
+
+
+def test_a_users_q_agent_with_a_memory_is_told_to_replay_sequences():
+    env = Count()
+    spaces = env.observation_space, env.action_space
+    encoder = rl.RecurrentEncoder(env.observation_space, key=KEY)
+    agent = PlainQAgent(rl.QNetwork(*spaces, encoder=encoder, key=KEY))
+    with pytest.raises(ValueError, match=r"rl\.SequenceReplay\.of\(q_network\)"):
+        agent.check_spaces(*spaces)
+    assert rl.SequenceReplay.of(agent.q_network).length == 32

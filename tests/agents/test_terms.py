@@ -169,6 +169,26 @@ def test_info_that_cannot_reach_the_agent_is_refused():
         train(eqx.tree_at(lambda run: run.agent.td_target, plain, CostAsTarget()), 8)
 
 
+@pytest.mark.parametrize("reads_info", [(), ("other",)])
+def test_a_term_that_reads_info_which_it_has_not_named_is_told_to(reads_info):
+    def target(sample):
+        return sample.info["cost"]
+
+    target.reads_info = reads_info
+    run = rl.presets.dqn(CostlyLock(), hidden=(), **REPLAY, td_target=target, key=KEY)
+    with pytest.raises((KeyError, TypeError), match="`reads_info = "):
+        train(run, 8)
+
+
+def test_a_terms_metric_cannot_replace_the_gradients_norm():
+    def loss(sample, target):
+        return (sample.value - target) ** 2, {"grad_norm": target}
+
+    run = rl.presets.dqn(CostlyLock(), hidden=(), **REPLAY, td_loss=loss, key=KEY)
+    with pytest.raises(ValueError, match="has a `grad_norm` already"):
+        train(run, 8)
+
+
 TERMS = {
     "dqn": "td_target td_loss",
     "rainbow": "td_target td_loss",
