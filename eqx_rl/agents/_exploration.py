@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real
 
 from ..backend._random import fused, random_index, split
 from ..core._data import Transition, unmask
-from ..core._learner import LinearSchedule, Schedule, as_schedule, value_at
+from ..core._learner import Schedule, as_schedule, value_at
 from ..core._masks import sample_legal
 from ..losses._td import greedy
 from ..support._arguments import as_count
@@ -101,15 +101,13 @@ class EpsilonGreedy(AbstractExploration):
 
 
 def chosen_exploration(
-    exploration: object, epsilon: Schedule | None, *, default: EpsilonGreedy | None = None
+    exploration: object, epsilon: Schedule | None, *, default: EpsilonGreedy
 ) -> AbstractExploration:
-    """A user's `exploration`, or `EpsilonGreedy(epsilon)`, or else `default`, which is DQN's."""
+    """A user's `exploration`, or `EpsilonGreedy(epsilon)`, or else the agent's `default`."""
     if exploration is None:
         if epsilon is not None:
             return EpsilonGreedy(epsilon)
-        if default is not None:
-            return default
-        return EpsilonGreedy(LinearSchedule(1.0, 0.01, 2_500), waits=True)
+        return default
     if epsilon is not None:
         raise TypeError("`epsilon` is a setting of the default `exploration`: give only one.")
     if not isinstance(exploration, AbstractExploration):

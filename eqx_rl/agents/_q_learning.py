@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Integer
 from ..backend._random import split
 from ..core._calls import call, check_single, map_batch
 from ..core._data import Batch, Extras, Transition, first_steps, unmask, windows_of
-from ..core._learner import Target
+from ..core._learner import LinearSchedule, Target
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory
 from ..core._spaces import Space, num_actions, zeros
@@ -43,6 +43,7 @@ from ..support._types import (
 from ._base import AbstractReplayAgent
 from ._exploration import (
     AbstractExploration,
+    EpsilonGreedy,
     NoiseHold,
     explored_action,
 )
@@ -111,6 +112,11 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     epsilon = setting_at("exploration.epsilon")
     hold_noise = setting_at("noise_hold.hold_noise")
     double = setting_at("td_target.double")
+
+    @staticmethod
+    def default_exploration() -> EpsilonGreedy:
+        """That of `DQN`, if it is given no `epsilon`."""
+        return EpsilonGreedy(LinearSchedule(1.0, 0.01, 2_500), waits=True)
 
     @property
     def q_network(self) -> Network:

@@ -71,7 +71,9 @@ class QuantileDQN(AbstractQAgent):
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.n_steps = as_n_steps(self.default_n_steps if n_steps is None else n_steps)
         self.takes_short_windows = n_steps is None and not has_memory(q_network)
-        self.exploration = chosen_exploration(exploration, epsilon)
+        self.exploration = chosen_exploration(
+            exploration, epsilon, default=self.default_exploration()
+        )
         self.noise_hold = NoiseHold(hold_noise)
         self.td_target = chosen_term(td_target, "td_target(sample)", GreedyTarget, double=double)
         self.td_loss = chosen_term(
