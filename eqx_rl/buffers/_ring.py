@@ -14,6 +14,7 @@ from ..backend._storage import AbstractStorage
 from ..core._data import StoredMemory, Transition
 from ..core._info import with_info_only
 from ..support._arguments import as_constant, as_count, as_optional_count
+from ..support._eager import full
 from ..support._tracing import known_members
 from ..support._tree import as_arrays, conform, replace
 from ..support._types import Count, Items, Node, Number, Tree
@@ -77,7 +78,7 @@ class Ring(AbstractStorage):
                 raise ValueError("`spare_frames` is for stacked frames: give `frame_axis` too.")
 
         def rows(count: int) -> Callable[[Array], Array]:
-            return lambda x: jnp.zeros((count, *x.shape), x.dtype)
+            return lambda x: full((count, *x.shape), 0, x.dtype)
 
         def allocate() -> Items:
             stored = example

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Integer
 
 from ..backend._kernels import global_norm, row_major
 from ..support._arguments import as_coefficient, as_int32_leaf
+from ..support._eager import full
 from ..support._functions import by_value
 from ..support._tracing import unused_inputs
 from ..support._tree import copy, default_float, replace, select
@@ -146,8 +147,12 @@ class Learner(eqx.Module, Generic[Model]):
         self.optimizer = by_value(optimizer)
         params = split_weights(self.model)[0]
         rate = self._rate()
-        is_adam = optimizer is optax.adam  # It reads only shapes, and needs no checks.
-        self._state = copy(optimizer(rate).init(params if is_adam else _finite(params)))
+        is_adam = optimizer is optax.adam  # Its state starts as zeros, and it needs no checks.
+        if is_adam:
+            shapes = jax.eval_shape(lambda: optimizer(rate).init(params))
+            self._state = jax.tree.map(lambda x: full(x.shape, 0, x.dtype), shapes)
+        else:
+            self._state = copy(optimizer(rate).init(_finite(params)))
         is_narrow = has_narrow_floats(params)
         if is_narrow:
             self._remainders = zero_remainders((params, self._state))

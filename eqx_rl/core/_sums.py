@@ -9,7 +9,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Integer, Real, UInt32
 
 from ..backend._kernels import safe_sqrt
 from ..backend._processes import to_host
-from ..support._tree import replace, select
+from ..support._eager import full
+from ..support._tree import default_float, replace, select
 from ..support._types import Flag, Tree
 
 
@@ -79,11 +80,11 @@ class Moments(eqx.Module):
     floor: float = eqx.field(static=True, default=0.0)
 
     def __init__(self, shape: tuple[int, ...]):
-        self.mean = jnp.zeros(shape)
-        self.variance = jnp.ones(shape)
+        self.mean = full(shape, 0, default_float())
+        self.variance = full(shape, 1, default_float())
         self.count = jnp.zeros(())
-        self._mean_error = jnp.zeros(shape)
-        self._variance_error = jnp.zeros(shape)
+        self._mean_error = full(shape, 0, default_float())
+        self._variance_error = full(shape, 0, default_float())
         self._count_error = jnp.zeros(())
         self.floor = 0.0
 

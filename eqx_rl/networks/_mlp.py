@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32, Real
 
 from ..backend._kernels import fence, on_cpu, product
-from ..backend._random import fused, split
+from ..backend._random import fused, split, uniform_weights
 from ..core._calls import AbstractRandomLayer
 from ..core._weights import AbstractConstrained
 from ..support._arguments import as_coefficient, as_count, as_counts
@@ -34,10 +34,6 @@ from ..support._types import (
     Tree,
 )
 from ._batch_norm import BatchNorm
-
-
-def _uniform(key: Key, shape: tuple[int, ...], bound: float) -> Array:
-    return jr.uniform(fused(key), shape, default_float(), -bound, bound)
 
 
 def _draw(weight_init: Initializer, key: Key, shape: tuple[int, int]) -> Array:
@@ -87,8 +83,8 @@ class Linear(AbstractConstrained):
         self.narrows = out_size < in_size
         self.weight_norm = weight_norm
         if weight_init is None:
-            weight = _uniform(weight_key, tuple(sorted((in_size, out_size))), bound)
-            bias = _uniform(bias_key, (out_size,), bound)
+            weight = uniform_weights(weight_key, tuple(sorted((in_size, out_size))), bound)
+            bias = uniform_weights(bias_key, (out_size,), bound)
         else:
             weight = _draw(weight_init, weight_key, (in_size, out_size))
             bias = jnp.zeros(out_size)

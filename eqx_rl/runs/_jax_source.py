@@ -16,6 +16,7 @@ from ..core._env import AbstractEnv
 from ..core._policy import AbstractPolicy, HeldMemory, HeldNoise, Memory
 from ..core._rollout import Carry, begin, collect_steps, track_returns
 from ..core._world import agent_axes
+from ..support._eager import full
 from ..support._tree import default_float, replace
 from ..support._types import Key, Scalar
 from ._source import AbstractSource
@@ -37,8 +38,8 @@ class JaxSource(AbstractSource):
 
     def __init__(self, policy: AbstractPolicy, env: AbstractEnv, num_envs: int, key: Key):
         self._carry, self._returns = _begin_all(policy, env, num_envs, key)
-        self._returns_error = jnp.zeros_like(self._returns)
-        self._step_numbers = jnp.array(np.ones(num_envs, np.int32))
+        self._returns_error = full(self._returns.shape, 0, self._returns.dtype)
+        self._step_numbers = full((num_envs,), 1, np.int32)
 
     @property
     def num_envs(self) -> int:

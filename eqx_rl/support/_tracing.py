@@ -41,6 +41,15 @@ def known_members() -> int:
     return members
 
 
+def is_eager() -> bool:
+    """Whether operations run at once, with no transformation around them but `vmap`."""
+    trace = jax.extend.core.find_top_trace(())
+    while hasattr(trace, "axis_data"):
+        trace = getattr(trace, "parent_trace", None)
+    with jax.core.eval_context():
+        return trace is jax.extend.core.find_top_trace(())
+
+
 def unused_inputs(f: Callable[[dict[str, Array]], Tree], inputs: Mapping[str, Tree]) -> set[str]:
     """The names of the arrays in `inputs` on which no output of `f(inputs)` depends.
 

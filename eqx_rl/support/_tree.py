@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from ._code import is_from
+from ._eager import suits_host
 from ._tracing import concrete_values, is_traced
 from ._types import Leaf, Node, T, Tree
 
@@ -58,6 +59,8 @@ def _strong_copy(leaf: Leaf) -> Array:
         return jnp.copy(leaf)
     if isinstance(leaf, np.ndarray | np.generic):
         leaf = to_jax_dtype(leaf)
+    if isinstance(leaf, jax.Array) and suits_host(leaf.size, leaf) and not leaf.weak_type:
+        return jax.device_put(leaf, may_alias=False)
     return jnp.array(leaf, jnp.result_type(leaf))
 
 

@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 from jax.sharding import AxisType
 
 import eqx_rl as rl
-from eqx_rl.backend import _kernels, _random
+from eqx_rl.backend import _kernels, _threefry
 from eqx_rl.backend._kernels import fence, product, tracing_for
 from eqx_rl.backend._loops import scan_over
 
@@ -29,9 +29,9 @@ def in_both_forms(f, *args):
 @pytest.mark.parametrize("shape", [(), (1,), (3,), (7,), (2, 3)])
 def test_the_accelerators_keys_are_jaxs(shape):
     data, first = jr.key_data(keys(2)), jnp.zeros(2, jnp.uint32)
-    found = _random._elsewhere(data, first, shape=shape, as_keys=True)
+    found = _threefry._elsewhere(data, first, shape=shape, as_keys=True)
     assert_same(found, jax.vmap(lambda key: jr.split(key, shape))(keys(2)))
-    found = _random._elsewhere(data, first, shape=shape, as_keys=False)
+    found = _threefry._elsewhere(data, first, shape=shape, as_keys=False)
     assert_same(found, jax.vmap(lambda key: jr.bits(key, shape))(keys(2)))
 
 

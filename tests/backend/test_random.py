@@ -4,7 +4,7 @@ import jax.random as jr
 import numpy as np
 import pytest
 
-from eqx_rl.backend._random import fused, random_index, shuffled, split
+from eqx_rl.backend._random import fused, random_index, shuffled, split, uniform_weights
 
 from ..helpers import assert_same, keys
 
@@ -41,6 +41,35 @@ def test_split_gives_the_keys_of_jax():
         jax.vmap(lambda key: split(key, (2, 3)))(keys(4)),
         jax.vmap(lambda key: jr.split(key, (2, 3)))(keys(4)),
     )
+
+
+@pytest.mark.parametrize("count", [1, 3, 200])
+def test_numpy_and_each_compiled_form_give_the_same_keys(count):
+    def draw(key):
+        return split(key, count), jr.bits(fused(key), (count, 2))
+
+    expected = jax.vmap(lambda key: (jr.split(key, count), jr.bits(key, (count, 2))))(keys(2))
+    assert_same(jax.vmap(draw)(keys(2)), expected)
+    assert_same(jax.jit(jax.vmap(draw))(keys(2)), expected)
+
+
+@pytest.mark.parametrize("key", [jr.key(7), jr.key(9, impl="rbg")])
+@pytest.mark.parametrize("bound", [1.0, 3**-0.5])
+def test_first_weights_are_those_of_jax_however_they_are_drawn(key, bound):
+    def draw(key):
+        return uniform_weights(key, (33, 64), bound)
+
+    eager = draw(key)
+    assert_same(jax.jit(draw)(key), eager)
+    assert_same(jax.vmap(draw)(key[None])[0], eager)
+    # JAX's own rounds twice unless XLA optimises it, which the tests turn off.
+    expected = jr.uniform(key, (33, 64), minval=-bound, maxval=bound)
+    np.testing.assert_allclose(eager, expected, rtol=0, atol=2**-24)
+
+
+def test_a_key_on_another_device_is_split_there():
+    device = jax.devices()[-1]
+    assert split(jax.device_put(jr.key(0), device)).devices() == {device}
 
 
 def test_results_follow_jax_into_its_other_modes():
