@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
 
+from ..backend._kernels import fence
 from ..backend._random import split
 from ..core._calls import call, check_single, map_batch
 from ..core._data import Batch, Extras, Transition, first_steps, unmask, windows_of
@@ -276,7 +277,8 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     def sample_loss(self, sample: QSample, extras: Extras) -> StepLoss:
         """Applies the two terms. `extras` is what `step` stored with the step."""
         target = checked_target(self.td_target(sample), sample.value.shape, sample.atoms)
-        target = detach(target, beside=sample.values)
+        # Without the fence, a CPU computes the target again in each of a dozen kernels.
+        target = jax.tree.map(fence, detach(target, beside=sample.values))
         loss, metrics = checked_loss(self.td_loss(sample, target), (), "td_loss")
         (value,) = expected_values(sample.value[None], sample.atoms)
         return StepLoss(loss, value, jnp.abs(value - expected_return(target)), metrics)

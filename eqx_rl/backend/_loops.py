@@ -11,11 +11,12 @@ import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, ArrayLike, Bool
 
 from ..support._arguments import as_count
 from ..support._types import Count, Key, T, Tree
-from ._kernels import join
+from ._kernels import join, on_cpu
 from ._random import split
 
 _IS_BRANCHLESS = jax.make_user_context(False)
@@ -25,6 +26,29 @@ _IS_OUTERMOST = jax.make_user_context(False)
 def outermost() -> contextlib.AbstractContextManager[None]:
     """Marks the tracing of a program of ours that nothing differentiates as a whole."""
     return _IS_OUTERMOST(True)
+
+
+def in_own_call(f: Callable[[], T]) -> T:
+    """`f()`, which in our programs on a CPU stays a call that XLA does not inline.
+
+    XLA hands a part of its ready kernels to another thread whenever there are more than a few, and
+    for a small step that takes longer than they do. Inside a call it sees only that call's. Nor
+    does it then repeat the work of `f` in each reader. A lone PPO on 4 Pendulums gains a quarter,
+    and compiling a tenth. `f` should return no large array that it could have updated in place.
+    """
+    if not (_IS_OUTERMOST.value and on_cpu()):
+        return f()
+    static = []
+
+    def arrays_of_result() -> Tree:
+        with set_xla_metadata(inlineable="true"):  # Calls inside would inherit the other mark.
+            arrays, rest = eqx.partition(f(), eqx.is_array)
+        static.append(rest)
+        return arrays
+
+    with set_xla_metadata(inlineable="false"):
+        arrays = jax.jit(arrays_of_result)()
+    return eqx.combine(arrays, static[0])
 
 
 def _carry_arrays(carry: Tree, static: Tree) -> Tree:

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int32, Integer
 
+from ..backend._kernels import fence
 from ..backend._random import fused
 from ..backend._storage import AbstractStorage
+from ..support._eager import full
 from ..support._tree import default_float, replace
 from ..support._types import Key
 
@@ -33,7 +35,7 @@ class SumTree(AbstractStorage):
         rows = [-(-capacity // _FANOUT)]
         while rows[-1] > 1:
             rows.append(-(-rows[-1] // _FANOUT))
-        self.levels = tuple(jnp.zeros((count, _FANOUT), default_float()) for count in rows)
+        self.levels = tuple(full((count, _FANOUT), 0, default_float()) for count in rows)
 
     def priorities(self, slots: Slots) -> Priorities:
         return self.levels[0].at[_row_and_column(slots)].get(mode="promise_in_bounds")
@@ -63,8 +65,9 @@ class SumTree(AbstractStorage):
         fractions = jr.uniform(fused(key), (len(self.levels), batch_size), jnp.float32)
         nodes = jnp.zeros(batch_size, jnp.int32)
         for level, fraction in zip(reversed(self.levels), fractions):
-            children = level.at[nodes].get(mode="promise_in_bounds")
-            nodes = nodes * _FANOUT + choose(children, fraction)
+            children = level.at[nodes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            # With its indices computed beforehand, a CPU's gather copies whole rows at a time.
+            nodes = fence(nodes * _FANOUT + choose(children, fraction))
         return nodes
 
 

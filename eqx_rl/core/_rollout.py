@@ -10,7 +10,7 @@ import jax.random as jr
 from jaxtyping import Array, Float
 
 from ..backend._kernels import fence, materialize, unroll
-from ..backend._loops import any_member, scan_over
+from ..backend._loops import any_member, in_own_call, scan_over
 from ..backend._random import split
 from ..support._arguments import as_count
 from ..support._gradients import refuse_gradient
@@ -20,7 +20,16 @@ from ._calls import check_single
 from ._data import Transition
 from ._env import AbstractEnv, HasSpaces, State, check_is_env, checked_reset, checked_step
 from ._info import Info, check_has_info, check_same_keys, checked_info, info_read_by
-from ._policy import AbstractPolicy, Memory, Policy, as_policy, decide, random_action, weights_of
+from ._policy import (
+    AbstractPolicy,
+    Decision,
+    Memory,
+    Policy,
+    as_policy,
+    decide,
+    random_action,
+    weights_of,
+)
 from ._spaces import Space, zeros
 from ._sums import compensated_add
 from ._world import (
@@ -156,10 +165,14 @@ def take_step(
 ) -> tuple[Carry, Transition]:
     """One step of `rollout`. Without `restart`, `carry` stays as it is at an episode's end."""
     policy_key, env_key, reset_key = split(key, 3)
-    how = {"key": policy_key, "explore": explore}
-    action, memory, extras = decide(policy, env, carry.state, carry.obs, carry.memory, **how)
-    action = checked_action(env, carry.obs, action)
-    state, outcome = checked_step(env, carry.state, action, env_key)
+
+    def act() -> Decision:
+        how = {"key": policy_key, "explore": explore}
+        action, memory, extras = decide(policy, env, carry.state, carry.obs, carry.memory, **how)
+        return checked_action(env, carry.obs, action), memory, extras
+
+    action, memory, extras = in_own_call(act)
+    state, outcome = in_own_call(lambda: checked_step(env, carry.state, action, env_key))
     moved = conform(Carry(state, outcome.obs, memory), carry, "next")
     transition = Transition(
         obs=carry.obs,
@@ -181,7 +194,7 @@ def take_step(
         transition = replace(made, obs=carry.obs)
     if restart:
         done = transition.terminated | transition.truncated
-        return _restart_if(done, policy, env, moved, reset_key), transition
+        return in_own_call(lambda: _restart_if(done, policy, env, moved, reset_key)), transition
     # Without a fence, the dynamics are compiled again for each array that depends on the end.
     transition = replace(transition, terminated=fence(transition.terminated))
     return select(transition.terminated | transition.truncated, carry, moved), transition
