@@ -41,13 +41,13 @@ class Layout:
     data: int = 1
 
     @staticmethod
-    def of(shape: tuple[int, ...], data: int = 1, *, calls_host: bool = False) -> "Layout":
-        """With `calls_host`, it is for a program that waits for callbacks."""
+    def of(shape: tuple[int, ...], data: int = 1, *, spare_device: bool = False) -> "Layout":
+        """`spare_device` is for a program that waits for callbacks which may compute with JAX."""
         members = math.prod(shape)
         devices = jax.devices()
         if not is_single_process() and members * data % len(devices):
             devices = jax.local_devices()
-        if calls_host and devices[0].platform == "cpu" and len(devices) > data:
+        if spare_device and devices[0].platform == "cpu" and len(devices) > data:
             # XLA may have only one thread for each device. If all of them waited, a callback that
             # itself computes with JAX would wait for ever.
             devices = devices[:-1]

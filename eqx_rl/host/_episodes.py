@@ -119,7 +119,7 @@ class Episodes:
         next_obs, reward, terminated, truncated, has_stepped, self._obs = pool.step(actions)
         self._count += 1
         self._is_starting = np.logical_or(terminated, truncated)
-        is_over = self._is_starting & ~pool.plays_on
+        is_over = self._is_starting > pool.plays_on  # The one and not the other.
         if has_stepped is not None:
             self._is_starting |= ~has_stepped
         info = self._read_info(has_stepped) if self._info_names else None
@@ -185,18 +185,20 @@ class Episodes:
             self.infos.append(EpisodeInfo(0, self._pool.numbers(0), False))
         for i in row.is_over.nonzero()[0].tolist():
             if numbers := self._pool.numbers(i):
-                self.infos.append(EpisodeInfo(i * self._members // self._pool.size, numbers, True))
+                self.infos.append(EpisodeInfo(self._member_of(i), numbers, True))
 
     def _add_rewards(self, row: Row, has_stepped: np.ndarray | None) -> None:
         reward = row.reward
         done = row.is_over
         self._returns += reward if has_stepped is None else reward * has_stepped
         self._lengths += 1 if has_stepped is None else has_stepped
-        if np.count_nonzero(done):
-            ended = np.array([done, done * self._returns, done * self._lengths])
-            self._ended = self._ended + ended.reshape(3, self._members, -1).sum(2).T
-            self._returns[done] = 0
-            self._lengths[done] = 0
+        for i in done.nonzero()[0].tolist():
+            self._ended[self._member_of(i)] += 1, self._returns[i], self._lengths[i]
+            self._returns[i] = 0
+            self._lengths[i] = 0
+
+    def _member_of(self, environment: int) -> int:
+        return environment * self._members // self._pool.size
 
 
 def _gather(flat_rows: list[Tree]) -> Row:

@@ -25,6 +25,7 @@ from ..core._spaces import zeros
 from ..support._types import Key, Tree
 from ._channel import Channel
 from ._episodes import Episodes, seed_of
+from ._objects import is_plain
 from ._session import Adapter, member_shapes, statistics_on_host, with_dtypes
 from ._source import FixedSpaces, Link, Status, act, first_link, step_until_complete
 from ._statistics import Statistics, frozen_at, read_statistics
@@ -54,7 +55,7 @@ def play_on_host(
         absent = {name: np.full(episodes, np.nan) for *_, numbers in each for name in numbers}
         each = [(*rest, absent | numbers) for *rest, numbers in each]
         return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, -1), *each)
-    layout = Layout.of(shape, calls_host=True)
+    layout = Layout.of(shape, spare_device=not is_plain(env.env))
     spaces = FixedSpaces(env)
     like, decision = eqx.filter_eval_shape(
         for_our_devices(_first_step), member_shapes(policy, layout), spaces, env.num_envs, explore
@@ -87,7 +88,7 @@ def play_on_host(
             is_over = next(steps) == max_steps or ended[turn].all()
             return playing.reply(Status.STOP if is_over else Status.GO_ON)
 
-        channel = Channel(layout)
+        channel = Channel(layout, on_any_thread=is_plain(env.env))
         link = layout.place(with_dtypes(playing.link(channel.addresses()), like), consume=False)
         arguments = (placed, link), act_key, spaces, explore, layout
         compiled = cast(Any, tuned_jit(_play_round)).lower(*arguments).compile()

@@ -5,9 +5,23 @@ import inspect
 import itertools
 from typing import Any
 
+from ..support._code import is_from
 from ._settings import snapshot
 
 LIFE_OPTIONS = "episodic_life", "life_loss_info"
+_PLAIN_PACKAGES = (
+    "ale_py",
+    "envpool",
+    "gymnasium.core",
+    "gymnasium.envs.box2d",
+    "gymnasium.envs.classic_control",
+    "gymnasium.envs.mujoco",
+    "gymnasium.envs.toy_text",
+    "gymnasium.wrappers.atari_preprocessing",
+    "gymnasium.wrappers.common",
+    "gymnasium.wrappers.stateful_observation",
+    "gymnasium.wrappers.stateful_reward",
+)
 
 
 def is_vector(env: object) -> bool:
@@ -24,6 +38,29 @@ def layers_of(env: Any) -> list[Any]:
     while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         layers.append(layers[-1].env)
     return layers
+
+
+def is_plain(env: Any) -> bool:
+    """Whether `env` is known to compute nothing with JAX, and not to mind which thread steps it.
+
+    That holds for the libraries' own tasks, unless they render or call a function of the user's.
+    """
+    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+    if type(env) is AsyncVectorEnv:  # Its environments live in other processes.
+        return True
+    if type(env) is SyncVectorEnv:
+        return all(_is_plain_layer(layer) for x in env.envs for layer in layers_of(x))
+    return all(map(_is_plain_layer, layers_of(env)))
+
+
+def _is_plain_layer(layer: Any) -> bool:
+    kind = type(layer)
+    if not is_from(kind, *_PLAIN_PACKAGES) or getattr(layer, "render_mode", None):
+        return False
+    # A wrapper may hold a function of the user's, and a script may have replaced a method.
+    held = [x for x in vars(layer).values() if callable(x) and not isinstance(x, type)]
+    return all(is_from(x, *_PLAIN_PACKAGES) for x in (*held, kind.step, kind.reset))
 
 
 def each_has(env: Any, name: str) -> bool:

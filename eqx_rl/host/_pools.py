@@ -1,7 +1,6 @@
 """Stepping many Gymnasium environments together, with the true successor at each episode's end."""
 
 import abc
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -24,6 +23,9 @@ from ._spaces import NativeValue, decode, encode, encode_each, row_of
 from ._usage import usage_of
 
 _MOST_STEPS_TO_SETTLE = 8
+# Waking a second thread takes longer than these tasks do: 8 CartPoles step in 41 µs, not 63.
+_CHEAP_IN_ENVPOOL = "envpool.classic_control", "envpool.toy_text"
+_MOST_FOR_ONE_THREAD = 256
 _NUMBER = int | float | np.generic | np.ndarray | jax.Array
 
 
@@ -171,20 +173,25 @@ class SequentialPool(AbstractPool):
         envs: Sequence[Any],
         obs: Sequence[NativeValue],
         infos: Sequence[Any],
-        needed: np.ndarray,
+        terminated: np.ndarray,
     ) -> Obs:
         codec = self._codec
-        info = {}
+        encoded = encode_each(codec.observation_space, obs)
         if codec.masks and codec.masks.by_method:
             info = {masks.KEY: [masks.from_method(env)[0] for env in envs]}
         elif codec.masks or (codec.expects_no_mask and masks.KEY in infos[0]):
             info = {masks.KEY: [x.get(masks.KEY) for x in infos]}
             info[f"_{masks.KEY}"] = [masks.KEY in x for x in infos]
-        return codec.with_mask(encode_each(codec.observation_space, obs), info, needed)
+        else:
+            return encoded
+        return codec.with_mask(encoded, info, ~terminated)
+
+    def _each_action(self, actions: Action) -> Iterable[NativeValue]:
+        return _unbatch(decode(self._codec.action_space, actions))
 
     def _encode_resets(self, envs: Sequence[Any], results: list[Any]) -> Obs:
         obs, infos = zip(*map(_reset_result, results))
-        return self._encode(envs, obs, infos, np.ones(len(obs), bool))
+        return self._encode(envs, obs, infos, np.zeros(len(obs), bool))
 
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
         results = [env.reset(seed=x) for env, x in zip(self._envs, seeds)]
@@ -192,12 +199,13 @@ class SequentialPool(AbstractPool):
 
     def _step(self, actions: Action) -> tuple[Tree, ...]:
         envs = self._envs
-        space = self._codec.action_space
-        results = [env.step(x) for env, x in zip(envs, _unbatch(decode(space, actions)))]
-        obs, (reward, terminated, truncated), infos = _columns(results)
-        terminated = terminated != 0
-        truncated = truncated != 0
-        obs = final = self._encode(envs, obs, infos, ~terminated)
+        results = [env.step(x) for env, x in zip(envs, self._each_action(actions))]
+        obs, numbers, infos = _columns(results)
+        flags = numbers.astype(bool)
+        reward = numbers[0]
+        terminated = flags[1]
+        truncated = flags[2]
+        obs = final = self._encode(envs, obs, infos, terminated)
         self._infos = infos
         is_over = terminated | truncated
         if self._plays_atari:  # A wrapper such as `AtariPreprocessing` may terminate at each life.
@@ -208,9 +216,10 @@ class SequentialPool(AbstractPool):
             is_over = is_over & ~self.plays_on
         if (ended := is_over.nonzero()[0]).size:
             self._infos = list(infos)
+            over = []
             for i in ended.tolist():
                 self._infos[i] = copy.copy(infos[i])  # A reset may empty the same dict.
-            over = [envs[i] for i in ended]
+                over.append(envs[i])
             obs = _with_rows(obs, ended, self._encode_resets(over, [env.reset() for env in over]))
         return final, reward, terminated, truncated, None, obs
 
@@ -295,7 +304,11 @@ class EnvPool(AbstractPool):
         self._options = options
 
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs:
-        self._seeded = make_envpool(self._name, self.size, self._options, seed=seeds)
+        options = dict(self._options)
+        is_cheap = any(is_from(kind, *_CHEAP_IN_ENVPOOL) for kind in type(self.env).__mro__)
+        if is_cheap and self.size <= _MOST_FOR_ONE_THREAD:
+            options.setdefault("num_threads", 1)
+        self._seeded = make_envpool(self._name, self.size, options, seed=seeds)
         obs, info = self._seeded.reset()
         return self._codec.encode(obs, info, np.ones(self.size, bool))
 
@@ -318,6 +331,8 @@ class EnvPool(AbstractPool):
 
 def _scalars(info: Mapping[str, Any]) -> dict[str, float]:
     """Nested dicts are left out, such as the episode statistics, which have the wall time."""
+    if not info:
+        return {}
     arrays = {name: np.asarray(x) for name, x in info.items() if isinstance(x, _NUMBER)}
     return {
         name: float(x)
@@ -360,16 +375,21 @@ def _with_rows(obs: Obs, where: np.ndarray, rows: Obs) -> Obs:
         (old := old.copy())[where] = new
         return old
 
+    if isinstance(obs, np.ndarray):
+        return put(obs, rows)
     return jax.tree.map(put, obs, rows)
 
 
 def _columns(results: list[Any]) -> tuple[Sequence[Tree], np.ndarray, Sequence[Any]]:
     """The observations, the rewards and flags as `[3, envs]`, and the infos of single steps."""
-    with contextlib.suppress(TypeError, ValueError):
-        obs, *numbers, infos = zip(*results, strict=True)
-        array = np.array(numbers, float).reshape(3, len(results))
-        if not np.count_nonzero(array != array):
+    try:
+        obs, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        # One flat tuple converts several times faster than nested ones.
+        array = np.array(rewards + terminated + truncated, float).reshape(3, len(results))
+        if not np.count_nonzero(np.isnan(array)):
             return obs, array, infos
+    except (TypeError, ValueError):
+        pass
     obs, *numbers, infos = zip(*(_step_result(result, 1) for result in results))  # It names a slip.
     return obs, np.array(numbers, float).reshape(3, -1), infos
 

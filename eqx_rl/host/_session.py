@@ -22,6 +22,7 @@ from ..support._types import T, Tree
 from ._channel import Answer, Channel
 from ._env_statistics import env_statistics_of
 from ._episodes import EpisodeInfo, Episodes, seed_of
+from ._objects import is_plain
 from ._pools import AbstractPool
 from ._source import AbstractHostSource, Connection, FixedSpaces, Link, Status, act, first_link
 from ._statistics import Statistics, read_statistics, write_statistics
@@ -36,8 +37,8 @@ class HostSource(AbstractHostSource):
         self.token = jnp.zeros(num_envs, default_float())
         self.connection = None
 
-    def layout(self, shape: tuple[int, ...], data_devices: int) -> Layout:
-        return Layout.of(shape, data_devices, calls_host=True)
+    def layout(self, env: Adapter, shape: tuple[int, ...], data_devices: int) -> Layout:
+        return Layout.of(shape, data_devices, spare_device=not is_plain(env.env))
 
     def session(self, layout: Layout) -> "HostSession":
         return HostSession(layout)
@@ -57,6 +58,7 @@ class HostSession(Session):
         self._is_after_a_break: np.ndarray | bool = False
         self._replaced: np.ndarray | bool = False  # By PBT, since the last chunk.
         self._may_have_changed = False
+        self._is_plain = False
         self._infos: list[EpisodeInfo] = []
         self._compiled: Callable[..., Tree] | None = None
 
@@ -79,6 +81,7 @@ class HostSession(Session):
             raise ValueError(f"The run was not built for the {env.num_envs} environments of `env`.")
         self._compiled = None
         self._env = env
+        self._is_plain = is_plain(env.env)  # The members' environments are copies of it.
         self._spaces = FixedSpaces(env)
         self._horizon = run._horizon
         self._is_on_policy = run._is_on_policy
@@ -107,6 +110,7 @@ class HostSession(Session):
         if self._may_have_changed:  # A callback may have changed `env.env`, which no member steps.
             self._may_have_changed = False
             self._env._check_members(self._layout.members)
+            self._is_plain = is_plain(self._env.env)
         if iterations:
             self._episodes = self._episodes_to_go_on(run)
         else:
@@ -152,7 +156,7 @@ class HostSession(Session):
 
     def connect(self, run: AbstractRun) -> AbstractRun:
         layout = self._layout
-        self._channel = Channel(layout)
+        self._channel = Channel(layout, on_any_thread=self._is_plain)
         if self._episodes is None:
             connection = self._blank_connection(layout.shape)
         else:
@@ -164,7 +168,8 @@ class HostSession(Session):
         answers = {"step": self._answer_step, "rollout": self._answer_rollout}
         compiled = self._compiled or cast(Any, chunk).lower(*args).compile()
         self._compiled = compiled
-        if on_cpu() and 1 < jax.local_device_count() <= len(self._layout.devices):
+        has_all_devices = 1 < jax.local_device_count() <= len(self._layout.devices)
+        if on_cpu() and has_all_devices and not self._is_plain:
             answers = {name: _without_jax(answer) for name, answer in answers.items()}
         result, error = self._channel.serve(compiled, args, answers)
         if error is not None:
@@ -241,8 +246,9 @@ def _without_jax(answer: Answer) -> Answer:
             if "no_execution" not in str(error):
                 raise
             raise ValueError(
-                "The environment computes with JAX, but `data_devices` leaves it no CPU device. "
-                "Give `data_devices` fewer than `jax.local_device_count()`."
+                "The environment computes with JAX, but the run leaves it no CPU device. Give "
+                "`data_devices` fewer than `jax.local_device_count()`. If a callback brought this "
+                "environment in, stop there, and call `train` again with the new run."
             ) from error
 
     return guarded

@@ -1,6 +1,5 @@
 """Translating Gymnasium's spaces, and values in them. Gymnasium is imported by the caller."""
 
-import contextlib
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,8 @@ from ..support._types import Tree
 
 NativeValue: TypeAlias = Any
 """An observation or an action in the form that Gymnasium gives or takes."""
+
+_FLOAT32 = np.dtype(np.float32)
 
 LAYOUTS = "eqx_rl_layouts"
 """In a dataset's metadata: as JSON, the `layout` of each part of the observation."""
@@ -158,12 +159,13 @@ def encode(
 def encode_each(space: Any, values: Sequence[NativeValue]) -> Tree:
     """`encode` for the values of several environments, joined along a leading axis."""
     if space.shape is not None:  # It is no `Dict` or `Tuple`.
-        with contextlib.suppress(ValueError):  # The slower way below names the value at fault.
+        try:
             joined = np.array(values)
-            is_usual = joined.dtype == space.dtype == np.float32 and joined.shape[1:] == space.shape
-            if is_usual:
+            if joined.dtype == space.dtype == _FLOAT32 and joined.shape[1:] == space.shape:
                 return joined
             return encode(space, joined, (len(values),))
+        except ValueError:  # The slower way below names the value at fault.
+            pass
     return jax.tree.map(lambda *xs: np.stack(xs), *(encode(space, x, ()) for x in values))
 
 
@@ -182,9 +184,10 @@ def _encode_discrete(
 
 def decode(space: Any, value: NativeValue) -> Any:
     """The inverse of `encode`."""
-    from gymnasium import spaces
-
+    spaces = sys.modules["gymnasium.spaces"]  # At each step, an `import` would take 2 µs.
     match space:
+        case spaces.Discrete():
+            return np.asarray(value, space.dtype)[()]
         case spaces.Dict():
             return {name: decode(part, value[name]) for name, part in space.items()}
         case spaces.Tuple():
@@ -192,8 +195,6 @@ def decode(space: Any, value: NativeValue) -> Any:
         case spaces.MultiDiscrete():
             joined = np.stack(value, -1)
             return joined.reshape(*joined.shape[:-1], *space.shape).astype(space.dtype)
-        case spaces.Discrete():
-            return np.asarray(value, space.dtype)[()]
         case spaces.Box() if space.dtype != value.dtype and space.dtype.kind == "f":
             # Our bounds are the space's, rounded to 32 bits, which may have moved them outwards.
             value = np.asarray(value)

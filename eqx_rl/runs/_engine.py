@@ -49,7 +49,7 @@ class Engine:
     most_records: int = 32
 
     def __init__(self, run: AbstractRun, *, donate: bool, consume: bool, data_devices: int = 1):
-        layout = run._source.layout(run.population_shape, data_devices)
+        layout = run._source.layout(run.env, run.population_shape, data_devices)
         self._layout = layout
         self._donate = donate
         self._shown = CopyBeforeDonating()

@@ -86,7 +86,7 @@ class AbstractSource(eqx.Module):
         """Whether a chunk's first steps do not follow on from the last, if that can happen."""
         return None
 
-    def layout(self, shape: tuple[int, ...], data_devices: int) -> Layout:
+    def layout(self, env: Tree, shape: tuple[int, ...], data_devices: int) -> Layout:
         """How a population of this shape trains on the devices."""
         return Layout.of(shape, data_devices)
 

@@ -6,6 +6,7 @@ been edited, and refusing an option that a suite would ignore. Neither changes w
 """
 
 import dis
+import functools
 import os
 import site
 import sysconfig
@@ -32,8 +33,12 @@ _LIBRARY_FOLDERS = tuple(
 
 def is_from(definition: type | types.FunctionType, *packages: str) -> bool:
     """Whether a class or a function was defined in one of `packages`. A subclass was not."""
-    module = f"{definition.__module__}."
-    return any(module.startswith(f"{package}.") for package in packages)
+    return _lies_in(getattr(definition, "__module__", None), packages)
+
+
+@functools.lru_cache(1024)
+def _lies_in(module: str | None, packages: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
 def is_users_file(filename: str) -> bool:

@@ -157,9 +157,9 @@ class Resumption:
 
     def _abstract_run(self) -> AbstractRun:
         """Returns the run's shapes, with `train`'s sharding unless that reshapes the run."""
-        layout = self.run._source.layout(self.run.population_shape, self.data_devices)
-        sharding = layout.sharding if layout.keeps_shape else None
         run = self.run
+        layout = run._source.layout(run.env, run.population_shape, self.data_devices)
+        sharding = layout.sharding if layout.keeps_shape else None
         return map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), run)
 
     def _read_notes(self, file: SavedTree) -> tuple[CheckpointNotes, OlderTree | None, int]:

@@ -1,9 +1,12 @@
 """Environments are called from inside the compiled loop, and cannot tell."""
 
+import itertools
 import signal
 import threading
+import time
 
 import equinox as eqx
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +15,11 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.backend._kernels import tracing_for
 from eqx_rl.backend._layout import Layout
+from eqx_rl.host import _session
 from eqx_rl.host._channel import Channel, call_host
+from eqx_rl.host._objects import is_plain
 from eqx_rl.host._session import HostSource
+from eqx_rl.training._plan import ChunkSize
 
 from ..helpers import KEY, QUICK, assert_close, assert_same, keys, run_code, train
 from .test_gymnasium import SMALL, Counting
@@ -50,15 +56,44 @@ def test_all_steps_are_on_the_callers_thread_and_may_use_jax():
     assert threads == {threading.get_ident()}
 
 
+def test_only_a_librarys_own_task_may_leave_the_callers_thread():
+    def cartpole(**options):
+        return gym.make("CartPole-v1", **options)
+
+    patched = cartpole()
+    patched.unwrapped.step = lambda action: None
+    assert is_plain(cartpole()) and is_plain(gym.make_vec("FrozenLake-v1", 2, "sync"))
+    assert is_plain(gym.wrappers.NormalizeReward(cartpole()))
+    assert not is_plain(cartpole(render_mode="rgb_array"))
+    assert not is_plain(gym.wrappers.TransformReward(cartpole(), lambda reward: reward))
+    assert not is_plain(gym.vector.SyncVectorEnv([cartpole, lambda: patched]))
+    assert not is_plain(Counting())
+
+
+def test_a_librarys_task_trains_alike_on_any_thread_and_on_all_devices(monkeypatch):
+    def trained():
+        return train(population(rl.GymnasiumEnv("CartPole-v1", num_envs=2)), 80)
+
+    in_place, history = trained()
+    monkeypatch.setattr(_session, "is_plain", lambda env: False)
+    handed_over, expected = trained()
+    assert_same(in_place.buffer._ring, handed_over.buffer._ring)
+    assert_close(in_place.agent, handed_over.agent)
+    assert_same(history.episodes, expected.episodes)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
-def test_all_members_stop_at_the_last_whole_step(kind, monkeypatch):
+def test_all_members_stop_at_the_last_whole_step(kind, in_place, monkeypatch):
+    monkeypatch.setattr(_session, "is_plain", lambda env: in_place)
     # Three members on two devices, so that one stands twice.
-    monkeypatch.setattr(HostSource, "layout", lambda self, shape, data: Layout.of(shape, data))
+    monkeypatch.setattr(HostSource, "layout", lambda self, env, *how: Layout.of(*how))
     calls = iter(range(10**6))
 
     def hook():
         if next(calls) == 6 * 12 + 5:  # In the last member's environment, at the 13th step.
-            if kind is KeyboardInterrupt:  # The second one does not wait for the chunk's end.
+            if kind is KeyboardInterrupt and not in_place:
+                # The second one does not wait for the chunk's end.
                 signal.raise_signal(signal.SIGINT)
                 signal.raise_signal(signal.SIGINT)
             raise kind
@@ -72,9 +107,30 @@ def test_all_members_stop_at_the_last_whole_step(kind, monkeypatch):
     assert_same(caught.value.history.episodes, history.episodes)
 
 
+@pytest.mark.parametrize("members", [None, 3])
+def test_a_second_ctrl_c_stops_a_loop_that_is_answered_in_place(members, monkeypatch):
+    monkeypatch.setattr(_session, "is_plain", lambda env: True)
+    monkeypatch.setattr(ChunkSize, "next", lambda self, done, limit: limit - done)
+    calls = itertools.count()
+
+    def hook():
+        if next(calls) in (100, 110):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+
+    env = with_hook(hook)
+    run = population(env) if members else rl.presets.dqn(env, **SMALL, key=KEY)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(run, 10**6, records=1)
+    # The step under way is finished, and all members have it.
+    made = next(calls)
+    assert made < 1_000 and (caught.value.run.steps == made // (members or 1)).all()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("shape", [(), (3,)])
-def test_both_forms_of_a_call_bring_each_member_its_own_answer(platform, shape):
+def test_both_forms_of_a_call_bring_each_member_its_own_answer(platform, shape, in_place):
     layout = Layout.of(shape)
     given = np.arange(layout.members, dtype=np.float32).reshape(shape)
 
@@ -83,7 +139,7 @@ def test_both_forms_of_a_call_bring_each_member_its_own_answer(platform, shape):
         return call_host(address, "plus", x, jax.ShapeDtypeStruct((), jnp.float32))
 
     with tracing_for(platform):
-        channel = Channel(layout)
+        channel = Channel(layout, on_any_thread=in_place)
         placed = layout.place((channel.addresses(), given), consume=False)
         program = eqx.filter_jit(lambda placed: layout.map(ask, placed)).lower(placed).compile()
         result, error = channel.serve(program, (placed,), {"plus": lambda x: [x[0] + x[0].sum()]})
