@@ -207,6 +207,7 @@ from .runs._on_policy import OnPolicyRun as OnPolicyRun
 from .teams._shared_team import SharedTeam as SharedTeam
 from .teams._team import Team as Team
 from .teams._teams import Teams as Teams
+from .training._cache import use_disk_cache as use_disk_cache
 from .training._devices import use_cpu_cores as use_cpu_cores
 from .training._evaluate import evaluate as evaluate
 from .training._history import History as History

@@ -5,7 +5,6 @@ so depends on what it cannot see, which a central critic can take into account.
 """
 
 import argparse
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -85,8 +84,7 @@ def make_runs(key):
 
 
 if __name__ == "__main__":
-    if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+    rl.use_disk_cache()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, default=4)
     parser.add_argument("--steps", type=float, default=20_000, help="environment steps per member")

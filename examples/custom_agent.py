@@ -4,7 +4,6 @@ It adds the log-policy to the reward and bootstraps from a soft maximum (Vieilla
 """
 
 import argparse
-from pathlib import Path
 from typing import NamedTuple
 
 import equinox as eqx
@@ -74,8 +73,7 @@ def make_runs(key):
 
 
 if __name__ == "__main__":
-    if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+    rl.use_disk_cache()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, default=8)
     parser.add_argument("--steps", type=float, default=50_000, help="environment steps per member")

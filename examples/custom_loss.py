@@ -1,7 +1,6 @@
 """Your own network, loss and loop from the library's parts: Expected SARSA with a log-cosh loss."""
 
 import argparse
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -11,8 +10,7 @@ import optax
 
 import eqx_rl as rl
 
-if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-    jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+rl.use_disk_cache()
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=float, default=100_000, help="environment steps")

@@ -1,10 +1,8 @@
 """PPO on a task with a discrete and a continuous action at once, beside the best possible play."""
 
 import argparse
-from pathlib import Path
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 
@@ -61,8 +59,7 @@ def make_run(env, steps, key):
 
 
 def main():
-    if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+    rl.use_disk_cache()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, default=4)
     parser.add_argument("--steps", type=float, default=500_000, help="environment steps per member")

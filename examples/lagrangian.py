@@ -6,7 +6,6 @@ limit, the agent spends most of its time there.
 
 import argparse
 import dataclasses
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -60,8 +59,7 @@ def tempting_in_gymnasium():
 
 
 if __name__ == "__main__":
-    if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+    rl.use_disk_cache()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, default=4)
     parser.add_argument("--steps", type=float, default=300_000, help="environment steps per member")

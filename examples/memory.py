@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 import equinox as eqx
-import jax
 import jax.random as jr
 
 import eqx_rl as rl
@@ -70,7 +69,6 @@ def main(args):
 
 
 if __name__ == "__main__":
-    if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+    rl.use_disk_cache()
     rl.use_cpu_cores()
     main(parse())

@@ -4,7 +4,6 @@ It keeps all else that `rl.presets.dqn` can do, such as memory, masks, teams and
 """
 
 import argparse
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -28,8 +27,7 @@ def make_run(env, key, **settings):
 
 
 if __name__ == "__main__":
-    if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+    rl.use_disk_cache()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, default=4)
     parser.add_argument("--steps", type=float, default=50_000, help="environment steps per member")

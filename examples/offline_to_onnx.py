@@ -7,7 +7,6 @@ import argparse
 from pathlib import Path
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 import minari
@@ -35,8 +34,7 @@ def record(key):
 
 
 rl.use_cpu_cores()
-if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-    jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+rl.use_disk_cache()
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--dataset", default=OWN_DATASET, help="the id of one on this machine")

@@ -5,7 +5,6 @@ also learns to predict how the observation changes.
 """
 
 import argparse
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -55,8 +54,7 @@ def make(key):
     return rl.OnPolicyRun(agent, env, num_envs=32, horizon=32, key=run_key)
 
 
-if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-    jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+rl.use_disk_cache()
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--members", type=int, default=8)
 parser.add_argument("--steps", type=float, default=100_000, help="environment steps per member")

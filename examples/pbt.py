@@ -7,7 +7,6 @@ import argparse
 from pathlib import Path
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
@@ -15,8 +14,7 @@ from matplotlib.figure import Figure
 
 import eqx_rl as rl
 
-if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-    jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+rl.use_disk_cache()
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default="Catch-bsuite", help="a gymnax task with discrete actions")

@@ -8,15 +8,13 @@ import argparse
 from pathlib import Path
 
 import equinox as eqx
-import jax
 import jax.random as jr
 from matplotlib.figure import Figure
 from tqdm.auto import trange
 
 import eqx_rl as rl
 
-if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-    jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+rl.use_disk_cache()
 
 UPDATES, WARMUP = 20, 200
 

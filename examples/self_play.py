@@ -5,10 +5,8 @@ and against its own search without the network.
 """
 
 import argparse
-from pathlib import Path
 
 import equinox as eqx
-import jax
 import jax.random as jr
 
 import eqx_rl as rl
@@ -31,8 +29,7 @@ if __name__ == "__main__":
     if min(args.seeds, args.steps, args.simulations) < 1:
         parser.error("--seeds, --steps and --simulations must be positive")
 
-    if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+    rl.use_disk_cache()
     rl.use_cpu_cores()
     train_key, test_key = jr.split(jr.key(args.seed))
     game = rl.PgxEnv(args.game)

@@ -10,7 +10,6 @@ import argparse
 from pathlib import Path
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 from matplotlib.figure import Figure
@@ -129,8 +128,7 @@ if __name__ == "__main__":
     if not args.plot.parent.is_dir():
         parser.error(f"--plot: there is no folder {args.plot.parent}")
 
-    if not jax.config.jax_compilation_cache_dir:  # Set by JAX_COMPILATION_CACHE_DIR.
-        jax.config.update("jax_compilation_cache_dir", str(Path.home() / ".cache" / "eqx_rl"))
+    rl.use_disk_cache()
     rl.use_cpu_cores()
     train_key, test_key = jr.split(jr.key(args.seed))
     env = rl.TimeLimit(Pond(args.swimmers), EPISODE)

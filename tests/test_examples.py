@@ -62,7 +62,7 @@ def test_every_example_has_a_test_that_runs_by_default():
         test = globals().get(f"test_{path.stem}")
         assert test, f"Write `test_{path.stem}`, which runs {path.name} at a small size."
         assert "slow" not in [mark.name for mark in getattr(test, "pytestmark", [])]
-        assert 'jax.config.update("jax_compilation_cache_dir"' in path.read_text()
+        assert "rl.use_disk_cache()" in path.read_text()
 
 
 def test_offline_to_onnx(example):

@@ -63,6 +63,28 @@ def test_import_starts_no_backend_and_loads_no_heavy_library():
 
 
 @pytest.mark.slow
+def test_import_changes_no_setting_of_the_process():
+    code = """
+        import copyreg, gc, os, signal, sys, threading, warnings
+        import equinox, jax, numpy, optax
+
+        def settings():
+            handlers = [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)]
+            tables = jax.config.values, os.environ, copyreg.dispatch_table
+            python = gc.isenabled(), gc.get_threshold(), sys.getswitchinterval()
+            lists = warnings.filters, threading.enumerate()
+            return [*map(dict, tables), handlers, python, *map(list, lists)]
+
+        before = settings()
+        import eqx_rl
+        after = settings()
+        after[0] = {name: after[0][name] for name in before[0]}  # JAX's modules add options.
+        print(before == after)
+    """
+    assert run_code(code).split() == ["True"]
+
+
+@pytest.mark.slow
 def test_the_default_paths_import_no_distrax_and_no_plotting_until_it_is_used():
     code = """
         import sys, jax, eqx_rl as rl
