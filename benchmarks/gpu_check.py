@@ -18,14 +18,23 @@ from common.children import answer_of
 from common.harness import Contender
 from common.machine import cores, machine
 from common.markdown_table import markdown_table
+from contenders.ours import ALGORITHMS
 
 from eqx_rl.backend._compile import _OPTIONS
 
 OURS = functools.reduce(dict.__or__, _OPTIONS["gpu"])
 # It lets independent kernels overlap. `train` should set it once this script has passed it.
 OVERLAPPING = OURS | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-CHECKED = "dqn", "prioritized", "sac", "ppo", "pqn", "gru"
-TIMED = {"dqn": (16, 1, 256, 4_096), "ppo": (16, 1, 256, 4_096), "sac": (16, 1, 256)}
+CHECKED = "dqn", "prioritized", "sac", "ppo", "pqn", "gru", "large_ppo"
+# By workload: its title, and the sizes of its populations.
+TIMED = {
+    "dqn": ("DQN", (16, 1, 256, 4_096)),
+    "ppo": ("PPO", (16, 1, 256, 4_096)),
+    "large_ppo": ("PPO in 4,096 environments", (1,)),
+    "gru": ("PPO with a GRU", (16, 1)),
+    "sac": ("SAC", (16, 1, 256)),
+}
+REHEARSED = {"dqn": ("DQN", (2,)), "large_ppo": TIMED["large_ppo"], "gru": ("PPO with a GRU", (1,))}
 PATH = harness.HERE / "results" / "gpu-check.md"
 TOLERANCE = 0.01
 ROUNDS, TURN_SECONDS = 3, 1.0
@@ -89,7 +98,7 @@ def timings(algorithm, sizes, overlapping, jobs, deadline):
     """Rows of the table. All sizes compile side by side, and then take turns."""
     fields = [contenders(algorithm, n, overlapping and n == sizes[0]) for n in sizes]
     if (seconds := deadline - time.monotonic()) < 90:
-        return [["", "out of time: raise --minutes", "", ""]]
+        return [["", "out of time: raise --minutes", "", "", ""]]
     everyone, rows = [contender for field in fields for contender in field], []
     with harness.ready(
         everyone,
@@ -107,7 +116,9 @@ def timings(algorithm, sizes, overlapping, jobs, deadline):
         for result in own:
             ratio = "" if result.failure or hand.failure else f" ({hand.over(result):.2f}x)"
             cells.append(result.failure or f"{1e6 * members * result.cost:,.0f}{ratio}")
-        rows.append([f"{members:,}", *cells, ""][:4])
+        _, _, steps = ALGORITHMS[algorithm]
+        rate = "" if own[0].failure else f"{steps / own[0].cost / 1e6:,.2f}"
+        rows.append([*[f"{members:,}", *cells, ""][:4], rate])
     return rows
 
 
@@ -125,7 +136,7 @@ def main():
     options["those, with overlapping kernels"] = OVERLAPPING
     variants = {title: (x, None, None) for title, x in options.items()}
     if args.rehearse:
-        variants, timed = {"a GPU's forms, on the CPU": ({}, "gpu", "cpu")}, {"dqn": (2,)}
+        variants, timed = {"a GPU's forms, on the CPU": ({}, "gpu", "cpu")}, REHEARSED
     elif machine()["platform"] != "gpu":
         parser.error('JAX finds no GPU: `pip install -e ".[cuda]"`, or pass --rehearse')
 
@@ -133,6 +144,7 @@ def main():
     page = f"# Checks on a GPU\n\n{machine()['hardware']}, {machine()['versions']}.\n\n"
     page += f"The error in the change of the weights, against the CPU's:\n\n{table}\n"
     columns = ["Members", "Hand-written, µs", "eqx_rl, µs (speed-up)", "With overlapping kernels"]
+    columns.append("eqx_rl, million steps a second")
 
     def write(text):  # At once, so that a job that is cut short keeps what it has.
         print(text, flush=True)
@@ -141,9 +153,9 @@ def main():
                 file.write(text)
 
     write(page)
-    for algorithm, sizes in timed.items():
+    for algorithm, (title, sizes) in timed.items():
         rows = timings(algorithm, sizes, not args.rehearse, args.jobs, deadline)
-        write(f"\nAn iteration of {algorithm.upper()}:\n\n{markdown_table(columns, rows)}\n")
+        write(f"\nAn iteration of {title}:\n\n{markdown_table(columns, rows)}\n")
     sys.exit("\n".join(failures) or None)
 
 

@@ -32,6 +32,7 @@ ROWS = {
     "ppo": ("PPO", "ppo", 16, {}),
     "gru": ("PPO with a GRU", "gru", 16, {}),
     "mingru": ("PPO with a minGRU", "gru", 16, {"recurrent": rl.MinGRUCell}),
+    "large": ("PPO in 4,096 environments", "large_ppo", 1, {}),
     "pixels": ("PPO on 84×84×4 pixels", "pixels", 1, {}),  # noqa: RUF001
     "bfloat16": ("the same in bfloat16", "pixels", 1, {"compute_dtype": jnp.bfloat16}),
 }

@@ -21,17 +21,17 @@ def dqn():
     return DQN.envs * forward(network) + DQN.batch * (double_target + learn(network))
 
 
-def sac():
-    actor, critic = (3, *SAC.hidden, 2), (4, *SAC.hidden, 1)
-    target = forward(actor) + SAC.critics * forward(critic)
-    action_gradient = SAC.critics * 2 * forward(critic)
-    sample = target + SAC.critics * learn(critic) + action_gradient + learn(actor)
-    return forward(actor) + SAC.batch * sample
+def sac(sizes=SAC):
+    actor, critic = (3, *sizes.hidden, 2), (4, *sizes.hidden, 1)
+    target = forward(actor) + sizes.critics * forward(critic)
+    action_gradient = sizes.critics * 2 * forward(critic)
+    sample = target + sizes.critics * learn(critic) + action_gradient + learn(actor)
+    return forward(actor) + sizes.batch * sample
 
 
-def ppo():
-    networks = (4, *PPO.hidden, 2), (4, *PPO.hidden, 1)
-    return PPO.envs * PPO.horizon * sum(forward(n) + PPO.epochs * learn(n) for n in networks)
+def ppo(sizes=PPO, inputs=4):
+    networks = (inputs, *sizes.hidden, 2), (inputs, *sizes.hidden, 1)
+    return sizes.envs * sizes.horizon * sum(forward(n) + sizes.epochs * learn(n) for n in networks)
 
 
 def recurrent_ppo(gates):

@@ -4,13 +4,14 @@ import dataclasses
 
 from common.harness import Contender
 from common.machine import cores, machine
-from common.peers import CPPRB, FLASHBAX, JAXNASIUM, REJAX, TORCH
-from common.sizes import SOLVE
+from common.peers import CPPRB, FLASHBAX, JAXNASIUM, REJAX, RLTOOLS, TORCH
+from common.sizes import SMALL_PPO, SMALL_SAC, SOLVE
 
 from . import flops
 
 FLOPS = {"dqn": flops.dqn(), "sac": flops.sac(), "ppo": flops.ppo(), "pqn": flops.pqn()}
 FLOPS |= {"gru": flops.recurrent_ppo(3), "lstm": flops.recurrent_ppo(4)}
+FLOPS |= {"small_ppo": flops.ppo(SMALL_PPO, inputs=3), "small_sac": flops.sac(SMALL_SAC)}
 UNITS = {"dqn": "µs", "sac": "ms", "ppo": "ms", "pqn": "ms"}
 MEMBERS = {"dqn": 16, "sac": 8, "ppo": 16, "pqn": 2}
 MORE_MEMBERS_ON_GPU = {"dqn": (1, 256, 4_096), "sac": (64, 256), "ppo": (256, 1_024), "pqn": (16,)}
@@ -80,6 +81,22 @@ def recurrent(cell, members):
     return Workload(title, "ms", "member-update", contenders, FLOPS[cell])
 
 
+def small_agent(algorithm):
+    """The package of rl-tools steps Gymnasium's Pendulum, and is slower than its native build."""
+    name = f"small_{algorithm}"
+    work = {"algorithm": name, "members": 1}
+    contenders = {
+        "ours": [Contender("eqx_rl", "ours.py", work)],
+        "peer": [
+            Contender("rl-tools", "peers_rltools.py", {"algorithm": name}, RLTOOLS),
+            Contender("hand-written JAX", "plain_jax.py", work),
+        ],
+        "limit": [matmul(name)],
+    }
+    title = f"{algorithm.upper()}, one small agent"
+    return Workload(title, "ms" if algorithm == "ppo" else "µs", "update", contenders, FLOPS[name])
+
+
 def on_gymnasium(algorithm, members=1):
     """The peers train one agent at a time, so their cost is the same for any `members`."""
     work = {"algorithm": algorithm}
@@ -93,7 +110,7 @@ def on_gymnasium(algorithm, members=1):
         "limit": [matmul(algorithm)],
     }
     who, per = ("one agent", "update") if members == 1 else (f"{members} members", "member-update")
-    if members > 1:
+    if algorithm == "dqn":
         envpool = ours | {"gymnasium": "envpool"}
         contenders["reference"] = [Contender("eqx_rl on EnvPool", "ours.py", envpool)]
     title = f"{algorithm.upper()}, {who} on Gymnasium"
@@ -146,6 +163,7 @@ def workloads(*, quick, slow):
             name = algorithm if members == usual else f"{algorithm}-{members}"
             found[name] = population(algorithm, members)
     found |= {f"ppo-{cell}": recurrent(cell, MEMBERS["ppo"]) for cell in ("gru", "lstm")}
+    found |= {f"{name}-small": small_agent(name) for name in ("ppo", "sac")}
     found |= {"replay": replay(), "cem": cem()}
     found |= {f"{name}-gymnasium": on_gymnasium(name) for name in ("dqn", "sac", "ppo")}
     found["dqn-gymnasium-16"] = on_gymnasium("dqn", MEMBERS["dqn"])

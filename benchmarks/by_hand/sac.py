@@ -23,24 +23,24 @@ def values(critics, obs, action):
     return jax.vmap(mlp, (0, None))(critics, jnp.concatenate([obs, action], 1))[..., 0]
 
 
-def begin(key):
+def begin(key, sizes=SAC):
     key, env_key, actor_key, critic_key = jr.split(key, 4)
-    actor = layers(actor_key, 3, *SAC.hidden, 2)
-    critics = jax.vmap(lambda key: layers(key, 4, *SAC.hidden, 1))(
-        jr.split(critic_key, SAC.critics)
+    actor = layers(actor_key, 3, *sizes.hidden, 2)
+    critics = jax.vmap(lambda key: layers(key, 4, *sizes.hidden, 1))(
+        jr.split(critic_key, sizes.critics)
     )
     learners = [(x, adam.init(x)) for x in (actor, critics, jnp.zeros(()))]
-    store = columns(SAC.capacity, (3,), ((1,), float))
+    store = columns(sizes.capacity, (3,), ((1,), float))
     return key, *learners, critics, store, *envs.reset(env_key), jnp.int32(0)
 
 
-def step(carry):
+def step(carry, sizes=SAC):
     key, actor, critics, log_temperature, target, store, obs, state, t = carry
     key, act_key, env_key, slot_key, next_key, actor_key = jr.split(key, 6)
     action, _ = sample(actor[0], obs, act_key)
     new_obs, state, reward, terminated, _, next_obs = envs.step(env_key, state, 2 * action)
-    store = write(store, (obs, action, reward, next_obs, terminated), t % SAC.capacity)
-    slots = jr.randint(slot_key, (SAC.batch,), 0, jnp.minimum(t + 1, SAC.capacity))
+    store = write(store, (obs, action, reward, next_obs, terminated), t % sizes.capacity)
+    slots = jr.randint(slot_key, (sizes.batch,), 0, jnp.minimum(t + 1, sizes.capacity))
     obs, action, reward, next_obs, terminated = (column[slots] for column in store)
     temperature = jnp.exp(log_temperature[0])
     next_action, log_prob = sample(actor[0], next_obs, next_key)

@@ -1,5 +1,6 @@
 """Compiled loops for the contenders that are JAX without eqx_rl."""
 
+import functools
 import importlib
 
 import jax
@@ -7,12 +8,28 @@ import jax.numpy as jnp
 import jax.random as jr
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from common.sizes import LARGE_PPO, SMALL_SAC
+
+_MODULES = {
+    "gru": "recurrent_ppo",
+    "lstm": "recurrent_ppo",
+    "large_ppo": "ppo",
+    "small_ppo": "gaussian_ppo",
+    "small_sac": "sac",
+}
+
 
 def hand_written(algorithm):
     """The `begin` and `step` of a loop in `by_hand/`."""
-    is_recurrent = algorithm in ("gru", "lstm")
-    loop = importlib.import_module(f"by_hand.{'recurrent_ppo' if is_recurrent else algorithm}")
-    return loop.BEGIN[algorithm] if is_recurrent else loop.begin, loop.step
+    loop = importlib.import_module(f"by_hand.{_MODULES.get(algorithm, algorithm)}")
+    if algorithm in ("gru", "lstm"):
+        return loop.BEGIN[algorithm], loop.step
+    settings = {}
+    if algorithm == "small_sac":
+        settings = {"sizes": SMALL_SAC}
+    elif algorithm == "large_ppo":
+        settings = {"sizes": LARGE_PPO, "envs": loop.Envs(LARGE_PPO.env, LARGE_PPO.envs)}
+    return functools.partial(loop.begin, **settings), functools.partial(loop.step, **settings)
 
 
 def repeating(advance, state, units):
@@ -72,5 +89,10 @@ def population(begin, advance, members, *, sharded=True, seed=0, options=None):
 def training(begin, step, members, *, length, sharded=True, options=None):
     """The `work` of a population, in member-steps. One compiled call takes `length` steps."""
     advance = lambda state: iterate(step, state, length)  # noqa: E731
-    compiled = population(begin, advance, members, sharded=sharded, options=options)
+    if members == 1:  # One agent is written without a `vmap`.
+        # With strong types from the start, the second call does not compile again.
+        first = jax.tree.map(lambda x: jnp.array(x, x.dtype), jax.jit(begin)(jr.PRNGKey(0)))
+        compiled = jax.jit(advance, donate_argnums=0, compiler_options=options), first
+    else:
+        compiled = population(begin, advance, members, sharded=sharded, options=options)
     return repeating(*compiled, members * length)

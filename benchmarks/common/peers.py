@@ -47,6 +47,7 @@ SBX = Peer("sbx", ("torch==2.13.0", "sbx-rl", "gymnasium[mujoco]", "mujoco<4", "
 BASELINES = Peer(
     "baselines", ("stable-baselines3==2.9.2", "gymnasium[box2d,mujoco]<1.4", "mujoco<4")
 )
+RLTOOLS = Peer("rltools", ("rltools==2.2.1", "gymnasium"))
 FLASHBAX = Peer("flashbax", ("flashbax==0.1.3", "jax==0.10.2"))
 CPPRB = Peer("cpprb", ("cpprb==11.0.0",))
 # brax's trainers call `jax.device_put_replicated`, which JAX 0.10 has removed.

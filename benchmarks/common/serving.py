@@ -18,6 +18,7 @@ _PACKAGES = {
     "jaxnasium": "jaxnasium",
     "pytorch_mppi": "pytorch-mppi",
     "rejax": "rejax",
+    "rltools": "rltools",
     "sbx": "sbx-rl",
     "sb3_contrib": "sb3-contrib",
     "stable_baselines3": "stable-baselines3",

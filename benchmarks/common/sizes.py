@@ -18,6 +18,15 @@ SAC = SimpleNamespace(env="Pendulum-v1", hidden=(256, 256), critics=2, capacity=
 PPO = SimpleNamespace(
     env="CartPole-v1", hidden=(64, 64), envs=32, horizon=32, epochs=4, minibatches=8
 )
+# One small agent, at the sizes of the two Pendulum benchmarks of rl-tools.
+SMALL_PPO = SimpleNamespace(
+    env="Pendulum-v1", hidden=(64, 64), envs=4, horizon=1_024, epochs=2, minibatches=16
+)
+SMALL_SAC = SimpleNamespace(**vars(SAC) | {"hidden": (64, 64), "capacity": 10_000, "batch": 100})
+# One agent that can fill a GPU.
+LARGE_PPO = SimpleNamespace(
+    env="CartPole-v1", hidden=(128, 128), envs=4_096, horizon=64, epochs=1, minibatches=8
+)
 # PPO whose actor and critic share a layer and a cell of `size`, and have `hidden` layers after it.
 RECURRENT = SimpleNamespace(**vars(PPO) | {"size": 64, "hidden": (64,)})
 PQN = SimpleNamespace(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 from common.serving import serve
-from common.sizes import DQN, IPPO, PPO, PQN, RECURRENT, SAC
+from common.sizes import DQN, IPPO, LARGE_PPO, PPO, PQN, RECURRENT, SAC, SMALL_PPO, SMALL_SAC
 
 import eqx_rl as rl
 from eqx_rl.backend import _compile
@@ -36,14 +36,14 @@ def dqn(env, key, capacity=DQN.capacity, n_steps=1, prioritized=False, **setting
     )
 
 
-def sac(env, key, **settings):
+def sac(env, key, sizes=SAC, **settings):
     return rl.presets.sac(
         env,
-        hidden=SAC.hidden,
+        hidden=sizes.hidden,
         learning_rate=3e-4,
-        num_critics=SAC.critics,
-        capacity=SAC.capacity,
-        batch_size=SAC.batch,
+        num_critics=sizes.critics,
+        capacity=sizes.capacity,
+        batch_size=sizes.batch,
         warmup_steps=1,
         n_steps=1,
         **AS_THE_PEERS,
@@ -68,9 +68,8 @@ def ppo(env, key, sizes=PPO, **settings):
     )
 
 
-def recurrent_ppo(cell):
-    make = functools.partial(ppo, sizes=RECURRENT, recurrent=cell)
-    return make, RECURRENT.env, RECURRENT.envs * RECURRENT.horizon
+def ppo_of(sizes, **settings):
+    return functools.partial(ppo, sizes=sizes, **settings), sizes.env, sizes.envs * sizes.horizon
 
 
 def pqn(env, key, **settings):
@@ -115,10 +114,13 @@ ALGORITHMS = {
     "dqn": (dqn, DQN.env, DQN.envs),
     "prioritized": (functools.partial(dqn, n_steps=(1, 3), prioritized=True), DQN.env, DQN.envs),
     "sac": (sac, SAC.env, 1),
-    "ppo": (ppo, PPO.env, PPO.envs * PPO.horizon),
-    "ippo": (functools.partial(ppo, sizes=IPPO), IPPO.env, IPPO.envs * IPPO.horizon),
-    "gru": recurrent_ppo(eqx.nn.GRUCell),
-    "lstm": recurrent_ppo(eqx.nn.LSTMCell),
+    "small_sac": (functools.partial(sac, sizes=SMALL_SAC), SMALL_SAC.env, 1),
+    "ppo": ppo_of(PPO),
+    "small_ppo": ppo_of(SMALL_PPO),
+    "large_ppo": ppo_of(LARGE_PPO),
+    "ippo": ppo_of(IPPO),
+    "gru": ppo_of(RECURRENT, recurrent=eqx.nn.GRUCell),
+    "lstm": ppo_of(RECURRENT, recurrent=eqx.nn.LSTMCell),
     "pqn": (pqn, PQN.env, PQN.envs * PQN.horizon),
     "pixels": (pixels, None, 128 * 32),
 }
@@ -147,6 +149,8 @@ def setup(algorithm, members=1, gymnasium=None, task=None, fill=False, options=N
         env = rl.GymnasiumEnv(task or usual_task, num_envs=num_envs, vectorization=gymnasium)
         keys, build = jr.split(jr.key(0), members), lambda key: make(env, key, **settings)
         runs = build(keys[0]) if members == 1 else eqx.filter_jit(eqx.filter_vmap(build))(keys)
+    elif members == 1:
+        runs = make(rl.GymnaxEnv(usual_task), jr.key(0), **settings)
     else:
         runs = population(algorithm, members, **settings)
     if fill:  # Draws from a full buffer miss the cache; those from a nearly empty one do not.

@@ -4,7 +4,7 @@ from common.loops import hand_written, training
 from common.serving import serve
 
 # Iterations in one compiled call, if more than one.
-LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3}
+LENGTHS = {"dqn": 250, "prioritized": 250, "sac": 10, "ppo": 3, "small_sac": 100, "small_ppo": 3}
 
 
 def setup(algorithm, members, options=None):

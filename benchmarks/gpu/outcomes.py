@@ -20,7 +20,7 @@ from eqx_rl.backend._kernels import tracing_for
 from eqx_rl.core._divergence import learners
 
 # So few iterations that rounding has not yet parted the runs.
-ITERATIONS = {"dqn": 20, "prioritized": 20, "sac": 5, "ppo": 1, "pqn": 1, "gru": 1}
+ITERATIONS = {"dqn": 20, "prioritized": 20, "sac": 5, "ppo": 1, "pqn": 1, "gru": 1, "large_ppo": 1}
 LONGER = 50
 
 
