@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -127,3 +128,11 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield names
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def terminal():
+    """Ctrl-C as in a terminal. A process started in the background inherits it as ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -55,7 +55,7 @@ def play_on_host(
         absent = {name: np.full(episodes, np.nan) for *_, numbers in each for name in numbers}
         each = [(*rest, absent | numbers) for *rest, numbers in each]
         return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, -1), *each)
-    layout = Layout.of(shape, spare_device=not is_plain(env.env))
+    layout = Layout.of(shape, spare_device=True)
     spaces = FixedSpaces(env)
     like, decision = eqx.filter_eval_shape(
         for_our_devices(_first_step), member_shapes(policy, layout), spaces, env.num_envs, explore
@@ -66,6 +66,7 @@ def play_on_host(
         pool = env._pool(layout.members, evaluation=True)
     else:
         pool = env._lone_evaluation_pool()
+    on_any_thread = is_plain(pool.env)
     rounds = math.ceil(episodes / env.num_envs)
     ended = np.tile(np.repeat(diverged, env.num_envs), (rounds, 1))
     returns = np.where(ended, np.nan, 0)
@@ -88,7 +89,7 @@ def play_on_host(
             is_over = next(steps) == max_steps or ended[turn].all()
             return playing.reply(Status.STOP if is_over else Status.GO_ON)
 
-        channel = Channel(layout, on_any_thread=is_plain(env.env))
+        channel = Channel(layout, on_any_thread=on_any_thread)
         link = layout.place(with_dtypes(playing.link(channel.addresses()), like), consume=False)
         arguments = (placed, link), act_key, spaces, explore, layout
         compiled = cast(Any, tuned_jit(_play_round)).lower(*arguments).compile()

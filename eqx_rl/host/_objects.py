@@ -45,10 +45,8 @@ def is_plain(env: Any) -> bool:
 
     That holds for the libraries' own tasks, unless they render or call a function of the user's.
     """
-    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+    from gymnasium.vector import SyncVectorEnv
 
-    if type(env) is AsyncVectorEnv:  # Its environments live in other processes.
-        return True
     if type(env) is SyncVectorEnv:
         return all(_is_plain_layer(layer) for x in env.envs for layer in layers_of(x))
     return all(map(_is_plain_layer, layers_of(env)))

@@ -58,7 +58,7 @@ class HostSession(Session):
         self._is_after_a_break: np.ndarray | bool = False
         self._replaced: np.ndarray | bool = False  # By PBT, since the last chunk.
         self._may_have_changed = False
-        self._is_plain = False
+        self._is_plain: bool | None = None  # That of the pool, once it has been looked at.
         self._infos: list[EpisodeInfo] = []
         self._compiled: Callable[..., Tree] | None = None
 
@@ -81,7 +81,7 @@ class HostSession(Session):
             raise ValueError(f"The run was not built for the {env.num_envs} environments of `env`.")
         self._compiled = None
         self._env = env
-        self._is_plain = is_plain(env.env)  # The members' environments are copies of it.
+        self._is_plain = None
         self._spaces = FixedSpaces(env)
         self._horizon = run._horizon
         self._is_on_policy = run._is_on_policy
@@ -110,7 +110,7 @@ class HostSession(Session):
         if self._may_have_changed:  # A callback may have changed `env.env`, which no member steps.
             self._may_have_changed = False
             self._env._check_members(self._layout.members)
-            self._is_plain = is_plain(self._env.env)
+            self._is_plain = None
         if iterations:
             self._episodes = self._episodes_to_go_on(run)
         else:
@@ -126,6 +126,8 @@ class HostSession(Session):
                 "would cut its episodes short at every record. It could not be copied, so give the "
                 "evaluation another one, or give `rl.GymnasiumEnv` a name or a function."
             )
+        if self._is_plain is None or pool is not self._pool:
+            self._is_plain = is_plain(pool.env)
         self._pool = pool
         episodes = self._episodes_of(self._mark)
         is_after_a_break = self._replaced | (episodes is None)
@@ -156,7 +158,7 @@ class HostSession(Session):
 
     def connect(self, run: AbstractRun) -> AbstractRun:
         layout = self._layout
-        self._channel = Channel(layout, on_any_thread=self._is_plain)
+        self._channel = Channel(layout, on_any_thread=bool(self._is_plain))
         if self._episodes is None:
             connection = self._blank_connection(layout.shape)
         else:

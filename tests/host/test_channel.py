@@ -84,7 +84,7 @@ def test_a_librarys_task_trains_alike_on_any_thread_and_on_all_devices(monkeypat
 
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
-def test_all_members_stop_at_the_last_whole_step(kind, in_place, monkeypatch):
+def test_all_members_stop_at_the_last_whole_step(kind, in_place, monkeypatch, terminal):
     monkeypatch.setattr(_session, "is_plain", lambda env: in_place)
     # Three members on two devices, so that one stands twice.
     monkeypatch.setattr(HostSource, "layout", lambda self, env, *how: Layout.of(*how))
@@ -108,7 +108,7 @@ def test_all_members_stop_at_the_last_whole_step(kind, in_place, monkeypatch):
 
 
 @pytest.mark.parametrize("members", [None, 3])
-def test_a_second_ctrl_c_stops_a_loop_that_is_answered_in_place(members, monkeypatch):
+def test_a_second_ctrl_c_stops_a_loop_that_is_answered_in_place(members, monkeypatch, terminal):
     monkeypatch.setattr(_session, "is_plain", lambda env: True)
     monkeypatch.setattr(ChunkSize, "next", lambda self, done, limit: limit - done)
     calls = itertools.count()
@@ -121,7 +121,7 @@ def test_a_second_ctrl_c_stops_a_loop_that_is_answered_in_place(members, monkeyp
     env = with_hook(hook)
     run = population(env) if members else rl.presets.dqn(env, **SMALL, key=KEY)
     with pytest.raises(KeyboardInterrupt) as caught:
-        train(run, 10**6, records=1)
+        train(run, 10_000, records=1)
     # The step under way is finished, and all members have it.
     made = next(calls)
     assert made < 1_000 and (caught.value.run.steps == made // (members or 1)).all()

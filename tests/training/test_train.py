@@ -85,14 +85,6 @@ def test_callbacks_may_keep_the_runs_they_see_and_stop_the_training(runs):
     assert train(stopped, 4)[0].steps.tolist() == [44, 44]
 
 
-@pytest.fixture
-def terminal():
-    """Ctrl-C as in a terminal. A process started in the background inherits it as ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.parametrize("donate", [False, True])
 def test_ctrl_c_in_mid_chunk_hands_back_a_whole_run(runs, monkeypatch, terminal, donate):
     advance, calls = _engine.tuned_jit(_chunk.advance, donate="all-except-first"), []
