@@ -28,7 +28,15 @@ from ..support._types import Action, Count, Key, Number, Obs, Tree
 from . import _masks as masks, _pools as pools
 from ._env_statistics import with_env_statistics
 from ._evaluate import play_on_host
-from ._objects import LIFE_OPTIONS, copy_of, is_vector, layers_of, restarts_at_lost_life, singles_in
+from ._objects import (
+    LIFE_OPTIONS,
+    copy_of,
+    has_plain_entry_point,
+    is_vector,
+    layers_of,
+    restarts_at_lost_life,
+    singles_in,
+)
 from ._session import HostSource
 from ._settings import settings_of, snapshot
 from ._spaces import NativeValue, convert, decode, recorded_spaces, with_layout
@@ -302,6 +310,13 @@ class GymnasiumEnv(AbstractHostEnv):
         masks = self._codec.masks
         first = self._codec.first_action
         return settings | {"action_mask": masks is not None, "observe_previous": first is not None}
+
+    @property
+    def _may_use_jax(self) -> bool:
+        """It is alike for "sync" and "async", whose results other devices would round apart."""
+        if self._vectorization in _NATIVE:
+            return False
+        return not (isinstance(self._maker, str) and has_plain_entry_point(self.env))
 
     @property
     def _spec(self) -> Any:

@@ -52,6 +52,12 @@ def is_plain(env: Any) -> bool:
     return all(map(_is_plain_layer, layers_of(env)))
 
 
+def has_plain_entry_point(env: Any) -> bool:
+    """Whether `env` was made from the name of one of the libraries' own tasks."""
+    entry_point = getattr(env.spec, "entry_point", None)
+    return isinstance(entry_point, str) and entry_point.startswith(_PLAIN_PACKAGES)
+
+
 def _is_plain_layer(layer: Any) -> bool:
     kind = type(layer)
     if not is_from(kind, *_PLAIN_PACKAGES) or getattr(layer, "render_mode", None):

@@ -38,7 +38,7 @@ class HostSource(AbstractHostSource):
         self.connection = None
 
     def layout(self, env: Adapter, shape: tuple[int, ...], data_devices: int) -> Layout:
-        return Layout.of(shape, data_devices, spare_device=not is_plain(env.env))
+        return Layout.of(shape, data_devices, spare_device=env._may_use_jax)
 
     def session(self, layout: Layout) -> "HostSession":
         return HostSession(layout)

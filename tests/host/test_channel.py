@@ -70,15 +70,22 @@ def test_only_a_librarys_own_task_may_leave_the_callers_thread():
     assert not is_plain(Counting())
 
 
-def test_a_librarys_task_trains_alike_on_any_thread_and_on_all_devices(monkeypatch):
+def test_only_a_librarys_task_by_its_name_gets_every_device():
+    def devices(env):
+        return len(HostSource(1).layout(env, (jax.device_count(),), 1).devices)
+
+    assert devices(rl.GymnasiumEnv("CartPole-v1", num_envs=2)) == jax.device_count()
+    assert devices(rl.GymnasiumEnv(Counting)) < jax.device_count()
+
+
+def test_a_librarys_task_trains_alike_on_any_thread(monkeypatch):
     def trained():
         return train(population(rl.GymnasiumEnv("CartPole-v1", num_envs=2)), 80)
 
     in_place, history = trained()
     monkeypatch.setattr(_session, "is_plain", lambda env: False)
     handed_over, expected = trained()
-    assert_same(in_place.buffer._ring, handed_over.buffer._ring)
-    assert_close(in_place.agent, handed_over.agent)
+    assert_same(in_place, handed_over)
     assert_same(history.episodes, expected.episodes)
 
 
