@@ -88,10 +88,11 @@ def split(key: Key, num: int | tuple[int, ...] = 2) -> Array:
 
 def uniform_weights(key: Key, shape: tuple[int, ...], bound: float) -> Array:
     """`jr.uniform` from `-bound` to `bound`. Outside `jit`, it compiles nothing for each shape."""
-    is_usual = _is_default(as_key(key)) and default_float() == np.float32
+    key = as_key(key)
+    is_usual = _is_default(key) and default_float() == np.float32
     if not is_usual:
         return jr.uniform(fused(key), shape, default_float(), -bound, bound)
-    words = random_words(jr.key_data(as_key(key)), shape)
+    words = random_words(jr.key_data(key), shape)
     if suits_host(words.size, words):
         return from_host(np.asarray(_centred(jax.device_get(words), np.float32(bound))))
     return jax.jit(_centred)(words, np.float32(bound))

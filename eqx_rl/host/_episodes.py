@@ -119,7 +119,7 @@ class Episodes:
         next_obs, reward, terminated, truncated, has_stepped, self._obs = pool.step(actions)
         self._count += 1
         self._is_starting = np.logical_or(terminated, truncated)
-        is_over = self._is_starting > pool.plays_on  # The one and not the other.
+        is_over = self._is_starting & ~pool.plays_on
         if has_stepped is not None:
             self._is_starting |= ~has_stepped
         info = self._read_info(has_stepped) if self._info_names else None

@@ -186,9 +186,6 @@ class SequentialPool(AbstractPool):
             return encoded
         return codec.with_mask(encoded, info, ~terminated)
 
-    def _each_action(self, actions: Action) -> Iterable[NativeValue]:
-        return _unbatch(decode(self._codec.action_space, actions))
-
     def _encode_resets(self, envs: Sequence[Any], results: list[Any]) -> Obs:
         obs, infos = zip(*map(_reset_result, results))
         return self._encode(envs, obs, infos, np.zeros(len(obs), bool))
@@ -199,7 +196,8 @@ class SequentialPool(AbstractPool):
 
     def _step(self, actions: Action) -> tuple[Tree, ...]:
         envs = self._envs
-        results = [env.step(x) for env, x in zip(envs, self._each_action(actions))]
+        space = self._codec.action_space
+        results = [env.step(x) for env, x in zip(envs, _unbatch(decode(space, actions)))]
         obs, numbers, infos = _columns(results)
         flags = numbers.astype(bool)
         reward = numbers[0]
