@@ -3,6 +3,7 @@
 Its argument is the settings as JSON.
 """
 
+import functools
 import time
 
 import equinox as eqx
@@ -21,6 +22,10 @@ def environments(suite, task):
     """One to train in and one to evaluate in, so that an evaluation cuts no episode short."""
     if suite.num_envs is None:
         return [rl.GymnaxEnv(task)] * 2
+    if suite.is_dm_control:
+        from .control import ControlTask  # Only here, since it needs EnvPool.
+
+        task = functools.partial(ControlTask, task)
     return [rl.GymnasiumEnv(task, num_envs=n) for n in (suite.num_envs, suite.episodes)]
 
 

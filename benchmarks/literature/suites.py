@@ -35,6 +35,7 @@ class Suite:
     agents: dict
     notes: str
     num_envs: int | None = None
+    is_dm_control: bool = False
 
     def tasks_of(self, agent):
         return self.agents[agent].only or self.tasks
@@ -85,9 +86,20 @@ observations, and neither holds its noise. XQC has `scale_rewards="deviation"` a
 warm-up. SAC has raw rewards, one-step returns, a rate of 0.002, `tau=0.005` and batches of 256.
 
 SBX's row was measured under another load, so its time compares only roughly with the others'."""
+DM_CONTROL = """\
+EnvPool's ports of five tasks, with one environment, and 10 episodes an evaluation. As in the
+papers, each action is taken twice and earns both rewards, so an episode has 500 steps, and 50,000
+steps are 100,000 of the simulator's. The observation is one vector of the state.
+
+The published figures are means of the curves that the authors released, read at 50,000 steps of
+runs that go on for far longer. Their networks are 512 wide."""
 
 GAMES = tuple(f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders"))
 BODIES = "HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"
+CONTROL = tuple(
+    f"{task}-v1"
+    for task in ("CheetahRun", "PendulumSwingup", "ReacherEasy", "CartpoleSwingup", "WalkerWalk")
+)
 MINATAR_STEPS, PPO_STEPS = 5 * 2**20, 1_000_000
 XQC = {"hold_noise": 1, "scale_rewards": "deviation", "warmup_steps": 2_000, "normalize": False}
 SAC = {"learning_rate": 2e-3, "n_steps": 1, "tau": 0.005, "batch_size": 256, "hold_noise": 1}
@@ -151,6 +163,19 @@ SUITES = {
             "crossq": Agent("CrossQ", "crossq", published={BODIES[0]: 6345}, only=BODIES[:1]),
             "sac": Agent("SAC", "sac", SAC, published={BODIES[0]: 4212}, only=BODIES[:1]),
             "sbx": Agent("SBX's CrossQ", "CrossQ", only=BODIES[:1], peer=True, seconds=300),
+        },
+    ),
+    "dm-control": Suite(
+        "dm_control at 50,000 steps",
+        CONTROL,
+        50_000,
+        points=10,
+        episodes=10,
+        notes=DM_CONTROL,
+        num_envs=1,
+        is_dm_control=True,
+        agents={
+            "xqc": Agent("XQC", "xqc", published=dict(zip(CONTROL, (722, 85, 934, 869, 955)))),
         },
     ),
 }
