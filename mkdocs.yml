@@ -43,6 +43,7 @@ nav:
       - algorithms/bootstrapped_dqn.md
       - algorithms/sac.md
       - algorithms/xqc.md
+      - algorithms/mrq.md
       - algorithms/td3.md
       - algorithms/offline.md
       - algorithms/ppo.md

@@ -1,8 +1,8 @@
 """Trains every general preset at its defaults on many tasks, and writes the manual's report card.
 
 Each cell runs in a process of its own and is saved as it ends. The page has all that are saved,
-from this call or from others. All of it takes two cores about 10 hours, most of that for
-Stable-Baselines3 and XQC.
+from this call or from others. All of it takes two cores about 14 hours, most of that for
+Stable-Baselines3, XQC and MR.Q.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("patterns", nargs="*", help="such as 'ours.ppo.*', 'peer.*.Acrobot-v1.*' or 'units.*'")
-    add("--quick", action="store_true", help="only small JAX tasks, without XQC and the peer")
+    add("--quick", action="store_true", help="only small JAX tasks, without XQC, MR.Q and the peer")
     add("--missing", action="store_true", help="skip the cells that have a saved result")
     add("--redraw", action="store_true", help="run nothing, and write the page of what is saved")
     add("--jobs", type=int, default=cores(), help="how many cells run at once")

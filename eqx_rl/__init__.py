@@ -1,6 +1,7 @@
 """Reinforcement-learning components as Equinox modules. Use it as `import eqx_rl as rl`."""
 
 from . import presets as presets, toolkit as toolkit, typing as typing
+from .agents._action_noise import ActionNoise as ActionNoise
 from .agents._actor_critic import AbstractActorCritic as AbstractActorCritic
 from .agents._alphazero import AlphaZero as AlphaZero
 from .agents._apg import APG as APG
@@ -28,6 +29,7 @@ from .agents._learning import (
     UpdateMetrics as UpdateMetrics,
     ValueMetrics as ValueMetrics,
 )
+from .agents._mrq import MRQ as MRQ
 from .agents._muzero import MuZero as MuZero
 from .agents._normalized import Normalized as Normalized
 from .agents._pathwise import AbstractPathwiseActor as AbstractPathwiseActor
@@ -108,6 +110,7 @@ from .host._gymnasium import GymnasiumEnv as GymnasiumEnv
 from .losses._critic_terms import (
     ActorSample as ActorSample,
     AdvantageWeightedLoss as AdvantageWeightedLoss,
+    CriticHuberLoss as CriticHuberLoss,
     CriticRegression as CriticRegression,
     CriticSample as CriticSample,
     DeterministicPolicyLoss as DeterministicPolicyLoss,
@@ -123,6 +126,11 @@ from .losses._distributional import (
     quantile_loss as quantile_loss,
 )
 from .losses._lambda_returns import lambda_returns as lambda_returns
+from .losses._prediction import (
+    PredictionBatch as PredictionBatch,
+    PredictionLoss as PredictionLoss,
+    info_nce as info_nce,
+)
 from .losses._rollout_terms import (
     ClippedSurrogate as ClippedSurrogate,
     LambdaReturns as LambdaReturns,
@@ -142,6 +150,7 @@ from .losses._td import (
     td_target as td_target,
 )
 from .losses._two_hot import two_hot as two_hot
+from .networks._action_vectors import ActionVectors as ActionVectors
 from .networks._actors import (
     CategoricalActor as CategoricalActor,
     DeterministicActor as DeterministicActor,
@@ -163,6 +172,7 @@ from .networks._network import (
     QNetwork as QNetwork,
     ValueNetwork as ValueNetwork,
 )
+from .networks._predictive_encoder import PredictiveEncoder as PredictiveEncoder
 from .networks._recall import (
     first_memory as first_memory,
     recall as recall,

@@ -3,9 +3,14 @@
 from .agents._actor_critic import (
     ActorInfo as ActorInfo,
     CriticTerms as CriticTerms,
-    critic_values as critic_values,
+    td_terms as td_terms,
 )
 from .agents._base import check_method as check_method
+from .agents._critic_outputs import (
+    atoms_of as atoms_of,
+    critic_outputs as critic_outputs,
+    critic_values as critic_values,
+)
 from .agents._exploration import (
     chosen_exploration as chosen_exploration,
     explored_action as explored_action,
@@ -54,8 +59,13 @@ from .losses._td import (
     multi_n_step as multi_n_step,
     take_action as take_action,
 )
-from .losses._two_hot import from_two_hot as from_two_hot, two_hot_loss as two_hot_loss
-from .losses._unroll import unroll_targets as unroll_targets
+from .losses._two_hot import (
+    from_symlog_logits as from_symlog_logits,
+    from_two_hot as from_two_hot,
+    symlog_loss as symlog_loss,
+    two_hot_loss as two_hot_loss,
+)
+from .losses._unroll import in_first_episode as in_first_episode, unroll_targets as unroll_targets
 from .networks._actors import squared_distance as squared_distance
 from .networks._densities import (
     categorical_entropy as categorical_entropy,
@@ -76,6 +86,9 @@ from .networks._recall import (
     seen_by as seen_by,
     without_features as without_features,
 )
+from .planners._codes import (
+    plan_on_codes as plan_on_codes,
+)
 from .planners._mpc import check_is_planner as check_is_planner
 from .planners._tree_search import SearchResult as SearchResult, check_is_search as check_is_search
 from .support._arguments import (
@@ -87,6 +100,7 @@ from .support._arguments import (
 )
 from .support._tracing import concrete_values as concrete_values, is_traced as is_traced
 from .support._tree import (
+    concatenate as concatenate,
     conform as conform,
     copy as copy,
     describe as describe,

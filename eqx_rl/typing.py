@@ -15,12 +15,13 @@ from .losses._critic_terms import (
     CriticLoss as CriticLoss,
     CriticTarget as CriticTarget,
 )
+from .losses._prediction import PredictionTerm as PredictionTerm
 from .losses._rollout_terms import (
     Advantages as Advantages,
     PolicyTerm as PolicyTerm,
     RolloutTarget as RolloutTarget,
 )
-from .losses._td import QLoss as QLoss, QTarget as QTarget
+from .losses._td import Metrics as Metrics, QLoss as QLoss, QTarget as QTarget
 from .networks._roles import Cell as Cell
 from .presets._task import Wrap as Wrap
 from .runs._environments import Env as Env

@@ -47,6 +47,7 @@ PRESETS = {
     "bc": (Aim, OFFLINE),
     "iql": (Aim, OFFLINE),
     "td3_bc": (Aim, OFFLINE),
+    "mrq": (Aim, REPLAY | {"unroll_steps": 1, "n_steps": 1}),
     "pets": (Aim, REPLAY | {"horizon": 2, "num_samples": 10, "updates_per_step": 1}),
     "muzero": (Aim, REPLAY | {"num_simulations": 2, "unroll_steps": 1, "n_steps": 1}),
     "ppo": (Aim, ON_POLICY),

@@ -68,6 +68,7 @@ AGENTS = {
     "sac": Agent(("continuous",), 20_000, 100_000, "SAC"),
     "td3": Agent(("continuous",), 20_000, 100_000, "TD3"),
     "xqc": Agent(("continuous",), 20_000, 100_000),
+    "mrq": Agent(("discrete", "continuous"), 30_000, 100_000),
 }
 
 
@@ -99,7 +100,7 @@ class Cell:
     def is_quick(self):
         task = TASKS[self.task]
         is_small = not task.is_large and task.suite != "gymnasium"
-        return self.kind == "ours" and is_small and self.agent != "xqc"
+        return self.kind == "ours" and is_small and self.agent not in ("xqc", "mrq")
 
 
 IN_OTHER_UNITS = {
@@ -113,6 +114,7 @@ IN_OTHER_UNITS = {
     "sac": ("Pendulum-v1", 10_000),
     "td3": ("Pendulum-v1", 10_000),
     "xqc": ("Pendulum-v1", 6_000),
+    "mrq": ("Pendulum-v1", 6_000),
     "apg": ("Heating", 100_000),
     "shac": ("Pendulum-v1", 200_000),
     "pets": ("Pendulum-v1", 1_000),

@@ -16,7 +16,7 @@ OFFLINE = "iql", "td3_bc"
 def make_env(name, agent):
     suite = TASKS[name].suite
     if suite == "gymnasium":  # As many environments as the preset has in JAX, but at most 8.
-        return rl.GymnasiumEnv(name, num_envs=1 if agent in ("sac", "td3", "xqc") else 8)
+        return rl.GymnasiumEnv(name, num_envs=1 if agent in ("sac", "td3", "xqc", "mrq") else 8)
     if suite == "everyday":
         return getattr(everyday, name)()
     return rl.JumanjiEnv(name) if suite == "jumanji" else rl.GymnaxEnv(name)

@@ -15,7 +15,7 @@ from common.serving import answer, settings
 
 import eqx_rl as rl
 
-from .suites import CURVES, SUITES, TEST_SEED, TRAIN_SEED
+from .suites import CURVES, SUITES, TEST_SEED
 
 
 def environments(suite, task):
@@ -33,9 +33,13 @@ def curves(suite, agent, task, seeds):
     """The clock runs from building the run, and stops for the evaluations."""
     env, test_env = environments(suite, task)
     preset, began = getattr(rl.presets, agent.preset), time.perf_counter()
-    make = eqx.filter_vmap(lambda key: preset(env, **agent.settings, key=key))
+    settings = dict(agent.settings)
+    if agent.planner is not None:
+        kind, sizes = agent.planner
+        settings["planner"] = getattr(rl, kind)(env.action_space, **sizes)
+    make = eqx.filter_vmap(lambda key: preset(env, **settings, key=key))
     runs = eqx.filter_jit(make)(
-        jax.vmap(jr.fold_in, (None, 0))(jr.key(TRAIN_SEED), np.array(seeds))
+        jax.vmap(jr.fold_in, (None, 0))(jr.key(suite.train_seed), np.array(seeds))
     )
     points, seconds = [], 0.0
     for point in range(suite.points):

@@ -33,7 +33,7 @@ def write_page(saved, folder):
         }
         parts += [f"## {suite.title}", f"```sh\npython benchmarks/published.py {name}\n```"]
         if done := {cell: seeds for cell, seeds in cells.items() if seeds}:
-            parts.append(markdown_table(COLUMNS, [row(suite, *x, done[x]) for x in done]))
+            parts.append(markdown_table(COLUMNS, rows(suite, done)))
             draw(suite, done).savefig(folder / f"published-{name}.png", dpi=110)
             parts += [f"![Evaluated returns: {suite.title}](published-{name}.png)", machines(done)]
         if missing := [f"{suite.agents[x].label} on {y}" for x, y in cells if (x, y) not in done]:
@@ -53,16 +53,32 @@ def interval(scores):
     return rl.bootstrap_interval(scores, 0, statistic=np.mean, key=jr.key(0))
 
 
-def row(suite, agent, task, seeds):
-    agent = suite.agents[agent]
+def rows(suite, cells):
+    table = []
+    for name, agent in suite.agents.items():
+        by_task = {task: cells[name, task] for task in suite.tasks if (name, task) in cells}
+        for task, seeds in by_task.items():
+            label = task + "*" * (task in agent.tuned_on)
+            table.append(row(suite, agent, label, seeds, agent.published.get(task)))
+        if suite.share_a_scale and len(by_task) == len(suite.tasks):
+            published = np.mean([*agent.published.values()]) if agent.published else None
+            table.append(row(suite, agent, "**Mean**", means_over(by_task.values()), published))
+    return table
+
+
+def means_over(tasks):
+    """For each seed that all tasks have, its curves averaged over them."""
+    return [{name: column(same_seed, name).mean(0) for name in CURVES} for same_seed in zip(*tasks)]
+
+
+def row(suite, agent, task, seeds, published):
     steps, seconds, training, scores = (column(seeds, name)[:, -1] for name in CURVES)
     low, high = map(number, interval(scores))
-    published = agent.published.get(task)
     share = "" if published is None else f"{number(published)} ({scores.mean() / published:.0%})"
     early = f", stopped at {steps.mean():,.0f} steps" * bool(steps.mean() < suite.steps)
     return [
         agent.label + early,
-        task + "*" * (task in agent.tuned_on),
+        task,
         number(scores.mean()) + f" ({low} to {high})" * (len(seeds) > 1),
         every_seed(scores),
         number(training.mean()),
@@ -80,11 +96,16 @@ def machines(cells):
 
 
 def draw(suite, cells):
-    """A panel for each task and, where agents race, one more against the clock."""
+    """A panel for each task and, where agents race, more against the clock."""
     panels = [(task, "steps") for task in suite.tasks]
-    panels += [(suite.tasks[0], "seconds")] * any(x.peer for x in suite.agents.values())
-    figure = Figure(figsize=(3.2 * len(panels), 3), layout="constrained")
-    for axes, (task, along) in zip(figure.subplots(1, len(panels)), panels):
+    if suite.is_timed:
+        panels += [(task, "seconds") for task in suite.tasks]
+    elif any(agent.peer for agent in suite.agents.values()):
+        panels.append((suite.tasks[0], "seconds"))
+    height = 2 if suite.is_timed and len(suite.tasks) > 1 else 1
+    width = len(panels) // height
+    figure = Figure(figsize=(3.2 * width, 3 * height), layout="constrained")
+    for axes, (task, along) in zip(figure.subplots(height, width, squeeze=False).flat, panels):
         for i, (name, agent) in enumerate(suite.agents.items()):
             if seeds := cells.get((name, task)):
                 x, scores = column(seeds, along).mean(0), column(seeds, "evaluation")
@@ -97,5 +118,7 @@ def draw(suite, cells):
     figure.axes[0].set(ylabel="greedy return")
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
     named = [lines[agent.label] for agent in suite.agents.values() if agent.label in lines]
-    figure.legend(handles=named, loc="outside upper center", ncols=len(named), frameon=False)
+    figure.legend(
+        handles=named, loc="outside upper center", ncols=min(len(named), width + 1), frameon=False
+    )
     return figure

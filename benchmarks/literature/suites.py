@@ -3,6 +3,7 @@
 import dataclasses
 
 TRAIN_SEED, TEST_SEED = 2028, 2029  # Neither was used in tuning the presets.
+TUNING_SEED = 7
 CURVES = "steps", "seconds", "training", "evaluation"  # What a seed records at each evaluation.
 
 
@@ -10,7 +11,8 @@ CURVES = "steps", "seconds", "training", "evaluation"  # What a seed records at 
 class Agent:
     """A preset, on all of a suite's tasks or on `only` those.
 
-    A `peer` is an agent of SBX, and stops after `seconds`.
+    A `peer` is an agent of SBX, and stops after `seconds`. A `planner` is the name of its class,
+    and its settings.
     """
 
     label: str
@@ -21,11 +23,16 @@ class Agent:
     only: tuple = ()
     peer: bool = False
     seconds: float | None = None
+    planner: tuple | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Suite:
-    """`num_envs` is for Gymnasium. A curve has `points` evaluations of `episodes` each."""
+    """`num_envs` is for Gymnasium. A curve has `points` evaluations of `episodes` each.
+
+    Where all tasks `share_a_scale`, their mean is given too. With `is_timed`, each task's curves
+    are also drawn against the clock.
+    """
 
     title: str
     tasks: tuple
@@ -36,6 +43,9 @@ class Suite:
     notes: str
     num_envs: int | None = None
     is_dm_control: bool = False
+    share_a_scale: bool = False
+    is_timed: bool = False
+    train_seed: int = TRAIN_SEED
 
     def tasks_of(self, agent):
         return self.agents[agent].only or self.tasks
@@ -92,7 +102,14 @@ papers, each action is taken twice and earns both rewards, so an episode has 500
 steps are 100,000 of the simulator's. The observation is one vector of the state.
 
 The published figures are means of the curves that the authors released, read at 50,000 steps of
-runs that go on for far longer. Their networks are 512 wide."""
+runs that go on for far longer. Their networks are 512 wide. Those beside MR.Q are DR.Q's, whose
+changes ours has. At this point MR.Q's own paper has a mean of 790, and TD-MPC2's 796."""
+VARIANTS = """\
+`rl.presets.mrq` with one change at a time, under the protocol of dm_control above, for half as many
+steps. These seeds are the ones on which its defaults were chosen."""
+FROM_PIXELS = """\
+gymnax's game, as under MinAtar above, with 128 episodes an evaluation. MR.Q makes an update for
+each step, and DQN one for every eight."""
 
 GAMES = tuple(f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders"))
 BODIES = "HalfCheetah-v4", "Hopper-v4", "Walker2d-v4"
@@ -174,8 +191,46 @@ SUITES = {
         notes=DM_CONTROL,
         num_envs=1,
         is_dm_control=True,
+        share_a_scale=True,
+        is_timed=True,
         agents={
+            "mrq": Agent(
+                "MR.Q",
+                "mrq",
+                published=dict(zip(CONTROL, (638, 680, 958, 858, 936))),
+                tuned_on=CONTROL[:3],
+            ),
             "xqc": Agent("XQC", "xqc", published=dict(zip(CONTROL, (722, 85, 934, 869, 955)))),
         },
+    ),
+    "mrq-variants": Suite(
+        "Variants of MR.Q",
+        CONTROL[:1],
+        25_000,
+        points=5,
+        episodes=10,
+        notes=VARIANTS,
+        num_envs=1,
+        is_dm_control=True,
+        is_timed=True,
+        train_seed=TUNING_SEED,
+        agents={
+            "default": Agent("The defaults", "mrq"),
+            "xqc-critics": Agent("XQC's critics", "mrq", {"num_atoms": 101, "batch_norm": True}),
+            "no-contrast": Agent("No contrastive loss", "mrq", {"contrastive_weight": 0}),
+            "no-fade": Agent("No fading", "mrq", {"fade": 1}),
+            "narrow": Agent("64 wide", "mrq", {"hidden": (64, 64)}),
+            "wide": Agent("128 wide", "mrq", {"hidden": (128, 128)}),
+        },
+    ),
+    "breakout-100k": Suite(
+        "Breakout at 100,000 steps",
+        GAMES[1:2],
+        100_000,
+        points=10,
+        episodes=128,
+        notes=FROM_PIXELS,
+        is_timed=True,
+        agents={"mrq": Agent("MR.Q", "mrq"), "dqn": Agent("DQN", "dqn")},
     ),
 }

@@ -23,7 +23,6 @@ from ..losses._td import Metrics, NStep, expected_return, expected_values, multi
 from ..networks._parts import with_parts
 from ..support._tree import replace, select
 from ..support._types import (
-    Action,
     Coefficient,
     Key,
     Leaf,
@@ -34,6 +33,7 @@ from ..support._types import (
     Self,
 )
 from ._base import AbstractReplayAgent
+from ._critic_outputs import critic_values
 from ._exploration import NoiseHold
 from ._learning import (
     AbstractLearningAgent,
@@ -251,24 +251,21 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         atoms: Array | None,
     ) -> CriticTerms:
         """Applies `td_target` and `td_loss` to one step, for one length of return."""
-        # What follows a termination may be anything, even NaN, and `0 * NaN` is NaN.
-        has_ended = ahead.discount == 0
         sample = CriticSample(
             step=step,
             reward=ahead.reward,
             discount=ahead.discount,
             next_obs=ahead.next_obs,
             values=values,
-            next_target_values=jnp.where(has_ended, 0, next_values),
-            next_entropy_bonus=jnp.where(has_ended, 0, self.entropy_bonus(next_log_prob)),
+            next_target_values=next_values,
+            next_entropy_bonus=self.entropy_bonus(next_log_prob),
             atoms=atoms,
             updates=self.updates,
         )
-        target = detach(checked_target(self.td_target(sample), (), atoms), beside=values)
-        losses, metrics = checked_loss(self.td_loss(sample, target), values.shape[:1], "td_loss")
-        means = expected_values(values, atoms)
-        entropy = None if next_log_prob is None else -next_log_prob
-        return CriticTerms(losses, means - expected_return(target), means, entropy, metrics)
+        terms = td_terms(sample, self.td_target, self.td_loss)
+        if next_log_prob is None:
+            return terms
+        return terms._replace(entropies=-next_log_prob)
 
     def step_actor(
         self, sample_loss: Callable[..., ActorInfo], batch: Batch, key: Key, *more: Array
@@ -297,11 +294,16 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         try_out(self, zeros(observation_space), action_space, values)
 
 
-def critic_values(critics: Network, obs: Obs, action: Action, key: Key) -> Float[Array, " critics"]:
-    """`critics(obs, action)`, checked to be one value for each critic."""
-    values = call(critics, obs, action, key=key)
-    if jnp.ndim(values) != 1:
-        raise ValueError(
-            f"`critics(obs, action)` must give an array [critics], got shape {values.shape}."
-        )
-    return values
+def td_terms(sample: CriticSample, td_target: CriticTarget, td_loss: CriticLoss) -> CriticTerms:
+    """Applies the two terms to one sample, and checks what they give."""
+    # What follows a termination may be anything, even NaN, and `0 * NaN` is NaN.
+    has_ended = sample.discount == 0
+    sample = replace(
+        sample,
+        next_target_values=jnp.where(has_ended, 0, sample.next_target_values),
+        next_entropy_bonus=jnp.where(has_ended, 0, sample.next_entropy_bonus),
+    )
+    target = detach(checked_target(td_target(sample), (), sample.atoms), beside=sample.values)
+    losses, metrics = checked_loss(td_loss(sample, target), sample.values.shape[:1], "td_loss")
+    means = expected_values(sample.values, sample.atoms)
+    return CriticTerms(losses, means - expected_return(target), means, None, metrics)

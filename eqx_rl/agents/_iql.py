@@ -29,7 +29,8 @@ from ..networks._roles import Critics, ValueFunction
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import replace
 from ..support._types import Counts, Key, Network, Number, Obs, Scalar
-from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms, critic_values
+from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms
+from ._critic_outputs import critic_values
 from ._exploration import NoiseHold
 from ._imitation import Imitator, check_imitator, imitation_loss, imitator_action
 from ._learning import AuxLoss, as_aux_loss, checked_term, chosen_term, setting_at

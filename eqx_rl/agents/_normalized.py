@@ -31,7 +31,8 @@ target_network value_network""".split()  # noqa: SIM905
 _ON_OBSERVATIONS = _METHODS.union(_NETWORKS)
 # What may be a function, but of no observation.
 _FUNCTIONS = """advantages aux_loss clip entropy_weight epsilon exploration exploration_noise
-learning_rate policy_loss td_loss td_target value_clip value_loss""".split()  # noqa: SIM905
+learning_rate policy_loss prediction_loss td_loss td_target value_clip value_loss
+""".split()  # noqa: SIM905
 
 
 @final

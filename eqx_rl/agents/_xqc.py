@@ -1,18 +1,16 @@
 """Soft actor-critic with batch-normalised critics."""
 
-import functools
 from typing import final
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ..backend._random import split
-from ..core._calls import call, map_batch
+from ..core._calls import map_batch
 from ..core._data import Transition, first_steps
 from ..core._learner import Learner, LinearSchedule, Optimizer, Schedule, Target
-from ..core._weights import in_training
 from ..losses._critic_terms import (
     ActorTerm,
     CriticLoss,
@@ -26,8 +24,10 @@ from ..networks._distribution_actor import check_actor, with_method
 from ..networks._parts import shared_parts, with_parts
 from ..networks._roles import Critics, DistributionFunction, ReparameterizedActor
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
-from ..support._types import Action, Count, Counts, Key, Network, Number, Obs, Scalar, Tree
-from ._actor_critic import CriticTerms, critic_values
+from ..support._tree import concatenate
+from ..support._types import Action, Count, Counts, Key, Network, Number, Obs, Scalar
+from ._actor_critic import CriticTerms
+from ._critic_outputs import atoms_of, critic_outputs
 from ._exploration import NoiseHold
 from ._learning import AuxLoss, as_aux_loss, chosen_term, setting_at
 from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, default_target_entropy
@@ -139,34 +139,23 @@ class XQC(AbstractSoftActorCritic):
         def draw(obs: Obs, key: Key) -> tuple[Action, Scalar]:
             return actor.sample(obs, key=key)
 
-        ahead = _concatenate(*jax.vmap(look_ahead)(windows, mask))
+        ahead = concatenate(*jax.vmap(look_ahead)(windows, mask))
         next_actions, log_probs = map_batch(draw, ahead.next_obs, key=action_key)
-        pairs = _concatenate((steps.obs, steps.action), (ahead.next_obs, next_actions))
-        outputs = map_batch(functools.partial(_outputs, critics), *pairs, key=key)
-        targets = outputs
-        if self.target is not None:
-            predict = functools.partial(_outputs, in_training(self.target_critics, records=False))
-            targets = map_batch(predict, *pairs, key=target_key)
+        outputs, next_outputs = critic_outputs(
+            critics,
+            None if self.target is None else self.target_critics,
+            (steps.obs, steps.action),
+            (ahead.next_obs, next_actions),
+            as_one_batch=True,
+            key=key,
+            target_key=target_key,
+        )
 
         def by_length(x: Array) -> Array:
             return x.reshape(len(self.n_steps), size, *x.shape[1:])
 
-        ahead, next_values, log_probs = jax.tree.map(by_length, (ahead, targets[size:], log_probs))
+        ahead, next_values, log_probs = jax.tree.map(by_length, (ahead, next_outputs, log_probs))
         each_length = jax.vmap(self.sample_terms, (None, 0, None, 0, 0, None))
         each_sample = jax.vmap(each_length, (0, 1, 0, 1, 1, None))
-        atoms = _atoms(self.critics)
-        return each_sample(steps, ahead, outputs[:size], next_values, log_probs, atoms)
-
-
-def _concatenate(*trees: Tree) -> Tree:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts, dtype=parts[-1].dtype), *trees)
-
-
-def _atoms(critics: Network) -> Array | None:
-    return getattr(critics, "atoms", None)  # A user's critics may lack the attribute.
-
-
-def _outputs(critics: Network, obs: Obs, action: Action, key: Key) -> Float[Array, "critics ..."]:
-    if _atoms(critics) is None:
-        return critic_values(critics, obs, action, key)
-    return call(critics, obs, action, key=key, method="outputs")
+        atoms = atoms_of(self.critics)
+        return each_sample(steps, ahead, outputs, next_values, log_probs, atoms)

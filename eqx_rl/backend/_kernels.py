@@ -128,6 +128,22 @@ def log_softmax(logits: Float[Array, " actions"]) -> Float[Array, " actions"]:
     return shifted - jnp.log(total(jnp.exp(shifted)))
 
 
+def activate(activation: Callable[[Array], Array], x: Array) -> Array:
+    """`activation(x)`, with a cheaper form of ELU."""
+    if activation is jax.nn.elu:
+        return _elu(x)
+    return activation(x)
+
+
+@jax.custom_jvp
+def _elu(x: Array) -> Array:
+    """JAX's takes `expm1`, and its slope an `exp` more. That is a tenth of a wide layer's time."""
+    return jnp.where(x > 0, x, jnp.exp(jnp.minimum(x, 0)) - 1)
+
+
+_elu.defjvps(lambda change, y, _: change * jnp.where(y > 0, 1, y + 1))
+
+
 def unroll() -> int:
     """For a scan of a few operations, whose every turn would launch a kernel just to count."""
     return 1 if on_cpu() else 16

@@ -31,6 +31,9 @@ class PrioritizedReplayBuffer(AbstractBuffer):
         beta: How much of the resulting bias the weights undo, from 0 to 1. A schedule counts calls
             of `update_priorities`.
         eps: Added to each error, so that items with an error of 0 are still sampled.
+        fade: If given, an item's priority is multiplied by this for each item stored after it
+            (Lyu et al., 2026). Each draw then reads all priorities.
+        min_fade: That factor falls no lower than this; by default 0.1.
 
     The other arguments are those of `ReplayBuffer`.
 
@@ -52,6 +55,8 @@ class PrioritizedReplayBuffer(AbstractBuffer):
     alpha: Coefficient
     beta: Schedule
     eps: Coefficient
+    fade: Coefficient | None = None
+    min_fade: Coefficient | None = None
 
     def __init__(
         self,
@@ -62,12 +67,22 @@ class PrioritizedReplayBuffer(AbstractBuffer):
         alpha: Number = 0.6,
         beta: Schedule = 0.4,
         eps: Number = 1e-6,
+        fade: Number | None = None,
+        min_fade: Number | None = None,
         frame_axis: Count | None = None,
         spare_frames: Number | None = None,
     ):
         self.alpha = as_coefficient(alpha, "alpha")
         self.beta = as_schedule(beta, "beta", high=1.0)
         self.eps = as_coefficient(eps, "eps")
+        self.fade = None
+        self.min_fade = None
+        if fade is not None:
+            self.fade = as_coefficient(fade, "fade", low=1e-6, high=1.0)
+            least = 0.1 if min_fade is None else min_fade
+            self.min_fade = as_coefficient(least, "min_fade", low=1e-6, high=1.0)
+        elif min_fade is not None:
+            raise ValueError("`min_fade` is where fading ends: give `fade` too, or leave it out.")
         self._ring = Ring(example, capacity, num_envs, frame_axis, spare_frames, overhead=5)
         self._tree = SumTree(self._ring.capacity)
         self._max_mass = jnp.ones((), default_float())
@@ -81,9 +96,16 @@ class PrioritizedReplayBuffer(AbstractBuffer):
             priorities = jnp.where(ring.is_start(slots), priorities, 0)
         return replace(self, _ring=ring, _tree=self._tree.set(slots, priorities))
 
+    def _faded_tree(self) -> SumTree:
+        if self.fade is None or self.min_fade is None:
+            return self._tree
+        ages = self._ring.ages().astype(self.fade.dtype)
+        return self._tree.times(jnp.maximum(jnp.exp(ages * jnp.log(self.fade)), self.min_fade))
+
     def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:
-        slots = self._tree.draw(batch_size, key)
-        priorities = self._tree.priorities(slots)
+        tree = self._faded_tree()
+        slots = tree.draw(batch_size, key)
+        priorities = tree.priorities(slots)
         # This `where` changes no slot. It makes a later update depend on the read above; otherwise
         # XLA protects that read by copying the whole tree at every step.
         slots = jnp.where(priorities > 0, slots, 0)

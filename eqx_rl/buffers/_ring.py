@@ -288,6 +288,11 @@ class Ring(AbstractStorage):
         pairs = zip(self.frames or (), jax.tree.leaves(columns_of(self._items).obs))
         return jnp.stack([frames.holds(x[slots]) for frames, x in pairs if frames]).all(0)
 
+    def ages(self) -> Int32[Array, " capacity"]:
+        """For each slot, how many items have been stored since its own."""
+        slots = jnp.arange(self.capacity, dtype=jnp.int32)
+        return self._wrap(self.cursor + (self.capacity - 1 - slots))
+
     def ids(self, slots: Integer[Array, " batch"]) -> Ids:
         """The ids of the items that are now in `slots`."""
         return Ids(slots, self.laps - (slots >= self.cursor).astype(jnp.uint32))

@@ -56,6 +56,15 @@ class SumTree(AbstractStorage):
             levels.append(_recompute_sums(level, levels[-1], nodes))
         return replace(self, levels=tuple(levels))
 
+    def times(self, factors: Float[Array, " slots"]) -> "SumTree":
+        """The tree of each slot's priority times its factor. It reads all slots."""
+        leaves = self.levels[0]
+        factors = jnp.pad(factors, (0, leaves.size - len(factors)))
+        levels = [leaves * factors.reshape(leaves.shape)]
+        for level in self.levels[1:]:
+            levels.append(_all_sums(level, levels[-1]))
+        return replace(self, levels=tuple(levels))
+
     def draw(self, batch_size: int, key: Key) -> Int32[Array, " batch"]:
         """Samples slots in proportion to their priorities; slot 0 if all priorities are 0.
 
@@ -89,10 +98,14 @@ def _row_and_column(nodes: Array) -> tuple[Array, Array]:
     return nodes >> _BITS, nodes & (_FANOUT - 1)
 
 
+def _all_sums(level: Array, children: Array) -> Array:
+    padded = jnp.pad(children, ((0, level.size - len(children)), (0, 0)))
+    return padded.sum(1).reshape(level.shape)
+
+
 def _recompute_sums(level: Array, children: Array, nodes: Array) -> Array:
     """Recomputes `nodes` of `level` from their children. Repeated nodes write the same value."""
     if len(children) <= len(nodes):  # Summing the whole level is then no more work.
-        padded = jnp.pad(children, ((0, level.size - len(children)), (0, 0)))
-        return padded.sum(1).reshape(level.shape)
+        return _all_sums(level, children)
     sums = children.at[nodes].get(mode="promise_in_bounds").sum(1)
     return level.at[_row_and_column(nodes)].set(sums, mode="promise_in_bounds")

@@ -14,7 +14,7 @@ from ..core._weights import detach
 from ..support._arguments import as_coefficient
 from ..support._types import Action, Coefficient, Number, Obs, Scalar, Tree
 from ._distributional import categorical_loss
-from ._td import Loss, ReturnDistribution, bootstrapped, expected_values
+from ._td import Loss, ReturnDistribution, bootstrapped, expected_values, huber
 
 
 @final
@@ -96,6 +96,23 @@ class CriticRegression(eqx.Module):
             return (sample.values - target) ** 2 / 2
         each_critic = jax.vmap(categorical_loss, (0, None, None, None))
         return each_critic(sample.values, cast(Array, sample.atoms), target.probs, target.returns)
+
+
+@final
+class CriticHuberLoss(eqx.Module):
+    """For each critic, the Huber loss of its error.
+
+    Args:
+        huber_delta: The error at which the loss turns from quadratic to linear.
+    """
+
+    huber_delta: Coefficient
+
+    def __init__(self, huber_delta: Number = 1.0):
+        self.huber_delta = as_coefficient(huber_delta, "huber_delta")
+
+    def __call__(self, sample: CriticSample, target: Scalar) -> Float[Array, " critics"]:
+        return huber(sample.values - target, self.huber_delta)
 
 
 @final

@@ -7,6 +7,8 @@ from jaxtyping import Array, ArrayLike, Float
 from ..support._tree import default_float
 from ..support._types import Number, Scalar
 
+_SYMLOG_END = 10.0
+
 
 def compress(value: ArrayLike, eps: Number = 1e-3) -> Array:
     """`sign(x) * (sqrt(|x| + 1) - 1) + eps * x` (Pohlen et al., 2018), elementwise."""
@@ -55,3 +57,23 @@ def from_two_hot(logits: Float[Array, " atoms"], limit: Scalar) -> Scalar:
 def two_hot_loss(logits: Float[Array, " atoms"], target: Scalar, limit: Scalar) -> Scalar:
     """The cross-entropy of `logits` against the two-hot encoding of `target`."""
     return -jnp.sum(two_hot(compress(target), _atoms(logits, limit)) * jax.nn.log_softmax(logits))
+
+
+def _symlog_atoms(logits: Array) -> Array:
+    return jnp.linspace(-_SYMLOG_END, _SYMLOG_END, len(logits), dtype=logits.dtype)
+
+
+def symlog_loss(logits: Float[Array, " atoms"], target: Scalar) -> Scalar:
+    """The cross-entropy of `logits` against the two-hot encoding of `sign(x) * log(1 + |x|)`.
+
+    The atoms reach from -10 to 10, so targets up to 22,000 in size need no setting (Hafner et al.,
+    2023).
+    """
+    compressed = jnp.sign(target) * jnp.log1p(jnp.abs(target))
+    return -jnp.sum(two_hot(compressed, _symlog_atoms(logits)) * jax.nn.log_softmax(logits))
+
+
+def from_symlog_logits(logits: Float[Array, " atoms"]) -> Scalar:
+    """Decodes the logits that `symlog_loss` trains."""
+    compressed = jnp.sum(jax.nn.softmax(logits) * _symlog_atoms(logits))
+    return jnp.sign(compressed) * jnp.expm1(jnp.abs(compressed))

@@ -49,7 +49,7 @@ def unroll_targets(
     """
     positions = len(mask) - n_steps
     done = window.terminated | window.truncated
-    real = mask & _none_earlier(done)
+    real = in_first_episode(window, mask)
     absorbing = ~_none_earlier(real & window.terminated)
     use_stored = ~done[:-1] & mask[1:] & jnp.logical_not(fresh)
     steps = jax.tree.map(lambda x: x[:-1], window)
@@ -68,6 +68,11 @@ def unroll_targets(
     values = jnp.where(real, values, 0)
     rewards = jnp.where(real, rewards, 0)
     return UnrollTargets(values, rewards, real, real | absorbing)
+
+
+def in_first_episode(window: Transition, mask: Bool[Array, " window"]) -> Bool[Array, " window"]:
+    """Which steps of one window are stored, and belong to the episode of its first step."""
+    return mask & _none_earlier(window.terminated | window.truncated)
 
 
 def _none_earlier(flags: Array) -> Array:

@@ -1,7 +1,6 @@
 """A network that chooses several actions at once."""
 
-import math
-from typing import NamedTuple, TypeAlias, final
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -12,8 +11,8 @@ from jaxtyping import Array, Float
 from ..backend._kernels import argmax, log_softmax
 from ..backend._random import split
 from ..core._data import unmask
-from ..core._masks import choices, mask_logits, masks_of
-from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous
+from ..core._masks import mask_logits, masks_of
+from ..core._spaces import Space, flatten_space, is_continuous
 from ..support._arguments import as_constant
 from ..support._tree import TreeDef, conform
 from ..support._types import (
@@ -28,6 +27,7 @@ from ..support._types import (
     Scalar,
 )
 from . import _densities as densities
+from ._action_vectors import DiscretePart, space_of_parts
 from ._bounds import Bounds
 from ._mlp import with_small_output
 from ._network import AbstractNetwork
@@ -35,26 +35,6 @@ from ._roles import BodyFunction, EncoderFunction
 
 Draw: TypeAlias = tuple[list[Array], Array | None]
 """The indices chosen in each discrete part, and the Gaussian draw of all the continuous ones."""
-
-
-class _DiscretePart(NamedTuple):
-    """Each of its entries has one of `n` values, from `least` up."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    least: int
-    n: int
-
-    @staticmethod
-    def of(part: Box | Discrete) -> "_DiscretePart":
-        return _DiscretePart(part.shape, part.dtype, *choices(part))
-
-    @property
-    def outputs(self) -> int:
-        return math.prod(self.shape) * self.n
-
-    def value(self, indices: Array) -> Array:
-        return (indices + self.least).reshape(self.shape).astype(self.dtype)
 
 
 def refuse_without_continuous(**settings: Number | None) -> None:
@@ -93,7 +73,7 @@ class CompositeActor(AbstractNetwork):
     _bounds: Bounds | None
     min_std: float = eqx.field(static=True)
     std_gain: float = eqx.field(static=True)
-    _parts: tuple[_DiscretePart | None, ...] = eqx.field(static=True)
+    _parts: tuple[DiscretePart | None, ...] = eqx.field(static=True)
     _structure: TreeDef = eqx.field(static=True)
 
     def __init__(
@@ -123,7 +103,7 @@ class CompositeActor(AbstractNetwork):
             self.std_gain = 1.0
         else:
             self.std_gain = as_constant(std_gain, "std_gain", 1e-9, 1e9)
-        self._parts = tuple(None if is_continuous(x) else _DiscretePart.of(x) for x in parts)
+        self._parts = tuple(None if is_continuous(x) else DiscretePart.of(x) for x in parts)
         self._structure = TreeDef(structure)
         bias = jnp.zeros(sum(part.outputs for part in self._discrete))
         if bounds is not None:
@@ -148,18 +128,14 @@ class CompositeActor(AbstractNetwork):
         self.mlp = with_small_output(self.mlp, bias)
 
     @property
-    def _discrete(self) -> list[_DiscretePart]:
+    def _discrete(self) -> list[DiscretePart]:
         return [part for part in self._parts if part is not None]
 
     def _choices(self, obs: Obs) -> list[int | None]:
         return [None if part is None else part.n for part in self._parts]
 
     def _known_actions(self) -> Space:
-        boxes = iter(() if self._bounds is None else self._bounds._known_actions())
-        return self._structure.unflatten(
-            next(boxes) if x is None else Box(x.least, x.least + x.n - 1, x.shape, x.dtype)
-            for x in self._parts
-        )
+        return space_of_parts(self._parts, self._bounds, self._structure)
 
     def _heads(
         self, obs: Obs, key: Key | None = None

@@ -12,7 +12,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32, Real
 
-from ..backend._kernels import fence, on_cpu, product
+from ..backend._kernels import activate, fence, on_cpu, product
 from ..backend._random import fused, split, uniform_weights
 from ..core._calls import AbstractRandomLayer
 from ..core._weights import AbstractConstrained
@@ -313,7 +313,7 @@ class MLP(AbstractActivated):
                 x = self._dropout(cast(x, wide), key=next(keys, None))
             if self._norms is not None:
                 x = self._norms[i](cast(x, wide))
-            x = self.activation(x)
+            x = activate(self.activation, x)
         return self.layers[-1](cast(x, wide), key=next(keys, None))
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 from ..backend._loops import scan
 from ..backend._random import split
 from ..support._arguments import as_count
-from ..support._tree import copy, default_float, describe, first_difference, select
+from ..support._tree import conform, copy, default_float, describe, first_difference, select
 from ..support._types import Count, Key, Tree
 from ._plans import AbstractPlan
 
@@ -51,12 +51,27 @@ class AbstractPlanner(eqx.Module):
     def _refit(self, plan: AbstractPlan, candidates: Array, scores: Array) -> AbstractPlan:
         """Returns the plan fitted to `scores`, `[samples]`, in which non-finite ones are `-inf`."""
 
-    def init(self) -> Tree:
-        """Returns the initial plan: centred between the bounds, with the initial spread."""
-        return copy(self._first)
+    def init(self, actions: ArrayLike | None = None) -> Tree:
+        """Returns a plan with the initial spread.
+
+        It is centred between the bounds, or on `actions`, a sequence `[horizon, ...]`. A discrete
+        plan gives each of those half of its probability, and spreads the rest evenly.
+        """
+        if actions is None:
+            return copy(self._first)
+        return copy(self._first._centred_on(self._as_sequences(actions, "actions", ())))
+
+    def _as_sequences(self, actions: ArrayLike, name: str, count: tuple[int, ...]) -> Array:
+        like = jax.eval_shape(lambda: self._first.action)
+        return conform(actions, like, name, (*count, self.horizon))
 
     def optimize(
-        self, score: Callable[[Array, Key], ArrayLike], plan: AbstractPlan, *, key: Key
+        self,
+        score: Callable[[Array, Key], ArrayLike],
+        plan: AbstractPlan,
+        *,
+        proposals: ArrayLike | None = None,
+        key: Key,
     ) -> tuple[Tree, PlanInfo]:
         """Improves `plan`.
 
@@ -66,6 +81,8 @@ class AbstractPlanner(eqx.Module):
                 with the same noise. A score that is not finite ranks last, and an iteration with
                 no finite score leaves the plan unchanged.
             plan: From `init`, or an earlier result after `shift`.
+            proposals: Sequences `[count, horizon, ...]`, such as a policy's, which join the samples
+                of every iteration.
             key: For the samples and the score.
 
         Returns:
@@ -76,10 +93,17 @@ class AbstractPlanner(eqx.Module):
             raise ValueError(
                 f"`plan{path}` is {given}, but this planner's is {expected}: use its `init()`."
             )
+        proposed = None
+        if proposals is not None:
+            proposed = self._as_sequences(proposals, "proposals", jnp.shape(proposals)[:1])
+            proposed = jnp.moveaxis(proposed, 0, -1)
 
         def iterate(plan: AbstractPlan, key: Key) -> tuple[AbstractPlan, tuple[Array, Array]]:
             sample_key, score_key = split(key)
             candidates = self._propose(plan, sample_key)
+            if proposed is not None:
+                # Of equal scores the first wins, so a flat score leaves the proposals in charge.
+                candidates = jnp.concatenate([proposed, candidates], axis=-1)
             scores = jax.vmap(lambda x: _as_score(score(x, score_key)), in_axes=-1)(candidates)
             finite = jnp.isfinite(scores)
             scores = jnp.where(finite, scores, -jnp.inf)

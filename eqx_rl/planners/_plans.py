@@ -33,6 +33,10 @@ class AbstractPlan(eqx.Module):
         """Shifts the plan by one step, as a warm start: drops `action`, repeats the last step."""
 
     @abc.abstractmethod
+    def _centred_on(self, actions: Array) -> Self:
+        """This plan, moved to the sequence `actions`."""
+
+    @abc.abstractmethod
     def _sample(self, count: int, key: Key) -> Array:
         """Samples candidate action sequences, `[horizon, ..., count]`."""
 
@@ -89,6 +93,12 @@ class GaussianPlan(AbstractPlan):
         kept = None if self._kept is None else _shifted(self._kept)
         return replace(self, mean=_shifted(self.mean), std=jnp.copy(self._first_std), _kept=kept)
 
+    def _centred_on(self, actions: Array) -> "GaussianPlan":
+        plan = self._with_mean(actions)
+        if self._kept is None:
+            return plan
+        return replace(plan, _kept=jnp.broadcast_to(plan.mean[..., None], self._kept.shape))
+
     def _sample(self, count: int, key: Key) -> Array:
         """Samples antithetic pairs, which halves the cost of generating the noise."""
         half = jr.normal(fused(key), (self.mean.size, -(-count // 2)), self.mean.dtype)
@@ -133,6 +143,10 @@ class CategoricalPlan(AbstractPlan):
 
     def shift(self) -> "CategoricalPlan":
         return self._mix_with_uniform(_shifted(self.probs), 0.5)
+
+    def _centred_on(self, actions: Array) -> "CategoricalPlan":
+        chosen = jax.nn.one_hot(actions, self.probs.shape[1], dtype=self.probs.dtype)
+        return self._mix_with_uniform(chosen, 0.5)
 
     def _sample(self, count: int, key: Key) -> Array:
         draws = jr.uniform(fused(key), (len(self.probs), 1, count), self.probs.dtype)

@@ -14,7 +14,7 @@ from ._actor_critic import (
     td3 as td3,
     xqc as xqc,
 )
-from ._model_based import muzero as muzero, pets as pets
+from ._model_based import mrq as mrq, muzero as muzero, pets as pets
 from ._offline import bc as bc, iql as iql, td3_bc as td3_bc
 from ._on_policy import apg as apg, ppo as ppo, pqn as pqn, shac as shac
 from ._q_learning import (

@@ -1,24 +1,151 @@
-"""The presets that plan on a learned model."""
+"""The presets that learn a model."""
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from ..agents._learned_model import DynamicsEnsemble
+from ..agents._mrq import MRQ
 from ..agents._muzero import MuZero
 from ..agents._pets import PETS
 from ..backend._random import split
-from ..core._spaces import Discrete
+from ..buffers._hindsight import RewardOf
+from ..core._spaces import Box, Discrete, Space
+from ..networks._critics import CriticEnsemble
 from ..networks._latent import LatentDynamics, Prediction, Representation
+from ..networks._mlp import MLP
+from ..networks._predictive_encoder import PredictiveEncoder
 from ..networks._roles import EncoderFunction
+from ..planners._base import AbstractPlanner
 from ..planners._cem import CEM
 from ..planners._icem import iCEM
 from ..planners._tree_search import TreeSearch
 from ..runs._environments import Env
 from ..runs._off_policy import OffPolicyRun
-from ..support._types import Count, Counts, Initializer, Key, Number
+from ..support._arguments import as_counts
+from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
 from ._task import Task, Wrap
 
+_MRQ_RETURN = 100.0  # Steady rewards are then near 1, as in most tasks of its papers.
 _MUZERO_RETURN = 100.0  # The size of the largest scaled return, which may be one reward.
+_XAVIER = jax.nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")
+
+
+def mrq(
+    env: Env,
+    *,
+    planner: AbstractPlanner | bool | None = None,
+    hidden: Counts = (96, 96),
+    code_size: Count | None = None,
+    activation: Activation = jax.nn.elu,
+    num_critics: Count = 2,
+    num_atoms: Count | None = None,
+    batch_norm: bool = False,
+    encoder: EncoderFunction | None = None,
+    conv_norm: bool = False,
+    weight_init: Initializer | None = _XAVIER,
+    compute_dtype: ComputeDtype = None,
+    normalize: bool | str = True,
+    scale_rewards: bool | str = True,
+    wrap: Wrap | None = None,
+    prioritized: bool = True,
+    fade: Number | None = None,
+    hindsight: RewardOf | None = None,
+    capacity: Count = 100_000,
+    frame_axis: Count | None = None,
+    spare_frames: Number | None = None,
+    num_envs: Count | None = None,
+    batch_size: Count = 128,
+    warmup_steps: Number = 2_000,
+    updates_per_step: Count = 1,
+    update_period: Count = 1,
+    agent_index: bool = False,
+    key: Key,
+    **settings: Any,
+) -> OffPolicyRun[MRQ, Any, Any]:
+    """MR.Q, for any observations and actions. `settings` go to `MRQ`.
+
+    By default it steps one environment. Every network has the layers `hidden`, and the codes are as
+    long as the last of those, unless `code_size` is given. So `hidden=(512, 512)` gives the papers'
+    sizes. `num_atoms` and `batch_norm` make the critics XQC's. Priorities `fade` by 0.9999 a step,
+    and at 1 not at all.
+
+    With `planner=True` it acts by planning 3 steps ahead with CEM. Or give a planner of your own.
+    """
+    if num_atoms is not None and not scale_rewards:
+        raise ValueError("The atoms need `scale_rewards`: leave it on, or pass `num_atoms=None`.")
+    task = Task(env, num_envs=num_envs, usual_num_envs=1, agent_index=agent_index)
+    hidden = as_counts(hidden, "hidden")
+    if code_size is None:
+        if not hidden:
+            raise ValueError(
+                "Without `hidden` layers, give the length of the codes as `code_size`."
+            )
+        code_size = hidden[-1]
+    if planner is True:
+        planner = _usual_planner(task.action_space)
+    elif planner is False:
+        planner = None
+    representation_key, actor_key, critic_key, run_key = split(key, 4)
+    layers = {"hidden": hidden, "weight_init": weight_init, "compute_dtype": compute_dtype}
+    representation = PredictiveEncoder(
+        *task.spaces,
+        code_size=code_size,
+        encoder=encoder,
+        activation=activation,
+        conv_norm=conv_norm,
+        **layers,
+        key=representation_key,
+    )
+    actor = MLP(code_size, representation.actions.size, layer_norm=True, **layers, key=actor_key)
+    critics = CriticEnsemble(
+        representation.code_space,
+        representation.actions.space,
+        num_critics=num_critics,
+        activation=activation,
+        layer_norm=not batch_norm,
+        batch_norm=batch_norm,
+        weight_norm=batch_norm,
+        num_atoms=num_atoms,
+        max_value=None if num_atoms is None else _MRQ_RETURN,
+        **layers,
+        key=critic_key,
+    )
+    agent = MRQ(representation, actor, critics, planner=planner, **settings)
+    agent = task.wrap(
+        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=_MRQ_RETURN, wrap=wrap
+    )
+    priorities: dict[str, Any] = {}
+    if prioritized:  # Without importance weights, as in LAP (Fujimoto et al., 2020).
+        priorities = {"alpha": 0.4, "beta": 0.0, "eps": 1.0, "fade": 0.9999}
+    if fade is not None:
+        priorities["fade"] = fade
+    buffer = task.buffer(
+        agent,
+        capacity,
+        prioritized=prioritized,
+        hindsight=hindsight,
+        frame_axis=frame_axis,
+        spare_frames=spare_frames,
+        **priorities,
+    )
+    return OffPolicyRun(
+        agent,
+        task.env,
+        buffer,
+        batch_size=batch_size,
+        warmup_steps=warmup_steps,
+        updates_per_step=updates_per_step,
+        update_period=update_period,
+        key=run_key,
+    )
+
+
+def _usual_planner(action_space: Space) -> CEM:
+    if not isinstance(action_space, Box | Discrete):
+        raise TypeError("A planner cannot sample a dict or tuple of actions: leave `planner` out.")
+    return CEM(action_space, horizon=3, num_samples=56, num_elites=8, num_iterations=3, spread=0.3)
 
 
 def pets(

@@ -290,8 +290,14 @@ class Task:
         hindsight: RewardOf | None = None,
         frame_axis: Count | None = None,
         spare_frames: Number | None = None,
+        **priorities: Any,
     ) -> AbstractBuffer:
-        """A buffer for the steps of `agent`. With `hindsight`, it is a `HindsightBuffer`."""
+        """A buffer for the steps of `agent`. With `hindsight`, it is a `HindsightBuffer`.
+
+        Further keywords, such as `alpha`, go to a `PrioritizedReplayBuffer`.
+        """
+        if priorities and not prioritized:
+            raise ValueError(f"`{min(priorities)}` is for `prioritized=True`: leave it out.")
         kind = PrioritizedReplayBuffer if prioritized else ReplayBuffer
         buffer = kind(
             example_transition(self.env, agent),
@@ -299,6 +305,7 @@ class Task:
             num_envs=self.num_envs * self.num_agents,
             frame_axis=frame_axis,
             spare_frames=spare_frames,
+            **priorities,
         )
         if hindsight is None:
             return buffer

@@ -23,6 +23,7 @@ from ..core._population import member, refuse_list
 from ..core._rollout import example_transition
 from ..core._spaces import Discrete, Space, zeros
 from ..envs._foreign import unbounded_box
+from ..networks._action_vectors import ActionVectors
 from ..networks._actors import CategoricalActor
 from ..networks._bounds import Bounds
 from ..networks._composite_actor import CompositeActor
@@ -141,7 +142,7 @@ def _check_same_form(example: Transition, wanted: Transition, name: str) -> None
 
 def _known_actions(agent: AbstractReplayAgent) -> Space | None:
     """The action space that one of our networks in `agent` was built for, if any says."""
-    kinds = Bounds | CategoricalActor | CompositeActor | QNetwork
+    kinds = ActionVectors | Bounds | CategoricalActor | CompositeActor | QNetwork
     for node in jax.tree.leaves(agent, is_leaf=lambda x: isinstance(x, kinds)):
         if isinstance(node, kinds):
             return node._known_actions()

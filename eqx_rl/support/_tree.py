@@ -134,6 +134,11 @@ def describe(value: Tree) -> str:
     return repr(value)
 
 
+def concatenate(*trees: T) -> T:
+    """Trees of one structure, joined along the first axis of each array, in the last's dtypes."""
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, dtype=parts[-1].dtype), *trees)
+
+
 def holds(tree: Tree, kind: type | types.UnionType) -> bool:
     """Whether any node of `tree` is a `kind`."""
     return bool(nodes_in(tree, kind))

@@ -198,6 +198,7 @@ TERMS = {
     "droq": "policy_loss",
     "crossq": "td_target",
     "xqc": "td_target td_loss",
+    "mrq": "prediction_loss td_target td_loss policy_loss",
     "td3_bc": "policy_loss",
     "iql": "value_loss policy_loss",
     "ppo": "td_target advantages policy_loss value_loss",

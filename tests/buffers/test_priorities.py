@@ -128,3 +128,17 @@ def test_where_false_changes_nothing():
     buffer = filled([1, 2])
     errors = np.array([9, np.nan])
     assert_same(buffer.update_priorities(ids(buffer, [0, 1]), errors, where=False), buffer)
+
+
+def test_priorities_fade_with_age_down_to_a_floor_also_after_the_ring_wraps():
+    settings = {"alpha": 1, "eps": 0, "beta": 1, "fade": 0.5, "min_fade": 0.2}
+    buffer = rl.PrioritizedReplayBuffer(0, 20, **settings).extend(np.arange(22))
+    batch = update(buffer, [0, 5], [3, 7]).sample(40_000, key=KEY)
+    expected = np.r_[0, 0, np.full(17, 0.2), 0.25, 3 * 0.5, 1]
+    expected[5] *= 7
+    np.testing.assert_allclose(
+        np.bincount(batch.items) / 40_000, expected / expected.sum(), atol=0.01
+    )
+    np.testing.assert_allclose(batch.weights, 0.2 / expected[batch.items], 1e-5)
+    with pytest.raises(ValueError, match="give `fade` too"):
+        rl.PrioritizedReplayBuffer(0, 20, min_fade=0.2)

@@ -159,3 +159,24 @@ def test_particles_average_the_luck_and_nothing_counts_after_a_termination():
         score = rl.model_score(Lottery(), jnp.zeros(1), num_particles=particles)
         scores = jax.vmap(score, (None, 0))(jnp.zeros(5, int), keys(2000))
         assert scores.var() == pytest.approx(2 / particles, rel=0.1)
+
+
+def test_a_proposal_wins_where_no_sample_would_score():
+    needle = jnp.array([[2, 0], [7, 2.5]])
+
+    def score(actions, key):
+        return 1.0 * jnp.all(actions == needle)
+
+    planner = rl.iCEM(BOX, horizon=2, num_iterations=1)
+    proposals = jnp.stack([0 * needle, needle])
+    plan, _ = eqx.filter_jit(planner.optimize)(score, planner.init(), proposals=proposals, key=KEY)
+    assert plan.action.tolist() == [2, 0]
+    with pytest.raises(ValueError, match=r"`proposals` has shape \(2, 2\)"):
+        planner.optimize(score, planner.init(), proposals=needle, key=KEY)
+
+
+def test_a_plan_can_begin_at_a_sequence():
+    plan = rl.iCEM(BOX, horizon=3).init(GOAL)
+    assert plan.mean.tolist() == [[2, 0], [7, 2.5], [10, -1]] and plan.action.tolist() == [2, 0]
+    plan = rl.CEM(rl.Discrete(2), horizon=2).init(np.array([1, 0]))
+    assert plan.probs.tolist() == [[0.25, 0.75], [0.75, 0.25]]
