@@ -143,6 +143,9 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
         aux_loss: `aux_loss(networks, transitions, key)` is added to the loss. It is given the
             three networks as a tuple.
 
+    Attributes:
+        largest_reward: The largest size of a reward that it has learned from. It bounds a plan's.
+
     Example:
         ```python
         codes = rl.PredictiveEncoder(env.observation_space, env.action_space, key=key)
@@ -162,6 +165,7 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
     td_target: CriticTarget
     td_loss: CriticLoss
     policy_loss: ActorTerm
+    largest_reward: Float[Array, "*members"]
     unroll_steps: int = eqx.field(static=True)
     n_steps: int = eqx.field(static=True)
     num_proposals: int = eqx.field(static=True)
@@ -226,6 +230,7 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
         self.n_steps = as_count(n_steps, "n_steps")
         self.output_penalty = as_coefficient(output_penalty, "output_penalty")
         self.noise_hold = NoiseHold(hold_noise)
+        self.largest_reward = jnp.zeros(())
         self.aux_loss = as_aux_loss(aux_loss)
         self.action_noise = ActionNoise(
             representation.actions,
@@ -305,6 +310,7 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
                 self.latent_critics,
                 code,
                 gamma=self.gamma,
+                largest_reward=self.largest_reward,
                 num_proposals=self.num_proposals,
                 key=plan_key,
             )
@@ -322,7 +328,7 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
         vectors = jax.vmap(jax.vmap(self.representation.actions.encode))(windows.action)
         encode_target = functools.partial(call, self.target.model[0])
         target_codes = jax.vmap(jax.vmap(encode_target))(windows.next_obs)
-        limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
+        rewards = jnp.where(mask, windows.reward, 0).astype(self.largest_reward.dtype)
 
         def loss(networks: Networks) -> tuple[Scalar, MRQInfo]:
             representation, actor, critics = networks
@@ -349,7 +355,7 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
                 actor_loss=actor_loss,
                 q_value=terms.values.mean(),
                 td_error=errors.mean(),
-                value_limit=limit,
+                value_limit=value_limit(rewards, self.gamma),
             )
             info = info.with_metrics(**metrics)
             info = info.with_metrics(**jax.tree.map(jnp.mean, terms.metrics))
@@ -362,6 +368,7 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
             self,
             learner=learner,
             target=self.target.track(learner.model),
+            largest_reward=jnp.maximum(self.largest_reward, jnp.abs(rewards).max()),
             action_noise=self.action_noise.after_update(steps),
             noise_hold=self.noise_hold.after_update(steps, self.updates < _SEARCHING_UPDATES),
         )
@@ -458,6 +465,8 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
         obs = zeros(observation_space)
         check_mask(obs, action_space)
         self.representation.actions.check_space(action_space)
+        if self.planner is not None:
+            self.planner.check_actions(action_space)
         try_out(self, obs, action_space, lambda obs: self.q_values(obs, zeros(action_space)))
 
 

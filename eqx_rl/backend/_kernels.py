@@ -129,8 +129,8 @@ def log_softmax(logits: Float[Array, " actions"]) -> Float[Array, " actions"]:
 
 
 def activate(activation: Callable[[Array], Array], x: Array) -> Array:
-    """`activation(x)`, with a cheaper form of ELU."""
-    if activation is jax.nn.elu:
+    """`activation(x)`, with a cheaper form of ELU, unless that would round too coarsely."""
+    if activation is jax.nn.elu and x.dtype.itemsize >= 4:
         return _elu(x)
     return activation(x)
 

@@ -111,7 +111,11 @@ class CriticHuberLoss(eqx.Module):
     def __init__(self, huber_delta: Number = 1.0):
         self.huber_delta = as_coefficient(huber_delta, "huber_delta")
 
-    def __call__(self, sample: CriticSample, target: Scalar) -> Float[Array, " critics"]:
+    def __call__(
+        self, sample: CriticSample, target: Scalar | ReturnDistribution
+    ) -> Float[Array, " critics"]:
+        if isinstance(target, ReturnDistribution):
+            raise TypeError("Critics with atoms have no Huber loss: use `rl.CriticRegression`.")
         return huber(sample.values - target, self.huber_delta)
 
 

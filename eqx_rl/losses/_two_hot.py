@@ -73,7 +73,13 @@ def symlog_loss(logits: Float[Array, " atoms"], target: Scalar) -> Scalar:
     return -jnp.sum(two_hot(compressed, _symlog_atoms(logits)) * jax.nn.log_softmax(logits))
 
 
-def from_symlog_logits(logits: Float[Array, " atoms"]) -> Scalar:
-    """Decodes the logits that `symlog_loss` trains."""
-    compressed = jnp.sum(jax.nn.softmax(logits) * _symlog_atoms(logits))
-    return jnp.sign(compressed) * jnp.expm1(jnp.abs(compressed))
+def from_symlog_logits(logits: Float[Array, " atoms"], largest: Number) -> Scalar:
+    """The mean of the numbers that `symlog_loss` trained `logits` on, none larger than `largest`.
+
+    It is taken after expanding the atoms, or an even chance of 100 would count as 9. Those far past
+    `largest` are clipped, since any error in their probabilities would outweigh the rest.
+    """
+    atoms = _symlog_atoms(logits)
+    limit = jnp.log1p(largest) + (atoms[1] - atoms[0])
+    values = jnp.sign(atoms) * jnp.expm1(jnp.minimum(jnp.abs(atoms), limit))
+    return jnp.sum(jax.nn.softmax(logits) * values)

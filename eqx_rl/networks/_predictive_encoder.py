@@ -53,7 +53,8 @@ class PredictiveEncoder(AbstractNetwork):
         observation_space: Any space.
         action_space: Any space whose boxes are bounded.
         code_size: The length of both codes.
-        encoder: As for `QNetwork`, and so is `body`.
+        encoder: As for `QNetwork`.
+        body: Your own module from the encoder's vector to another, before the hidden layers.
         hidden: The widths of the hidden layers before each code, which have layer norms.
         num_atoms: The number of the reward's logits.
         activation: Applied after each hidden layer, and to the state's code.

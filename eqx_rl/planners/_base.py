@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int32
 
 from ..backend._loops import scan
 from ..backend._random import split
+from ..core._spaces import Space
 from ..support._arguments import as_count
 from ..support._tree import conform, copy, default_float, describe, first_difference, select
 from ..support._types import Count, Key, Tree
@@ -60,6 +61,14 @@ class AbstractPlanner(eqx.Module):
         if actions is None:
             return copy(self._first)
         return copy(self._first._centred_on(self._as_sequences(actions, "actions", ())))
+
+    def check_actions(self, action_space: Space) -> None:
+        """Raises unless it was built for these actions. Traced bounds are not compared."""
+        if not self._first._fits(action_space):
+            raise ValueError(
+                f"The `planner` was built for other actions than the task's, {action_space}. Build "
+                "it on `env.action_space`, which must be one `Discrete` or one `Box` of floats."
+            )
 
     def _as_sequences(self, actions: ArrayLike, name: str, count: tuple[int, ...]) -> Array:
         like = jax.eval_shape(lambda: self._first.action)

@@ -11,11 +11,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from ..backend._random import fused
-from ..core._spaces import Space, continuous_actions
+from ..core._spaces import Box, Discrete, Space, continuous_actions, is_continuous
 from ..support._arguments import as_coefficient
+from ..support._tracing import is_traced
 from ..support._tree import default_float, replace
 from ..support._types import Key, Number, Scalar, Self
 
@@ -31,6 +33,10 @@ class AbstractPlan(eqx.Module):
     @abc.abstractmethod
     def shift(self) -> Self:
         """Shifts the plan by one step, as a warm start: drops `action`, repeats the last step."""
+
+    @abc.abstractmethod
+    def _fits(self, space: Space) -> bool:
+        """Whether it is a plan for these actions."""
 
     @abc.abstractmethod
     def _centred_on(self, actions: Array) -> Self:
@@ -93,6 +99,15 @@ class GaussianPlan(AbstractPlan):
         kept = None if self._kept is None else _shifted(self._kept)
         return replace(self, mean=_shifted(self.mean), std=jnp.copy(self._first_std), _kept=kept)
 
+    def _fits(self, space: Space) -> bool:
+        is_box = isinstance(space, Box) and is_continuous(space)
+        if not is_box or space.shape != self.mean.shape[1:]:
+            return False
+        if is_traced((self._low, self._high, space)):
+            return True
+        ends = (self._low, space.low), (self._high, space.high)
+        return all(np.allclose(ours, theirs, atol=0) for ours, theirs in ends)
+
     def _centred_on(self, actions: Array) -> "GaussianPlan":
         plan = self._with_mean(actions)
         if self._kept is None:
@@ -143,6 +158,9 @@ class CategoricalPlan(AbstractPlan):
 
     def shift(self) -> "CategoricalPlan":
         return self._mix_with_uniform(_shifted(self.probs), 0.5)
+
+    def _fits(self, space: Space) -> bool:
+        return isinstance(space, Discrete) and space.n == self.probs.shape[1]
 
     def _centred_on(self, actions: Array) -> "CategoricalPlan":
         chosen = jax.nn.one_hot(actions, self.probs.shape[1], dtype=self.probs.dtype)

@@ -69,7 +69,8 @@ def mrq(
     By default it steps one environment. Every network has the layers `hidden`, and the codes are as
     long as the last of those, unless `code_size` is given. So `hidden=(512, 512)` gives the papers'
     sizes. `num_atoms` and `batch_norm` make the critics XQC's. Priorities `fade` by 0.9999 a step,
-    and at 1 not at all.
+    and at 1 not at all. As in the papers, the actor has ReLU whatever the `activation`, and the
+    weights are Xavier's with a gain of root 2.
 
     With `planner=True` it acts by planning 3 steps ahead with CEM. Or give a planner of your own.
     """
@@ -87,6 +88,8 @@ def mrq(
         planner = _usual_planner(task.action_space)
     elif planner is False:
         planner = None
+    elif isinstance(planner, AbstractPlanner):
+        planner.check_actions(task.action_space)
     representation_key, actor_key, critic_key, run_key = split(key, 4)
     layers = {"hidden": hidden, "weight_init": weight_init, "compute_dtype": compute_dtype}
     representation = PredictiveEncoder(

@@ -199,6 +199,8 @@ def test_each_loss_where_episodes_end_inside_the_window(unroll_steps, n_steps):
     assert info.actor_loss == pytest.approx(slow_actor_loss(online, batch), abs=1e-4)
 
     assert np.isfinite(info.grad_norm)
+    learned_from = batch.items.reward[:, : agent.window][batch.mask[:, : agent.window]]
+    assert new.largest_reward == pytest.approx(abs(learned_from).max())
     weights = eqx.filter((agent.target.model, new.networks, new.target.model), eqx.is_inexact_array)
     assert_close(jax.tree.map(lambda old, x: 0.75 * old + 0.25 * x, *weights[:2]), weights[2])
 
@@ -280,8 +282,9 @@ def test_vectors_of_a_mixed_action():
         (Aim(), {"fade": 0.9, "prioritized": False}, "`fade` is for `prioritized=True`"),
         (Aim(), {"hidden": ()}, "`code_size`"),
         (Aim(), {"planner": "cem"}, "must be a planner"),
-        (Aim(), {"planner": rl.CEM(rl.Box(0, 5, (2,)), horizon=2)}, "`planner` plans"),
-        (Count(), {"planner": rl.CEM(rl.Discrete(3), horizon=2)}, "among 3 actions"),
+        (Aim(), {"planner": rl.CEM(rl.Box(0, 5, (2,)), horizon=2)}, "built for other"),
+        (Aim(), {"planner": rl.MPPI(rl.Box(-1, 1, (1,)), horizon=2)}, "built for other"),
+        (Count(), {"planner": rl.CEM(rl.Discrete(3), horizon=2)}, "built for other"),
         (Lock(), {"planner": True}, "which actions are legal"),
         (Arms(), {"planner": True}, "A planner"),
         (Arms(), {"planner": rl.CEM(rl.Box(0, 5, (2,)), horizon=2)}, "one `Box` of floats"),
@@ -301,6 +304,13 @@ def test_networks_that_do_not_fit_are_refused():
     check(lambda codes, _, critics: rl.MRQ(codes, rl.MLP(4, 3, key=KEY), critics), "to 4 outputs")
     fewer = ACTIONS | {"gear": rl.Discrete(2)}
     check(lambda *all: rl.MRQ(*all).check_spaces(OBS.obs, fewer), "built for other actions")
+
+
+def test_it_plans_float32_actions_in_64_bits():
+    with jax.enable_x64():
+        build = lambda: rl.presets.mrq(Aim(), planner=True, hidden=(4,), key=KEY).agent  # noqa: E731
+        action = jax.eval_shape(lambda: build().act(jnp.ones(1), key=KEY))
+        assert action.dtype == Aim().action_space.dtype
 
 
 SMALL = {"hidden": (32,), "capacity": 2000, "batch_size": 32, "warmup_steps": 100, "num_envs": 2}

@@ -22,19 +22,20 @@ def walker(space, *, cost=0.0, cliff=99.0):
         return jnp.array([inputs[0] + step, step])
 
     def reward_logits(joint):
-        return jnp.log(rl.two_hot(-jnp.log1p(cost * (joint[1] + 1)), np.linspace(-10, 10, 3)))
+        chance = cost * (joint[1] + 1) / np.expm1(10)  # Of the lowest of three atoms.
+        return jnp.log(jnp.array([chance, 1 - chance, 0]))
 
     def read_move(vector):  # It is positive, so that the ELU after it changes nothing.
         return 2 + (vector if space is LINE else vector[1:] - vector[:1])
 
     names = "action_layer", "action_mlp", "code_head", "reward_head", "termination_head"
-    parts = read_move, move, lambda joint: joint, reward_logits, lambda joint: joint[:1] - cliff
+    parts = read_move, move, lambda joint: joint, reward_logits, lambda x: 100 * (x[:1] - cliff)
     codes = rl.PredictiveEncoder(LINE, space, code_size=2, hidden=(), key=KEY)
     return eqx.tree_at(lambda x: [getattr(x, name) for name in names], codes, parts)
 
 
 def first_action(planner, codes, critics, outputs):
-    settings = {"gamma": 0.9, "num_proposals": 2, "key": KEY}
+    settings = {"gamma": 0.9, "largest_reward": 1, "num_proposals": 2, "key": KEY}
 
     def actor(code):
         return jnp.array(outputs)
@@ -70,3 +71,12 @@ def test_a_discrete_plan_overrules_an_actor_that_walks_off_a_cliff():
 
     assert first_action(planner, walker(SIDES), critics, [0.0, 9.0]) == 1
     assert first_action(planner, walker(SIDES, cliff=0.5), critics, [0.0, 9.0]) == 0
+
+
+def test_a_predicted_reward_is_a_mean_which_stray_atoms_cannot_swamp():
+    atoms = np.linspace(-10, 10, 65)
+    even_chance = (rl.two_hot(np.log1p(100), atoms) + rl.two_hot(0, atoms)) / 2
+    decoded = rl.toolkit.from_symlog_logits(jnp.log(even_chance), 100)
+    np.testing.assert_allclose(decoded, 50, rtol=0.015)
+    stray = rl.two_hot(np.log1p(1), atoms).at[-1].set(1e-3)
+    np.testing.assert_allclose(rl.toolkit.from_symlog_logits(jnp.log(stray), 1), 1, rtol=0.03)
