@@ -114,6 +114,8 @@ def test_every_preset_that_convolves_hands_both_options_to_every_convolution(nam
     sizes = sizes | {"buffer": recorded(Pictured(env()))} if "buffer" in sizes else sizes
     run = eqx.filter_eval_shape(preset, Pictured(env()), **sizes, **options, key=KEY)
     encoders = nodes(rl.Encoder, run.agent)
+    if name == "mrq":  # Its critics see codes, and no image.
+        encoders = nodes(rl.Encoder, nodes(rl.PredictiveEncoder, run.agent))
     convs = [[part.conv for part in x._parts if part.conv is not None] for x in encoders]
     assert convs and all(len(x) == 1 and x[0].norms for x in convs) and (18, 16) in asked
 
