@@ -10,7 +10,7 @@ from jaxtyping import Array, Integer
 from ..backend._random import fused, split
 from ..core._data import Transition
 from ..core._learner import LinearSchedule, Schedule, as_schedule, value_at
-from ..networks._action_vectors import ActionVectors, Vector
+from ..networks._action_vectors import ActionVectors, Vector, refuse_without_actions
 from ..support._arguments import as_coefficient
 from ..support._tree import replace
 from ..support._types import Coefficient, Key, Legal, Number
@@ -49,7 +49,7 @@ class ActionNoise(eqx.Module):
             self.target_noise = as_coefficient(_given_or(target_noise, 0.2), "target_noise")
             self.noise_clip = as_coefficient(_given_or(noise_clip, 0.3), "noise_clip")
         else:
-            _refuse(
+            refuse_without_actions(
                 "continuous",
                 exploration_noise=exploration_noise,
                 target_noise=target_noise,
@@ -65,7 +65,9 @@ class ActionNoise(eqx.Module):
                 _given_or(gumbel_temperature, 10.0), "gumbel_temperature", low=1e-30
             )
         else:
-            _refuse("discrete", epsilon=epsilon, gumbel_temperature=gumbel_temperature)
+            refuse_without_actions(
+                "discrete", epsilon=epsilon, gumbel_temperature=gumbel_temperature
+            )
             self.exploration = None
             self.gumbel_temperature = None
 
@@ -119,9 +121,3 @@ class ActionNoise(eqx.Module):
 
 def _given_or(value: Any, default: Any) -> Any:
     return default if value is None else value
-
-
-def _refuse(kind: str, **settings: object) -> None:
-    for name, value in settings.items():
-        if value is not None:
-            raise ValueError(f"`{name}` is for {kind} actions, and there are none: leave it out.")

@@ -99,7 +99,8 @@ class PrioritizedReplayBuffer(AbstractBuffer):
     def _faded_tree(self) -> SumTree:
         if self.fade is None or self.min_fade is None:
             return self._tree
-        ages = self._ring.ages().astype(self.fade.dtype)
+        slots = jnp.arange(self.capacity, dtype=jnp.int32)
+        ages = self._ring.ages(slots).astype(self.fade.dtype)
         return self._tree.times(jnp.maximum(jnp.exp(ages * jnp.log(self.fade)), self.min_fade))
 
     def _draw(self, batch_size: int, key: Key) -> SlotsAndWeights:

@@ -265,7 +265,7 @@ class Ring(AbstractStorage):
         mask = jnp.ones(slots.shape, bool)
         starts = self._start_numbers(slots)
         if window is not None:
-            later_steps = self._wrap(self.cursor + (self.capacity - 1 - slots)) // self.width
+            later_steps = self.ages(slots) // self.width
             steps = jnp.arange(window, dtype=jnp.int32)[None, :]
             mask = steps <= later_steps[:, None]
             steps = jnp.minimum(steps, later_steps[:, None])
@@ -288,9 +288,8 @@ class Ring(AbstractStorage):
         pairs = zip(self.frames or (), jax.tree.leaves(columns_of(self._items).obs))
         return jnp.stack([frames.holds(x[slots]) for frames, x in pairs if frames]).all(0)
 
-    def ages(self) -> Int32[Array, " capacity"]:
+    def ages(self, slots: Int32[Array, " count"]) -> Int32[Array, " count"]:
         """For each slot, how many items have been stored since its own."""
-        slots = jnp.arange(self.capacity, dtype=jnp.int32)
         return self._wrap(self.cursor + (self.capacity - 1 - slots))
 
     def ids(self, slots: Integer[Array, " batch"]) -> Ids:

@@ -42,6 +42,13 @@ class DiscretePart(NamedTuple):
         return (indices + self.least).reshape(self.shape).astype(self.dtype)
 
 
+def refuse_without_actions(kind: str, **settings: object) -> None:
+    """For a space with no actions of this `kind`: refuses any setting that is not `None`."""
+    for name, value in settings.items():
+        if value is not None:
+            raise ValueError(f"`{name}` is for {kind} actions, and there are none: leave it out.")
+
+
 def space_of_parts(
     parts: tuple[DiscretePart | None, ...], bounds: Bounds | None, structure: TreeDef
 ) -> Space:

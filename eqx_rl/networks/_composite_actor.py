@@ -27,7 +27,7 @@ from ..support._types import (
     Scalar,
 )
 from . import _densities as densities
-from ._action_vectors import DiscretePart, space_of_parts
+from ._action_vectors import DiscretePart, refuse_without_actions, space_of_parts
 from ._bounds import Bounds
 from ._mlp import with_small_output
 from ._network import AbstractNetwork
@@ -35,14 +35,6 @@ from ._roles import BodyFunction, EncoderFunction
 
 Draw: TypeAlias = tuple[list[Array], Array | None]
 """The indices chosen in each discrete part, and the Gaussian draw of all the continuous ones."""
-
-
-def refuse_without_continuous(**settings: Number | None) -> None:
-    for name, value in settings.items():
-        if value is not None:
-            raise ValueError(
-                f"`{name}` is for continuous actions, and there are none: leave it out."
-            )
 
 
 @final
@@ -97,7 +89,7 @@ class CompositeActor(AbstractNetwork):
         boxes = list(filter(is_continuous, parts))
         self._bounds = bounds = Bounds(tuple(boxes), "CompositeActor") if boxes else None
         if bounds is None:
-            refuse_without_continuous(std=std, std_gain=std_gain)
+            refuse_without_actions("continuous", std=std, std_gain=std_gain)
         self.min_std = as_constant(min_std, "min_std", 1e-9, 1.0)
         if std_gain is None:
             self.std_gain = 1.0

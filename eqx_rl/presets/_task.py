@@ -28,8 +28,9 @@ from ..core._spaces import (
     refuse_composite,
 )
 from ..core._world import critic_space, world_axes
+from ..networks._action_vectors import refuse_without_actions
 from ..networks._actors import CategoricalActor, GaussianActor
-from ..networks._composite_actor import CompositeActor, refuse_without_continuous
+from ..networks._composite_actor import CompositeActor
 from ..networks._encoder import Encoder
 from ..networks._recurrent import RecurrentEncoder
 from ..networks._roles import Cell, EncoderFunction
@@ -178,7 +179,7 @@ class Task:
     ) -> Any:
         """The actor of `presets.ppo`, for any actions. The `options` go to its constructor."""
         if not _has_continuous_part(self.env.action_space):  # On any side.
-            refuse_without_continuous(std_gain=std_gain)
+            refuse_without_actions("continuous", std_gain=std_gain)
         kind = self.actor_class(GaussianActor)
         if _has_continuous_part(self.action_space):
             if std is None:
