@@ -106,7 +106,8 @@ runs that go on for far longer. Their networks are 512 wide. Those beside MR.Q a
 changes ours has. At this point MR.Q's own paper has a mean of 790, and TD-MPC2's 796."""
 VARIANTS = """\
 `rl.presets.mrq` with one change at a time, under the protocol of dm_control above, for half as many
-steps. These seeds are the ones on which its defaults were chosen."""
+steps. These seeds are the ones on which its defaults were chosen. Each planner looks 3 steps
+ahead, with 3 iterations of 56 samples, and acts both in training and in the evaluations."""
 FROM_PIXELS = """\
 gymnax's game, as under MinAtar above, with 128 episodes an evaluation. MR.Q makes an update for
 each step, and DQN one for every eight."""
@@ -121,6 +122,7 @@ MINATAR_STEPS, PPO_STEPS = 5 * 2**20, 1_000_000
 XQC = {"hold_noise": 1, "scale_rewards": "deviation", "warmup_steps": 2_000, "normalize": False}
 SAC = {"learning_rate": 2e-3, "n_steps": 1, "tau": 0.005, "batch_size": 256, "hold_noise": 1}
 SAC |= {"normalize": False, "scale_rewards": False}
+PLAN = {"horizon": 3, "num_samples": 56, "num_iterations": 3, "spread": 0.3}
 SUITES = {
     "minatar": Suite(
         "MinAtar",
@@ -220,7 +222,11 @@ SUITES = {
             "no-contrast": Agent("No contrastive loss", "mrq", {"contrastive_weight": 0}),
             "no-fade": Agent("No fading", "mrq", {"fade": 1}),
             "narrow": Agent("64 wide", "mrq", {"hidden": (64, 64)}),
-            "wide": Agent("128 wide", "mrq", {"hidden": (128, 128)}),
+            "cem": Agent("Planning with CEM", "mrq", {"planner": True}),
+            "icem": Agent("Planning with iCEM", "mrq", planner=("iCEM", PLAN | {"num_elites": 8})),
+            "mppi": Agent(
+                "Planning with MPPI", "mrq", planner=("MPPI", PLAN | {"temperature": 0.1})
+            ),
         },
     ),
     "breakout-100k": Suite(
