@@ -156,6 +156,7 @@ from .networks._actors import (
     DeterministicActor as DeterministicActor,
     GaussianActor as GaussianActor,
 )
+from .networks._attention import AttentionCell as AttentionCell
 from .networks._batch_norm import BatchNorm as BatchNorm
 from .networks._cells import MinGRUCell as MinGRUCell
 from .networks._composite_actor import CompositeActor as CompositeActor

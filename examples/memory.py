@@ -8,7 +8,12 @@ import jax.random as jr
 
 import eqx_rl as rl
 
-CELLS = {"gru": eqx.nn.GRUCell, "lstm": eqx.nn.LSTMCell, "mingru": rl.MinGRUCell}
+CELLS = {
+    "gru": eqx.nn.GRUCell,
+    "lstm": eqx.nn.LSTMCell,
+    "mingru": rl.MinGRUCell,
+    "attention": rl.AttentionCell,
+}
 
 
 def cartpole_without_velocities():
@@ -20,7 +25,22 @@ def memory_chain():
     return rl.GymnaxEnv("MemoryChain-bsuite", params={"memory_length": 10})
 
 
-TASKS = {"cartpole": cartpole_without_velocities, "chain": memory_chain}
+def long_chain():
+    """The same after 200 steps. Try `--cell attention --steps 4e5`."""
+    return rl.GymnaxEnv("MemoryChain-bsuite", params={"memory_length": 200})
+
+
+def pendulum_without_velocity():
+    """Its actions are continuous. Try `--agent sac --steps 15e3`."""
+    return rl.MapObs(rl.GymnaxEnv("Pendulum-v1"), lambda obs: obs[:2], rl.Box(-1, 1, (2,)))
+
+
+TASKS = {
+    "cartpole": cartpole_without_velocities,
+    "chain": memory_chain,
+    "long-chain": long_chain,
+    "pendulum": pendulum_without_velocity,
+}
 
 
 def play_by_hand(agent, env, key):
@@ -39,7 +59,9 @@ def play_by_hand(agent, env, key):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=TASKS, default="cartpole")
-    parser.add_argument("--agent", choices=["ppo", "pqn", "dqn"], default="ppo")
+    parser.add_argument(
+        "--agent", choices=["ppo", "pqn", "dqn", "sac", "td3", "xqc"], default="ppo"
+    )
     parser.add_argument("--cell", choices=CELLS, default="gru")
     parser.add_argument("--members", type=int, default=8)
     parser.add_argument("--steps", type=float, default=1e5, help="for each member")

@@ -13,14 +13,16 @@ from jaxtyping import Array, Float, Integer
 
 from ..backend._loops import repeat_if
 from ..backend._random import split
-from ..core._calls import call, check_single, map_batch
-from ..core._data import Batch, Transition, first_steps, windows_of
+from ..core._calls import call, check_single, extra_key, map_batch
+from ..core._data import Batch, Extras, Transition, first_steps, windows_of
 from ..core._learner import Learner, Target
+from ..core._policy import Memory
 from ..core._spaces import Space, continuous_parts, zeros
 from ..core._weights import detach
 from ..losses._critic_terms import CriticLoss, CriticSample, CriticTarget
 from ..losses._td import Metrics, NStep, expected_return, expected_values, multi_n_step
 from ..networks._parts import with_parts
+from ..networks._recall import count_memories, first_memory, has_memory, recall
 from ..support._tree import replace, select
 from ..support._types import (
     Coefficient,
@@ -45,6 +47,7 @@ from ._learning import (
     try_out,
     value_limit,
 )
+from ._sequence_replay import SequenceReplay
 
 _SEARCHING_UPDATES = 4_000
 
@@ -75,7 +78,8 @@ class CriticInfo(ValueMetrics):
     """The report on one update of the critics.
 
     Attributes:
-        priorities: Each sample's absolute TD error, averaged over the critics.
+        priorities: Each sample's absolute TD error, averaged over the critics. For a sequence it is
+            a mix of the largest and the mean of its steps'.
         loss: The weighted mean of half the squared TD errors or, with atoms, of KL divergences.
         q_value: The mean value of the actions taken.
         entropy: That of a random actor in the batch's successors.
@@ -115,6 +119,8 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         noise_hold: For how long a run holds the actor's noise.
         td_target: `td_target(sample)`, the target of a `CriticSample`.
         td_loss: `td_loss(sample, target)`, each critic's loss.
+        sequences: How it reads the buffer if it has a memory, and otherwise `None`.
+            `SequenceReplay.of(critics)` gives either.
     """
 
     actor_learner: Learner
@@ -128,6 +134,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     n_steps: tuple[int, ...] = eqx.field(static=True)
     shared: tuple[str, ...] = eqx.field(static=True)
     takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
+    sequences: SequenceReplay | None = eqx.field(default=None, kw_only=True)
     default_n_steps: ClassVar[int] = 3
     value_networks = "critics", "target_critics", "value_network"
 
@@ -169,10 +176,22 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
 
     @property
     def window(self) -> int:
-        return max(self.n_steps)
+        if self.sequences is None:
+            return max(self.n_steps)
+        return self.sequences.window(max(self.n_steps))
 
     def held_steps(self) -> int | Integer[Array, "..."]:
         return self.noise_hold.held_steps()
+
+    def start(self, *, key: Key) -> Memory:
+        return first_memory(self.critics)
+
+    def recall(self, obs: Obs, memory: Memory) -> tuple[Obs, Memory, Extras]:
+        """For `step`: `obs` as the networks take it, the next memory, and the extras to store."""
+        if self.sequences is None:
+            return obs, None, None
+        _, obs, next_memory = recall(self.critics, obs, memory)
+        return obs, next_memory, self.sequences.store(memory)
 
     def update(self, batch: Batch, *, key: Key) -> tuple[Self, CriticInfo]:
         """Updates the critics and, on every `actor_period`-th call, the actor on the same batch."""
@@ -190,21 +209,31 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         """One gradient step of the critics, and one move of their targets."""
         check_single(self, "update")
         windows, mask = windows_of(batch, self.window, self.takes_short_windows)
-        steps = first_steps(windows)
         key, batch_key = split(key)
         limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
 
         def loss(critics: Network) -> tuple[Scalar, CriticInfo]:
-            terms = self.critic_terms(critics, windows, mask, key, batch_key)
-            total = jnp.mean(batch.weights * terms.losses.mean(2).sum(1))
-            priorities = jnp.abs(terms.errors).mean((1, 2))
+            if self.sequences is None:
+                steps = first_steps(windows)
+                terms = self.critic_terms(critics, windows, mask, key, batch_key)
+                losses, priorities = _sample_losses(terms)
+            else:
+                recalled = self.sequences.recalled_windows(
+                    critics, self.critics, windows, mask, extra_key(key, "sequences")
+                )
+                steps = first_steps(recalled.windows)
+                terms = self.critic_terms(critics, recalled.windows, recalled.mask, key, batch_key)
+                losses, errors = map(recalled.by_sequence, _sample_losses(terms))
+                losses = losses.mean(0)
+                priorities = self.sequences.priorities(errors, mask[:, -1])
+            total = jnp.mean(batch.weights * losses)
             means = jax.tree.map(jnp.mean, terms)
             info = CriticInfo(
                 priorities,
                 total,
                 means.values,
                 means.entropies,
-                td_error=priorities.mean(),
+                td_error=jnp.abs(terms.errors).mean(),
                 value_limit=limit,
             )
             actor = with_parts(self.actor_learner.model, self.shared, critics)
@@ -216,7 +245,8 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
             target = None
         else:
             target = self.target.track(learner.model)
-        noise_hold = self.noise_hold.after_update(steps, self.updates < _SEARCHING_UPDATES)
+        is_searching = self.updates < _SEARCHING_UPDATES
+        noise_hold = self.noise_hold.after_update(first_steps(windows), is_searching)
         return replace(self, learner=learner, target=target, noise_hold=noise_hold), info
 
     def window_terms(
@@ -272,7 +302,15 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     ) -> tuple[Self, ActorInfo]:
         """One gradient step on the mean of `sample_loss(actor, step, *more, key).loss`."""
         check_single(self, "update_actor")
-        windows, _ = windows_of(batch, 1)
+        if self.sequences is None:
+            windows, _ = windows_of(batch, 1)
+        else:
+            windows, _, _ = self.sequences.recalled_windows(
+                self.critics,
+                self.critics,
+                *windows_of(batch, self.window),
+                extra_key(key, "sequences"),
+            )
         steps = first_steps(windows)
 
         def loss(actor: Network) -> tuple[Scalar, ActorInfo]:
@@ -286,12 +324,35 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
 
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_parts(action_space, type(self).__name__)
+        self._check_memory()
         action = zeros(action_space)
 
         def values(obs: Obs) -> Array:
+            obs, _, _ = self.recall(obs, first_memory(self.critics))
             return call(self.critics, obs, action, key=jr.key(0))
 
         try_out(self, zeros(observation_space), action_space, values)
+
+    def _check_memory(self) -> None:
+        if not has_memory(self.networks):
+            return
+        name = type(self).__name__
+        is_shared = has_memory(self.actor) and not has_memory(self.actor_learner.model)
+        if not is_shared or count_memories(self.critics) != 1:
+            raise TypeError(
+                f"The actor and the critics of {name} can have only one memory, which they share: "
+                "give the same `RecurrentEncoder` to both as `encoder=`."
+            )
+        if self.sequences is None:
+            raise ValueError(
+                f"The networks have a memory, but {name} replays single steps. In its constructor, "
+                "set `self.sequences = rl.SequenceReplay.of(critics)`."
+            )
+
+
+def _sample_losses(terms: CriticTerms) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
+    """Each sample's loss, summed over `n_steps`, and its mean absolute TD error."""
+    return terms.losses.mean(2).sum(1), jnp.abs(terms.errors).mean((1, 2))
 
 
 def td_terms(sample: CriticSample, td_target: CriticTarget, td_loss: CriticLoss) -> CriticTerms:

@@ -139,7 +139,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
     def window(self) -> int:
         if self.sequences is None:
             return max(self.n_steps)
-        return self.sequences.burn_in + self.sequences.length + max(self.n_steps) - 1
+        return self.sequences.window(max(self.n_steps))
 
     def held_steps(self) -> int | Integer[Array, "..."]:
         return self.noise_hold.held_steps()

@@ -29,6 +29,7 @@ from ..support._types import Count, Counts, Key, Network, Number, Obs, Scalar
 from ._actor_critic import CriticTerms
 from ._exploration import NoiseHold
 from ._learning import AuxLoss, as_aux_loss, chosen_term
+from ._sequence_replay import SequenceReplay
 from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, default_target_entropy
 
 
@@ -69,7 +70,9 @@ class SAC(AbstractSoftActorCritic):
             `SoftPolicyLoss(pessimistic_actor)`.
         aux_loss: `aux_loss((actor, critics), transitions, key)` is added to the loss of each.
         share_encoder: As for `PPO`, except that only the critics' loss trains the shared encoder
-            (Yarats et al., 2021).
+            (Yarats et al., 2021). It may be a `RecurrentEncoder`, whose features the target critics
+            then read too.
+        sequence_length: With a memory, as for `DQN`. So are `burn_in`, `stride` and `priority_mix`.
 
     Example:
         ```python
@@ -104,6 +107,10 @@ class SAC(AbstractSoftActorCritic):
         policy_loss: ActorTerm | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
+        sequence_length: Count | None = None,
+        burn_in: Count | None = None,
+        stride: Count | None = None,
+        priority_mix: Number | None = None,
     ):
         check_actor(actor, ("sample",), "rl.GaussianActor")
         self.learner = Learner(
@@ -118,7 +125,8 @@ class SAC(AbstractSoftActorCritic):
         self.target = Target(self.critics, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.n_steps = as_n_steps(self.default_n_steps if n_steps is None else n_steps)
-        self.takes_short_windows = n_steps is None
+        self.sequences = SequenceReplay.of(critics, sequence_length, burn_in, stride, priority_mix)
+        self.takes_short_windows = n_steps is None and self.sequences is None
         self.td_target = chosen_term(td_target, "td_target(sample)", MinimumTarget)
         self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
         if target_entropy is None:

@@ -1,4 +1,4 @@
-"""How a Q-agent with a memory reads windows of a buffer, after R2D2 (Kapturowski et al., 2019)."""
+"""How an agent with a memory reads windows of a buffer, after R2D2 (Kapturowski et al., 2019)."""
 
 from typing import NamedTuple, final
 
@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from ..backend._data_axis import spread
 from ..backend._random import split
 from ..core._calls import map_batch
-from ..core._data import StoredMemory, Transition, first_steps, flatten_steps
+from ..core._data import StoredMemory, Transition, first_steps, flatten_steps, stand_ins
 from ..core._policy import Memory
 from ..core._sums import mean_where
 from ..core._weights import detach
@@ -63,6 +63,22 @@ class Losses(NamedTuple):
     steps: Transition
 
 
+class RecalledWindows(NamedTuple):
+    """An n-step window from each step of a batch's sequences, as `[length * batch, n]`.
+
+    The observations have their features, so an agent learns from these as one without a memory
+    does. A step that is not real is replaced with one that is, to keep it out of a batch norm.
+    """
+
+    windows: Transition
+    mask: Bool[Array, "rows n"]
+    is_real: Bool[Array, "length batch"]
+
+    def by_sequence(self, values: Float[Array, " rows"]) -> Float[Array, "length batch"]:
+        """A value for each window, in the place of its step. One that is not real has 0."""
+        return jnp.where(self.is_real, values.reshape(self.is_real.shape), 0)
+
+
 @final
 class SequenceReplay(eqx.Module):
     """A window is `burn_in` steps, `length` steps to learn from, and the steps of their returns."""
@@ -98,6 +114,10 @@ class SequenceReplay(eqx.Module):
             as_coefficient(mix, "priority_mix", high=1.0), length, burn_in, stride
         )
 
+    def window(self, n_steps: int) -> int:
+        """The steps to sample, for returns of this length."""
+        return self.burn_in + self.length + n_steps - 1
+
     def store(self, memory: Memory) -> StoredMemory:
         return StoredMemory(memory, self.stride)
 
@@ -127,10 +147,7 @@ class SequenceReplay(eqx.Module):
         def step_loss(window: Transition, mask: Array, key: Key) -> StepLoss:
             return agent.step_loss(network, window, mask, lambda estimates: estimates, key)
 
-        if windows.active is None:
-            is_real = self._after_burn_in(mask)
-        else:
-            is_real = self._after_burn_in(mask & windows.active)
+        is_real = self._is_real(windows, mask)
         # With estimates in the place of its observations, an n-step window needs no memory.
         estimated = replace(
             steps,
@@ -142,9 +159,30 @@ class SequenceReplay(eqx.Module):
         steps, is_real = jax.tree.map(lambda x: x[: self.length], (steps, is_real))
         each = jax.tree.map(lambda x: jnp.where(is_real, x.reshape(is_real.shape), 0), each)
         _, q_value, td_error, metrics = jax.tree.map(lambda x: mean_where(x, is_real), each)
-        priorities = self._priorities(each.loss, mask[:, -1])
+        priorities = self.priorities(each.loss, mask[:, -1])
         steps = flatten_steps(steps)
         return Losses(each.loss.mean(0), priorities, q_value, td_error, metrics, network, steps)
+
+    def recalled_windows(
+        self, network: Network, constant: Network, windows: Transition, mask: Array, key: Key
+    ) -> RecalledWindows:
+        """A batch as `network` sees it. Gradients reach that through each `obs`, and no `next_obs`.
+
+        `constant` has the same weights, as the loss is not differentiated by them.
+        """
+        _, steps = self._replay(network, constant, windows, key)
+        steps = replace(steps, next_obs=detach(steps.next_obs), extras=None)
+        is_real = self._is_real(windows, mask)
+        each_step = self._window_from_each_step((steps, is_real))
+        is_real = is_real[: self.length]
+        rows = stand_ins(is_real.ravel())
+        n_step_windows, n_step_mask = spread(jax.tree.map(lambda x: x[rows], each_step))
+        return RecalledWindows(n_step_windows, n_step_mask, is_real)
+
+    def _is_real(self, windows: Transition, mask: Array) -> Bool[Array, "steps batch"]:
+        if windows.active is None:
+            return self._after_burn_in(mask)
+        return self._after_burn_in(mask & windows.active)
 
     def _replay(
         self, network: Network, constant: Network, windows: Transition, key: Key
@@ -176,7 +214,7 @@ class SequenceReplay(eqx.Module):
 
         return flatten_steps(jax.tree.map(shifted, steps))
 
-    def _priorities(
+    def priorities(
         self, losses: Float[Array, "steps batch"], is_whole: Bool[Array, " batch"]
     ) -> Float[Array, " batch"]:
         """A mix of each sequence's largest and mean loss: a mean alone would dilute a surprise.

@@ -81,10 +81,11 @@ class AbstractSoftActorCritic(AbstractActorCritic):
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         actor = with_method(self.actor, "sample")
+        obs, next_memory, extras = self.recall(obs, memory)
         if not explore:
-            return call(actor, obs), None, None
+            return call(actor, obs), next_memory, None
         action, _ = actor.sample(obs, key=key)
-        return action, None, None
+        return action, next_memory, extras
 
     def entropy_bonus(self, log_prob: Scalar | None) -> Scalar:
         return -self.temperature * log_prob

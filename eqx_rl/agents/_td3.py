@@ -43,6 +43,7 @@ from ._actor_critic import AbstractActorCritic, ActorInfo, CriticTerms
 from ._base import check_method
 from ._exploration import NoiseHold
 from ._learning import AuxLoss, as_aux_loss, checked_term, chosen_term, setting_at
+from ._sequence_replay import SequenceReplay
 
 
 @final
@@ -100,6 +101,10 @@ class TD3(AbstractActorCritic):
         policy_loss: ActorTerm | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
+        sequence_length: Count | None = None,
+        burn_in: Count | None = None,
+        stride: Count | None = None,
+        priority_mix: Number | None = None,
     ):
         check_method(actor, "perturb", "actor", "rl.DeterministicActor")
         self.learner = Learner(
@@ -114,7 +119,8 @@ class TD3(AbstractActorCritic):
         self.target = Target(self.critics, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.n_steps = as_n_steps(self.default_n_steps if n_steps is None else n_steps)
-        self.takes_short_windows = n_steps is None
+        self.sequences = SequenceReplay.of(critics, sequence_length, burn_in, stride, priority_mix)
+        self.takes_short_windows = n_steps is None and self.sequences is None
         self.td_target = chosen_term(td_target, "td_target(sample)", MinimumTarget)
         self.td_loss = chosen_term(td_loss, "td_loss(sample, target)", CriticRegression)
         self._target_actor = copy(self.actor_learner.model)
@@ -138,11 +144,12 @@ class TD3(AbstractActorCritic):
         return with_parts(self._target_actor, self.shared, self.target_critics)
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        obs, next_memory, extras = self.recall(obs, memory)
         action = call(self.actor, obs)
-        if explore:
-            scale = value_at(self.exploration_noise, self.updates)
-            action = self.actor.perturb(action, scale * _noise(action, key))
-        return action, None, None
+        if not explore:
+            return action, next_memory, None
+        scale = value_at(self.exploration_noise, self.updates)
+        return self.actor.perturb(action, scale * _noise(action, key)), next_memory, extras
 
     def critic_terms(
         self, critics: Network, windows: Transition, mask: Array, key: Key, batch_key: Key

@@ -30,6 +30,7 @@ from ._actor_critic import CriticTerms
 from ._critic_outputs import atoms_of, critic_outputs
 from ._exploration import NoiseHold
 from ._learning import AuxLoss, as_aux_loss, chosen_term, setting_at
+from ._sequence_replay import SequenceReplay
 from ._soft_actor_critic import AbstractSoftActorCritic, EntropyTuner, default_target_entropy
 
 
@@ -92,6 +93,10 @@ class XQC(AbstractSoftActorCritic):
         policy_loss: ActorTerm | None = None,
         aux_loss: AuxLoss | None = None,
         share_encoder: bool | None = None,
+        sequence_length: Count | None = None,
+        burn_in: Count | None = None,
+        stride: Count | None = None,
+        priority_mix: Number | None = None,
     ):
         check_actor(actor, ("sample",), "rl.GaussianActor")
         if learning_rate is None:
@@ -111,7 +116,8 @@ class XQC(AbstractSoftActorCritic):
             self.target = Target(self.critics, tau=tau)
         self.gamma = as_coefficient(gamma, "gamma", high=1.0)
         self.n_steps = as_n_steps(self.default_n_steps if n_steps is None else n_steps)
-        self.takes_short_windows = n_steps is None
+        self.sequences = SequenceReplay.of(critics, sequence_length, burn_in, stride, priority_mix)
+        self.takes_short_windows = n_steps is None and self.sequences is None
         self.td_target = chosen_term(
             td_target, "td_target(sample)", MixtureTarget, pessimism=pessimism
         )

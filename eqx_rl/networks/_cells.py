@@ -89,6 +89,10 @@ def is_linear(cell: Network) -> bool:
     return callable(getattr(cell, "coefficients", None))
 
 
+def has_sequence_form(cell: Network) -> bool:
+    return callable(getattr(cell, "sequence", None))
+
+
 def has_own_start(cell: Network) -> bool:
     return callable(getattr(cell, "initial_state", None))
 

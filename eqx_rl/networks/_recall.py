@@ -19,15 +19,7 @@ from ..core._policy import Memory
 from ..core._weights import detach
 from ..support._tree import conform, holds, replace, select
 from ..support._types import Key, Network, Networks, Obs, T
-from ._recurrent import RecurrentEncoder
-
-
-@final
-class Recalled(eqx.Module):
-    """An observation, with the `features` that each of an agent's recurrent encoders gave it."""
-
-    obs: Obs
-    features: tuple[Array, ...]
+from ._recurrent import Recalled, RecurrentEncoder
 
 
 @final
@@ -74,6 +66,10 @@ def has_memory(networks: Networks) -> bool:
     return holds(networks, RecurrentEncoder)
 
 
+def count_memories(networks: Networks) -> int:
+    return len(_encoders(networks))
+
+
 def refuse_without_memory(**settings: object) -> None:
     """For networks without a memory: refuses any of these `settings` that is not `None`."""
     if given := [name for name, x in settings.items() if x is not None]:
@@ -114,7 +110,7 @@ def replay(
     if not (encoders := _encoders(networks)):
         return networks, steps
     key = extra_key(key, "memory")
-    now, ahead = zip(*(x._replay(steps, state, key) for x, state in zip(encoders, memory)))
+    now, ahead, _ = zip(*(x._replay(steps, state, key) for x, state in zip(encoders, memory)))
     obs = _with_features(steps.obs, now)
     next_obs = _with_features(steps.next_obs, ahead)
     return with_readers(networks), replace(steps, obs=obs, next_obs=next_obs)
@@ -122,8 +118,7 @@ def replay(
 
 def memory_after(networks: Networks, steps: Transition, memory: Memory) -> Memory:
     """The memory with which the step after `steps`, `[steps, sequences]`, begins."""
-    states = [x._states(steps, first, None) for x, first in zip(_encoders(networks), memory)]
-    last = jax.tree.map(lambda x: x[-1], tuple(states))
+    last = tuple(x._replay(steps, first, None)[2] for x, first in zip(_encoders(networks), memory))
     has_ended = jnp.logical_or(steps.terminated, steps.truncated)[-1]
     return jax.vmap(select, (0, None, 0))(has_ended, first_memory(networks), last)
 

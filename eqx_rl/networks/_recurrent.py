@@ -1,6 +1,6 @@
 """An encoder with a memory."""
 
-from typing import NoReturn, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ from ..core._data import Transition, flatten_steps, unmask
 from ..core._spaces import Space, zeros
 from ..support._arguments import as_count
 from ..support._types import CellState, Count, Initializer, Key, Network, Obs
-from ._cell_scans import scan_cell
+from ._cell_scans import replay_cell
 from ._cells import check_cell, first_state, is_cell_maker, make_cell, next_state
 from ._conv import init_after
 from ._encoder import Encoder, encode
@@ -27,17 +27,25 @@ _USUAL_SIZE = 64
 
 
 @final
+class Recalled(eqx.Module):
+    """An observation, with the `features` that each of an agent's recurrent encoders gave it."""
+
+    obs: Obs
+    features: tuple[Array, ...]
+
+
+@final
 class RecurrentEncoder(eqx.Module):
     """An encoder with a memory of the episode so far. Give it to a network as `encoder=`.
 
     An observation goes through `encoder`, one layer with ReLU, and `cell`, whose output is the
-    result. `PPO`, `PQN`, `DQN`, `CategoricalDQN` and `QuantileDQN` carry the cell's state as their
-    memory, and learn through time.
+    result. `PPO`, `PQN`, `DQN`, `CategoricalDQN`, `QuantileDQN`, `SAC`, `TD3` and `XQC` carry the
+    cell's state as their memory, and learn through time.
 
     Args:
         observation_space: Any space.
-        cell: `eqx.nn.GRUCell`, `eqx.nn.LSTMCell`, `MinGRUCell` or a class like them; or a cell that
-            you have built, of any sizes.
+        cell: `eqx.nn.GRUCell`, `eqx.nn.LSTMCell`, `MinGRUCell`, `AttentionCell` or a class like
+            them; or a cell that you have built, of any sizes.
         encoder: Your own module from an observation to a vector. By default, an `Encoder`.
         size: With a class, the cell's `input_size` and `hidden_size`; by default 64.
         weight_init: As for `QNetwork`, for the layers before the cell.
@@ -111,23 +119,23 @@ class RecurrentEncoder(eqx.Module):
             return jax.vmap(self._cell_input, (0, None))(obs, None)
         return map_batch(self._cell_input, obs, key=key)
 
-    def _states(self, steps: Transition, first: CellState, key: Key | None) -> CellState:
-        """The state after each `obs`, for `steps` with axes `[steps, sequences]`."""
+    def _replay(
+        self, steps: Transition, first: CellState, key: Key | None
+    ) -> tuple[Array, Array, CellState]:
+        """The features of each `obs` and `next_obs`, `[steps, sequences]`, and the last state."""
         ends = jnp.logical_or(steps.terminated, steps.truncated)
         inputs = self._cell_inputs(steps.obs, key).reshape(*ends.shape, -1)
-        return scan_cell(self.cell, inputs, first, ends)
+        next_inputs = self._cell_inputs(steps.next_obs, key).reshape(*ends.shape, -1)
+        return replay_cell(self.cell, inputs, next_inputs, first, ends)
 
-    def _replay(self, steps: Transition, first: CellState, key: Key | None) -> tuple[Array, Array]:
-        """The features of each `obs` and of each `next_obs`."""
-        states = self._states(steps, first, key)
-        # One more step from each state, since after an end the next `obs` is no successor.
-        step = jax.vmap(lambda x, state: output_of(next_state(self.cell, x, state)))
-        ahead = step(self._cell_inputs(steps.next_obs, key), flatten_steps(states))
-        return output_of(states), ahead.reshape(output_of(states).shape)
-
-    def __call__(self, obs: Obs, *, key: Key | None = None) -> NoReturn:
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " size"]:
+        """The features that an agent has put into `obs`, if this is the agent's only memory."""
+        recalled, _ = unmask(obs)
+        if isinstance(recalled, Recalled) and len(recalled.features) == 1:
+            return recalled.features[0]
         raise TypeError(
             "A `RecurrentEncoder` needs its memory, so a plain call is not enough. Make it the "
-            "`encoder` of a network of PPO, PQN, DQN, CategoricalDQN or QuantileDQN, and act with "
-            "the agent's `start` and `step`. It cannot go inside another one: stack cells instead."
+            "`encoder` of a network of PPO, PQN, DQN, CategoricalDQN, QuantileDQN, SAC, TD3 or "
+            "XQC, and act with the agent's `start` and `step`. It cannot go inside another one: "
+            "stack cells instead."
         )

@@ -13,7 +13,7 @@ from ..backend._random import split
 from ..buffers._hindsight import RewardOf
 from ..networks._actors import DeterministicActor, GaussianActor
 from ..networks._critics import CriticEnsemble
-from ..networks._roles import EncoderFunction
+from ..networks._roles import Cell, EncoderFunction
 from ..runs._environments import Env
 from ..runs._off_policy import OffPolicyRun
 from ..support._arguments import as_counts
@@ -27,7 +27,6 @@ _MANY_UPDATES = {
     "pessimistic_actor": False,
     "n_steps": 1,
     "tau": 0.005,
-    "batch_size": 256,
     "learning_rate": 2e-3,
 }
 
@@ -44,6 +43,7 @@ def sac(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
+    recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
     wrap: Wrap | None = None,
@@ -53,7 +53,7 @@ def sac(
     frame_axis: Count | None = None,
     spare_frames: Number | None = None,
     num_envs: Count | None = None,
-    batch_size: Count = 128,
+    batch_size: Count | None = None,
     warmup_steps: Number = 200,
     updates_per_step: Count = 1,
     update_period: Count = 1,
@@ -65,12 +65,18 @@ def sac(
 
     `dropout` and `layer_norm` are for the critics, and both networks share an `encoder`. For tasks
     the size of MuJoCo's, widen `hidden` to 256.
+
+    By default `batch_size=128`. `recurrent` is as for `ppo`, and the default then becomes 8, which
+    counts sequences.
     """
     task = Task(env, num_envs=num_envs, usual_num_envs=1, agent_index=agent_index)
     task.check_continuous("SAC")
+    if batch_size is None:
+        batch_size = 8 if recurrent else 128
     actor_key, critic_key, run_key = split(key, 3)
     options = task.network_options(
         encoder=encoder,
+        recurrent=recurrent,
         conv_norm=conv_norm,
         weight_init=weight_init,
         compute_dtype=compute_dtype,
@@ -113,12 +119,17 @@ def sac(
     )
 
 
+def _with_many_updates(settings: dict[str, Any]) -> dict[str, Any]:
+    batch_size = 8 if settings.get("recurrent") else 256
+    return with_defaults(settings, **_MANY_UPDATES, batch_size=batch_size)
+
+
 def redq(env: Env, *, key: Key, **settings: Any) -> OffPolicyRun[SAC, Any, Any]:
     """REDQ (Chen et al., 2021): 20 updates a step of 10 critics, with targets from a random 2.
 
     It takes the keywords of `sac`.
     """
-    settings = with_defaults(settings, **_MANY_UPDATES, num_critics=10, num_target_critics=2)
+    settings = with_defaults(_with_many_updates(settings), num_critics=10, num_target_critics=2)
     return sac(env, **settings, key=key)
 
 
@@ -127,7 +138,7 @@ def droq(env: Env, *, key: Key, **settings: Any) -> OffPolicyRun[SAC, Any, Any]:
 
     It takes the keywords of `sac`.
     """
-    settings = with_defaults(settings, **_MANY_UPDATES, dropout=0.01, layer_norm=True)
+    settings = with_defaults(_with_many_updates(settings), dropout=0.01, layer_norm=True)
     return sac(env, **settings, key=key)
 
 
@@ -145,6 +156,7 @@ def xqc(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
+    recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
     wrap: Wrap | None = None,
@@ -154,7 +166,7 @@ def xqc(
     frame_axis: Count | None = None,
     spare_frames: Number | None = None,
     num_envs: Count | None = None,
-    batch_size: Count = 256,
+    batch_size: Count | None = None,
     warmup_steps: Number = 4_000,
     updates_per_step: Count = 2,
     update_period: Count = 1,
@@ -167,6 +179,7 @@ def xqc(
     The default rate falls from 0.002 to 0.0002 over 96,000 updates, which end at step 52,000, and
     then stays. The actor's layers are by default the critics', but at most 256 wide. So
     `hidden=(512,) * 4` gives the paper's networks; XQC's page in the manual has its other settings.
+    `recurrent` is as for `sac`. Without it, the default `batch_size` is 256.
     """
     if num_atoms is not None and not scale_rewards:
         raise ValueError("The atoms need `scale_rewards`: leave it on, or pass `num_atoms=None`.")
@@ -174,9 +187,12 @@ def xqc(
         actor_hidden = [min(width, 256) for width in as_counts(hidden, "hidden")]
     task = Task(env, num_envs=num_envs, usual_num_envs=1, agent_index=agent_index)
     task.check_continuous("XQC")
+    if batch_size is None:
+        batch_size = 8 if recurrent else 256
     actor_key, critic_key, run_key = split(key, 3)
     options = task.network_options(
         encoder=encoder,
+        recurrent=recurrent,
         conv_norm=conv_norm,
         weight_init=weight_init,
         compute_dtype=compute_dtype,
@@ -253,6 +269,7 @@ def td3(
     conv_norm: bool = False,
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
+    recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
     wrap: Wrap | None = None,
@@ -262,7 +279,7 @@ def td3(
     frame_axis: Count | None = None,
     spare_frames: Number | None = None,
     num_envs: Count | None = None,
-    batch_size: Count = 128,
+    batch_size: Count | None = None,
     warmup_steps: Number = 1_000,
     updates_per_step: Count = 1,
     update_period: Count = 1,
@@ -273,9 +290,12 @@ def td3(
     """TD3, with the networks and sizes of `sac`. `settings` go to `TD3`."""
     task = Task(env, num_envs=num_envs, usual_num_envs=1, agent_index=agent_index)
     task.check_continuous("TD3")
+    if batch_size is None:
+        batch_size = 8 if recurrent else 128
     actor_key, critic_key, run_key = split(key, 3)
     options = task.network_options(
         encoder=encoder,
+        recurrent=recurrent,
         conv_norm=conv_norm,
         weight_init=weight_init,
         compute_dtype=compute_dtype,

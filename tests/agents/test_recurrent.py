@@ -94,9 +94,11 @@ def update(agent, experience):
     return agent.update(experience, key=KEY)
 
 
+ATTENTION = functools.partial(rl.AttentionCell, window=3, num_heads=2, latent_size=2)
 PPOS = {
     "shared": lambda **settings: ppo(memory(), memory(), share_encoder=True, **settings),
     "apart": lambda **settings: ppo(memory(eqx.nn.LSTMCell), memory(rl.MinGRUCell), **settings),
+    "attention": lambda **settings: ppo(memory(ATTENTION), None, sequence_length=4, **settings),
     "actor alone": lambda **settings: ppo(memory(Elman), None, **settings),
     "critic alone": lambda **settings: ppo(None, memory(), **settings),
     "cut": lambda **settings: PPOS["shared"](sequence_length=4, **settings),
@@ -317,9 +319,8 @@ def test_a_memory_where_it_cannot_work_is_refused():
         rl.QNetwork(*SPACES, body=memory(), key=KEY)
     spaces = Aim().observation_space, Aim().action_space
     actor = rl.GaussianActor(*spaces, encoder=memory(space=spaces[0]), key=KEY)
-    for agent in rl.SAC(actor, rl.CriticEnsemble(*spaces, key=KEY)), rl.APG(actor):
-        with pytest.raises(TypeError, match="of PPO, PQN, DQN"):
-            agent.check_spaces(*spaces)
+    with pytest.raises(TypeError, match="of PPO, PQN, DQN"):
+        rl.APG(actor).check_spaces(*spaces)
 
 
 SMALL = {"hidden": (4,), "recurrent": eqx.nn.GRUCell(4, 4, key=KEY)}
