@@ -88,11 +88,13 @@ from .envs._action_repeat import ActionRepeat as ActionRepeat
 from .envs._against import Against as Against
 from .envs._brax import BraxEnv as BraxEnv
 from .envs._check import check_env as check_env
+from .envs._craftax import CraftaxEnv as CraftaxEnv
 from .envs._frame_stack import FrameStack as FrameStack
 from .envs._gymnax import GymnaxEnv as GymnaxEnv
 from .envs._jaxmarl import JaxMARLEnv as JaxMARLEnv
 from .envs._jumanji import JumanjiEnv as JumanjiEnv
 from .envs._maps import MapAction as MapAction, MapObs as MapObs, MapReward as MapReward
+from .envs._navix import NavixEnv as NavixEnv
 from .envs._observe_previous import ObservePrevious as ObservePrevious
 from .envs._observe_state import ObserveState as ObserveState
 from .envs._pgx import PgxEnv as PgxEnv

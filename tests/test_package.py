@@ -54,6 +54,7 @@ def test_import_starts_no_backend_and_loads_no_heavy_library():
         import eqx_rl as rl
         heavy = "brax distrax gymnasium gymnax matplotlib mctx pandas tensorboardX".split()
         heavy += "ale_py jaxmarl jumanji minari mujoco_playground onnx pgx wandb".split()
+        heavy += "craftax minigrid navix".split()
         print(sorted(sys.modules.keys() & heavy))
         rl.use_cpu_cores(3)
         import jax

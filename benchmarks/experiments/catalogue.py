@@ -53,10 +53,10 @@ def standing_still(task):
     return experiment("Doing nothing", protocols.standing_still, task=task)
 
 
-def remembering(name, task, steps):
+def remembering(name, task, steps, seeds=8):
     preset = getattr(presets, name.lower())
     protocol = protocols.with_and_without_memory
-    return experiment(f"Recurrent {name}", protocol, preset, steps, task=task)
+    return experiment(f"Recurrent {name}", protocol, preset, steps, seeds, task=task)
 
 
 def longest_chain(name, steps, lengths):
@@ -94,6 +94,7 @@ def falling(rate, updates):
 
 
 POSITIONS, CHAIN = "CartPole-v1 without velocities", "MemoryChain of length 10"
+ANGLE, LONG_CHAIN = "Pendulum-v1 without velocities", "MemoryChain of length 200"
 LENGTHS = 30, 50, 100, 200, 400
 POND = "The pond of `swimmers.py`"
 SPREAD, LIKE_MAPPO = "MPE_simple_spread_v3", {"learning_rate": 1e-3, "num_minibatches": 4}
@@ -210,13 +211,15 @@ EXPERIMENTS = {
     "ppo-jumanji": experiment(
         "PPO", protocols.masked, presets.ppo, 1_000_000, 4, task="Game2048-v1"
     ),
+    "ppo-navix": final("PPO", presets.ppo, "Navix-DoorKey-5x5-v0", 100_000, 4),
     "ppo-hybrid": experiment(
         "PPO, own settings", protocols.hybrid, task="The launcher of `hybrid_actions.py`"
     ),
     "recurrent-ppo-cartpole": remembering("PPO", POSITIONS, [100_000, 200_000]),
-    "recurrent-ppo-pendulum": remembering(
-        "PPO", "Pendulum-v1 without velocities", [200_000, 500_000]
-    ),
+    "recurrent-ppo-pendulum": remembering("PPO", ANGLE, [200_000, 500_000]),
+    "recurrent-sac-pendulum": remembering("SAC", ANGLE, 15_000, seeds=4),
+    "recurrent-td3-pendulum": remembering("TD3", ANGLE, 15_000, seeds=4),
+    "recurrent-xqc-pendulum": remembering("XQC", ANGLE, 10_000, seeds=4),
     "lstm-cartpole": with_cell("an LSTM", eqx.nn.LSTMCell),
     "mingru-cartpole": with_cell("a minGRU", rl.MinGRUCell),
     "recurrent-pqn-cartpole": remembering("PQN", POSITIONS, 200_000),
@@ -225,6 +228,9 @@ EXPERIMENTS = {
     "recurrent-pqn-chain": remembering("PQN", CHAIN, 50_000),
     "recurrent-dqn-chain": remembering("DQN", CHAIN, 20_000),
     "recurrent-ppo-longest": longest_chain("PPO", 400_000, LENGTHS),
+    "attention-ppo-chain": final(
+        "PPO with attention", presets.ppo, LONG_CHAIN, 400_000, 4, recurrent=rl.AttentionCell
+    ),
     "recurrent-pqn-longest": longest_chain("PQN", 400_000, LENGTHS),
     "recurrent-dqn-longest": longest_chain("DQN", 50_000, LENGTHS),
     "ppo-spread": final("Shared PPO", presets.ppo, SPREAD, 1_000_000, 4, episodes=512, shift=1),

@@ -58,10 +58,10 @@ def final(task, preset, steps, seeds, episodes=EPISODES, also=None, shift=0, **s
     return rows
 
 
-def with_and_without_memory(task, preset, steps):
+def with_and_without_memory(task, preset, steps, seeds):
     """The same preset and keys, with `recurrent` and, at the last of `steps`, without."""
-    rows = final(task, preset, steps, 8, recurrent=True)
-    without = final(task, preset, np.max(steps).item(), 8)
+    rows = final(task, preset, steps, seeds, recurrent=True)
+    without = final(task, preset, np.max(steps).item(), seeds)
     return [*(x | {"note": "without memory"} for x in without), *rows]
 
 

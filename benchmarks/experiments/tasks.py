@@ -17,6 +17,7 @@ SUITES = {
     "CartpoleBalance": (rl.PlaygroundEnv, "Playground"),
     "Game2048-v1": (rl.JumanjiEnv, "Jumanji"),
     "MPE_simple_spread_v3": (rl.JaxMARLEnv, "JaxMARL"),
+    "Navix-DoorKey-5x5-v0": (rl.NavixEnv, "navix"),
     "tic_tac_toe": (rl.PgxEnv, "Pgx"),
     "connect_four": (rl.PgxEnv, "Pgx"),
 }

@@ -1,7 +1,8 @@
 """What each adapter adds to its suite's own vmapped step.
 
 Both sides take the same actions and keys in one compiled scan, and keep each step's observation,
-mask, reward, ends and metrics. They take turns, and the ratio is the median over the turns.
+mask, reward, ends and metrics. MiniGrid is stepped on the host, beside a `SyncVectorEnv`. The sides
+take turns, and the ratio is the median over the turns.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import time
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import numpy as np
 from common.machine import print_machine
 from common.markdown_table import markdown_table
 
@@ -71,6 +73,32 @@ def jaxmarl(name):
     return env, lambda key: raw.reset(key)[1], step, by_name
 
 
+def navix(name):
+    import navix
+
+    raw = navix.make(name)
+
+    def step(timestep, action, key):
+        timestep = raw._step(timestep, action)  # Its `step` would also compute a reset.
+        return timestep, (timestep.observation, timestep.reward, timestep.step_type)
+
+    return rl.NavixEnv(name), raw.reset, step, lambda action: action
+
+
+def craftax(name):
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    raw = make_craftax_env_from_name(name, auto_reset=False)
+
+    def step(state, action, key):
+        obs, state, *rest = raw.step(key, state, action)
+        return state, (obs, rest)
+
+    return rl.CraftaxEnv(name), lambda key: raw.reset(key)[1], step, lambda action: action
+
+
+ON_HOST = ["MiniGrid-DoorKey-8x8-v0"]
+HOST_ENVS = 8
 TASKS = {
     "CartpoleBalance": playground,
     "PointMass": playground,
@@ -81,6 +109,8 @@ TASKS = {
     "RobotWarehouse-v0": jumanji,
     "MPE_simple_spread_v3": jaxmarl,
     "HeuristicEnemySMAX": jaxmarl,
+    "Navix-DoorKey-8x8-v0": navix,
+    "Craftax-Classic-Symbolic-v1": craftax,
 }
 
 
@@ -99,7 +129,23 @@ def seconds(play):
     return time.perf_counter() - began
 
 
-def measure(name, args):
+def players_on_host(name, args):
+    import gymnasium
+
+    env = rl.GymnasiumEnv(name, num_envs=HOST_ENVS)
+    pool = env._pool(1)
+    pool.reset([0])
+    raw = gymnasium.make_vec(name, HOST_ENVS, "sync", disable_env_checker=True)
+    raw.reset(seed=0)
+    actions = np.random.default_rng(0).integers(env.action_space.n, size=(args.steps, HOST_ENVS))
+
+    def player(step):
+        return lambda: [step(row) for row in actions]
+
+    return env, player(raw.step), player(pool.step), actions.size
+
+
+def compiled_players(name, args):
     env, reset, step, convert = TASKS[name](name)
     keys = jr.split(jr.key(0), (args.steps, args.envs))
     agents = (env.num_agents,) if isinstance(env, rl.JaxMARLEnv) else ()
@@ -118,25 +164,32 @@ def measure(name, args):
         actions,
         keys,
     )
+    return env, theirs, ours, keys.size
+
+
+def measure(name, args):
+    players = players_on_host if name in ON_HOST else compiled_players
+    env, theirs, ours, steps = players(name, args)
     theirs(), ours()
     turns, end = [], time.monotonic() + args.seconds
     while time.monotonic() < end or len(turns) < 5:
         order = 1 if len(turns) % 2 else -1
         turns.append([seconds(play) for play in [theirs, ours][::order]][::order])
-    costs = (f"{1e6 * statistics.median(x) / keys.size:.3g}" for x in zip(*turns))
+    costs = (f"{1e6 * statistics.median(x) / steps:.3g}" for x in zip(*turns))
     ratio = statistics.median(adapter / suite for suite, adapter in turns)
     return [type(env).__name__, name, *costs, f"{ratio - 1:+.1%}"]
 
 
 if __name__ == "__main__":
+    names = [*TASKS, *ON_HOST]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(TASKS)}")
+    parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(names)}")
     parser.add_argument("--envs", type=int, default=256)
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=6, help="of turns, for each task")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(TASKS):
+    if unknown := set(args.names) - set(names):
         parser.error(f"no task {sorted(unknown)}; see --help")
     print_machine()
-    rows = [measure(name, args) for name in args.names or TASKS]
+    rows = [measure(name, args) for name in args.names or names]
     print(markdown_table(["Adapter", "Task", "Suite, µs a step", "Ours", "Added"], rows))

@@ -18,7 +18,8 @@ from ..core._info import Info, is_number, named_values
 from ..core._spaces import Box
 from ..support._code import is_from
 from ..support._extras import lenient
-from ..support._tree import default_float, is_key, to_jax_dtype
+from ..support._tracing import concrete_values
+from ..support._tree import as_arrays, conform, default_float, is_key, to_jax_dtype
 from ..support._types import Key, Tree
 
 Options = tuple[tuple[str, object], ...]  # A constructor's keyword arguments, in hashable form.
@@ -113,7 +114,11 @@ def with_dtypes_of(old: Tree, new: Tree) -> Tree:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     stems = {option: option.lower().split("-")[0] for option in known}
-    near = difflib.get_close_matches(name.lower().split("-")[0], set(stems.values()))
+    wanted = name.lower().split("-")[0]
+    if len(set(stems.values())) == 1:  # The names begin with their suite's, which tells none apart.
+        stems = {option: option.lower() for option in stems}
+        wanted = name.lower()
+    near = difflib.get_close_matches(wanted, set(stems.values()))
     matches = [repr(option) for stem in near for option in stems if stems[option] == stem]
     if matches:
         return f"Did you mean {' or '.join(matches)}?"
@@ -126,6 +131,15 @@ def as_array(value: Any, name: str) -> jax.Array:
     if is_plain and np.asarray(value).dtype.kind in "iuf":
         to_jax_dtype(value, f"`{name}`")
     return jnp.asarray(value)
+
+
+def as_param(value: Any, default: jax.Array, name: str) -> jax.Array:
+    """A user's `params[name]`, with the shape and the dtype of its `default`."""
+    value = as_arrays(as_array(value, f"params[{name!r}]"))
+    known = concrete_values(value)
+    if known.size and np.array_equal(known.astype(default.dtype), known):  # Such as 1e3 steps.
+        value = value.astype(default.dtype)
+    return conform(value, default, f"params[{name!r}]")
 
 
 def no_effect(cause: str) -> ValueError:

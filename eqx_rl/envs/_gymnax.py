@@ -25,7 +25,7 @@ from ..support._tree import as_arrays, conform, default_float, map_arrays, repla
 from ..support._types import Action, Key, Node, Obs, Tree
 from ._foreign import (
     Options,
-    as_array,
+    as_param,
     channels_last,
     check_one_env,
     freeze,
@@ -321,13 +321,11 @@ def _as_params(name: str, defaults: Tree, given: Mapping[str, object]) -> dict[s
 
 
 def _as_param(value: Any, default: Array, name: str) -> Array:
-    value = as_arrays(as_array(value, f"params[{name!r}]"))
+    value = as_param(value, default, name)
     known = concrete_values(value)
-    if known.size and np.array_equal(known.astype(default.dtype), known):  # Such as 1e3 steps.
-        value = value.astype(default.dtype)
     if name == "max_steps_in_episode" and (known < 1).any():
         raise ValueError(f"`max_steps_in_episode` must be at least 1, got {known.min()}.")
-    return conform(value, default, f"params[{name!r}]")
+    return value
 
 
 def _may_differ(value: Array, default: Tree) -> bool:

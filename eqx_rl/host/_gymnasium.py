@@ -25,7 +25,7 @@ from ..support._extras import import_extra
 from ..support._tracing import known_members
 from ..support._tree import conform
 from ..support._types import Action, Count, Key, Number, Obs, Tree
-from . import _masks as masks, _pools as pools
+from . import _masks as masks, _minigrid as minigrid, _pools as pools
 from ._env_statistics import with_env_statistics
 from ._evaluate import play_on_host
 from ._objects import (
@@ -358,6 +358,9 @@ class GymnasiumEnv(AbstractHostEnv):
             return pools.make_envpool(maker, count, native)
         if mode == "ale" or (isinstance(maker, str) and maker.startswith("ALE/")):
             import_extra("ale_py", "atari", "An Atari game")  # It registers them.
+        is_minigrid = isinstance(maker, str) and maker.startswith(minigrid.PREFIXES)
+        if is_minigrid:
+            import_extra("minigrid", "minigrid", "A MiniGrid task")  # Likewise.
         if mode == "ale":
             options: Any = {"reward_clipping": False} | native
             return gymnasium.make_vec(maker, count, "vector_entry_point", **options)
@@ -367,6 +370,8 @@ class GymnasiumEnv(AbstractHostEnv):
             quick |= self._options
             if is_lone:
                 return gymnasium.make(maker, **quick)
+            if is_minigrid and mode == "async":  # Shared memory holds no text.
+                quick["vector_kwargs"] = {"shared_memory": False}
             return gymnasium.make_vec(maker, count, mode, **quick)
         first = maker()
         if is_vector(first) and not self._makes_vectors:
@@ -375,8 +380,9 @@ class GymnasiumEnv(AbstractHostEnv):
         if is_lone or not isinstance(first, gymnasium.Env | gymnasium.vector.VectorEnv):
             return first
         if mode == "async":
+            has_text = minigrid.has_mission(first.observation_space)
             first.close()
-            return gymnasium.vector.AsyncVectorEnv([maker] * count)
+            return gymnasium.vector.AsyncVectorEnv([maker] * count, shared_memory=not has_text)
         made = [first, *(maker() for _ in range(count // getattr(first, "num_envs", 1) - 1))]
         envs = [env for x in made for env in (x.envs if self._makes_vectors else [x])]
         if len({id(env.unwrapped) for env in envs}) < count:

@@ -21,6 +21,7 @@ _PLAIN_PACKAGES = (
     "gymnasium.wrappers.common",
     "gymnasium.wrappers.stateful_observation",
     "gymnasium.wrappers.stateful_reward",
+    "minigrid",
 )
 
 

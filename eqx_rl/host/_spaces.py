@@ -13,6 +13,7 @@ from ..core._env import HasSpaces, Spaces
 from ..core._spaces import Box, Discrete, Space, flatten_space, is_leaf_space
 from ..support._tree import describe
 from ..support._types import Tree
+from ._minigrid import has_grid, is_mission_space, missions_of
 
 NativeValue: TypeAlias = Any
 """An observation or an action in the form that Gymnasium gives or takes."""
@@ -40,15 +41,19 @@ def convert(space: Any, name: str = "The space") -> Space:
             pairs = zip(space.nvec.ravel(), space.start.ravel())
             return tuple(Discrete(n, start=start) for n, start in pairs)
         case spaces.Dict():
-            return {key: convert(x, f"Its part {key!r}") for key, x in space.items()}
+            parts = {key: convert(x, f"Its part {key!r}") for key, x in space.items()}
+            if has_grid(space.spaces):
+                parts["image"] = Box(0, 255, space["image"].shape, _FLOAT32, layout="HWC")
+            return parts
         case spaces.Tuple():
             return tuple(convert(x, f"Its part {i}") for i, x in enumerate(space))
+    if is_mission_space(space):
+        return missions_of(space).space
     raise TypeError(
         f"Gymnasium's {type(space).__name__} space is not supported, since its values, such as "
         f"text, are not arrays of one shape. {name} is {space}. Drop that part with "
-        "`gymnasium.wrappers.FilterObservation` (for MiniGrid, keep `image` and `direction`), or "
-        "wrap the environment so that it uses Box, Discrete, MultiDiscrete, MultiBinary, Dict or "
-        "Tuple."
+        "`gymnasium.wrappers.FilterObservation`, or wrap the environment so that it uses Box, "
+        "Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
     )
 
 
@@ -116,8 +121,7 @@ def encode(
     space: Any, value: Any, leading: tuple[int, ...], name: str = "obs", misfit: Misfit = _misfit
 ) -> Tree:
     """A checked copy of a Gymnasium value, in the space that `convert` gives."""
-    from gymnasium import spaces
-
+    spaces = sys.modules["gymnasium.spaces"]  # At each step, an `import` would take 2 µs.
     if isinstance(space, spaces.Dict):
         if not isinstance(value, dict) or value.keys() != space.keys():
             if isinstance(value, dict):
@@ -125,16 +129,21 @@ def encode(
             else:
                 given = "no keys"
             raise misfit(name, given, space)
-        return {
+        parts = {
             k: encode(part, value[k], leading, f"{name}[{k!r}]", misfit)
-            for k, part in space.items()
+            for k, part in space.spaces.items()
         }
+        if has_grid(space.spaces):
+            parts["image"] = parts["image"].astype(_FLOAT32)
+        return parts
     if isinstance(space, spaces.Tuple):
         if not isinstance(value, tuple | list) or len(value) != len(space):
             raise misfit(name, f"the value {value!r}", space)
         return tuple(
             encode(x, value[i], leading, f"{name}[{i}]", misfit) for i, x in enumerate(space)
         )
+    if is_mission_space(space):
+        return missions_of(space).encode_all(value, leading)
     given = np.asarray(value)
     if given.shape != (*leading, *space.shape):
         axes = len(leading) * (given.shape[: len(leading)] == leading)
@@ -158,15 +167,31 @@ def encode(
 
 def encode_each(space: Any, values: Sequence[NativeValue]) -> Tree:
     """`encode` for the values of several environments, joined along a leading axis."""
-    if space.shape is not None:  # It is no `Dict` or `Tuple`.
-        try:
-            joined = np.array(values)
-            if joined.dtype == space.dtype == _FLOAT32 and joined.shape[1:] == space.shape:
-                return joined
-            return encode(space, joined, (len(values),))
-        except ValueError:  # The slower way below names the value at fault.
-            pass
+    try:
+        joined = _joined(space, values)
+        if space.dtype == _FLOAT32 == joined.dtype and joined.shape[1:] == space.shape:
+            return joined
+        return encode(space, joined, (len(values),))
+    except ValueError:  # The slower way below names the value at fault.
+        pass
     return jax.tree.map(lambda *xs: np.stack(xs), *(encode(space, x, ()) for x in values))
+
+
+def _joined(space: Any, values: Sequence[NativeValue]) -> NativeValue:
+    """`values` as a vector environment gives them, so that each part is checked only once."""
+    if space.shape is not None:
+        return np.array(values)
+    spaces = sys.modules["gymnasium.spaces"]
+    if isinstance(space, spaces.Dict):
+        parts = space.spaces
+        if all(isinstance(x, dict) and x.keys() == parts.keys() for x in values):
+            return {name: _joined(part, [x[name] for x in values]) for name, part in parts.items()}
+    elif isinstance(space, spaces.Tuple):
+        if all(isinstance(x, tuple | list) and len(x) == len(space) for x in values):
+            return tuple(map(_joined, space, zip(*values)))
+    else:
+        return values
+    raise ValueError("A value lacks the parts of its space.")
 
 
 def _encode_discrete(
@@ -174,7 +199,7 @@ def _encode_discrete(
 ) -> Tree:
     shifted = np.asarray(given - space.start)
     sizes = space.nvec if space.shape else space.n
-    if given.dtype.kind not in "iub" or not np.all((shifted >= 0) & (shifted < sizes)):
+    if given.dtype.kind not in "iub" or np.count_nonzero((shifted < 0) | (shifted >= sizes)):
         raise misfit(name, f"the value {np.array2string(given, threshold=20)}", space)
     array = given.astype(np.int32)
     if space.shape:
@@ -184,7 +209,7 @@ def _encode_discrete(
 
 def decode(space: Any, value: NativeValue) -> Any:
     """The inverse of `encode`."""
-    spaces = sys.modules["gymnasium.spaces"]  # At each step, an `import` would take 2 µs.
+    spaces = sys.modules["gymnasium.spaces"]
     match space:
         case spaces.Discrete():
             return np.asarray(value, space.dtype)[()]
