@@ -1,5 +1,6 @@
 """What every agent promises, tried on a whole run of it."""
 
+import functools
 import inspect
 
 import equinox as eqx
@@ -61,10 +62,12 @@ PRESETS = {
     "alphazero": (Nim, ON_POLICY | {"num_simulations": 2}),
 }
 SEQUENCES = {"sequence_length": 2, "burn_in": 1, "n_steps": 1}
+ATTENTION = functools.partial(rl.AttentionCell, window=3, num_heads=1, latent_size=2)
 RECURRENT = {
     "recurrent ppo": ON_POLICY | {"recurrent": True},
     "recurrent pqn": ON_POLICY | {"recurrent": rl.MinGRUCell},
     "recurrent dqn": REPLAY | SEQUENCES | {"recurrent": eqx.nn.LSTMCell},
+    "recurrent sac": REPLAY | SEQUENCES | {"recurrent": ATTENTION},
 }
 
 
@@ -85,7 +88,9 @@ def make(name, learning_rate, key, **settings):
     elif name == "sides":
         env, preset, sizes = Chase(), rl.presets.ppo, ON_POLICY
     elif name in RECURRENT:
-        env, preset, sizes = Lock(), getattr(rl.presets, name.split()[1]), RECURRENT[name]
+        kind = name.split()[1]
+        env = Aim() if kind == "sac" else Lock()
+        preset, sizes = getattr(rl.presets, kind), RECURRENT[name]
     else:
         env, preset, sizes = PRESETS[name][0](), getattr(rl.presets, name), PRESETS[name][1]
     return preset(env, hidden=(4,), **sizes, learning_rate=learning_rate, **settings, key=key)

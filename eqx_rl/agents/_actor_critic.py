@@ -22,7 +22,7 @@ from ..core._weights import detach
 from ..losses._critic_terms import CriticLoss, CriticSample, CriticTarget
 from ..losses._td import Metrics, NStep, expected_return, expected_values, multi_n_step
 from ..networks._parts import with_parts
-from ..networks._recall import count_memories, first_memory, has_memory, recall
+from ..networks._recall import count_memories, first_memory, has_memory, recall, with_readers
 from ..support._tree import replace, select
 from ..support._types import (
     Coefficient,
@@ -134,7 +134,8 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     n_steps: tuple[int, ...] = eqx.field(static=True)
     shared: tuple[str, ...] = eqx.field(static=True)
     takes_short_windows: bool = eqx.field(static=True, default=False, kw_only=True)
-    sequences: SequenceReplay | None = eqx.field(default=None, kw_only=True)
+    # Equinox stores a default only if it has a converter, and a subclass need not set this.
+    sequences: SequenceReplay | None = eqx.field(default=None, kw_only=True, converter=lambda x: x)
     default_n_steps: ClassVar[int] = 3
     value_networks = "critics", "target_critics", "value_network"
 
@@ -171,6 +172,26 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         return None if self.target is None else self.target.tau
 
     @property
+    def priority_mix(self) -> Leaf:
+        if self.sequences is None:
+            return None
+        return self.sequences.priority_mix
+
+    @property
+    def reading(self) -> Self:
+        """This agent, with networks that read the features of an observation that is recalled.
+
+        Such observations come from `recall`, and are those that `step_actor` gives its loss.
+        """
+        if self.sequences is None:
+            return self
+        learner = replace(self.learner, model=with_readers(self.critics))
+        if self.target is None:
+            return replace(self, learner=learner)
+        target = replace(self.target, model=with_readers(self.target.model))
+        return replace(self, learner=learner, target=target)
+
+    @property
     def networks(self) -> Networks:
         return self.actor, self.critics
 
@@ -187,7 +208,8 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         return first_memory(self.critics)
 
     def recall(self, obs: Obs, memory: Memory) -> tuple[Obs, Memory, Extras]:
-        """For `step`: `obs` as the networks take it, the next memory, and the extras to store."""
+        """For `step`: `obs` as `reading.actor` takes it, the next memory, and the extras."""
+        self._check_memory()
         if self.sequences is None:
             return obs, None, None
         _, obs, next_memory = recall(self.critics, obs, memory)
@@ -208,6 +230,7 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
     def update_critics(self, batch: Batch, *, key: Key) -> tuple[Self, CriticInfo]:
         """One gradient step of the critics, and one move of their targets."""
         check_single(self, "update")
+        self._check_memory()
         windows, mask = windows_of(batch, self.window, self.takes_short_windows)
         key, batch_key = split(key)
         limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
@@ -222,7 +245,10 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
                     critics, self.critics, windows, mask, extra_key(key, "sequences")
                 )
                 steps = first_steps(recalled.windows)
-                terms = self.critic_terms(critics, recalled.windows, recalled.mask, key, batch_key)
+                critics = with_readers(critics)
+                terms = self.reading.critic_terms(
+                    critics, recalled.windows, recalled.mask, key, batch_key
+                )
                 losses, errors = map(recalled.by_sequence, _sample_losses(terms))
                 losses = losses.mean(0)
                 priorities = self.sequences.priorities(errors, mask[:, -1])
@@ -312,24 +338,24 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
                 extra_key(key, "sequences"),
             )
         steps = first_steps(windows)
+        critics = self.reading.critics
 
         def loss(actor: Network) -> tuple[Scalar, ActorInfo]:
-            actor = with_parts(actor, self.shared, self.critics)
+            actor = with_parts(actor, self.shared, critics)
             each = map_batch(functools.partial(sample_loss, actor), steps, *more, key=key)
             info = jax.tree.map(jnp.mean, each)
-            return self.with_aux_loss(info.loss, info, (actor, self.critics), steps, key)
+            return self.with_aux_loss(info.loss, info, (actor, critics), steps, key)
 
         actor_learner, info = self.descend(self.actor_learner, loss)
         return replace(self, actor_learner=actor_learner), info
 
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
         continuous_parts(action_space, type(self).__name__)
-        self._check_memory()
         action = zeros(action_space)
 
         def values(obs: Obs) -> Array:
             obs, _, _ = self.recall(obs, first_memory(self.critics))
-            return call(self.critics, obs, action, key=jr.key(0))
+            return call(self.reading.critics, obs, action, key=jr.key(0))
 
         try_out(self, zeros(observation_space), action_space, values)
 
@@ -341,7 +367,8 @@ class AbstractActorCritic(AbstractReplayAgent, AbstractLearningAgent):
         if not is_shared or count_memories(self.critics) != 1:
             raise TypeError(
                 f"The actor and the critics of {name} can have only one memory, which they share: "
-                "give the same `RecurrentEncoder` to both as `encoder=`."
+                "give the same `RecurrentEncoder` to both as `encoder=`. Networks of your own need "
+                "it as their attribute `encoder`, and `share_encoder=True`."
             )
         if self.sequences is None:
             raise ValueError(

@@ -25,6 +25,7 @@ from ..losses._critic_terms import (
 )
 from ..networks._network import raw_value
 from ..networks._parts import shared_parts, with_parts
+from ..networks._recall import has_memory
 from ..networks._roles import Critics, ValueFunction
 from ..support._arguments import as_coefficient, as_int32_leaf, as_n_steps
 from ..support._tree import replace
@@ -94,6 +95,11 @@ class IQL(AbstractActorCritic):
         share_encoder: bool | None = None,
     ):
         check_imitator(actor, "IQL")
+        if has_memory((critics, value_network)):
+            raise TypeError(
+                "IQL learns from single steps, so none of its networks can have a "
+                "`RecurrentEncoder`. Put a history into the observations instead."
+            )
         self.learner = Learner(
             critics, learning_rate=learning_rate, optimizer=optimizer, max_grad_norm=max_grad_norm
         )

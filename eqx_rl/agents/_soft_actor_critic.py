@@ -80,7 +80,7 @@ class AbstractSoftActorCritic(AbstractActorCritic):
     pessimistic_actor = setting_at("policy_loss.pessimistic_actor")
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
-        actor = with_method(self.actor, "sample")
+        actor = with_method(self.reading.actor, "sample")
         obs, next_memory, extras = self.recall(obs, memory)
         if not explore:
             return call(actor, obs), next_memory, None
@@ -107,7 +107,7 @@ class AbstractSoftActorCritic(AbstractActorCritic):
             sample = ActorSample(
                 step=step,
                 action=action,
-                values=call(self.critics, step.obs, action, key=dropout_key),
+                values=call(self.reading.critics, step.obs, action, key=dropout_key),
                 log_prob=log_prob,
                 temperature=self.temperature,
                 distance=squared_distance(actor, action, step.action),

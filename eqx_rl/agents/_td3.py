@@ -145,7 +145,7 @@ class TD3(AbstractActorCritic):
 
     def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
         obs, next_memory, extras = self.recall(obs, memory)
-        action = call(self.actor, obs)
+        action = call(self.reading.actor, obs)
         if not explore:
             return action, next_memory, None
         scale = value_at(self.exploration_noise, self.updates)
@@ -171,7 +171,7 @@ class TD3(AbstractActorCritic):
             sample = ActorSample(
                 step=step,
                 action=action,
-                values=call(self.critics, step.obs, action, key=key),
+                values=call(self.reading.critics, step.obs, action, key=key),
                 log_prob=jnp.zeros(()),
                 temperature=jnp.zeros(()),
                 distance=squared_distance(actor, action, step.action),

@@ -60,7 +60,7 @@ def as_options(options: Mapping[str, object] | None, task: object) -> Options:
         except TypeError:
             raise TypeError(
                 f"The option `{name}` is not hashable. Build the suite's environment yourself, and "
-                "pass that in place of the name."
+                "pass that in place of the name; for navix, register it under a name."
             ) from None
     return frozen
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from ..core._env import AbstractEnv, State
 from ..core._spaces import Discrete, Space, zeros
 from ..support._extras import import_extra, lenient
 from ..support._tree import as_arrays, conform, default_float, describe
-from ..support._types import Action, Key, Obs
+from ..support._types import UNSAVED, Action, Key, Obs
 from ._foreign import (
     Options,
     as_options,
@@ -27,6 +27,14 @@ from ._foreign import (
     unbounded_box,
     with_dtypes_of,
 )
+
+
+class _Task(NamedTuple):
+    """What the caches go by. A name that is registered again has another `constructor`."""
+
+    name: str
+    options: Options
+    constructor: object
 
 
 @final
@@ -45,6 +53,7 @@ class NavixEnv(AbstractEnv):
 
     name: str = eqx.field(static=True)
     _options: Options = eqx.field(static=True)
+    _constructor: object = eqx.field(static=True, default=None, metadata=UNSAVED)
 
     def __init__(self, name: str, *, options: Mapping[str, object] | None = None):
         if not isinstance(name, str):
@@ -57,15 +66,20 @@ class NavixEnv(AbstractEnv):
             raise ValueError(f"navix has no environment {name!r}. {suggest(name, known)}")
         self.name = name
         self._options = as_options(options, name)
-        _observation_space(name, self._options, default_float())
+        self._constructor = known[name]
+        _observation_space(self._task, default_float())
+
+    @property
+    def _task(self) -> _Task:
+        return _Task(self.name, self._options, self._constructor)
 
     @property
     def observation_space(self) -> Space:
-        return _observation_space(self.name, self._options, default_float())
+        return _observation_space(self._task, default_float())
 
     @property
     def action_space(self) -> Space:
-        return Discrete(len(_make(self.name, self._options).action_set))
+        return Discrete(len(_make(self._task).action_set))
 
     @property
     def costly_reset(self) -> bool:
@@ -76,11 +90,11 @@ class NavixEnv(AbstractEnv):
         return False
 
     def reset(self, *, key: Key) -> tuple[State, Obs]:
-        return _reset(self.name, self._options, as_raw_key(key))
+        return _reset(self._task, as_raw_key(key))
 
     def step(self, state: State, action: Action, *, key: Key) -> tuple[State, Step]:
         action = conform(action, zeros(self.action_space), "action")
-        return _step(self.name, self._options, state, action)
+        return _step(self._task, state, action)
 
 
 def _navix() -> Any:
@@ -90,23 +104,23 @@ def _navix() -> Any:
 
 
 @functools.cache
-def _make(name: str, options: Options) -> Any:
-    with constructing(name, options):
-        return _navix().make(name, **dict(options))
+def _make(task: _Task) -> Any:
+    with constructing(task.name, task.options):
+        return _navix().make(task.name, **dict(task.options))
 
 
 # These are jitted to cache their traces.
-@jax.jit(static_argnums=(0, 1))
-def _reset(name: str, options: Options, key: Key) -> tuple[State, Obs]:
-    env = _make(name, options)
+@jax.jit(static_argnums=0)
+def _reset(task: _Task, key: Key) -> tuple[State, Obs]:
+    env = _make(task)
     with lenient():
         timestep = as_arrays(env.reset(key))
     return timestep, _as_obs(env, timestep.observation)
 
 
-@jax.jit(static_argnums=(0, 1))
-def _step(name: str, options: Options, state: State, action: Array) -> tuple[State, Step]:
-    env = _make(name, options)
+@jax.jit(static_argnums=0)
+def _step(task: _Task, state: State, action: Array) -> tuple[State, Step]:
+    env = _make(task)
     with lenient():
         # Its `step` resets after an episode's end, and under `vmap` computes that at every step.
         # The copy is for tasks that write into the dict of entities that they are given.
@@ -127,7 +141,7 @@ def _as_obs(env: Any, observation: Array) -> Obs:
 
 
 @functools.cache
-def _observation_space(name: str, options: Options, precision: np.dtype) -> Space:
+def _observation_space(task: _Task, precision: np.dtype) -> Space:
     """From a traced reset, since the codes leave the bounds that navix declares."""
-    _, obs = jax.eval_shape(functools.partial(_reset, name, options), as_raw_key(jr.key(0)))
+    _, obs = jax.eval_shape(functools.partial(_reset, task), as_raw_key(jr.key(0)))
     return jax.tree.map(lambda x: unbounded_box(x, channels_last(x.shape)), obs)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core._spaces import Box
 
-PREFIXES = "MiniGrid-", "BabyAI-"
+PREFIXES = "MiniGrid-", "BabyAI-", "minigrid:"
 """The beginnings of the names that `import minigrid` registers."""
 
 _WORD = re.compile(r"\w+")

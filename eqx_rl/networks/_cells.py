@@ -153,3 +153,21 @@ def check_cell(cell: Network) -> None:
             f"{describe(x)}. For a state of another form, give the cell a method "
             f"`initial_state()`. It raised {error!r}."
         ) from error
+    if has_sequence_form(cell):
+        _check_sequence_form(cell, x, shown)
+
+
+def _check_sequence_form(cell: Network, x: Array, state: CellState) -> None:
+    def run(cell: Network) -> Tree:
+        outputs = output_of(state)[None]
+        results = cell.sequence(x[None], x[None], state, jnp.zeros(1, bool))
+        return conform(tuple(results), (outputs, outputs, state), "sequence(...)")
+
+    try:
+        eqx.filter_eval_shape(run, cell)
+    except Exception as error:
+        raise ValueError(
+            "A cell's `sequence(inputs, next_inputs, state, ends)` must give the outputs for both "
+            "inputs and the last state, as that of `rl.AttentionCell` does. If yours is something "
+            f"else, give it another name. It raised {error!r}."
+        ) from error

@@ -19,7 +19,15 @@ from ..core._policy import Memory
 from ..core._weights import detach
 from ..support._tree import conform, holds, replace, select
 from ..support._types import Key, Network, Networks, Obs, T
-from ._recurrent import Recalled, RecurrentEncoder
+from ._recurrent import RecurrentEncoder
+
+
+@final
+class Recalled(eqx.Module):
+    """An observation, with the `features` that each of an agent's recurrent encoders gave it."""
+
+    obs: Obs
+    features: tuple[Array, ...]
 
 
 @final

@@ -1,6 +1,6 @@
 """An encoder with a memory."""
 
-from typing import final
+from typing import NoReturn, final
 
 import equinox as eqx
 import jax
@@ -24,14 +24,6 @@ from ._parts import output_size
 from ._roles import Cell, EncoderFunction
 
 _USUAL_SIZE = 64
-
-
-@final
-class Recalled(eqx.Module):
-    """An observation, with the `features` that each of an agent's recurrent encoders gave it."""
-
-    obs: Obs
-    features: tuple[Array, ...]
 
 
 @final
@@ -128,11 +120,7 @@ class RecurrentEncoder(eqx.Module):
         next_inputs = self._cell_inputs(steps.next_obs, key).reshape(*ends.shape, -1)
         return replay_cell(self.cell, inputs, next_inputs, first, ends)
 
-    def __call__(self, obs: Obs, *, key: Key | None = None) -> Float[Array, " size"]:
-        """The features that an agent has put into `obs`, if this is the agent's only memory."""
-        recalled, _ = unmask(obs)
-        if isinstance(recalled, Recalled) and len(recalled.features) == 1:
-            return recalled.features[0]
+    def __call__(self, obs: Obs, *, key: Key | None = None) -> NoReturn:
         raise TypeError(
             "A `RecurrentEncoder` needs its memory, so a plain call is not enough. Make it the "
             "`encoder` of a network of PPO, PQN, DQN, CategoricalDQN, QuantileDQN, SAC, TD3 or "

@@ -50,6 +50,10 @@ def recalled(agent, obs, memory):
     return agent.recall(obs, memory)[0]
 
 
+def values(agent, obs):
+    return agent.reading.critics(obs, agent.reading.actor(obs))
+
+
 def at_each_step(f, *values):
     return jax.vmap(jax.vmap(f))(*values)
 
@@ -62,9 +66,7 @@ def test_td3_descends_the_gradients_through_time_of_each_step_after_the_burn_in(
     assert x.terminated[:6].any() and (x.truncated & ~x.terminated)[:6].any()
     warm = jax.tree.map(lambda x: x[-1], stepping(agent, lambda a, o, m: m, early, first)[0])
     obs, next_obs = stepping(agent, recalled, late, warm)
-    worth = np.asarray(
-        at_each_step(lambda obs: agent.critics(obs, agent.actor(obs)).min(), next_obs)
-    )
+    worth = np.asarray(at_each_step(lambda obs: values(agent, obs).min(), next_obs))
 
     def n_step(t, i, n):
         if x.terminated[t, i]:
@@ -76,11 +78,11 @@ def test_td3_descends_the_gradients_through_time_of_each_step_after_the_burn_in(
 
     def critic_loss(agent):
         obs, _ = stepping(agent, recalled, late, warm)
-        errors = at_each_step(agent.critics, obs, late.action)[:6] - targets[..., None]
+        errors = at_each_step(agent.reading.critics, obs, late.action)[:6] - targets[..., None]
         return jnp.mean((errors**2 / 2).mean((0, 2)) * batch.weights), jnp.abs(errors).mean(2)
 
     def actor_loss(agent):
-        return -at_each_step(lambda obs: agent.critics(obs, agent.actor(obs))[0], obs)[:6].mean()
+        return -at_each_step(lambda obs: values(agent, obs)[0], obs)[:6].mean()
 
     gradient, errors = eqx.filter_jit(eqx.filter_grad(critic_loss, has_aux=True))(agent)
     new, info = eqx.filter_jit(rl.TD3.update_critics)(agent, batch, key=KEY)
@@ -122,6 +124,11 @@ def test_a_memory_that_is_not_one_for_both_is_refused():
         agent = rl.SAC(*networks(rl.GaussianActor, *encoders))
         with pytest.raises(TypeError, match="give the same `RecurrentEncoder` to both"):
             agent.check_spaces(*SPACES)
+        with pytest.raises(TypeError, match="give the same `RecurrentEncoder` to both"):
+            agent.step(jnp.zeros(2), agent.start(key=KEY), key=KEY)
+    value_network = rl.ValueNetwork(SPACES[0], hidden=(), key=KEY)
+    with pytest.raises(TypeError, match="IQL learns from single steps"):
+        rl.IQL(*networks(rl.GaussianActor, None, memory()), value_network)
     with pytest.raises(TypeError, match="`burn_in` is for a network with a memory"):
         rl.presets.sac(ENV, burn_in=4, key=KEY)
 

@@ -53,6 +53,14 @@ def test_every_task_of_navix_passes_the_check(name):
     jax.clear_caches()
 
 
+def test_a_name_that_is_registered_again_gives_the_new_task(monkeypatch):
+    for side in 5, 6:
+        monkeypatch.setitem(
+            navix.registry(), "Own", navix.registry()[f"Navix-Empty-{side}x{side}-v0"]
+        )
+        assert rl.NavixEnv("Own").observation_space.shape == (side, side, 3)
+
+
 def test_navix_names_what_is_wrong(monkeypatch):
     name = "Navix-Empty-5x5-v0"
     assert jax.tree.structure(rl.NavixEnv(name)) == jax.tree.structure(rl.NavixEnv(name))

@@ -10,6 +10,7 @@ import pytest
 import eqx_rl as rl
 
 from ..helpers import KEY, assert_close, assert_same
+from .test_cells import Elman
 
 WINDOW = 4
 # Episodes of one step, one longer than the window, and one that ends with the sequence.
@@ -115,6 +116,15 @@ def test_a_sequence_takes_no_loop():
     cell = small_cell()
     program = jax.make_jaxpr(cell.sequence)(INPUTS, INPUTS, cell.initial_state(), ENDS)
     assert "scan" not in str(program) and "while" not in str(program)
+
+
+def test_a_cell_whose_sequence_is_something_else_is_refused():
+    class Named(Elman):
+        def sequence(self, x):
+            return x
+
+    with pytest.raises(ValueError, match="give it another name"):
+        rl.RecurrentEncoder(rl.Box(-1, 1, (1,)), Named, size=2, key=KEY)
 
 
 @pytest.mark.parametrize("name, value", [("window", 1), ("num_layers", 0), ("num_heads", 0)])

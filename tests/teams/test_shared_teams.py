@@ -41,7 +41,8 @@ def small(name, env, key=KEY, **settings):
 
 
 def relay_for(name):
-    return Relay(continuous=name in ("sac", "redq", "droq", "td3", "xqc", "crossq", "ppo_mujoco"))
+    continuous = "sac", "redq", "droq", "td3", "xqc", "crossq", "ppo_mujoco"
+    return Relay(continuous=name.split()[-1] in continuous)
 
 
 def weights(agent):
