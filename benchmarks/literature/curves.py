@@ -15,7 +15,7 @@ from common.serving import answer, settings
 
 import eqx_rl as rl
 
-from .suites import CURVES, SUITES, TEST_SEED
+from .suites import CURVES, PLANNERS, SUITES, TEST_SEED
 
 
 def environments(suite, task):
@@ -33,11 +33,7 @@ def curves(suite, agent, task, seeds):
     """The clock runs from building the run, and stops for the evaluations."""
     env, test_env = environments(suite, task)
     preset, began = getattr(rl.presets, agent.preset), time.perf_counter()
-    settings = dict(agent.settings)
-    if agent.planner is not None:
-        kind, sizes = agent.planner
-        settings["planner"] = getattr(rl, kind)(env.action_space, **sizes)
-    make = eqx.filter_vmap(lambda key: preset(env, **settings, key=key))
+    make = eqx.filter_vmap(lambda key: preset(env, **agent.settings, key=key))
     runs = eqx.filter_jit(make)(
         jax.vmap(jr.fold_in, (None, 0))(jr.key(suite.train_seed), np.array(seeds))
     )
@@ -51,7 +47,48 @@ def curves(suite, agent, task, seeds):
         columns = runs.steps, seconds, history.episode_return[:, -1], returns.mean(1)
         points.append(np.broadcast_arrays(*(np.asarray(x, float) for x in columns)))
         began = time.perf_counter()
-    return [dict(zip(CURVES, own.round(2).tolist())) for own in np.transpose(points)]
+    results = [dict(zip(CURVES, own.round(2).tolist())) for own in np.transpose(points)]
+    if task in agent.planned_on:
+        for i, result in enumerate(results):
+            result["planners"] = with_planners(rl.member(runs.agent, i), suite, test_env, key)
+    return results
+
+
+def with_planners(agent, suite, env, key):
+    """By planner, and for none: the mean return, and the milliseconds that one action takes."""
+    planners = {name: getattr(rl, name)(env.action_space, **x) for name, x in PLANNERS.items()}
+    obs = env.observation_space.sample(key=key)
+    results = {}
+    for name, planner in ({"none": None} | planners).items():
+        planning = eqx.tree_at(lambda x: x.unwrapped.planner, agent, planner, is_leaf=is_none)
+        returns = rl.evaluate(planning, env, episodes=suite.episodes, key=key)
+        results[name] = {
+            "return": round(float(returns.mean()), 2),
+            "milliseconds": round(1e3 * seconds_to_act(planning, obs, key), 3),
+        }
+    return results
+
+
+def is_none(node):
+    return node is None
+
+
+def seconds_to_act(agent, obs, key):
+    """In a compiled loop, as in training."""
+
+    @eqx.filter_jit
+    def act(agent, keys):
+        def one(obs, key):
+            action = agent.act(obs, key=key, explore=False)
+            return obs + 1e-6 * action.mean(), None  # Or XLA would act once, outside the loop.
+
+        return jax.lax.scan(one, obs, keys)
+
+    keys = jr.split(key, 200)
+    jax.block_until_ready(act(agent, keys))
+    began = time.perf_counter()
+    jax.block_until_ready(act(agent, keys))
+    return (time.perf_counter() - began) / len(keys)
 
 
 def main(suite, agent, task, seeds):

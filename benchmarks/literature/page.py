@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import eqx_rl as rl
 
-from .suites import CURVES, METHOD, SUITES
+from .suites import CURVES, METHOD, PLANNING, SUITES
 
 COLUMNS = (
     "Agent",
@@ -19,6 +19,7 @@ COLUMNS = (
     "Published",
     "Time, s",
 )
+PLANNING_COLUMNS = "Task", "Planner", "Mean", "Every seed", "Milliseconds an action"
 AXES = {"steps": "environment steps", "seconds": "seconds of training"}
 
 
@@ -39,6 +40,8 @@ def write_page(saved, folder):
         if missing := [f"{suite.agents[x].label} on {y}" for x, y in cells if (x, y) not in done]:
             parts.append(f"Not run: {', '.join(missing)}.")
         parts.append(suite.notes)
+        if planned := planning_rows(done):
+            parts += ["### With a planner", PLANNING, markdown_table(PLANNING_COLUMNS, planned)]
     (page := folder / "published.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     return page
 
@@ -63,6 +66,17 @@ def rows(suite, cells):
         if suite.share_a_scale and len(by_task) == len(suite.tasks):
             published = np.mean([*agent.published.values()]) if agent.published else None
             table.append(row(suite, agent, "**Mean**", means_over(by_task.values()), published))
+    return table
+
+
+def planning_rows(cells):
+    table = []
+    for (_, task), seeds in cells.items():
+        for name in seeds[0].get("planners", ()):
+            results = [seed["planners"][name] for seed in seeds]
+            scores = column(results, "return")
+            cost = np.median(column(results, "milliseconds"))
+            table.append([task, name, number(scores.mean()), every_seed(scores), f"{cost:.2g}"])
     return table
 
 

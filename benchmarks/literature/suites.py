@@ -5,14 +5,20 @@ import dataclasses
 TRAIN_SEED, TEST_SEED = 2028, 2029  # Neither was used in tuning the presets.
 TUNING_SEED = 7
 CURVES = "steps", "seconds", "training", "evaluation"  # What a seed records at each evaluation.
+PLAN = {"horizon": 3, "num_samples": 56, "num_iterations": 3, "spread": 0.3}
+PLANNERS = {
+    "CEM": PLAN | {"num_elites": 8},
+    "iCEM": PLAN | {"num_elites": 8},
+    "MPPI": PLAN | {"temperature": 0.1},
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Agent:
     """A preset, on all of a suite's tasks or on `only` those.
 
-    A `peer` is an agent of SBX, and stops after `seconds`. A `planner` is the name of its class,
-    and its settings.
+    A `peer` is an agent of SBX, and stops after `seconds`. On the tasks that it is `planned_on`,
+    the last evaluation is repeated with each of `PLANNERS`.
     """
 
     label: str
@@ -23,7 +29,7 @@ class Agent:
     only: tuple = ()
     peer: bool = False
     seconds: float | None = None
-    planner: tuple | None = None
+    planned_on: tuple = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +69,9 @@ other work, which can double a time.
 
 Each agent has one setting for all tasks: its preset's defaults, unless noted. A star marks the
 tasks on which that setting was chosen, on other seeds and evaluation keys than those here."""
+PLANNING = """\
+The same trained agents, in the same episodes, when they act by planning 3 steps ahead with 3
+iterations of 56 samples. They were trained without a planner."""
 MINATAR = """\
 5,242,880 steps of gymnax's games, and 128 episodes an evaluation.
 
@@ -106,8 +115,8 @@ runs that go on for far longer. Their networks are 512 wide. Those beside MR.Q a
 changes ours has. At this point MR.Q's own paper has a mean of 790, and TD-MPC2's 796."""
 VARIANTS = """\
 `rl.presets.mrq` with one change at a time, under the protocol of dm_control above, for half as many
-steps. These seeds are the ones on which its defaults were chosen. Each planner looks 3 steps
-ahead, with 3 iterations of 56 samples, and acts both in training and in the evaluations."""
+steps. These seeds are the ones on which its defaults were chosen. The planner acts both in
+training and in the evaluations."""
 FROM_PIXELS = """\
 gymnax's game, as under MinAtar above, with 128 episodes an evaluation. MR.Q makes an update for
 each step, and DQN one for every eight."""
@@ -122,7 +131,6 @@ MINATAR_STEPS, PPO_STEPS = 5 * 2**20, 1_000_000
 XQC = {"hold_noise": 1, "scale_rewards": "deviation", "warmup_steps": 2_000, "normalize": False}
 SAC = {"learning_rate": 2e-3, "n_steps": 1, "tau": 0.005, "batch_size": 256, "hold_noise": 1}
 SAC |= {"normalize": False, "scale_rewards": False}
-PLAN = {"horizon": 3, "num_samples": 56, "num_iterations": 3, "spread": 0.3}
 SUITES = {
     "minatar": Suite(
         "MinAtar",
@@ -201,6 +209,7 @@ SUITES = {
                 "mrq",
                 published=dict(zip(CONTROL, (638, 680, 958, 858, 936))),
                 tuned_on=CONTROL[:3],
+                planned_on=CONTROL[:1],
             ),
             "xqc": Agent("XQC", "xqc", published=dict(zip(CONTROL, (722, 85, 934, 869, 955)))),
         },
@@ -223,10 +232,6 @@ SUITES = {
             "no-fade": Agent("No fading", "mrq", {"fade": 1}),
             "narrow": Agent("64 wide", "mrq", {"hidden": (64, 64)}),
             "cem": Agent("Planning with CEM", "mrq", {"planner": True}),
-            "icem": Agent("Planning with iCEM", "mrq", planner=("iCEM", PLAN | {"num_elites": 8})),
-            "mppi": Agent(
-                "Planning with MPPI", "mrq", planner=("MPPI", PLAN | {"temperature": 0.1})
-            ),
         },
     ),
     "breakout-100k": Suite(
