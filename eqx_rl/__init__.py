@@ -133,6 +133,7 @@ from .losses._prediction import (
     PredictionLoss as PredictionLoss,
     info_nce as info_nce,
 )
+from .losses._preference import preference_loss as preference_loss
 from .losses._rollout_terms import (
     ClippedSurrogate as ClippedSurrogate,
     LambdaReturns as LambdaReturns,

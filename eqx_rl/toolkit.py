@@ -66,6 +66,7 @@ from .losses._two_hot import (
     two_hot_loss as two_hot_loss,
 )
 from .losses._unroll import in_first_episode as in_first_episode, unroll_targets as unroll_targets
+from .networks._action_vectors import refuse_without_actions as refuse_without_actions
 from .networks._actors import squared_distance as squared_distance
 from .networks._densities import (
     categorical_entropy as categorical_entropy,

@@ -19,7 +19,7 @@ from ._exploration import EpsilonGreedy
 
 @final
 class ActionNoise(eqx.Module):
-    """The noise that `MRQ` puts on its `actions`: to explore, in its targets, and for a gradient.
+    """The noise that `MRQ` puts on its `actions`: to explore, and in its targets.
 
     The settings are as for `MRQ`. Those for a kind of action that the space lacks are refused, and
     their attributes are `None`.
@@ -29,7 +29,6 @@ class ActionNoise(eqx.Module):
     target_noise: Coefficient | None
     noise_clip: Coefficient | None
     exploration: EpsilonGreedy | None
-    gumbel_temperature: Coefficient | None
 
     def __init__(
         self,
@@ -39,7 +38,6 @@ class ActionNoise(eqx.Module):
         target_noise: Number | None = None,
         noise_clip: Number | None = None,
         epsilon: Schedule | None = None,
-        gumbel_temperature: Number | None = None,
     ):
         if actions.num_floats:
             falling = LinearSchedule(1.0, 0.2, 10_000)
@@ -61,15 +59,9 @@ class ActionNoise(eqx.Module):
         if actions.size > actions.num_floats:
             falling = LinearSchedule(1.0, 0.05, 5_000)
             self.exploration = EpsilonGreedy(_given_or(epsilon, falling), waits=epsilon is None)
-            self.gumbel_temperature = as_coefficient(
-                _given_or(gumbel_temperature, 10.0), "gumbel_temperature", low=1e-30
-            )
         else:
-            refuse_without_actions(
-                "discrete", epsilon=epsilon, gumbel_temperature=gumbel_temperature
-            )
+            refuse_without_actions("discrete", epsilon=epsilon)
             self.exploration = None
-            self.gumbel_temperature = None
 
     @property
     def epsilon(self) -> Schedule | None:
@@ -105,12 +97,6 @@ class ActionNoise(eqx.Module):
             return vector
         noise = self.target_noise * jr.normal(fused(key), (actions.num_floats,), vector.dtype)
         return actions.perturb(vector, jnp.clip(noise, -self.noise_clip, self.noise_clip))
-
-    def relaxed(self, actions: ActionVectors, outputs: Vector, legal: Legal, key: Key) -> Vector:
-        """The vector through which the actor's `outputs` get their gradient."""
-        if self.gumbel_temperature is None:
-            return actions.greedy(outputs)
-        return actions.relaxed(outputs, legal, self.gumbel_temperature, key=key)
 
     def after_update(self, steps: Transition) -> "ActionNoise":
         """Takes note of the steps that an update learned from."""

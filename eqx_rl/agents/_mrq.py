@@ -31,7 +31,9 @@ from ..losses._critic_terms import (
     SoftPolicyLoss,
 )
 from ..losses._prediction import PredictionBatch, PredictionLoss, PredictionTerm
+from ..losses._preference import preference_loss
 from ..losses._td import Metrics, NStep, multi_n_step
+from ..networks._action_vectors import refuse_without_actions
 from ..networks._predictive_encoder import PredictiveEncoder
 from ..networks._recall import has_memory
 from ..networks._roles import BodyFunction, Critics
@@ -56,7 +58,7 @@ from ._action_noise import ActionNoise
 from ._actor_critic import CriticTerms, td_terms
 from ._base import AbstractReplayAgent
 from ._critic_outputs import atoms_of, critic_outputs, critic_values
-from ._exploration import NoiseHold
+from ._exploration import NoiseHold, epsilon_greedy
 from ._learning import (
     AbstractLearningAgent,
     AuxLoss,
@@ -126,10 +128,10 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
         noise_clip: The largest size of the latter noise; by default 0.3.
         epsilon: The chance that a discrete choice is random; a number or a schedule. By default it
             falls from 1 to 0.05 over 5,000 updates, and `waits` as in `EpsilonGreedy`.
-        gumbel_temperature: That of the softmax in place of such a choice, when the actor learns; by
-            default 10.
-        output_penalty: The weight of the actor's mean squared output, which keeps its tanh and its
-            softmax from saturating.
+        num_challengers: The actor learns such a choice by comparing its own with so many random
+            legal ones, under `preference_loss`; by default 2.
+        output_penalty: The weight of the actor's mean squared output, which keeps its tanh from
+            saturating.
         contrastive_weight: As for `PredictionLoss`. At 0 the loss is MR.Q's.
         hold_noise: As for `SAC`.
         optimizer: A function from the learning rate to an optax transformation.
@@ -169,6 +171,7 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
     unroll_steps: int = eqx.field(static=True)
     n_steps: int = eqx.field(static=True)
     num_proposals: int = eqx.field(static=True)
+    num_challengers: int | None = eqx.field(static=True)
 
     updates = setting_at("learner.updates")
     tau = setting_at("target.tau")
@@ -176,7 +179,6 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
     target_noise = setting_at("action_noise.target_noise")
     noise_clip = setting_at("action_noise.noise_clip")
     epsilon = setting_at("action_noise.epsilon")
-    gumbel_temperature = setting_at("action_noise.gumbel_temperature")
     contrastive_weight = setting_at("prediction_loss.contrastive_weight")
     hold_noise = setting_at("noise_hold.hold_noise")
 
@@ -197,7 +199,7 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
         target_noise: Number | None = None,
         noise_clip: Number | None = None,
         epsilon: Schedule | None = None,
-        gumbel_temperature: Number | None = None,
+        num_challengers: Count | None = None,
         output_penalty: Number = 1e-5,
         contrastive_weight: Number | None = None,
         hold_noise: Count = 64,
@@ -238,8 +240,14 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
             target_noise=target_noise,
             noise_clip=noise_clip,
             epsilon=epsilon,
-            gumbel_temperature=gumbel_temperature,
         )
+        if representation.actions.size > representation.actions.num_floats:
+            self.num_challengers = as_count(
+                2 if num_challengers is None else num_challengers, "num_challengers"
+            )
+        else:
+            refuse_without_actions("discrete", num_challengers=num_challengers)
+            self.num_challengers = None
         self.prediction_loss = chosen_term(
             prediction_loss,
             "prediction_loss(batch)",
@@ -447,19 +455,35 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
     ) -> Scalar:
         actor_key, noise_key, critic_key = split(key, 3)
         actions = self.representation.actions
+        _, legal = unmask(step.obs)
         outputs = call(actor, code, key=actor_key)
-        vector = self.action_noise.relaxed(actions, outputs, unmask(step.obs)[1], noise_key)
-        sample = ActorSample(
-            step=step,
-            action=vector,
-            values=self._values(code, vector, critic_key),
-            log_prob=jnp.zeros(()),
-            temperature=jnp.zeros(()),
-            distance=jnp.mean((vector - taken) ** 2),
-            updates=self.updates,
-        )
-        loss = checked_term(self.policy_loss(sample), (), "policy_loss")
-        return loss + self.output_penalty * jnp.mean(outputs**2)
+        vector = actions.greedy(outputs, legal)
+
+        def policy_loss(vector: Array) -> Scalar:
+            sample = ActorSample(
+                step=step,
+                action=vector,
+                values=self._values(code, vector, critic_key),
+                log_prob=jnp.zeros(()),
+                temperature=jnp.zeros(()),
+                distance=jnp.mean((vector - taken) ** 2),
+                updates=self.updates,
+            )
+            return checked_term(self.policy_loss(sample), (), "policy_loss")
+
+        own_loss = policy_loss(vector)
+        loss = own_loss + self.output_penalty * jnp.mean(outputs**2)
+        if self.num_challengers is None:
+            return loss
+
+        # A choice has no gradient. That of a softmax in its place would come from mixtures of
+        # actions, which the critics have never seen, and vanishes for an action that has lost once.
+        def challenge(key: Key) -> Scalar:
+            challenger = actions.with_choices(detach(vector), legal, _any_legal, key=key)
+            gain = detach(own_loss - policy_loss(challenger), beside=outputs)
+            return preference_loss(outputs @ (challenger - detach(vector)), gain)
+
+        return loss + jax.vmap(challenge)(split(noise_key, self.num_challengers)).mean()
 
     def check_networks(self, observation_space: Space, action_space: Space) -> None:
         obs = zeros(observation_space)
@@ -468,6 +492,10 @@ class MRQ(AbstractReplayAgent, AbstractLearningAgent):
         if self.planner is not None:
             self.planner.check_actions(action_space)
         try_out(self, obs, action_space, lambda obs: self.q_values(obs, zeros(action_space)))
+
+
+def _any_legal(one_hot: Array, legal: Array, key: Key) -> Integer[Array, ""]:
+    return epsilon_greedy(one_hot, 1.0, legal, key=key)
 
 
 def _check_networks_fit(representation: object, actor: Network, critics: Network) -> None:

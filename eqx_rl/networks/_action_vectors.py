@@ -16,7 +16,7 @@ from ..backend._random import fused, split
 from ..core._masks import choices, mask_logits, masks_of
 from ..core._spaces import Box, Discrete, Space, flatten_space, is_continuous
 from ..support._tree import TreeDef, conform, default_float, describe
-from ..support._types import Action, Key, Legal, Number
+from ..support._types import Action, Key, Legal
 from ._bounds import Bounds
 
 Vector: TypeAlias = Float[Array, " size"]
@@ -179,14 +179,10 @@ class ActionVectors(eqx.Module):
             codes.append(_one_hot(indices, like=rows))
         return _joined([*codes, floats])
 
-    def relaxed(self, outputs: Vector, legal: Legal, temperature: Number, *, key: Key) -> Vector:
-        """`greedy` with a gradient: each choice is a Gumbel-softmax (Jang et al., 2017)."""
-        logits, floats = self._split(outputs)
-        codes = []
-        for rows, mask, part_key in zip(logits, self._masks(legal), split(key, len(logits))):
-            noisy = rows + jr.gumbel(fused(part_key), rows.shape, rows.dtype)
-            codes.append(jax.nn.softmax(mask_logits(noisy / temperature, mask)))
-        return _joined([*codes, jnp.tanh(floats)])
+    def sample(self, outputs: Vector, legal: Legal = None, *, key: Key) -> Vector:
+        """`greedy`, except that each discrete choice is drawn from the softmax of its outputs."""
+        noise = jr.gumbel(fused(key), (self.size - self.num_floats,), outputs.dtype)
+        return self.greedy(outputs + jnp.pad(noise, (0, self.num_floats)), legal)
 
     def perturb(self, vector: Vector, noise: Float[Array, " floats"]) -> Vector:
         """`vector` with `noise` added to its floats, which stay within [-1, 1]."""

@@ -92,7 +92,7 @@ def plan_on_codes(
             choice_key, noise_key = split(key)
             outputs = call(actor, code)
             noise = _PROPOSAL_NOISE * jr.normal(fused(noise_key), (actions.num_floats,))
-            noisy = actions.perturb(actions.relaxed(outputs, None, 1.0, key=choice_key), noise)
+            noisy = actions.perturb(actions.sample(outputs, key=choice_key), noise)
             action = actions.decode(jnp.where(is_noisy, noisy, actions.greedy(outputs)))
             return env.step(state, actions.encode(action), key=key)[0], action
 

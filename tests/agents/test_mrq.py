@@ -7,7 +7,7 @@ import jax.random as jr
 import numpy as np
 import optax
 import pytest
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, log_softmax
 
 import eqx_rl as rl
 
@@ -19,8 +19,6 @@ ACTIONS = {"gear": rl.Discrete(3), "throttle": rl.Box(0, 4, (1,))}
 GAMMA, ATOMS, WINDOW = 0.9, 7, 4
 # The step at which each window terminates, is truncated, and passes the newest stored step.
 ENDINGS = np.array([[9, 9, 9], [0, 9, 9], [1, 9, 9], [9, 0, 9], [2, 1, 9], [9, 9, 2], [3, 9, 9]])
-# Beside logits this large, the Gumbel noise of the actor's loss is nothing.
-GAIN = 1e4
 
 
 def networks(key, observations=OBS, actions=ACTIONS, **critic_options):
@@ -34,18 +32,9 @@ def networks(key, observations=OBS, actions=ACTIONS, **critic_options):
 
 def build(**settings):
     """An agent whose targets have other weights than its networks."""
-
-    def with_large_logits(key):
-        codes, actor, critics = networks(key)
-        gains = jnp.array([GAIN, GAIN, GAIN, 1])
-        layer = actor.layers[0]
-        scaled = layer.weight * gains[None], layer.bias * gains
-        actor = eqx.tree_at(lambda x: (x.layers[0].weight, x.layers[0].bias), actor, scaled)
-        return codes, actor, critics
-
-    usual = {"gamma": GAMMA, "target_noise": 0, "gumbel_temperature": GAIN, "output_penalty": 1e-8}
-    agent = rl.MRQ(*with_large_logits(KEY), **usual | settings)
-    return eqx.tree_at(lambda x: x.target.model, agent, with_large_logits(jr.key(1)))
+    usual = {"gamma": GAMMA, "target_noise": 0, "output_penalty": 0.01}
+    agent = rl.MRQ(*networks(KEY), **usual | settings)
+    return eqx.tree_at(lambda x: x.target.model, agent, networks(jr.key(1)))
 
 
 def batch_with_endings():
@@ -160,15 +149,21 @@ def slow_errors(online, target, batch, length):
     return np.array(errors)
 
 
-def slow_actor_loss(online, batch):
-    losses = []
+def slow_actor_losses(online, batch):
+    """That of the actor's own action, and the mean over all legal challengers."""
+    own_losses, challenges = [], []
     for (step,) in episodes_of(batch, 1):
         code = online.code(step.obs.obs)
         outputs = online.outputs(code)
-        gear = softmax(np.where(step.obs.legal["gear"], outputs[:3] / GAIN, -np.inf))
-        value = online.values(code, np.r_[gear, np.tanh(outputs[3])]).mean()
-        losses.append(1e-8 * np.mean(outputs**2) - value)
-    return np.mean(losses)
+        legal = np.flatnonzero(step.obs.legal["gear"])
+        own = max(legal, key=lambda x: outputs[x])
+        values = [online.values(code, np.r_[x, np.tanh(outputs[3])]).mean() for x in np.eye(3)]
+        own_losses.append(0.01 * np.mean(outputs**2) - values[own])
+        for gear in legal:
+            better, worse = sorted([own, gear], key=lambda x: -values[x])
+            chance = expit(outputs[better] - outputs[worse])
+            challenges.append(-(values[better] - values[worse]) * np.log(chance))
+    return np.mean(own_losses), np.mean(challenges)
 
 
 @eqx.filter_jit
@@ -180,7 +175,9 @@ def update(agent, batch):
     "unroll_steps, n_steps", [(4, 2), pytest.param(2, 3, marks=pytest.mark.slow)]
 )
 def test_each_loss_where_episodes_end_inside_the_window(unroll_steps, n_steps):
-    agent = eqx.filter_jit(build)(unroll_steps=unroll_steps, n_steps=n_steps, tau=0.25)
+    agent = eqx.filter_jit(build)(
+        unroll_steps=unroll_steps, n_steps=n_steps, tau=0.25, num_challengers=4096
+    )
     batch = batch_with_endings()
     new, info = update(agent, batch)
     online, target = SlowModel(agent.networks), SlowModel(agent.target.model)
@@ -196,13 +193,22 @@ def test_each_loss_where_episodes_end_inside_the_window(unroll_steps, n_steps):
     huber = np.where(errors < 1, errors**2 / 2, errors - 0.5)
     assert info.loss == pytest.approx(np.mean(batch.weights * huber.mean(1)), rel=1e-4)
     np.testing.assert_allclose(info.priorities, errors.max(1), rtol=1e-4)
-    assert info.actor_loss == pytest.approx(slow_actor_loss(online, batch), abs=1e-4)
+    own_loss, challenges = slow_actor_losses(online, batch)
+    assert challenges > 1e-3  # The challengers are drawn, so their mean is not exact.
+    assert info.actor_loss - own_loss == pytest.approx(challenges, rel=0.03)
 
     assert np.isfinite(info.grad_norm)
     learned_from = batch.items.reward[:, : agent.window][batch.mask[:, : agent.window]]
     assert new.largest_reward == pytest.approx(abs(learned_from).max())
     weights = eqx.filter((agent.target.model, new.networks, new.target.model), eqx.is_inexact_array)
     assert_close(jax.tree.map(lambda old, x: 0.75 * old + 0.25 * x, *weights[:2]), weights[2])
+
+
+def test_a_choice_that_has_fallen_far_behind_still_has_a_gradient():
+    slope = jax.grad(rl.preference_loss)
+    assert slope(-100.0, 2.0) == -2 and slope(-100.0, -2.0) == pytest.approx(0, abs=1e-9)
+    # Of gains of 3 and -1, the best margin is the logarithm of their ratio.
+    assert slope(np.log(3), 3.0) + slope(np.log(3), -1.0) == pytest.approx(0, abs=1e-6)
 
 
 class Scaled(eqx.Module):
