@@ -242,6 +242,6 @@ SUITES = {
         episodes=128,
         notes=FROM_PIXELS,
         is_timed=True,
-        agents={"mrq": Agent("MR.Q", "mrq"), "dqn": Agent("DQN", "dqn")},
+        agents={"mrq": Agent("MR.Q", "mrq", tuned_on=GAMES[1:2]), "dqn": Agent("DQN", "dqn")},
     ),
 }
