@@ -16,7 +16,6 @@ from ..core._data import Step
 from ..core._env import AbstractEnv, State
 from ..core._spaces import Box, Discrete, Space, zeros
 from ..support._extras import import_extra, lenient
-from ..support._tracing import concrete_values
 from ..support._tree import as_arrays, conform, default_float, describe
 from ..support._types import Action, Key, Obs
 from ._foreign import (
@@ -25,6 +24,7 @@ from ._foreign import (
     as_param,
     channels_last,
     check_one_env,
+    check_time_limit,
     constructing,
     numbers_in,
     suggest,
@@ -123,9 +123,7 @@ def _as_params(name: str, defaults: Any, given: Mapping[str, object]) -> dict[st
                 "`StaticEnvParams` go in `options`."
             )
         params[key] = as_param(value, params[key], key)
-    limits = concrete_values(params["max_timesteps"])
-    if (limits < 1).any():
-        raise ValueError(f"`max_timesteps` must be at least 1, got {limits.min()}.")
+    check_time_limit(params["max_timesteps"], "max_timesteps")
     return params
 
 

@@ -142,6 +142,12 @@ def as_param(value: Any, default: jax.Array, name: str) -> jax.Array:
     return conform(value, default, f"params[{name!r}]")
 
 
+def check_time_limit(limit: jax.Array, name: str) -> None:
+    known = concrete_values(limit)
+    if (known < 1).any():
+        raise ValueError(f"`{name}` must be at least 1, got {known.min()}.")
+
+
 def no_effect(cause: str) -> ValueError:
     return ValueError(
         f"{cause} Setting it would have no effect: leave it out. To open a file that was saved "

@@ -28,6 +28,7 @@ from ._foreign import (
     as_param,
     channels_last,
     check_one_env,
+    check_time_limit,
     freeze,
     key_for,
     no_effect,
@@ -322,9 +323,8 @@ def _as_params(name: str, defaults: Tree, given: Mapping[str, object]) -> dict[s
 
 def _as_param(value: Any, default: Array, name: str) -> Array:
     value = as_param(value, default, name)
-    known = concrete_values(value)
-    if name == "max_steps_in_episode" and (known < 1).any():
-        raise ValueError(f"`max_steps_in_episode` must be at least 1, got {known.min()}.")
+    if name == "max_steps_in_episode":
+        check_time_limit(value, name)
     return value
 
 
