@@ -1,11 +1,13 @@
 """What each adapter adds to its suite's own vmapped step.
 
 Both sides take the same actions and keys in one compiled scan, and keep each step's observation,
-mask, reward, ends and metrics. MiniGrid is stepped on the host, beside a `SyncVectorEnv`. The sides
-take turns, and the ratio is the median over the turns.
+mask, reward, ends and metrics. MiniGrid is stepped on the host, beside a `SyncVectorEnv`, and
+PettingZoo beside a bare loop that also reads the state. The sides take
+turns, and the ratio is the median over the turns.
 """
 
 import argparse
+import importlib
 import statistics
 import time
 
@@ -97,7 +99,6 @@ def craftax(name):
     return rl.CraftaxEnv(name), lambda key: raw.reset(key)[1], step, lambda action: action
 
 
-ON_HOST = ["MiniGrid-DoorKey-8x8-v0"]
 HOST_ENVS = 8
 TASKS = {
     "CartpoleBalance": playground,
@@ -145,6 +146,31 @@ def players_on_host(name, args):
     return env, player(raw.step), player(pool.step), actions.size
 
 
+def players_in_a_world(name, args):
+    make = importlib.import_module(f"mpe2.{name}").parallel_env
+    env = rl.PettingZooEnv(make, num_envs=HOST_ENVS)
+    pool = env._pool(1)
+    pool.reset([0], reads_state=True)
+    raws = [make() for _ in range(HOST_ENVS)]
+    for seed, raw in enumerate(raws):
+        raw.reset(seed=seed)
+    shape = args.steps, HOST_ENVS, env.num_agents
+    actions = np.random.default_rng(0).integers(env.action_space.n, size=shape)
+
+    def step_by_hand(actions):
+        for raw, own in zip(raws, actions):
+            raw.step(dict(zip(raw.agents, own)))
+            raw.state()
+            if not raw.agents:
+                raw.reset()
+                raw.state()
+
+    def player(step):
+        return lambda: [step(row) for row in actions]
+
+    return env, player(step_by_hand), player(pool.step), args.steps * HOST_ENVS
+
+
 def compiled_players(name, args):
     env, reset, step, convert = TASKS[name](name)
     keys = jr.split(jr.key(0), (args.steps, args.envs))
@@ -167,8 +193,11 @@ def compiled_players(name, args):
     return env, theirs, ours, keys.size
 
 
+ON_HOST = {"MiniGrid-DoorKey-8x8-v0": players_on_host, "simple_spread_v4": players_in_a_world}
+
+
 def measure(name, args):
-    players = players_on_host if name in ON_HOST else compiled_players
+    players = ON_HOST.get(name, compiled_players)
     env, theirs, ours, steps = players(name, args)
     theirs(), ours()
     turns, end = [], time.monotonic() + args.seconds

@@ -104,6 +104,23 @@ class AbstractEnv(eqx.Module):
         raise TypeError(f"{type(self).__name__} cannot be drawn: give it `draw(states, path)`.")
 
 
+class AbstractHostWorld:
+    """A shared world that lives on the host.
+
+    Attributes:
+        _outline: An `AbstractEnv` with its shapes, in which to find by tracing what that has.
+    """
+
+    _outline: Any
+
+
+def traceable(env: Tree) -> Tree:
+    """`env`, or the outline of a shared world on the host."""
+    if isinstance(env, AbstractHostWorld):
+        return env._outline
+    return env
+
+
 @final
 class Position(eqx.Module):
     """What a policy that searches the true rules is given in the place of an observation."""
@@ -147,8 +164,8 @@ def check_is_env(env: object) -> None:
             remedy = "`rl.GymnaxEnv(name)`"
         raise TypeError(
             f"`env` must be one `rl.AbstractEnv`, got a {type(env).__name__}. Use {remedy}, or "
-            "subclass `rl.AbstractEnv`. A Gymnasium environment cannot be compiled, so only runs "
-            "and `rl.evaluate` take one."
+            "subclass `rl.AbstractEnv`. A Gymnasium environment cannot be compiled, nor can "
+            "PettingZoo's, so only runs and `rl.evaluate` take one."
         )
 
 

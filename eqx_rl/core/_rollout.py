@@ -18,7 +18,15 @@ from ..support._tree import as_arrays, conform, default_float, replace, select
 from ..support._types import Count, Flag, Key, Obs, Tree
 from ._calls import check_single
 from ._data import Transition
-from ._env import AbstractEnv, HasSpaces, State, check_is_env, checked_reset, checked_step
+from ._env import (
+    AbstractEnv,
+    HasSpaces,
+    State,
+    check_is_env,
+    checked_reset,
+    checked_step,
+    traceable,
+)
 from ._info import Info, check_has_info, check_same_keys, checked_info, info_read_by
 from ._policy import (
     AbstractPolicy,
@@ -260,6 +268,7 @@ def example_transition(
         policy = as_policy(agent, "example_transition")
         check_single(policy, "example_transition")
     stored_info = _info_to_store(env, policy, info)
+    env = traceable(env)
     reward = jnp.zeros((), default_float())
     ended = jnp.array(False)
     active = None

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from ..support._tree import as_arrays, conform, default_float, describe, is_shaped
 from ..support._types import Action, Obs, Tree
 from ._data import unmask
-from ._env import AbstractEnv, HasSpaces, Spaces, State, check_is_env, checked_reset
+from ._env import AbstractEnv, HasSpaces, Spaces, State, check_is_env, checked_reset, traceable
 from ._images import layout_of, stacked_box
 from ._spaces import Box, Discrete, Space, flatten_space, is_leaf_space, starts_of, zeros
 
@@ -21,7 +21,13 @@ _MAX_ONE_HOT = 32
 
 
 def has_sides(env: HasSpaces) -> bool:
+    env = traceable(env)
     return isinstance(env, AbstractEnv) and env.has_sides
+
+
+def side_of(agent: object) -> str:
+    """The side of an agent of another library: its name without the number."""
+    return str(agent).rstrip("0123456789").rstrip("_")
 
 
 def refuse_sides(env: HasSpaces, user: str) -> None:
@@ -123,6 +129,7 @@ def indices(num_agents: int) -> Array:
 
 def world_axes(env: HasSpaces) -> Tree:
     """`(agents,)` for a shared world, a dict of those if it has sides, and otherwise `()`."""
+    env = traceable(env)
     if not isinstance(env, AbstractEnv):
         return ()
     obs = eqx.filter_eval_shape(checked_reset, env, jr.key(0))[1]
@@ -156,20 +163,21 @@ def check_agent_axes(env: HasSpaces, axes: Tree) -> None:
     )
 
 
-def critic_space(env: AbstractEnv) -> Space:
+def critic_space(env: HasSpaces) -> Space:
     """The space of a central critic's input, for one agent of a shared world.
 
     It is a dict of the agent's `"index"`, its `"own"` observation, and the `"world"`. That is
     `env.world_state(state)` or, if there is none, the observations of all agents. A world with
     sides gives a dict of such spaces.
     """
-    check_is_env(env)
+    world_env = traceable(env)
+    check_is_env(world_env)
 
     def first(env: AbstractEnv) -> tuple[Tree, Obs]:
         state, obs = checked_reset(env, jr.key(0))
         return _world_state(env, as_arrays(state)), checked_obs(env, obs)
 
-    state, obs = eqx.filter_eval_shape(first, env)
+    state, obs = eqx.filter_eval_shape(first, world_env)
     if not agent_axes(env, obs):
         raise ValueError(
             "A central critic is for a world that several agents share, but the observations of "

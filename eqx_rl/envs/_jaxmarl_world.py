@@ -16,6 +16,7 @@ from jaxtyping import Array
 from ..core._data import Masked, Step
 from ..core._env import State
 from ..core._spaces import Box, Discrete, Space, is_leaf_space
+from ..core._world import side_of
 from ..support._extras import lenient
 from ..support._tree import as_arrays, default_float, describe
 from ..support._types import Action, Flag, Key, Obs, Tree
@@ -26,7 +27,7 @@ Names: TypeAlias = tuple[str, ...]
 
 def sides_of(env: Any, has_sides: bool) -> dict[str, Names]:
     """The agents of each side, which is their name without its number; or all, under `""`."""
-    sides = {x: str(x).rstrip("0123456789").rstrip("_") * has_sides for x in env.agents}
+    sides = {x: side_of(x) if has_sides else "" for x in env.agents}
     return {y: tuple(x for x in sides if sides[x] == y) for y in sorted(set(sides.values()))}
 
 

@@ -26,8 +26,8 @@ import numpy as np
 from ..backend._layout import is_large_and_blank
 from ..backend._processes import to_host
 from ..backend._shared import Shared
-from ..host._gymnasium import GymnasiumEnv
 from ..host._settings import settings_of
+from ..runs._source import AbstractHostEnv
 from ..support._code import instructions_of, is_from, is_users_file
 from ..support._functions import OptaxFunction
 from ..support._tree import TreeDef, describe, is_key
@@ -194,7 +194,7 @@ def _title(value: Any) -> str:
 
 def _parts(value: Any, used: Collection[Any]) -> dict[str, Any]:
     """What decides how an object behaves, by name."""
-    if isinstance(value, GymnasiumEnv):
+    if isinstance(value, AbstractHostEnv):
         return value._settings()
     if settings := settings_of(value):
         return settings

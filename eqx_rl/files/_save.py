@@ -13,7 +13,7 @@ import numpy as np
 
 from ..backend._processes import is_main_process, is_single_process, raise_in_all
 from ..backend._shared import Shared
-from ..host._gymnasium import GymnasiumEnv
+from ..runs._source import AbstractHostEnv
 from ..support._tracing import is_traced
 from ..support._tree import describe, is_key, is_shaped
 from ..support._types import Leaf, T, Tree
@@ -46,7 +46,7 @@ def save(path: PathLike, tree: Tree, *, metadata: Mapping[str, Json] | None = No
     """
     for name, leaf in outline(tree).leaves.items():
         if (
-            not isinstance(leaf, GymnasiumEnv | Shared)
+            not isinstance(leaf, AbstractHostEnv | Shared)
             and not is_shaped(leaf)
             and _contains_arrays(leaf)
         ):

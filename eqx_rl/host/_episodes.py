@@ -13,7 +13,7 @@ from ..core._data import Extras
 from ..core._info import check_has_info
 from ..core._policy import Decision
 from ..support._types import Action, Key, Obs, Tree
-from ._pools import AbstractPool
+from ._pool import AbstractPool
 from ._source import Link, Status
 
 
@@ -56,6 +56,7 @@ class Episodes:
         seeds: `[*members]`.
         decision: The shapes of one member's action, memory and extras.
         info_names: The entries of each step's info that its row is to have.
+        reads_state: Whether the views of a shared world are to have its state.
 
     Attributes:
         memory: The policy's, as the last chunk left it.
@@ -69,9 +70,10 @@ class Episodes:
         seeds: np.ndarray,
         decision: Decision,
         info_names: tuple[str, ...] = (),
+        reads_state: bool = False,
     ):
         action, memory, extras = decision
-        self.form = decision, info_names
+        self.form = decision, info_names, reads_state
         self.memory = jax.tree.map(lambda x: jnp.zeros(seeds.shape + x.shape, x.dtype), memory)
         self.owners: list[object] = []
         self.infos: list[EpisodeInfo] = []
@@ -80,7 +82,7 @@ class Episodes:
         self._members = seeds.size
         self._sent = jax.tree.structure((action, extras))
         self._info_names = info_names
-        self._obs = pool.reset(seeds.ravel().tolist())
+        self._obs = pool.reset(seeds.ravel().tolist(), reads_state)
         self._is_starting: np.ndarray = np.ones(pool.size, bool)
         self._count = 0
         self._statuses = {x: np.full(self._members, x.value, np.int32) for x in Status}
@@ -132,13 +134,15 @@ class Episodes:
 
     def _read_info(self, has_stepped: np.ndarray | None) -> dict[str, np.ndarray]:
         size = self._pool.size
-        info = {name: np.zeros(size) for name in self._info_names}
+        info = {name: np.zeros((size, *self._pool.agents)) for name in self._info_names}
         for i in range(size):
             if has_stepped is None or has_stepped[i]:
                 numbers = self._pool.numbers(i)
                 check_has_info(self._info_names, numbers)
                 for name, column in info.items():
                     column[i] = numbers[name]
+        if self._pool.agents:  # An agent that is absent has no info.
+            return {name: np.where(np.isnan(x), 0, x) for name, x in info.items()}
         return info
 
     def add(self, inputs: list[np.ndarray], steps: int, on_policy: bool) -> bool:
@@ -182,13 +186,22 @@ class Episodes:
     def _note_infos(self, row: Row) -> None:
         if not self._has_stepped:
             self._has_stepped = True
-            self.infos.append(EpisodeInfo(0, self._pool.numbers(0), False))
+            self.infos.append(EpisodeInfo(0, self._mean_numbers(0), False))
         for i in row.is_over.nonzero()[0].tolist():
-            if numbers := self._pool.numbers(i):
+            if numbers := self._mean_numbers(i):
                 self.infos.append(EpisodeInfo(self._member_of(i), numbers, True))
+
+    def _mean_numbers(self, i: int) -> dict[str, float]:
+        """In a shared world, the means over the agents whose info has each entry."""
+        numbers = self._pool.numbers(i)
+        if self._pool.agents:
+            return {name: float(np.nanmean(x)) for name, x in numbers.items()}
+        return numbers
 
     def _add_rewards(self, row: Row, has_stepped: np.ndarray | None) -> None:
         reward = row.reward
+        if self._pool.agents:
+            reward = reward.mean(1)
         done = row.is_over
         self._returns += reward if has_stepped is None else reward * has_stepped
         self._lengths += 1 if has_stepped is None else has_stepped

@@ -18,16 +18,15 @@ from ..backend._layout import Layout
 from ..backend._processes import is_single_process
 from ..backend._random import split
 from ..core._divergence import has_diverged
-from ..core._env import HasSpaces
 from ..core._policy import AbstractPolicy
 from ..core._population import member
 from ..core._spaces import zeros
 from ..support._types import Key, Tree
 from ._channel import Channel
 from ._episodes import Episodes, seed_of
-from ._objects import is_plain
+from ._fixed import AbstractFixedEnv
 from ._session import Adapter, member_shapes, statistics_on_host, with_dtypes
-from ._source import FixedSpaces, Link, Status, act, first_link, step_until_complete
+from ._source import Link, Status, act, first_link, step_until_complete
 from ._statistics import Statistics, frozen_at, read_statistics
 
 
@@ -42,6 +41,7 @@ def play_on_host(
 ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """The returns of whole episodes `[*members, episodes]`, whether each ended, and its last info.
 
+    In a shared world, returns and infos have a further axis for the agents.
     Each round takes the first episode of every environment. Taking episodes as they end would
     favour short ones. An entry that an episode's last info lacks is NaN.
     """
@@ -52,11 +52,11 @@ def play_on_host(
             play_on_host(member(policy, i), env, episodes, key, max_steps, info, explore)
             for i in np.ndindex(shape)
         ]
-        absent = {name: np.full(episodes, np.nan) for *_, numbers in each for name in numbers}
+        absent = {name: np.full(x.shape, np.nan) for x, _, numbers in each for name in numbers}
         each = [(*rest, absent | numbers) for *rest, numbers in each]
-        return jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, -1), *each)
+        return jax.tree.map(lambda *xs: np.stack(xs).reshape(shape + xs[0].shape), *each)
     layout = Layout.of(shape, spare_device=True)
-    spaces = FixedSpaces(env)
+    spaces = env._fixed(reads_state=False)
     like, decision = eqx.filter_eval_shape(
         for_our_devices(_first_step), member_shapes(policy, layout), spaces, env.num_envs, explore
     )
@@ -66,11 +66,12 @@ def play_on_host(
         pool = env._pool(layout.members, evaluation=True)
     else:
         pool = env._lone_evaluation_pool()
-    on_any_thread = is_plain(pool.env)
+    on_any_thread = pool.is_plain()
     rounds = math.ceil(episodes / env.num_envs)
     ended = np.tile(np.repeat(diverged, env.num_envs), (rounds, 1))
-    returns = np.where(ended, np.nan, 0)
-    infos = collections.defaultdict(lambda: np.full(ended.shape, np.nan))
+    returns = np.zeros(ended.shape + pool.agents)
+    returns[ended] = np.nan
+    infos = collections.defaultdict(lambda: np.full(returns.shape, np.nan))
 
     def play(turn: int, reset_key: Key, act_key: Key) -> None:
         if ended[turn].all():
@@ -80,7 +81,7 @@ def play_on_host(
 
         def answer(inputs: list[np.ndarray]) -> list[np.ndarray]:
             row, _ = playing.step(inputs)
-            returns[turn] += np.where(ended[turn], 0, row.reward)
+            returns[turn] += np.where(ended[turn], 0, row.reward.T).T
             if info:
                 for i in np.flatnonzero(row.is_over & ~ended[turn]):
                     for name, value in pool.numbers(int(i)).items():
@@ -104,9 +105,10 @@ def play_on_host(
                 break
 
     def by_member(x: np.ndarray) -> np.ndarray:
-        return (
-            x.reshape(rounds, -1, env.num_envs).swapaxes(0, 1).reshape(*shape, -1)[..., :episodes]
-        )
+        agents = x.shape[2:]
+        x = x.reshape(rounds, -1, env.num_envs, *agents).swapaxes(0, 1)
+        x = x.reshape(len(x), -1, *agents)[:, :episodes]
+        return x.reshape(*shape, episodes, *agents)
 
     return jax.tree.map(by_member, (returns, ended, dict(infos)))
 
@@ -146,7 +148,9 @@ def _can_play(policy: AbstractPolicy, env: Adapter) -> bool:
     return True
 
 
-def _first_step(policy: AbstractPolicy, spaces: HasSpaces, num_envs: int, explore: bool) -> Tree:
+def _first_step(
+    policy: AbstractPolicy, spaces: AbstractFixedEnv, num_envs: int, explore: bool
+) -> Tree:
     link = first_link(policy, spaces, num_envs)
     action, memory, _ = act(policy, spaces, link, jr.key(0), explore)
     return link, (action, memory, None)
@@ -156,7 +160,9 @@ def _have_diverged(placed: AbstractPolicy, layout: Layout) -> Array:
     return layout.map(has_diverged, placed)
 
 
-def _play_round(placed: Tree, key: Key, spaces: HasSpaces, explore: bool, layout: Layout) -> Array:
+def _play_round(
+    placed: Tree, key: Key, spaces: AbstractFixedEnv, explore: bool, layout: Layout
+) -> Array:
     def play(member: tuple[AbstractPolicy, Link], key: Key) -> Array:
         policy, link = member
         link, _ = step_until_complete(

@@ -28,6 +28,7 @@ from ..support._types import Action, Count, Key, Number, Obs, Tree
 from . import _masks as masks, _minigrid as minigrid, _pools as pools
 from ._env_statistics import with_env_statistics
 from ._evaluate import play_on_host
+from ._fixed import FixedSpaces
 from ._objects import (
     LIFE_OPTIONS,
     copy_of,
@@ -160,7 +161,7 @@ class GymnasiumEnv(AbstractHostEnv):
             codec.masks = masks.Masks(self._plain_space, self.action_space, by_method=by_method)
         self._statistics_shapes = statistics_shapes(self.env)
         self._first_statistics = read_statistics(self.env, self._statistics_shapes, 1)
-        self._pools: dict[str, pools.AbstractPool] = {}
+        self._pools: dict[str, pools.AbstractGymnasiumPool] = {}
         self._as_made = snapshot(self._settings()) if is_maker else None
         if is_maker and isinstance(self.env, gymnasium.vector.AsyncVectorEnv):
             vars(self.env)["set_attr"] = self._set_attr_in_workers
@@ -299,8 +300,10 @@ class GymnasiumEnv(AbstractHostEnv):
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         return play_on_host(policy, self, episodes, key, max_steps, info, explore)
 
+    def _fixed(self, reads_state: bool) -> FixedSpaces:
+        return FixedSpaces(self)
+
     def _settings(self) -> dict[str, Any]:
-        """What identifies it in an experiment."""
         mode = self._vectorization
         options = {"options": self._options} if self._options else {}
         if mode in _NATIVE:
@@ -416,7 +419,7 @@ class GymnasiumEnv(AbstractHostEnv):
                 "training, let a callback return the run with another `env`."
             )
 
-    def _pool(self, members: int, evaluation: bool = False) -> pools.AbstractPool:
+    def _pool(self, members: int, evaluation: bool = False) -> pools.AbstractGymnasiumPool:
         """The environments of all members."""
         if evaluation:
             name = "evaluation"
@@ -434,7 +437,7 @@ class GymnasiumEnv(AbstractHostEnv):
         self._pools[name] = self._as_pool(self.env if name == "own" else self._make(size))
         return self._pools[name]
 
-    def _as_pool(self, env: Any) -> pools.AbstractPool:
+    def _as_pool(self, env: Any) -> pools.AbstractGymnasiumPool:
         from gymnasium.vector import SyncVectorEnv
 
         if self._vectorization == "envpool":
@@ -443,7 +446,7 @@ class GymnasiumEnv(AbstractHostEnv):
             return pools.SequentialPool(env, self._codec)
         return pools.VectorPool(env, self._codec)
 
-    def _lone_evaluation_pool(self) -> pools.AbstractPool:
+    def _lone_evaluation_pool(self) -> pools.AbstractGymnasiumPool:
         """The Gymnasium object itself, unless a run has episodes under way in it."""
         own = self._pool(1)
         if not own.is_in_use:

@@ -18,7 +18,8 @@ from ..support._tree import default_float, describe
 from ..support._types import Action, Obs, Tree
 from . import _masks as masks
 from ._masks import Masks
-from ._objects import is_vector
+from ._objects import is_plain, is_vector
+from ._pool import AbstractPool, scalars, with_rows
 from ._spaces import NativeValue, decode, encode, encode_each, row_of
 from ._usage import usage_of
 
@@ -26,7 +27,6 @@ _MOST_STEPS_TO_SETTLE = 8
 # Waking a second thread takes longer than these tasks do: 8 CartPoles step in 41 µs, not 63.
 _CHEAP_IN_ENVPOOL = "envpool.classic_control", "envpool.toy_text"
 _MOST_FOR_ONE_THREAD = 256
-_NUMBER = int | float | np.generic | np.ndarray | jax.Array
 
 
 @final
@@ -71,25 +71,18 @@ class Codec:
         return with_previous(obs, *jax.tree.map(shown, (action, reward), firsts))
 
 
-class AbstractPool(abc.ABC):
-    """Environments that are stepped together. All arrays have a leading axis `[size]`.
-
-    Attributes:
-        paused: The episodes that a run has under way here, if any. A reset forgets them.
-        plays_on: The environments whose last step terminated with a life, and not with the game.
-    """
+class AbstractGymnasiumPool(AbstractPool):
+    """The pool of one Gymnasium object, which other pools may step too."""
 
     _infos: Any
 
     def __init__(self, env: Any, codec: Codec):
-        self.env = env
-        self._codec = codec
         self._is_vector = is_vector(env)
-        self.size: int = env.num_envs if self._is_vector else 1
+        super().__init__(env, env.num_envs if self._is_vector else 1)
+        self._codec = codec
         self._usage = usage_of(env)
         self._own_reset = object()
-        self.paused = None
-        self.plays_on, self._lives = np.zeros(self.size, bool), np.zeros(self.size, int)
+        self._lives = np.zeros(self.size, int)
 
     def pause(self, episodes: Any) -> None:
         self.paused = episodes
@@ -104,30 +97,26 @@ class AbstractPool(abc.ABC):
     def is_undisturbed(self) -> bool:
         return self._usage.latest_reset is self._own_reset
 
+    def is_plain(self) -> bool:
+        return is_plain(self.env)
+
     def can_serve(self, size: int) -> bool:
         return self.size == size and not has_lost_a_worker(self.env)
 
     def close(self) -> None:
         self.env.close(**{"terminate": True} if has_lost_a_worker(self.env) else {})
 
-    def reset(self, seeds: list[int]) -> Obs:
-        """Each seed is for one member's environments, which get it and the numbers after it."""
+    def reset(self, seeds: list[int], reads_state: bool = False) -> Obs:
         self._own_reset = self._usage.latest_reset = object()
         self.paused = None
-        each = self.size // len(seeds)
         self._usage.is_paused, self._lives = False, np.zeros(self.size, int)
-        obs = self._reset([seed + i for seed in seeds for i in range(each)], len(seeds) == 1)
+        obs = self._reset(self.seed_for_each(seeds), len(seeds) == 1)
         return self._codec.with_previous(obs, self._codec.first_action, 0, np.ones(self.size, bool))
 
     @abc.abstractmethod
     def _reset(self, seeds: list[int], are_consecutive: bool) -> Obs: ...
 
     def step(self, actions: Action) -> tuple[Tree, ...]:
-        """Returns `(next_obs, reward, terminated, truncated, real, obs)`.
-
-        `obs` is what to act on next. `real` says which environments stepped rather than reset, and
-        is `None` if all did.
-        """
         final, reward, terminated, truncated, real, obs = self._step(actions)
         if self._codec.ends_at_lost_life:
             terminated = terminated | self._note_lives(np.logical_or(terminated, truncated))
@@ -149,15 +138,14 @@ class AbstractPool(abc.ABC):
     def _step(self, actions: Action) -> tuple[Tree, ...]: ...
 
     def numbers(self, i: int) -> dict[str, float]:
-        """The scalars in the info of environment `i`'s last step."""
-        return _scalars(self._info_of(i))
+        return scalars(self._info_of(i))
 
     @abc.abstractmethod
     def _info_of(self, i: int) -> Mapping[str, Any]: ...
 
 
 @final
-class SequentialPool(AbstractPool):
+class SequentialPool(AbstractGymnasiumPool):
     """One environment, or those of a `SyncVectorEnv`, which are cheaper to step without it."""
 
     @functools.cached_property
@@ -218,7 +206,7 @@ class SequentialPool(AbstractPool):
             for i in ended.tolist():
                 self._infos[i] = copy.copy(infos[i])  # A reset may empty the same dict.
                 over.append(envs[i])
-            obs = _with_rows(obs, ended, self._encode_resets(over, [env.reset() for env in over]))
+            obs = with_rows(obs, ended, self._encode_resets(over, [env.reset() for env in over]))
         return final, reward, terminated, truncated, None, obs
 
     def _info_of(self, i: int) -> Mapping[str, Any]:
@@ -228,7 +216,7 @@ class SequentialPool(AbstractPool):
 
 
 @final
-class VectorPool(AbstractPool):
+class VectorPool(AbstractGymnasiumPool):
     """Any other vector environment, in any autoreset mode."""
 
     @functools.cached_property
@@ -271,10 +259,10 @@ class VectorPool(AbstractPool):
             self._usage.resetting = done
         elif ended.size and mode == "same step":
             finals = [self._final(info, i, terminated[i]) for i in ended]
-            final = _with_rows(obs, ended, jax.tree.map(lambda *xs: np.stack(xs), *finals))
+            final = with_rows(obs, ended, jax.tree.map(lambda *xs: np.stack(xs), *finals))
         elif ended.size:
             fresh = _reset_result(self.env.reset(options={"reset_mask": done.copy()}))
-            obs = _with_rows(
+            obs = with_rows(
                 obs, ended, jax.tree.map(lambda x: x[ended], self._encode(*fresh, done))
             )
         return final, reward, terminated, truncated, None if real.all() else real, obs
@@ -293,7 +281,7 @@ class VectorPool(AbstractPool):
 
 
 @final
-class EnvPool(AbstractPool):
+class EnvPool(AbstractGymnasiumPool):
     """EnvPool's C++ environments. They take seeds only when made, so a reset remakes them."""
 
     def __init__(self, env: Any, codec: Codec, name: str, options: Mapping[str, Any]):
@@ -318,25 +306,13 @@ class EnvPool(AbstractPool):
         self._infos = info
         if (ended := (terminated | truncated).nonzero()[0]).size:
             fresh, info = env.reset(ended.astype(np.int32))
-            obs = _with_rows(
+            obs = with_rows(
                 obs, info["env_id"], codec.encode(fresh, info, np.ones(ended.size, bool))
             )
         return final, reward, terminated, truncated, None, obs
 
     def _info_of(self, i: int) -> Mapping[str, Any]:
         return row_of(self._infos, i)
-
-
-def _scalars(info: Mapping[str, Any]) -> dict[str, float]:
-    """Nested dicts are left out, such as the episode statistics, which have the wall time."""
-    if not info:
-        return {}
-    arrays = {name: np.asarray(x) for name, x in info.items() if isinstance(x, _NUMBER)}
-    return {
-        name: float(x)
-        for name, x in arrays.items()
-        if isinstance(name, str) and name != "env_id" and not x.ndim and x.dtype.kind in "biuf"
-    }
 
 
 def make_envpool(name: str, count: int, options: Mapping[str, Any], **seed: Any) -> Any:
@@ -366,16 +342,6 @@ def _unbatch(values: Tree) -> Iterable[Tree]:
     if isinstance(values, tuple):
         return list(zip(*map(_unbatch, values)))
     return values
-
-
-def _with_rows(obs: Obs, where: np.ndarray, rows: Obs) -> Obs:
-    def put(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        (old := old.copy())[where] = new
-        return old
-
-    if isinstance(obs, np.ndarray):
-        return put(obs, rows)
-    return jax.tree.map(put, obs, rows)
 
 
 def _columns(results: list[Any]) -> tuple[Sequence[Tree], np.ndarray, Sequence[Any]]:

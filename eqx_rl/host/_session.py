@@ -1,4 +1,4 @@
-"""What a run on Gymnasium keeps on the host, while an engine holds it."""
+"""What a run on another library's environments keeps on the host, while an engine holds it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast, final
@@ -22,13 +22,12 @@ from ..support._types import T, Tree
 from ._channel import Answer, Channel
 from ._env_statistics import env_statistics_of
 from ._episodes import EpisodeInfo, Episodes, seed_of
-from ._objects import is_plain
-from ._pools import AbstractPool
-from ._source import AbstractHostSource, Connection, FixedSpaces, Link, Status, act, first_link
+from ._pool import AbstractPool
+from ._source import AbstractHostSource, Connection, Link, Status, act, first_link
 from ._statistics import Statistics, read_statistics, write_statistics
 
 Adapter: TypeAlias = Any
-"""A `GymnasiumEnv`, whose module imports this one."""
+"""A `GymnasiumEnv` or a `PettingZooEnv`, whose modules import this one."""
 
 
 @final
@@ -68,21 +67,21 @@ class HostSession(Session):
         env._check_members(layout.members)
         if layout.members > 1 and not is_single_process():
             raise ValueError(
-                "A population on Gymnasium trains in one process. Leave `jax.distributed` out, and "
-                "give each process a population and a folder of its own."
+                "A population on Gymnasium or PettingZoo trains in one process. Leave "
+                "`jax.distributed` out, and give each process a population and a folder of its own."
             )
         if not on_cpu() and not set(layout.devices) <= set(jax.local_devices()):
             # JAX would call back in one process alone, and the others' environments stand still.
             raise ValueError(
-                "On accelerators, a run on Gymnasium trains on the devices of one process. Give "
-                "`data_devices` at most `jax.local_device_count()`."
+                "On accelerators, a run on Gymnasium or PettingZoo trains on the devices of one "
+                "process. Give `data_devices` at most `jax.local_device_count()`."
             )
         if run._source.num_envs != env.num_envs:
             raise ValueError(f"The run was not built for the {env.num_envs} environments of `env`.")
         self._compiled = None
         self._env = env
         self._is_plain = None
-        self._spaces = FixedSpaces(env)
+        self._spaces = env._fixed(reads_state=run.agent.needs.central_critic)
         self._horizon = run._horizon
         self._is_on_policy = run._is_on_policy
         self._info_names = tuple(run._info_names)
@@ -127,7 +126,7 @@ class HostSession(Session):
                 "evaluation another one, or give `rl.GymnasiumEnv` a name or a function."
             )
         if self._is_plain is None or pool is not self._pool:
-            self._is_plain = is_plain(pool.env)
+            self._is_plain = pool.is_plain()
         self._pool = pool
         episodes = self._episodes_of(self._mark)
         is_after_a_break = self._replaced | (episodes is None)
@@ -142,7 +141,9 @@ class HostSession(Session):
             write_statistics(pool.env, statistics, where)
         if episodes is None:
             seeds = self._layout.to_host(jnp.vectorize(seed_of)(run._key))
-            episodes = Episodes(pool, seeds, self._decision, self._info_names)
+            episodes = Episodes(
+                pool, seeds, self._decision, self._info_names, self._spaces.reads_state
+            )
             pool.pause(episodes)
         episodes.forget(is_after_a_break)
         episodes.owners = []  # After an error they keep none, since a step may be half made.
@@ -153,7 +154,9 @@ class HostSession(Session):
         paused = self._env._paused(self._layout.members)
         if paused is None or not any(x is owner for x in paused.owners):
             return None
-        fits = eqx.tree_equal(paused.form, (self._decision, self._info_names))
+        fits = eqx.tree_equal(
+            paused.form, (self._decision, self._info_names, self._spaces.reads_state)
+        )
         return paused if fits else None
 
     def connect(self, run: AbstractRun) -> AbstractRun:

@@ -7,22 +7,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-import numpy as np
 from jaxtyping import Array, Float
 
 from ..backend._data_axis import spread
 from ..backend._loops import any_member
 from ..backend._random import fused, split, unfused
 from ..core._data import Extras, Transition
-from ..core._env import HasSpaces
 from ..core._policy import AbstractPolicy, Decision, Memory
-from ..core._rollout import example_transition
-from ..core._spaces import Box, Space, flatten_space, zeros
+from ..core._spaces import Box, Space, flatten_space
+from ..core._world import checked_action
 from ..runs._source import AbstractSource
 from ..runs._totals import Ended
 from ..support._tree import as_arrays, conform, default_float, replace, select
 from ..support._types import Action, Flag, Key, Leaf, Obs, Self, Tree
 from ._channel import call_host
+from ._fixed import AbstractFixedEnv
 
 
 class Status(enum.IntEnum):
@@ -34,30 +33,12 @@ class Status(enum.IntEnum):
 
 
 @final
-class FixedSpaces:
-    """A host environment as compiled code sees it. Equal ones share their programs."""
-
-    def __init__(self, env: HasSpaces):
-        self.observation_space = env.observation_space
-        self.action_space = env.action_space
-        # A program holds the bounds of the actions as constants.
-        bounds = tuple(np.asarray(x).tobytes() for x in jax.tree.leaves(env.action_space))
-        self._key = jax.tree.structure((env.observation_space, env.action_space)), bounds
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, FixedSpaces) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-
-@final
 class Link(eqx.Module):
     """What one member carries from one step on the host to the next.
 
     Attributes:
         address: For `call_host`.
-        obs: What each environment shows.
+        obs: The view of each environment.
         memory: The policy's, in each.
         is_starting: Where that has to start afresh.
         count: The steps so far, which their keys follow from.
@@ -72,12 +53,12 @@ class Link(eqx.Module):
     status: Leaf
 
 
-def first_link(policy: AbstractPolicy, env: HasSpaces, num_envs: int) -> Link:
+def first_link(policy: AbstractPolicy, env: AbstractFixedEnv, num_envs: int) -> Link:
     """It is for `eval_shape`."""
     keys = split(jr.key(0), num_envs)
     return Link(
         address=jnp.zeros(2, jnp.int32),
-        obs=jax.vmap(lambda _: zeros(env.observation_space))(keys),
+        obs=jax.vmap(lambda _: env.blank_view())(keys),
         memory=jax.vmap(lambda key: as_arrays(policy.start(key=key)))(keys),
         is_starting=jnp.ones(num_envs, bool),
         count=jnp.zeros((), jnp.uint32),
@@ -86,14 +67,17 @@ def first_link(policy: AbstractPolicy, env: HasSpaces, num_envs: int) -> Link:
 
 
 @eqx.filter_jit  # So that finding the shapes of its extras costs no second trace.
-def act(policy: AbstractPolicy, env: HasSpaces, link: Link, key: Key, explore: bool) -> Decision:
+def act(
+    policy: AbstractPolicy, env: AbstractFixedEnv, link: Link, key: Key, explore: bool
+) -> Decision:
     """`policy.step` in each of a member's environments."""
 
-    def one(obs: Obs, memory: Memory, is_starting: Array, key: Key) -> Decision:
+    def one(view: Tree, memory: Memory, is_starting: Array, key: Key) -> Decision:
+        obs = env.obs_in(view)
         start_key, step_key = split(key)
         memory = select(is_starting, as_arrays(policy.start(key=start_key)), memory)
         action, memory, extras = policy.step(obs, memory, key=step_key, explore=explore)
-        action = conform(action, zeros(env.action_space), "action")
+        action = checked_action(env, obs, action)
         return _without_nan(action, env.action_space), as_arrays(memory), as_arrays(extras)
 
     keys = split(unfused(jr.fold_in(fused(key), link.count)), len(link.is_starting))
@@ -102,7 +86,7 @@ def act(policy: AbstractPolicy, env: HasSpaces, link: Link, key: Key, explore: b
 
 def step_until_complete(
     policy: AbstractPolicy,
-    env: HasSpaces,
+    env: AbstractFixedEnv,
     link: Link,
     key: Key,
     *,
@@ -169,7 +153,7 @@ class AbstractHostSource(AbstractSource):
     def _connected(self) -> Connection:
         if self.connection is None:
             raise TypeError(
-                "A Gymnasium environment is stepped on the host, so its run has no pure `step`. "
+                "This environment is stepped on the host, so its run has no pure `step`. "
                 "Call `rl.train(run, run.steps_per_iteration)` instead."
             )
         return self.connection
@@ -186,8 +170,8 @@ class AbstractHostSource(AbstractSource):
         self, policy: AbstractPolicy, env: Tree, steps: int, key: Key, for_gradients: bool
     ) -> tuple[Transition, Self]:
         connection = self._connected
-        _, _, extras = eqx.filter_eval_shape(act, policy, env, connection.link, key, True)
-        like = self._rollout_shapes(env, extras, steps)
+        action, _, extras = eqx.filter_eval_shape(act, policy, env, connection.link, key, True)
+        like = self._rollout_shapes(env, action, extras, steps)
         # A rollout of one step comes with the answer to that, which saves every second call.
         link, rollout = step_until_complete(
             policy,
@@ -203,18 +187,21 @@ class AbstractHostSource(AbstractSource):
             status, rollout = call_host(link.address, "rollout", link.count, (status_like, like))
             link = replace(link, status=status)
         fields, ended = rollout
-        transitions = Transition(*jax.tree.map(lambda x: x.swapaxes(0, 1), fields))
+        transitions = env.completed(Transition(*jax.tree.map(lambda x: x.swapaxes(0, 1), fields)))
         return transitions, replace(self, connection=replace(connection, link=link, ended=ended))
 
-    def _rollout_shapes(self, env: HasSpaces, extras: Extras, steps: int) -> Tree:
+    def _rollout_shapes(
+        self, env: AbstractFixedEnv, action: Action, extras: Extras, steps: int
+    ) -> Tree:
         """The fields of transitions `[envs, steps]`, and the sums of `Ended`."""
-        one = jax.eval_shape(lambda: example_transition(env, info=self._connected.info_names))
-        extras = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), extras)
-        flags = one.terminated, one.truncated
-        fields = one.obs, one.action, one.reward, one.next_obs, *flags, extras, one.info
+        view = self._connected.link.obs
+        number = jax.ShapeDtypeStruct((self.num_envs, *env.agents), default_float())
+        flag = jax.ShapeDtypeStruct((self.num_envs,), bool)
+        info = dict.fromkeys(self._connected.info_names, number) or None
+        fields = view, action, number, view, flag, flag, extras, info
 
-        def stacked(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((self.num_envs, steps, *x.shape), x.dtype)
+        def stacked(x: Leaf) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.num_envs, steps, *x.shape[1:]), x.dtype)
 
         return jax.tree.map(stacked, fields), jax.ShapeDtypeStruct((3,), default_float())
 
@@ -229,7 +216,9 @@ def _without_nan(action: Action, space: Space) -> Action:
     def mend(x: Array, part: Leaf) -> Array:
         is_float = isinstance(part, Box) and eqx.is_inexact_array(x)
         if is_float:
-            return jnp.where(jnp.isnan(x), jnp.clip(0, part.low, part.high), x)
+            return jnp.where(
+                jnp.isnan(x), jnp.broadcast_to(jnp.clip(0, part.low, part.high), x.shape), x
+            )
         return x
 
     parts, structure = flatten_space(space)

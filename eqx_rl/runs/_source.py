@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from ..agents._base import AbstractAgent
 from ..backend._layout import Layout
 from ..buffers._base import AbstractBuffer
 from ..core._data import Transition
-from ..core._env import HasSpaces, Spaces
+from ..core._env import HasSpaces
 from ..core._policy import AbstractPolicy
 from ..core._spaces import Space
 from ..support._types import Flag, Key, Self, Tree
@@ -113,17 +113,21 @@ class AbstractHostEnv(abc.ABC):
         """Whether `env` is one of the library's objects, and so `cls(env)` adapts it."""
 
     @classmethod
-    @abc.abstractmethod
-    def _recorded_spaces(cls, owner: HasSpaces) -> Spaces:
+    def _recorded_spaces(cls, owner: HasSpaces) -> HasSpaces:
         """The spaces of a dataset, with any of the library's converted."""
+        return owner
 
-    @abc.abstractmethod
     def _for_data(self, data: AbstractBuffer) -> "AbstractHostEnv":
         """These environments, showing their observations as `data` holds them."""
+        return self
 
-    @abc.abstractmethod
     def _fitted(self, agent: AbstractAgent) -> AbstractAgent:
         """`agent` with whatever it needs to train here."""
+        return agent
+
+    @abc.abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """What identifies it in an experiment."""
 
     @abc.abstractmethod
     def _check_num_envs(self, num_envs: int, name: str) -> None:
