@@ -37,6 +37,7 @@ from .agents._pets import PETS as PETS
 from .agents._ppo import PPO as PPO
 from .agents._pqn import PQN as PQN
 from .agents._q_learning import AbstractQAgent as AbstractQAgent
+from .agents._qmix import QMIX as QMIX
 from .agents._quantile_dqn import QuantileDQN as QuantileDQN
 from .agents._sac import SAC as SAC
 from .agents._scaled_rewards import ScaledRewards as ScaledRewards
@@ -84,6 +85,10 @@ from .core._spaces import Box as Box, Discrete as Discrete
 from .core._sums import Moments as Moments
 from .core._weights import Frozen as Frozen
 from .core._world import critic_space as critic_space
+from .curiosity._bonus import AbstractBonus as AbstractBonus
+from .curiosity._curiosity import Curiosity as Curiosity
+from .curiosity._e3b import E3B as E3B
+from .curiosity._rnd import RND as RND
 from .envs._action_repeat import ActionRepeat as ActionRepeat
 from .envs._against import Against as Against
 from .envs._brax import BraxEnv as BraxEnv
@@ -109,6 +114,7 @@ from .files._export import export as export, load_policy as load_policy
 from .files._minari import from_minari as from_minari, to_minari as to_minari
 from .files._save import load as load, load_metadata as load_metadata, save as save
 from .host._gymnasium import GymnasiumEnv as GymnasiumEnv
+from .host._pettingzoo import PettingZooEnv as PettingZooEnv
 from .losses._critic_terms import (
     ActorSample as ActorSample,
     AdvantageWeightedLoss as AdvantageWeightedLoss,
@@ -169,6 +175,11 @@ from .networks._latent import (
     LatentDynamics as LatentDynamics,
     Prediction as Prediction,
     Representation as Representation,
+)
+from .networks._mixers import (
+    AbstractMixer as AbstractMixer,
+    MonotonicMixer as MonotonicMixer,
+    SumMixer as SumMixer,
 )
 from .networks._mlp import MLP as MLP
 from .networks._network import (

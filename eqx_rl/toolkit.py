@@ -31,8 +31,16 @@ from .agents._learning import (
     value_limit as value_limit,
 )
 from .agents._pathwise import PathwiseInfo as PathwiseInfo
-from .agents._q_learning import check_q_values as check_q_values, network_outputs as network_outputs
-from .agents._sequence_replay import StepLoss as StepLoss
+from .agents._q_learning import (
+    QInfo as QInfo,
+    check_q_values as check_q_values,
+    network_outputs as network_outputs,
+)
+from .agents._sequence_replay import (
+    Losses as Losses,
+    RecalledWindows as RecalledWindows,
+    StepLoss as StepLoss,
+)
 from .agents._soft_actor_critic import default_target_entropy as default_target_entropy
 from .backend._kernels import argmax as argmax, log_softmax as log_softmax, safe_sqrt as safe_sqrt
 from .backend._random import fused as fused, random_index as random_index, split as split
@@ -85,6 +93,7 @@ from .networks._recall import (
     has_memory as has_memory,
     refuse_without_memory as refuse_without_memory,
     seen_by as seen_by,
+    with_readers as with_readers,
     without_features as without_features,
 )
 from .planners._codes import (

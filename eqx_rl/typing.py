@@ -23,7 +23,7 @@ from .losses._rollout_terms import (
 )
 from .losses._td import Metrics as Metrics, QLoss as QLoss, QTarget as QTarget
 from .networks._roles import Cell as Cell
-from .presets._task import Wrap as Wrap
+from .presets._task import Curious as Curious, Wrap as Wrap
 from .runs._environments import Env as Env
 from .support._types import (
     Action as Action,

@@ -59,6 +59,7 @@ PRESETS = {
     "apg": (Aim, ON_POLICY),
     "shac": (Aim, ON_POLICY),
     "mappo": (lambda: Relay(continuous=True), ON_POLICY),
+    "qmix": (Relay, REPLAY),
     "alphazero": (Nim, ON_POLICY | {"num_simulations": 2}),
 }
 SEQUENCES = {"sequence_length": 2, "burn_in": 1, "n_steps": 1}
@@ -85,6 +86,8 @@ def make(name, learning_rate, key, **settings):
         return team(learning_rate, key)
     if name == "wrapped":  # With an info, a mask, and an action of several parts.
         env, preset, sizes = in_all(Mixer()), rl.presets.ppo, ON_POLICY
+    elif name == "curious":
+        env, preset, sizes = Aim(), rl.presets.ppo, ON_POLICY | {"curiosity": [rl.RND, rl.E3B]}
     elif name == "sides":
         env, preset, sizes = Chase(), rl.presets.ppo, ON_POLICY
     elif name in RECURRENT:
@@ -103,7 +106,8 @@ def test_no_agent_or_preset_is_left_out():
         )
 
     agents = [
-        eqx.filter_eval_shape(make, name, 0.1, KEY).agent for name in [*PRESETS, "team", "sides"]
+        eqx.filter_eval_shape(make, name, 0.1, KEY).agent
+        for name in [*PRESETS, "team", "sides", "curious"]
     ]
     for agent in agents:  # The list grows by what each wrapper holds.
         if isinstance(agent, rl.AbstractAgentWrapper):
@@ -120,7 +124,10 @@ WITH_SECOND_LOSS = PRESETS.keys() - VARIANTS - {"xqc"}
 
 
 @pytest.mark.parametrize(
-    "name", slow_for([*PRESETS, "team", "sides", "wrapped", *RECURRENT], lambda x: x not in KINDS)
+    "name",
+    slow_for(
+        [*PRESETS, "team", "sides", "wrapped", "curious", *RECURRENT], lambda x: x not in KINDS
+    ),
 )
 def test_it_goes_under_jit_vmap_and_scan_stacks_donates_saves_and_traces_once(name, tmp_path):
     check_contract(name, tmp_path)

@@ -21,7 +21,7 @@ LAYERS = [
     {"buffers", "networks", "losses", "envs"},
     {"planners"},
     {"agents"},
-    {"teams", "runs"},
+    {"curiosity", "teams", "runs"},
     {"host"},
     {"files"},
     {"training"},
@@ -54,7 +54,7 @@ def test_import_starts_no_backend_and_loads_no_heavy_library():
         import eqx_rl as rl
         heavy = "brax distrax gymnasium gymnax matplotlib mctx pandas tensorboardX".split()
         heavy += "ale_py jaxmarl jumanji minari mujoco_playground onnx pgx wandb".split()
-        heavy += "craftax minigrid navix".split()
+        heavy += "craftax minigrid navix pettingzoo".split()
         print(sorted(sys.modules.keys() & heavy))
         rl.use_cpu_cores(3)
         import jax

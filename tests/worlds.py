@@ -92,3 +92,21 @@ class Nim(rl.AbstractEnv):
 
 def best_nim(obs, key):
     return (obs.obs % 3 == 2).astype(int)
+
+
+class TwoStep(rl.AbstractEnv):
+    """The game of Rashid et al. (2018). The first agent picks which matrix game comes next.
+
+    One pays 7 whatever is done. The other pays 8 if both take action 1, 1 if one does, and else 0.
+    """
+
+    observation_space = property(lambda self: rl.Discrete(3))
+    action_space = property(lambda self: rl.Discrete(2))
+
+    def reset(self, *, key):
+        return jnp.int32(0), jnp.zeros(2, jnp.int32)
+
+    def step(self, state, action, *, key):
+        payoff = jnp.array([0.0, 7.0, jnp.array([0.0, 1.0, 8.0])[action.sum()]])[state]
+        following = jnp.where(state == 0, 1 + action[0], state)
+        return following, rl.Step(jnp.full(2, following), jnp.full(2, payoff), state > 0, False)

@@ -74,7 +74,7 @@ AGENTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """One agent on one task. `kind` is "ours", "peer", or "units" for the task in other units.
+    """One agent on one task. `kind` is "ours", "peer", "curious" or "units", for other units.
 
     Our seeds train together. The peer's train one by one, so each is a cell, with `seed` from 0.
     """
@@ -122,6 +122,8 @@ IN_OTHER_UNITS = {
     "td3_bc": ("Pendulum-v1", 10_000),
 }
 """By preset, the task and the steps with which units are tried. Offline, a step is an update."""
+CURIOUS = "ppo", "dqn"
+"""The presets that are also tried with `curiosity=True`."""
 UNITS = "As it is", "Observations", "Rewards x400", "Rewards x0.002", "Actions"
 
 
@@ -141,6 +143,9 @@ def cells():
             yield Cell("ours", agent, task)
     for agent, (task, _) in IN_OTHER_UNITS.items():
         yield Cell("units", agent, task)
+    for agent, task in itertools.product(CURIOUS, TASKS):
+        if plays(agent, task):
+            yield Cell("curious", agent, task)
     for seed, agent, task in itertools.product(range(SEEDS), AGENTS, TASKS):
         if peer_plays(agent, task):
             yield Cell("peer", agent, task, seed)

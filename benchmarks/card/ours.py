@@ -25,7 +25,8 @@ def make_env(name, agent):
 def returns(cell):
     """Each seed's mean return over greedy episodes at the end, and what `rl.diagnose` says."""
     env, preset = make_env(cell.task, cell.agent), getattr(rl.presets, cell.agent)
-    make = eqx.filter_jit(eqx.filter_vmap(lambda key: preset(env, key=key)))
+    curiosity = cell.kind == "curious"
+    make = eqx.filter_jit(eqx.filter_vmap(lambda key: preset(env, curiosity=curiosity, key=key)))
     runs = make(jr.split(jr.key(TRAIN_SEED), SEEDS))
     runs, history = rl.train(runs, cell.steps, progress=False, donate=True)
     episodes = 16 if TASKS[cell.task].suite == "gymnasium" else 128

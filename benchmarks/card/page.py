@@ -5,7 +5,18 @@ import statistics
 
 from common.markdown_table import markdown_table
 
-from .catalogue import AGENTS, IN_OTHER_UNITS, SEEDS, TASKS, UNITS, Cell, cells, peer_plays, plays
+from .catalogue import (
+    AGENTS,
+    CURIOUS,
+    IN_OTHER_UNITS,
+    SEEDS,
+    TASKS,
+    UNITS,
+    Cell,
+    cells,
+    peer_plays,
+    plays,
+)
 
 NOT_MEASURED = "not run"
 INTRODUCTION = f"""\
@@ -29,6 +40,10 @@ UNITS_METHOD = """\
 of random play, and their steps are updates. All columns have the same seeds, which follow each
 score as returns in the task's usual units. Other units round differently, so where learning is
 unsteady, as Bootstrapped DQN's is here, columns differ as seeds do."""
+CURIOSITY_NOTE = """\
+The same presets, steps and seeds with [`curiosity=True`](guides/exploration.md), which none of
+these tasks needs. Its settings were tuned on Acrobot, the two MountainCars, FourRooms and
+Pendulum, among others."""
 TASKS_NOTE = """\
 The zoo is Stable-Baselines3's, whose settings are tuned for each task. "Our best" is the most
 that a tuned agent of ours had reached when the task was added. Shop, Heating and Docking are
@@ -62,6 +77,9 @@ def page(saved):
         "## The same task in other units",
         UNITS_METHOD,
         _units(returns),
+        "## With curiosity",
+        CURIOSITY_NOTE,
+        _curiosity(returns, scores),
         "## Every seed",
         SEEDS_NOTE,
         _seeds(returns, scores),
@@ -113,6 +131,24 @@ def _units(returns):
         entries += ["" if columns else NOT_MEASURED] * (len(UNITS) - len(entries))
         rows.append([f"`{agent}`", f"{task}, {steps:,} steps", *entries])
     return markdown_table(["Preset", "Task", *UNITS], rows)
+
+
+def _curiosity(returns, scores):
+    rows = []
+    for agent in CURIOUS:
+        tasks = [task for task in TASKS if plays(agent, task)]
+        pairs = []
+        for task in tasks:
+            plain, curious = Cell("ours", agent, task), Cell("curious", agent, task)
+            entries = [NOT_MEASURED, "", ""]
+            if plain in scores and curious in scores:
+                pairs.append((scores[plain], scores[curious]))
+                entries = [*(f"{x:.2f}" for x in pairs[-1]), _listed(returns[curious])]
+            rows.append([f"`{agent}`", _label(task), *entries])
+        if pairs:
+            means = [f"**{statistics.mean(column):.2f}**" for column in zip(*pairs)]
+            rows.append([f"`{agent}`", f"Mean{_share(len(pairs), len(tasks))}", *means, ""])
+    return markdown_table(["Preset", "Task", "Without", "With", "Its returns"], rows)
 
 
 def _seeds(returns, scores):

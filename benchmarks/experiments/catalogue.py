@@ -35,8 +35,19 @@ def muzero(task, steps, seeds=4, episodes=64, agent="MuZero", **settings):
     return final(agent, presets.muzero, task, steps, seeds, episodes=episodes, **settings)
 
 
-def deep_sea(agent, preset):
-    return experiment(agent, protocols.deep_sea, preset, task="DeepSea-bsuite")
+def deep_sea(agent, preset, **settings):
+    return experiment(agent, protocols.deep_sea, preset, task="DeepSea-bsuite", **settings)
+
+
+def with_and_without_curiosity(name, task, steps):
+    preset = getattr(presets, name.lower())
+    variants = {"plain": preset, "with curiosity": functools.partial(preset, curiosity=True)}
+    return experiment(name, protocols.side_by_side, steps, variants, task=task)
+
+
+def cooperating(task, steps, *names, **settings):
+    variants = {name: COOPERATING[name] for name in names}
+    return experiment("Teams", protocols.side_by_side, steps, variants, task=task, **settings)
 
 
 def to_solve(agent, preset, steps):
@@ -98,6 +109,14 @@ ANGLE, LONG_CHAIN = "Pendulum-v1 without velocities", "MemoryChain of length 200
 LENGTHS = 30, 50, 100, 200, 400
 POND = "The pond of `swimmers.py`"
 SPREAD, LIKE_MAPPO = "MPE_simple_spread_v3", {"learning_rate": 1e-3, "num_minibatches": 4}
+COOPERATING = {
+    "QMIX": presets.qmix,
+    "VDN": functools.partial(presets.qmix, mixer=rl.SumMixer()),
+    "independent DQN, shared": presets.dqn,
+    "independent DQN, shared, with QMIX's settings": functools.partial(
+        presets.dqn, gamma=0.95, n_steps=1, layer_norm=True, prioritized=False, agent_index=True
+    ),
+}
 MOUNTAIN_CAR = {
     "hidden": (64, 64),
     "num_heads": 4,
@@ -166,6 +185,14 @@ EXPERIMENTS = {
     "rainbow-cartpole": final("Rainbow", presets.rainbow, "CartPole-v1", 100_000, 8),
     "quantile-cartpole": final("Quantile DQN", presets.quantile_dqn, "CartPole-v1", 100_000, 8),
     "bootstrapped-deepsea": deep_sea("Bootstrapped DQN", presets.bootstrapped_dqn),
+    "ppo-deepsea-14": deep_sea("PPO", presets.ppo, size=14, episodes=20_000),
+    "dqn-deepsea-14": deep_sea("DQN", presets.dqn, size=14),
+    "curious-ppo-deepsea": deep_sea(
+        "PPO with curiosity", presets.ppo, size=14, episodes=20_000, curiosity=True
+    ),
+    "curious-dqn-deepsea": deep_sea("DQN with curiosity", presets.dqn, size=14, curiosity=True),
+    "curious-ppo-navix": with_and_without_curiosity("PPO", "Navix-DoorKey-6x6-v0", 400_000),
+    "curious-dqn-navix": with_and_without_curiosity("DQN", "Navix-DoorKey-6x6-v0", 400_000),
     "bootstrapped-mountaincar": final(
         "Bootstrapped DQN, own settings",
         presets.bootstrapped_dqn,
@@ -211,13 +238,13 @@ EXPERIMENTS = {
     "ppo-jumanji": experiment(
         "PPO", protocols.masked, presets.ppo, 1_000_000, 4, task="Game2048-v1"
     ),
-    "ppo-navix": final("PPO", presets.ppo, "Navix-DoorKey-5x5-v0", 100_000, 4),
+    "ppo-navix": final("PPO", presets.ppo, "Navix-DoorKey-5x5-v0", [100_000, 300_000], 4),
     "ppo-hybrid": experiment(
         "PPO, own settings", protocols.hybrid, task="The launcher of `hybrid_actions.py`"
     ),
     "recurrent-ppo-cartpole": remembering("PPO", POSITIONS, [100_000, 200_000]),
     "recurrent-ppo-pendulum": remembering("PPO", ANGLE, [200_000, 500_000]),
-    "recurrent-sac-pendulum": remembering("SAC", ANGLE, 15_000, seeds=4),
+    "recurrent-sac-pendulum": remembering("SAC", ANGLE, [15_000, 25_000], seeds=4),
     "recurrent-td3-pendulum": remembering("TD3", ANGLE, 15_000, seeds=4),
     "recurrent-xqc-pendulum": remembering("XQC", ANGLE, 10_000, seeds=4),
     "lstm-cartpole": with_cell("an LSTM", eqx.nn.LSTMCell),
@@ -229,7 +256,12 @@ EXPERIMENTS = {
     "recurrent-dqn-chain": remembering("DQN", CHAIN, 20_000),
     "recurrent-ppo-longest": longest_chain("PPO", 400_000, LENGTHS),
     "attention-ppo-chain": final(
-        "PPO with attention", presets.ppo, LONG_CHAIN, 400_000, 4, recurrent=rl.AttentionCell
+        "PPO with attention",
+        presets.ppo,
+        LONG_CHAIN,
+        [400_000, 800_000],
+        4,
+        recurrent=rl.AttentionCell,
     ),
     "recurrent-pqn-longest": longest_chain("PQN", 400_000, LENGTHS),
     "recurrent-dqn-longest": longest_chain("DQN", 50_000, LENGTHS),
@@ -238,6 +270,12 @@ EXPERIMENTS = {
     "mappo-tally": tally("MAPPO", presets.mappo),
     "ppo-tally": tally("Shared PPO, MAPPO's settings", presets.ppo, **LIKE_MAPPO),
     "independent-tally": tally("Four PPOs, MAPPO's settings", independent_ppo),
+    "mappo-pettingzoo": experiment(
+        "MAPPO", protocols.on_pettingzoo, presets.mappo, 250_000, task="mpe2 simple_spread_v4"
+    ),
+    "qmix-two-step": cooperating("The two-step game", 30_000, "QMIX", "VDN", epsilon=1.0),
+    "qmix-spread": cooperating(SPREAD, 200_000, *COOPERATING, episodes=512),
+    "qmix-smax": cooperating("JaxMARL SMAX 2s3z", 150_000, "QMIX", "independent DQN, shared"),
     "alphazero-tic-tac-toe": experiment(
         "AlphaZero", games.tic_tac_toe, 1_500_000, task="tic_tac_toe"
     ),

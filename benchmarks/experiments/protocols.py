@@ -3,6 +3,7 @@
 The seeds and the evaluation keys here were not used in tuning the presets.
 """
 
+import importlib
 import itertools
 import sys
 from pathlib import Path
@@ -100,13 +101,13 @@ def steps_to_solve(task, preset, steps, goal=-200):
     return [row(steps, scores, f"{goal} not reached")]
 
 
-def deep_sea(task, preset, size=20, episodes=10_000):
+def deep_sea(task, preset, size=20, episodes=10_000, **settings):
     """Each seed has another action map."""
 
     def make(key):
         map_key, key = jr.split(key)
         options = {"size": size, "action_mapping_key": map_key}
-        return preset(rl.GymnaxEnv(task, options=options), key=key)
+        return preset(rl.GymnaxEnv(task, options=options), **settings, key=key)
 
     runs, history = train(population(make, 5), size * episodes, records=100)
     found = [np.flatnonzero(curve > 0.5) for curve in history.episode_return]
@@ -155,6 +156,27 @@ def on_gymnasium(task, preset, steps, seeds=3, num_envs=1, episodes=10):
     runs, _ = train(population(lambda key: preset(env, key=key), seeds), steps)
     note = f"Gymnasium, {num_envs} environment{'s' * (num_envs > 1)}; {episodes} episodes"
     return [row(steps, play(runs.agent, env, episodes).mean(1), note)]
+
+
+def on_pettingzoo(task, preset, steps, seeds=4, num_envs=8, episodes=128):
+    make = importlib.import_module(f"mpe2.{task.removeprefix('mpe2 ')}").parallel_env
+    env = rl.PettingZooEnv(make, num_envs=num_envs)
+    runs = population(lambda key: preset(env, key=key), seeds)
+    note = f"PettingZoo, {num_envs} environments"
+    untrained = rl.evaluate(runs.agent, env, episodes=episodes, explore=True, key=jr.key(TEST_SEED))
+    runs, _ = train(runs, steps)
+    return [
+        row(None, untrained.mean((1, 2)), "before training, with its random actions"),
+        row(steps, play(runs.agent, env, episodes).mean((1, 2)), note),
+    ]
+
+
+def side_by_side(task, steps, variants, seeds=4, **settings):
+    """`variants` has a preset for each note. All get the same keys."""
+    rows = []
+    for note, preset in variants.items():
+        rows += [x | {"note": note} for x in final(task, preset, steps, seeds, **settings)]
+    return rows
 
 
 def control(task, kind, episodes=256):

@@ -18,6 +18,7 @@ SUITES = {
     "Game2048-v1": (rl.JumanjiEnv, "Jumanji"),
     "MPE_simple_spread_v3": (rl.JaxMARLEnv, "JaxMARL"),
     "Navix-DoorKey-5x5-v0": (rl.NavixEnv, "navix"),
+    "Navix-DoorKey-6x6-v0": (rl.NavixEnv, "navix"),
     "tic_tac_toe": (rl.PgxEnv, "Pgx"),
     "connect_four": (rl.PgxEnv, "Pgx"),
 }
@@ -65,7 +66,35 @@ class Tally(rl.AbstractEnv):
         return state, rl.Step(obs, jnp.full(4, tally * (steps == 100)), steps == 100, False)
 
 
+class TwoStep(rl.AbstractEnv):
+    """The game of Rashid et al. (2018). The first agent picks which matrix game comes next.
+
+    One pays 7 whatever is done. The other pays 8 if both take action 1, 1 if one does, and else 0.
+    """
+
+    observation_space = property(lambda _: rl.Discrete(3))
+    action_space = property(lambda _: rl.Discrete(2))
+
+    def reset(self, *, key):
+        return jnp.int32(0), jnp.zeros(2, jnp.int32)
+
+    def step(self, state, action, *, key):
+        payoff = jnp.array([0.0, 7.0, jnp.array([0.0, 1.0, 8.0])[action.sum()]])[state]
+        following = jnp.where(state == 0, 1 + action[0], state)
+        return following, rl.Step(jnp.full(2, following), jnp.full(2, payoff), state > 0, False)
+
+
+def smax(scenario):
+    from jaxmarl.environments.smax import HeuristicEnemySMAX, map_name_to_scenario
+
+    return rl.JaxMARLEnv(HeuristicEnemySMAX(scenario=map_name_to_scenario(scenario)))
+
+
 def make_env(task):
+    if task == "The two-step game":
+        return TwoStep()
+    if task.startswith("JaxMARL SMAX "):
+        return smax(task.split()[-1])
     if task == "Tally":
         return Tally()
     if task.startswith("flat "):  # So that networks have no convolution.

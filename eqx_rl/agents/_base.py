@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import ClassVar, TypeAlias, cast
+from typing import ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
@@ -14,12 +14,12 @@ from jaxtyping import Array, Integer
 from ..buffers._base import AbstractBuffer
 from ..core._calls import check_single
 from ..core._data import Batch, Transition
-from ..core._env import AbstractEnv, HasSpaces, check_is_env, check_takes_turns, refuse_turns
+from ..core._env import HasSpaces, check_is_env, check_takes_turns, refuse_turns, traceable
 from ..core._policy import AbstractPolicy
 from ..core._spaces import Space
 from ..core._world import check_agent_axes, critic_space, world_axes
 from ..support._tree import describe
-from ..support._types import Action, Experience, Key, Node, Obs, Self, Tree, UpdateReport
+from ..support._types import Action, Experience, Flag, Key, Node, Obs, Self, Tree, UpdateReport
 
 Collect: TypeAlias = Callable[[AbstractPolicy], tuple[Transition, Tree]]
 """Collects transitions `[steps, envs]` and a new carry with a policy. Gradients flow through it."""
@@ -105,14 +105,21 @@ class AbstractAgent(AbstractPolicy):
 
     def for_num_envs(self, num_envs: int) -> Self:
         """This agent, for observing the steps of so many environments side by side."""
+        return self._map_inner(lambda agent: agent.for_num_envs(num_envs))
 
+    def with_episodes_ended(self, where: Flag | bool = True) -> Self:
+        """This agent for steps that, if `where`, do not follow on from the last it observed."""
+        return self._map_inner(lambda agent: agent.with_episodes_ended(where))
+
+    def _map_inner(self, f: Callable[[Node], Node]) -> Self:
         def is_inner(node: object) -> bool:
             return isinstance(node, AbstractAgent) and node is not self
 
-        def fit(node: Node) -> Node:
-            return node.for_num_envs(num_envs) if is_inner(node) else node
+        return jax.tree.map(lambda x: f(x) if is_inner(x) else x, self, is_leaf=is_inner)
 
-        return jax.tree.map(fit, self, is_leaf=is_inner)
+    def episodic_bonus(self, steps: Transition) -> Array | None:
+        """For a learner's new `experience`, the `novelty` that its buffer is to store, if any."""
+        return None
 
     def minibatch_sizes(self, horizon: int, num_envs: int) -> list[int]:
         """The sizes of the minibatches that it makes of such a rollout. It raises if it cannot."""
@@ -126,9 +133,9 @@ class AbstractAgent(AbstractPolicy):
         check_players(self, env)
         self.check_spaces(env.observation_space, env.action_space)
         if self.needs.central_critic:
-            check_is_env(env)
+            check_is_env(traceable(env))
             with explaining_critic_space():
-                self.check_critic_space(critic_space(cast(AbstractEnv, env)))
+                self.check_critic_space(critic_space(env))
 
     def num_envs_in(self, buffer: object) -> int:
         """How many environments fill `buffer`. It raises if that cannot be this agent's."""
@@ -189,6 +196,11 @@ def check_method(module: object, method: str, name: str, example: str) -> None:
 def check_players(agent: AbstractAgent, env: HasSpaces, axes: Tree = None) -> None:
     """Checks that `agent` plays for as many as `env` has. `axes` are its own, if it has sides."""
     name = type(agent.unwrapped).__name__
+    if agent.needs.whole_team:
+        raise TypeError(
+            f"{name} learns from the steps of a whole team in a shared world. Put one such agent "
+            "in an `rl.SharedTeam`, as its preset does. For a lone player, use `rl.DQN`."
+        )
     if agent.needs.position:
         check_takes_turns(env, name)
     else:

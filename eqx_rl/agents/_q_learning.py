@@ -1,6 +1,5 @@
 """The base of the agents that learn action values from replay."""
 
-import functools
 from collections.abc import Callable
 from typing import ClassVar, final
 
@@ -191,10 +190,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         limit = value_limit(jnp.where(mask, windows.reward, 0), self.gamma)
 
         def loss(network: Network) -> tuple[Scalar, QInfo]:
-            if self.sequences is None:
-                each = self._window_losses(network, windows, mask, key)
-            else:
-                each = self.sequences.losses(self, network, windows, mask, key)
+            each = self.losses(network, windows, mask, key)
             total = jnp.mean(batch.weights * each.losses)
             info = QInfo(
                 each.priorities, total, each.q_value, td_error=each.td_error, value_limit=limit
@@ -212,10 +208,10 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
         )
         return agent, info
 
-    def _window_losses(
-        self, network: Network, windows: Transition, mask: Array, key: Key
-    ) -> Losses:
-        """Without a memory, only the first step of each window is learned from."""
+    def losses(self, network: Network, windows: Transition, mask: Array, key: Key) -> Losses:
+        """The loss of each window. Without a memory, only its first step is learned from."""
+        if self.sequences is not None:
+            return self.sequences.losses(self, network, windows, mask, key)
 
         def one(window: Transition, mask: Array, key: Key) -> StepLoss:
             key, online_key, target_key = split(key, 3)
@@ -228,9 +224,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
             return self.step_loss(network, window, mask, estimate, key)
 
         each = map_batch(one, windows, mask, key=key, shared_key=shares_noise(network))
-        _, q_value, td_error, metrics = jax.tree.map(jnp.mean, each)
-        steps = first_steps(windows)
-        return Losses(each.loss, each.loss, q_value, td_error, metrics, network, steps)
+        return Losses.of_steps(each, network, first_steps(windows))
 
     def step_loss(
         self,
@@ -270,9 +264,7 @@ class AbstractQAgent(AbstractReplayAgent, AbstractLearningAgent):
                 updates=self.updates,
             )
             each.append(self.sample_loss(sample, first.extras))
-        total = jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *each)
-        means = jax.tree.map(lambda x: x / len(each), total)
-        return means._replace(loss=total.loss)
+        return StepLoss.over_lengths(each)
 
     def sample_loss(self, sample: QSample, extras: Extras) -> StepLoss:
         """Applies the two terms. `extras` is what `step` stored with the step."""

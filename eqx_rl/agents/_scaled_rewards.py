@@ -14,7 +14,7 @@ from ..core._sums import Moments
 from ..core._weights import Frozen
 from ..support._arguments import as_coefficient, as_count
 from ..support._tree import copy, replace
-from ..support._types import Coefficient, Count, Flag, Key, Node, Number, T, Tree
+from ..support._types import Coefficient, Count, Flag, Key, Number, Tree
 from ._base import AbstractAgent, Collect
 from ._learning import ValueMetrics
 from ._task_units import VALUE_METHODS, InRawRewards
@@ -115,6 +115,10 @@ class ScaledRewards(AbstractAgentWrapper):
             )
         return replace(wrapper, _returns=jnp.zeros((*self._returns.shape[:-1], num_envs)))
 
+    def with_episodes_ended(self, where: Flag | bool = True) -> "ScaledRewards":
+        agent = self.agent.with_episodes_ended(where)
+        return replace(self, agent=agent, _returns=jnp.where(where, 0, self._returns))
+
     def transform(self, transitions: Transition) -> Transition:
         return replace(transitions, reward=transitions.reward / self.scale)
 
@@ -172,17 +176,6 @@ class ScaledRewards(AbstractAgentWrapper):
         if self.by == "deviation":
             moments = moments.add(returns, steps.active)
         return replace(self, _returns=latest, _largest=largest, _moments=moments)
-
-
-def with_episodes_ended(agent: T, where: Flag | bool = True) -> T:
-    """`agent` for steps that do not follow on from the last that it observed."""
-
-    def restart(node: Node) -> Node:
-        if not isinstance(node, ScaledRewards):
-            return node
-        return replace(node, _returns=jnp.where(where, 0, node._returns))
-
-    return jax.tree.map(restart, agent, is_leaf=lambda x: isinstance(x, ScaledRewards))
 
 
 def scaled_envs(agent: AbstractAgent) -> int | None:

@@ -1,5 +1,6 @@
 """How an agent with a memory reads windows of a buffer, after R2D2 (Kapturowski et al., 2019)."""
 
+import functools
 from typing import NamedTuple, final
 
 import equinox as eqx
@@ -50,6 +51,13 @@ class StepLoss(NamedTuple):
     td_error: Array
     metrics: Metrics
 
+    @staticmethod
+    def over_lengths(each: "list[StepLoss]") -> "StepLoss":
+        """For returns of several lengths: the sum of their losses, and the means of the rest."""
+        total = jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *each)
+        means = jax.tree.map(lambda x: x / len(each), total)
+        return means._replace(loss=total.loss)
+
 
 class Losses(NamedTuple):
     """The losses of a batch, and the `network` and the `steps` that an `aux_loss` is given."""
@@ -61,6 +69,12 @@ class Losses(NamedTuple):
     metrics: Metrics
     network: Network
     steps: Transition
+
+    @staticmethod
+    def of_steps(each: StepLoss, network: Network, steps: Transition) -> "Losses":
+        """For a batch with one step to learn from in each sample."""
+        _, q_value, td_error, metrics = jax.tree.map(jnp.mean, each)
+        return Losses(each.loss, each.loss, q_value, td_error, metrics, network, steps)
 
 
 class RecalledWindows(NamedTuple):
@@ -158,9 +172,14 @@ class SequenceReplay(eqx.Module):
         each = map_batch(step_loss, *n_step_windows, key=step_key, shared_key=shared_key)
         steps, is_real = jax.tree.map(lambda x: x[: self.length], (steps, is_real))
         each = jax.tree.map(lambda x: jnp.where(is_real, x.reshape(is_real.shape), 0), each)
+        return self.summed_up(each, is_real, mask, network, flatten_steps(steps))
+
+    def summed_up(
+        self, each: StepLoss, is_real: Array, mask: Array, network: Network, steps: Transition
+    ) -> Losses:
+        """The batch's `Losses`, from those of its steps `[length, batch]`, 0 where not real."""
         _, q_value, td_error, metrics = jax.tree.map(lambda x: mean_where(x, is_real), each)
         priorities = self.priorities(each.loss, mask[:, -1])
-        steps = flatten_steps(steps)
         return Losses(each.loss.mean(0), priorities, q_value, td_error, metrics, network, steps)
 
     def recalled_windows(

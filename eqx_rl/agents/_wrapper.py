@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from ..core._data import Batch, Transition
 from ..core._policy import Decision, Memory, Needs
@@ -76,6 +77,9 @@ class AbstractAgentWrapper(AbstractAgent):
         if self.agent.needs.agents:
             return self.agent.map_learners(f, *values, key=key)
         return super().map_learners(f, *values, key=key)
+
+    def episodic_bonus(self, steps: Transition) -> Array | None:
+        return self.agent.episodic_bonus(self.transform(steps))
 
     def num_envs_in(self, buffer: object) -> int:
         return self.agent.num_envs_in(buffer)

@@ -72,6 +72,7 @@ class Transition(eqx.Module):
 
     In a world that agents can leave, `active` and `next_active` say who is in it before and after
     the step. `critic_obs` and `next_critic_obs` are there for an agent with a central critic.
+    `novelty` is what an episodic bonus of `Curiosity` made of the step.
     """
 
     obs: Obs
@@ -86,6 +87,7 @@ class Transition(eqx.Module):
     next_active: Any = eqx.field(default=None, kw_only=True)
     critic_obs: Obs = eqx.field(default=None, kw_only=True)
     next_critic_obs: Obs = eqx.field(default=None, kw_only=True)
+    novelty: Any = eqx.field(default=None, kw_only=True)
 
 
 @final

@@ -38,11 +38,16 @@ class Needs:
             values of `critic_space(env)`.
         position: Whether `step` is given the rules and the state in place of the observation, so
             that it can search them.
+        whole_team: Whether it acts for one agent, but learns from the steps of all together. A
+            `SharedTeam` then gives it batches `[batch, window, agents]`.
+        novelty: Whether its buffer stores each step's `novelty`, from `episodic_bonus`.
     """
 
     agents: tuple[int, ...] = ()
     central_critic: bool = False
     position: bool = False
+    whole_team: bool = False
+    novelty: bool = False
 
 
 class AbstractPolicy(eqx.Module):
@@ -74,6 +79,8 @@ class AbstractPolicy(eqx.Module):
 
         shapes = eqx.filter_eval_shape(first_extras, jr.key(0))
         extras = jax.tree.map(lambda x: jnp.zeros(x.shape[len(agents) :], x.dtype), shapes)
+        if self.needs.novelty:
+            step = replace(step, novelty=jnp.zeros_like(step.reward))
         return replace(step, extras=extras)
 
     def _in_numbers_of(self, spaces: HasSpaces) -> "AbstractPolicy":

@@ -60,6 +60,7 @@ def _encoders(networks: Networks) -> list[RecurrentEncoder]:
 
 
 def with_readers(networks: T) -> T:
+    """`networks` for observations that have their features from the memory already."""
     index = itertools.count()
     swap = lambda node: _Reader(node, next(index)) if _is_recurrent(node) else node  # noqa: E731
     return jax.tree.map(swap, networks, is_leaf=_is_recurrent)

@@ -28,4 +28,4 @@ from ._recipes import (
     ppo_mujoco as ppo_mujoco,
     pqn_minatar as pqn_minatar,
 )
-from ._several_agents import alphazero as alphazero, mappo as mappo
+from ._several_agents import alphazero as alphazero, mappo as mappo, qmix as qmix

@@ -19,7 +19,7 @@ from ..runs._off_policy import OffPolicyRun
 from ..support._arguments import as_counts
 from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
 from ._settings import with_defaults
-from ._task import Task, Wrap
+from ._task import Curious, Task, Wrap
 
 _MANY_UPDATES = {
     "updates_per_step": 20,
@@ -46,6 +46,7 @@ def sac(
     recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = False,
     hindsight: RewardOf | None = None,
@@ -97,7 +98,13 @@ def sac(
     )
     agent = SAC(actor, critics, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=5, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=5,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     buffer = task.buffer(
         agent,
@@ -158,7 +165,8 @@ def xqc(
     compute_dtype: ComputeDtype = None,
     recurrent: bool | Cell = False,
     normalize: bool | str = True,
-    scale_rewards: bool | str = True,
+    scale_rewards: bool | str | None = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = False,
     hindsight: RewardOf | None = None,
@@ -210,7 +218,13 @@ def xqc(
     )
     agent = XQC(actor, critics, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=5, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=5,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     buffer = task.buffer(
         agent,
@@ -250,7 +264,7 @@ def crossq(env: Env, *, key: Key, **settings: Any) -> OffPolicyRun[XQC, Any, Any
         num_atoms=None,
         weight_norm=False,
         normalize=False,
-        scale_rewards=False,
+        scale_rewards=None,
         warmup_steps=5_000,
         updates_per_step=1,
     )
@@ -272,6 +286,7 @@ def td3(
     recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = False,
     hindsight: RewardOf | None = None,
@@ -316,7 +331,13 @@ def td3(
     )
     agent = TD3(actor, critics, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=5, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=5,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     buffer = task.buffer(
         agent,

@@ -25,7 +25,7 @@ from ..runs._environments import Env
 from ..runs._off_policy import OffPolicyRun
 from ..support._arguments import as_counts
 from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
-from ._task import Task, Wrap
+from ._task import Curious, Task, Wrap
 
 _MRQ_RETURN = 100.0  # Steady rewards are then near 1, as in most tasks of its papers.
 _MUZERO_RETURN = 100.0  # The size of the largest scaled return, which may be one reward.
@@ -48,6 +48,7 @@ def mrq(
     compute_dtype: ComputeDtype = None,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = True,
     fade: Number | None = None,
@@ -117,7 +118,13 @@ def mrq(
     )
     agent = MRQ(representation, actor, critics, planner=planner, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=_MRQ_RETURN, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=_MRQ_RETURN,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     priorities: dict[str, Any] = {}
     if prioritized:  # Without importance weights, as in LAP (Fujimoto et al., 2020).
@@ -162,6 +169,7 @@ def pets(
     num_samples: Count = 64,
     num_elites: Count = 10,
     num_iterations: Count = 3,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = False,
     capacity: Count = 100_000,
@@ -197,7 +205,16 @@ def pets(
         num_elites=num_elites,
         num_iterations=num_iterations,
     )
-    agent = task.wrap(PETS(model, planner, **settings), wrap=wrap)
+    scale_rewards = None
+    if curiosity:
+        if reward is not None:
+            raise ValueError(
+                "With `reward`, PETS plans by that function alone, and no bonus would reach its "
+                "plans: leave out `reward` or `curiosity`."
+            )
+        scale_rewards = "prize"  # Undiscounted, a return that never terminates has no largest.
+    agent = PETS(model, planner, **settings)
+    agent = task.wrap(agent, scale_rewards=scale_rewards, curiosity=curiosity, wrap=wrap, key=key)
     buffer = task.buffer(agent, capacity, prioritized=prioritized)
     return OffPolicyRun(
         agent,
@@ -228,6 +245,7 @@ def muzero(
     max_value: Number | None = None,
     normalize: bool | str = True,
     scale_rewards: bool | None = None,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = False,
     capacity: Count = 20_000,
@@ -284,7 +302,9 @@ def muzero(
         normalize=normalize,
         scale_rewards=scale_rewards,
         max_return=_MUZERO_RETURN,
+        curiosity=curiosity,
         wrap=wrap,
+        key=key,
     )
     buffer = task.buffer(agent, capacity, prioritized=prioritized)
     return OffPolicyRun(

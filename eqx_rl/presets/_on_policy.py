@@ -17,7 +17,7 @@ from ..runs._environments import Env
 from ..runs._on_policy import OnPolicyRun
 from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
 from ._settings import with_defaults
-from ._task import Task, Wrap
+from ._task import Curious, Task, Wrap
 
 
 def ppo(
@@ -34,7 +34,8 @@ def ppo(
     compute_dtype: ComputeDtype = None,
     recurrent: bool | Cell = False,
     normalize: bool | str = True,
-    scale_rewards: bool | str = False,
+    scale_rewards: bool | str | None = None,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     num_envs: Count | None = None,
     horizon: Count | None = None,
@@ -97,7 +98,13 @@ def ppo(
         )
         agent = PPO(actor, critic, **minibatches, **settings)
         return task.wrap(
-            agent, normalize=normalize, scale_rewards=scale_rewards, by="deviation", wrap=wrap
+            agent,
+            normalize=normalize,
+            scale_rewards=scale_rewards,
+            by="deviation",
+            curiosity=curiosity,
+            wrap=wrap,
+            key=key,
         )
 
     agent = task.for_each_side(make_agent, key=key)
@@ -117,7 +124,8 @@ def pqn(
     compute_dtype: ComputeDtype = None,
     recurrent: bool | Cell = False,
     normalize: bool | str = True,
-    scale_rewards: bool | str = True,
+    scale_rewards: bool | str | None = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     num_envs: Count | None = None,
     horizon: Count | None = None,
@@ -167,7 +175,13 @@ def pqn(
     )
     agent = PQN(network, **minibatches, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=20, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=20,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     return OnPolicyRun(agent, task.env, num_envs=task.num_envs, horizon=steps, key=run_key)
 
@@ -184,6 +198,7 @@ def apg(
     compute_dtype: ComputeDtype = None,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     num_envs: Count | None = None,
     horizon: Count = 100,
@@ -209,7 +224,13 @@ def apg(
     )
     agent = APG(actor, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=100, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=100,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     return OnPolicyRun(agent, task.env, num_envs=task.num_envs, horizon=horizon, key=run_key)
 
@@ -225,6 +246,7 @@ def shac(
     weight_init: Initializer | None = None,
     compute_dtype: ComputeDtype = None,
     normalize: bool | str = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     num_envs: Count | None = None,
     horizon: Count = 16,
@@ -249,5 +271,5 @@ def shac(
     actor = GaussianActor(*task.spaces, std=std, **options, key=actor_key)
     critic = ValueNetwork(task.observation_space, **options, key=critic_key)
     agent = SHAC(actor, critic, **settings)
-    agent = task.wrap(agent, normalize=normalize, wrap=wrap)
+    agent = task.wrap(agent, normalize=normalize, curiosity=curiosity, wrap=wrap, key=key)
     return OnPolicyRun(agent, task.env, num_envs=task.num_envs, horizon=horizon, key=run_key)

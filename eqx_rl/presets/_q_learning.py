@@ -17,7 +17,7 @@ from ..runs._environments import Env
 from ..runs._off_policy import OffPolicyRun
 from ..support._arguments import as_count
 from ..support._types import Activation, ComputeDtype, Count, Counts, Initializer, Key, Number
-from ._task import Task, Wrap
+from ._task import Curious, Task, Wrap
 
 _ATOMS_END = 100.0
 
@@ -36,6 +36,7 @@ def dqn(
     recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = True,
     hindsight: RewardOf | None = None,
@@ -82,7 +83,13 @@ def dqn(
     )
     agent = DQN(network, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=20, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=20,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     buffer = task.buffer(
         agent,
@@ -120,6 +127,7 @@ def rainbow(
     recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | None = None,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = True,
     hindsight: RewardOf | None = None,
@@ -174,7 +182,13 @@ def rainbow(
     )
     agent = CategoricalDQN(network, v_min=v_min, v_max=v_max, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=_ATOMS_END, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=_ATOMS_END,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     buffer = task.buffer(
         agent,
@@ -210,6 +224,7 @@ def quantile_dqn(
     recurrent: bool | Cell = False,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = True,
     hindsight: RewardOf | None = None,
@@ -253,7 +268,13 @@ def quantile_dqn(
     )
     agent = QuantileDQN(network, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=20, wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=20,
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     buffer = task.buffer(
         agent,
@@ -286,6 +307,7 @@ def bootstrapped_dqn(
     compute_dtype: ComputeDtype = None,
     normalize: bool | str = True,
     scale_rewards: bool | str = True,
+    curiosity: Curious = False,
     wrap: Wrap | None = None,
     prioritized: bool = False,
     capacity: Count = 50_000,
@@ -327,7 +349,14 @@ def bootstrapped_dqn(
     priors = networks(split(priors_key, num_heads))
     agent = BootstrappedDQN(heads, priors, **settings)
     agent = task.wrap(
-        agent, normalize=normalize, scale_rewards=scale_rewards, max_return=1, by="prize", wrap=wrap
+        agent,
+        normalize=normalize,
+        scale_rewards=scale_rewards,
+        max_return=1,
+        by="prize",
+        curiosity=curiosity,
+        wrap=wrap,
+        key=key,
     )
     buffer = task.buffer(
         agent, capacity, prioritized=prioritized, frame_axis=frame_axis, spare_frames=spare_frames

@@ -28,7 +28,7 @@ _PQN_MINATAR = {
     "epsilon": 0.05,  # Where it ends.
     "hold_noise": 1,
     "dueling": False,
-    "scale_rewards": False,
+    "scale_rewards": None,
     "num_epochs": 2,
     "num_minibatches": 32,
     "normalize": False,

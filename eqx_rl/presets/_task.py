@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
 import equinox as eqx
@@ -17,6 +17,7 @@ from ..buffers._base import AbstractBuffer
 from ..buffers._hindsight import HindsightBuffer, RewardOf
 from ..buffers._prioritized import PrioritizedReplayBuffer
 from ..buffers._uniform import ReplayBuffer
+from ..core._calls import extra_key
 from ..core._images import has_image
 from ..core._rollout import example_transition
 from ..core._spaces import (
@@ -28,6 +29,10 @@ from ..core._spaces import (
     refuse_composite,
 )
 from ..core._world import critic_space, world_axes
+from ..curiosity._bonus import AbstractBonus
+from ..curiosity._curiosity import Curiosity
+from ..curiosity._e3b import E3B
+from ..curiosity._rnd import RND
 from ..networks._action_vectors import refuse_without_actions
 from ..networks._actors import CategoricalActor, GaussianActor
 from ..networks._composite_actor import CompositeActor
@@ -44,6 +49,10 @@ from ..teams._teams import Teams
 Wrap: TypeAlias = Callable[[Any], AbstractAgent]
 """A function from an agent to that agent in a wrapper, such as a wrapper's class."""
 
+Curious: TypeAlias = bool | AbstractBonus | type[AbstractBonus] | Sequence[Any]
+"""A preset's `curiosity`: whether to have the usual bonus; or a bonus, its class, or several."""
+
+_USUAL_BONUSES = RND, E3B
 # Counters that no split of a key reaches. A checkpoint knows its experiment by the first weights,
 # so these must stay as they are.
 _MEMORY = np.uint32(2**32 - 1)
@@ -250,21 +259,37 @@ class Task:
         agent: AbstractAgent,
         *,
         normalize: bool | str = False,
-        scale_rewards: bool | str = False,
+        scale_rewards: bool | str | None = None,
         max_return: Number = 10.0,
         by: str = "largest",
+        curiosity: Curious = False,
         wrap: Wrap | None = None,
+        key: Key | None = None,
     ) -> Any:
         """`agent` in its wrappers and, in a shared world, in a `SharedTeam`.
 
         Args:
             agent: The agent that learns.
             normalize: Whether it is in `Normalized`, or the `parts` for that.
-            scale_rewards: Whether it is in `ScaledRewards`, or the `by` for that.
+            scale_rewards: Whether it is in `ScaledRewards`, or the `by` for that. By default it is
+                only with `curiosity`, and then by the largest return.
             max_return: As for `ScaledRewards`.
             by: Likewise, where `scale_rewards` is `True`.
-            wrap: A further wrapper, which goes around those two and so sees the task's own units.
+            curiosity: Whether it is in `Curiosity`, inside those two. Or give that a bonus, the
+                class of one, or a list of those.
+            wrap: A further wrapper, which goes around all and so sees the task's own units.
+            key: For the networks of a bonus. They get a key of their own, so it may be used again.
         """
+        if curiosity is not False and curiosity is not None:
+            if scale_rewards is None:
+                scale_rewards = "largest"
+            if not scale_rewards:
+                raise ValueError(
+                    "`curiosity` weighs its bonus against scaled rewards, and these settings leave "
+                    "them in the task's units. Leave out `scale_rewards` and any range of values. "
+                    "Or pass `wrap=lambda agent: rl.Curiosity(agent, bonus, max_return=...)`."
+                )
+            agent = Curiosity(agent, self._bonuses(curiosity, key), max_return=max_return)
         if scale_rewards:
             if isinstance(scale_rewards, str):
                 by = scale_rewards
@@ -281,6 +306,20 @@ class Task:
         if self.is_shared:
             agent = SharedTeam(agent, self.num_agents, agent_index=self._agent_index)
         return agent
+
+    def _bonuses(self, curiosity: Tree, key: Key | None) -> list[Any]:
+        if curiosity is True:
+            curiosity = _USUAL_BONUSES
+        if not isinstance(curiosity, list | tuple):
+            curiosity = [curiosity]
+        bonuses = []
+        for i, bonus in enumerate(curiosity):
+            if isinstance(bonus, type) and issubclass(bonus, AbstractBonus):
+                if key is None:
+                    raise TypeError("`wrap` needs a `key` to build the bonus of `curiosity`.")
+                bonus = bonus.for_spaces(*self.spaces, key=extra_key(key, f"bonus {i}"))
+            bonuses.append(bonus)
+        return bonuses
 
     def buffer(
         self,
@@ -299,11 +338,14 @@ class Task:
         """
         if priorities and not prioritized:
             raise ValueError(f"`{min(priorities)}` is for `prioritized=True`: leave it out.")
+        width = self.num_envs
+        if not agent.unwrapped.needs.whole_team:
+            width *= self.num_agents
         kind = PrioritizedReplayBuffer if prioritized else ReplayBuffer
         buffer = kind(
             example_transition(self.env, agent),
             capacity,
-            num_envs=self.num_envs * self.num_agents,
+            num_envs=width,
             frame_axis=frame_axis,
             spare_frames=spare_frames,
             **priorities,

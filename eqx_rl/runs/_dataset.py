@@ -10,7 +10,7 @@ import jax.random as jr
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent
-from ..agents._scaled_rewards import scaled_envs, with_episodes_ended
+from ..agents._scaled_rewards import scaled_envs
 from ..backend._loops import bounded_loop
 from ..backend._random import split
 from ..backend._shared import share
@@ -67,7 +67,7 @@ def observe_stored(agent: AbstractAgent, ring: Ring, is_due: Flag | bool) -> Abs
     if most >= _ROWS:
         carry = bounded_loop(rows // _ROWS, most // _ROWS, functools.partial(observe, _ROWS), carry)
     carry = bounded_loop(rows % _ROWS, min(most, _ROWS), functools.partial(observe, 1), carry)
-    return with_episodes_ended(select(is_due, carry[0], agent), is_due)
+    return select(is_due, carry[0], agent).with_episodes_ended(is_due)
 
 
 @final

@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, Integer
 
 from ..agents._base import AbstractAgent, Collect
-from ..agents._scaled_rewards import with_episodes_ended
 from ..backend._data_axis import replicate
 from ..backend._kernels import on_cpu
 from ..backend._loops import any_member, branchless, repeat_if
@@ -144,7 +143,7 @@ class OffPolicyRun(AbstractRun[AgentT, EnvT], Generic[AgentT, EnvT, BufferT]):
         elif data_share is not None:
             raise ValueError("`data_share` is the share of `data` in each batch: give `data` too.")
         num_envs = learner.num_envs_in(stored)
-        learner = with_episodes_ended(learner.for_num_envs(num_envs))
+        learner = learner.for_num_envs(num_envs).with_episodes_ended()
         # Several agents' steps are stored in another form than they are observed in.
         if not learner.needs.agents:
             learner, stored = _with_prefilled(learner, stored)
@@ -198,7 +197,7 @@ class OffPolicyRun(AbstractRun[AgentT, EnvT], Generic[AgentT, EnvT, BufferT]):
         return exploring(WarmingUp(self.agent, cast(HasSpaces, self.env), is_ready), self.agent)
 
     def _end_episodes(self, where: Array) -> Self:
-        agent = with_episodes_ended(self.agent, where)
+        agent = self.agent.with_episodes_ended(where)
         buffer = agent.map_learners(lambda _, own: own._end_episodes(where), self.buffer)
         return replace(self, agent=agent, buffer=buffer)
 
@@ -251,6 +250,8 @@ def _extended(learner: AbstractAgent, buffer: AbstractBuffer, steps: Transition)
             f"The agent reads `info[{missing[0]!r}]`, which the run's buffer does not store. Build "
             "a new run around it, with a buffer from `rl.example_transition(env, agent)`."
         )
+    if learner.needs.novelty:
+        steps = replace(steps, novelty=learner.episodic_bonus(steps))
     steps = with_info_only(steps, stored)
     if buffer.num_envs is None:
         steps = flatten_steps(steps)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractOnPolicyAgent, AbstractPathwiseAgent, Collect
-from ..agents._scaled_rewards import with_episodes_ended
 from ..core._data import flatten_steps
 from ..core._policy import AbstractPolicy
 from ..core._sums import Counter
@@ -66,7 +65,7 @@ class OnPolicyRun(AbstractRun[AgentT, EnvT]):
         learner: Any = fitted(agent, adapted)
         learner.check_env(adapted)
         check_gives_info(learner, adapted)
-        learner = with_episodes_ended(learner.for_num_envs(self.num_envs))
+        learner = learner.for_num_envs(self.num_envs).with_episodes_ended()
         learner.minibatch_sizes(self.horizon, self.num_envs)  # They must divide a rollout.
         check_num_envs(adapted, self.num_envs)
         self.agent = copy(learner)

@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, AbstractPathwiseAgent, Collect
 from ..agents._learning import scalars_in
-from ..agents._scaled_rewards import with_episodes_ended
 from ..backend._kernels import for_any_backend, materialize
 from ..backend._random import split
 from ..core._calls import check_single
@@ -148,7 +147,7 @@ class AbstractRun(eqx.Module, Generic[AgentT, EnvT]):
 
     def _end_episodes(self, where: Array) -> Self:
         """Takes note, if `where` is true, that the next steps do not follow on from the last."""
-        return replace(self, agent=with_episodes_ended(self.agent, where))
+        return replace(self, agent=self.agent.with_episodes_ended(where))
 
     def _in_lockstep(self) -> bool:
         """Whether all members of this population end their warm-up in the same iteration."""

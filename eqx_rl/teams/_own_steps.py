@@ -9,15 +9,21 @@ from ..support._tree import replace, select
 from ..support._types import Key, Tree
 
 
-def with_own_ends(steps: Transition) -> Transition:
-    """A world's steps with end flags for each agent, for whom leaving is a termination."""
+def with_ends_for_each(steps: Transition) -> Transition:
+    """A world's steps with a copy of its end flags for each agent."""
     terminated, truncated = (
         jnp.broadcast_to(flag[..., None], steps.reward.shape)
         for flag in (steps.terminated, steps.truncated)
     )
-    if steps.next_active is not None:
-        terminated |= ~steps.next_active
-    return replace(steps, terminated=terminated, truncated=truncated, next_active=None)
+    return replace(steps, terminated=terminated, truncated=truncated)
+
+
+def with_own_ends(steps: Transition) -> Transition:
+    """A world's steps with end flags for each agent, for whom leaving is a termination."""
+    steps = with_ends_for_each(steps)
+    if steps.next_active is None:
+        return steps
+    return replace(steps, terminated=steps.terminated | ~steps.next_active, next_active=None)
 
 
 def update_if_active(agent: Tree, experience: Batch | Transition, key: Key) -> tuple[Tree, Tree]:

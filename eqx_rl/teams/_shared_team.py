@@ -6,19 +6,24 @@ from typing import final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array
 
 from ..agents._base import AbstractAgent, Collect
 from ..agents._wrapper import AbstractAgentWrapper
 from ..backend._random import split
 from ..core._calls import check_single
 from ..core._data import Batch, Transition, remask, unmask
+from ..core._env import HasSpaces
 from ..core._policy import Decision, Memory, Needs
+from ..core._rollout import example_transition
 from ..core._spaces import Space, zeros
 from ..core._world import index_space, indices
 from ..support._arguments import as_count
 from ..support._tree import as_arrays, copy, replace
 from ..support._types import Count, Key, Obs, Tree
-from ._own_steps import update_if_active, with_own_ends
+from ._joint_steps import joined, packed, unpacked
+from ._own_steps import update_if_active, with_ends_for_each, with_own_ends
 from ._team import check_agent_axis
 
 
@@ -28,6 +33,7 @@ class SharedTeam(AbstractAgentWrapper):
 
     Each has its own observation, key, memory and reward. To the agent inside, they are so many more
     environments: a buffer or a `ScaledRewards` for it has `num_envs` times `num_agents` of them.
+    But an agent such as `QMIX` learns from the whole team's step, so its buffer counts worlds.
 
     Args:
         agent: Any agent that learns from replay or from rollouts, with its wrappers. Its
@@ -66,7 +72,7 @@ class SharedTeam(AbstractAgentWrapper):
 
     @property
     def needs(self) -> Needs:
-        return dataclasses.replace(self.agent.needs, agents=(self.num_agents,))
+        return dataclasses.replace(self.agent.needs, agents=(self.num_agents,), whole_team=False)
 
     def for_num_envs(self, num_envs: int) -> "SharedTeam":
         return replace(self, agent=self.agent.for_num_envs(num_envs * self.num_agents))
@@ -76,6 +82,8 @@ class SharedTeam(AbstractAgentWrapper):
 
     def num_envs_in(self, buffer: object) -> int:
         width = self.agent.num_envs_in(buffer)
+        if self.agent.needs.whole_team:
+            return width
         if width % self.num_agents:
             raise ValueError(
                 f"A `SharedTeam` stores the steps of its {self.num_agents} agents side by side, so "
@@ -88,6 +96,10 @@ class SharedTeam(AbstractAgentWrapper):
             return obs
         index = indices(self.num_agents)
         return _with_index(obs, jnp.broadcast_to(index, leading + index.shape[1:]))
+
+    def _as_seen(self, steps: Transition) -> Transition:
+        obs, next_obs = (self._seen(x, steps.reward.shape) for x in (steps.obs, steps.next_obs))
+        return replace(steps, obs=obs, next_obs=next_obs)
 
     def start(self, *, key: Key) -> Memory:
         keys = split(key, self.num_agents)
@@ -106,15 +118,21 @@ class SharedTeam(AbstractAgentWrapper):
 
         `update` and a buffer take them in this form. A run calls it for you.
         """
-        steps = with_own_ends(transitions)
+        steps = self._as_seen(with_own_ends(transitions))
         shape = transitions.reward.shape
-        obs, next_obs = (self._seen(x, shape) for x in (steps.obs, steps.next_obs))
-        steps = replace(steps, obs=obs, next_obs=next_obs)
         pooled = (*shape[:-2], -1)
         return jax.tree.map(lambda x: x.reshape(pooled + x.shape[len(shape) :]), steps)
 
     def experience(self, steps: Transition) -> Transition:
+        if self.agent.needs.whole_team:
+            return packed(steps)
         return self.pool(steps)
+
+    def episodic_bonus(self, steps: Transition) -> Array | None:
+        if not self.agent.needs.whole_team:
+            return self.agent.episodic_bonus(steps)
+        bonus = self.agent.episodic_bonus(self.pool(unpacked(steps)))
+        return jax.tree.map(lambda x: x.reshape(steps.reward.shape), bonus)
 
     def example_step(self, step: Transition) -> Transition:
         index = zeros(index_space(self.num_agents))
@@ -122,17 +140,31 @@ class SharedTeam(AbstractAgentWrapper):
             obs = _with_index(step.obs, index)
         else:
             obs = step.obs
-        return self.agent.example_step(replace(step, obs=obs, next_obs=obs))
+        example = self.agent.example_step(replace(step, obs=obs, next_obs=obs))
+        if not self.agent.needs.whole_team:
+            return example
+        return packed(joined(replace(example, obs=step.obs, next_obs=step.obs), self.num_agents))
 
     def observe(self, transitions: Transition) -> "SharedTeam":
         return replace(self, agent=self.agent.observe(self.pool(transitions)))
 
     def update(self, experience: Batch | Transition | Collect, *, key: Key) -> tuple[Tree, ...]:
-        """Updates the agent on steps that `pool` has given, or on a batch of them."""
+        """Updates the agent on steps that `experience` has given, or on a batch of them."""
         if not isinstance(experience, Batch | Transition):
             raise TypeError("A team cannot differentiate through its world: use PPO or PQN.")
-        agent, info = update_if_active(self.agent, experience, key)
+        inner: Tree = self.agent
+        if inner.needs.whole_team and isinstance(experience, Batch):
+            steps = self._as_seen(with_ends_for_each(unpacked(experience.items)))
+            agent, info = inner.update(replace(experience, items=steps), key=key)
+        else:
+            agent, info = update_if_active(inner, experience, key)
         return replace(self, agent=agent), info
+
+    def check_env(self, env: HasSpaces) -> None:
+        AbstractAgentWrapper.check_env(self, env)
+        if self.agent.needs.whole_team:  # Only an update shows whether its parts fit the team.
+            step = example_transition(env, self)
+            eqx.filter_eval_shape(_update_on_copies, self, step)
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         if not self.agent_index:
@@ -143,6 +175,12 @@ class SharedTeam(AbstractAgentWrapper):
         except (TypeError, ValueError) as error:
             error.add_note("With `agent_index`, build it on `rl.SharedTeam.indexed_space(...)`.")
             raise
+
+
+def _update_on_copies(team: SharedTeam, step: Transition) -> Tree:
+    shape = 2, team.window
+    steps = jax.tree.map(lambda x: jnp.broadcast_to(x, shape + x.shape), step)
+    return team.update(Batch(steps, jnp.ones(shape, bool), jnp.ones(2), None), key=jr.key(0))
 
 
 def _with_index(obs: Obs, index: Tree) -> Tree:

@@ -1,7 +1,7 @@
 """A team for each side of a world."""
 
 from collections.abc import Callable, Mapping
-from typing import cast, final
+from typing import final
 
 import jax
 
@@ -13,7 +13,7 @@ from ..agents._base import (
 )
 from ..backend._random import split
 from ..core._data import Transition
-from ..core._env import AbstractEnv, HasSpaces
+from ..core._env import HasSpaces
 from ..core._policy import Decision, Memory, Needs
 from ..core._spaces import Space
 from ..core._world import critic_space
@@ -79,6 +79,7 @@ class Teams(AbstractAgent):
         return Needs(
             agents=(sum(needs.agents[0] for needs in each),),
             central_critic=any(needs.central_critic for needs in each),
+            whole_team=any(needs.whole_team for needs in each),
         )
 
     @property
@@ -195,7 +196,7 @@ class Teams(AbstractAgent):
         self.check_spaces(env.observation_space, env.action_space)
         if self.needs.central_critic:
             with explaining_critic_space():
-                self.check_critic_space(critic_space(cast(AbstractEnv, env)))
+                self.check_critic_space(critic_space(env))
 
 
 def _steps_of_side(steps: Transition, side: str, rows: slice, central_critic: bool) -> Transition:
