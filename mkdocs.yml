@@ -28,6 +28,7 @@ nav:
       - guides/wrappers.md
       - guides/networks.md
       - guides/memory.md
+      - guides/exploration.md
       - guides/own_loop.md
       - guides/gymnasium.md
       - guides/physics.md
@@ -48,6 +49,7 @@ nav:
       - algorithms/offline.md
       - algorithms/ppo.md
       - algorithms/pqn.md
+      - algorithms/qmix.md
       - algorithms/pathwise.md
       - algorithms/planning.md
       - algorithms/pets.md
@@ -71,6 +73,7 @@ nav:
       - reference/runs.md
       - reference/host.md
       - reference/teams.md
+      - reference/curiosity.md
       - reference/files.md
       - reference/agents.md
       - reference/planners.md

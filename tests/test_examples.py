@@ -262,3 +262,18 @@ def test_lagrangian(example):
 
 def test_central_critic(example):
     assert min(returns(example("central_critic", "--members 2"))) > 2.2  # Chance gets 0.6.
+
+
+def test_curiosity(example):
+    output = example("curiosity", "--size 3 --members 1 --steps 8192")
+    assert returns(output) == [0.99, 0.99] and "novelty fell" in output
+
+
+def test_pettingzoo_teams(example):
+    scores = returns(example("pettingzoo_teams", "--steps 1040"))
+    assert len(scores) == 2 and max(scores) < 0
+
+
+def test_grid_suites(example):
+    flags = "--env MiniGrid-Empty-5x5-v0 --steps 1024 --episodes 8"
+    assert 0 < returns(example("grid_suites", flags))[0] < 1

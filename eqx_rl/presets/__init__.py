@@ -2,7 +2,7 @@
 
 Each keyword means what it does in the constructor that it is passed on to, and those that a preset
 does not name go to its agent. Map a preset with `eqx.filter_vmap` for a population.
-A Gymnasium environment brings its own `num_envs`. In a world of several agents, a
+A Gymnasium or PettingZoo environment brings its own `num_envs`. In a world of several agents, a
 preset's agent plays for all of them, in a `SharedTeam`.
 """
 

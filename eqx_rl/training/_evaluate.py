@@ -93,7 +93,7 @@ def evaluate(
 
     Args:
         policy: A policy or a callable, or a population of agents.
-        env: An `AbstractEnv` or a Gymnasium environment. The latter is copied, if it can be,
+        env: An `AbstractEnv`, or one on the host. The latter is copied, if it can be,
             for the members of a population and while a run has episodes under way in it.
         episodes: How many episodes each member plays.
         key: Split into one key for each episode.
