@@ -42,8 +42,8 @@ score as returns in the task's usual units. Other units round differently, so wh
 unsteady, as Bootstrapped DQN's is here, columns differ as seeds do."""
 CURIOSITY_NOTE = """\
 The same presets, steps and seeds with [`curiosity=True`](guides/exploration.md), which none of
-these tasks needs. Its settings were tuned on Acrobot, the two MountainCars, FourRooms and
-Pendulum, among others."""
+these tasks needs. Its settings were tuned on DeepSea and navix, and on CartPole, Acrobot,
+the two MountainCars, FourRooms and Pendulum, with other seeds."""
 TASKS_NOTE = """\
 The zoo is Stable-Baselines3's, whose settings are tuned for each task. "Our best" is the most
 that a tuned agent of ours had reached when the task was added. Shop, Heating and Docking are

@@ -192,7 +192,7 @@ EXPERIMENTS = {
     ),
     "curious-dqn-deepsea": deep_sea("DQN with curiosity", presets.dqn, size=14, curiosity=True),
     "curious-ppo-navix": with_and_without_curiosity("PPO", "Navix-DoorKey-6x6-v0", 400_000),
-    "curious-dqn-navix": with_and_without_curiosity("DQN", "Navix-DoorKey-6x6-v0", 400_000),
+    "curious-dqn-navix": with_and_without_curiosity("DQN", "Navix-DoorKey-6x6-v0", 300_000),
     "bootstrapped-mountaincar": final(
         "Bootstrapped DQN, own settings",
         presets.bootstrapped_dqn,

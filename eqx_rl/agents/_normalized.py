@@ -141,7 +141,7 @@ class Normalized(AbstractAgentWrapper):
                 "Give `Normalized` `critic_space=rl.critic_space(env)` if its agent has a central "
                 "critic, and only then."
             )
-        if parts is None and holds(agent, Encoder):
+        if parts is None and holds(agent.unwrapped, Encoder):
             parts = "all"
         self._obs = _Statistics(observation_space, parts, agent.needs.agents)
         self._critic_obs = critic_space and _Statistics(critic_space, parts, agent.needs.agents)

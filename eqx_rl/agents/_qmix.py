@@ -145,7 +145,7 @@ class QMIX(AbstractQAgent):
 
     def update(self, batch: Batch, *, key: Key) -> tuple["QMIX", QInfo]:
         """One gradient step, on the batch `[batch, window, agents]` that its team passes on."""
-        return AbstractQAgent.update(self, replace(batch, items=_as_one(batch.items)), key=key)
+        return super().update(replace(batch, items=_as_one(batch.items)), key=key)
 
     def losses(self, network: Networks, windows: Transition, mask: Array, key: Key) -> Losses:
         if self.sequences is None:
@@ -175,14 +175,15 @@ class QMIX(AbstractQAgent):
             window = replace(window, next_obs=(window.next_obs, target_obs, window.next_critic_obs))
             each = []
             for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
-                next_value = self._next_value(*ahead.next_obs, next_key)
+                next_obs, next_target_obs, inputs = ahead.next_obs
+                next_value = self._next_value(next_obs, next_target_obs, inputs, next_key)
                 sample = QSample(
                     obs=first.obs,
                     action=jnp.int32(0),
                     info=first.info,
                     reward=ahead.reward,
                     discount=ahead.discount,
-                    next_obs=ahead.next_obs[0],
+                    next_obs=next_obs,
                     values=value[None],
                     target_values=jax.lax.stop_gradient(value)[None],
                     next_values=next_value[None],
@@ -248,7 +249,7 @@ def _as_one(steps: Transition) -> Transition:
 
 
 def _blank_unless(active: Array | None, obs: Obs) -> Obs:
-    """What an absent agent sees may be anything, even NaN, which would reach the gradient."""
+    """What an absent agent sees may be anything, and must not reach the gradient."""
     if active is None:
         return obs
 

@@ -57,7 +57,7 @@ def renumbered(agent: AbstractAgent, spaces: HasSpaces) -> AbstractAgent:
     """`agent` as it takes and gives the numbers of `spaces`. Most need no change."""
     obs_starts = starts_of(spaces.observation_space)
     action_starts = starts_of(spaces.action_space)
-    if any(obs_starts) and reads_starts(agent):
+    if any(obs_starts) and reads_starts(agent.unwrapped):
         obs_starts = ()
     if not any(obs_starts + action_starts) or wrapper_in(agent, Renumbered) is not None:
         return agent

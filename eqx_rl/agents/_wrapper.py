@@ -48,6 +48,11 @@ class AbstractAgentWrapper(AbstractAgent):
                 f"`{type(self).__name__}` goes around the agent inside a `SharedTeam` or `Teams`, "
                 "not around that: wrap the agent first."
             )
+        if self.agent.needs.agents and self.agent.needs.novelty:
+            raise TypeError(
+                f"An episodic bonus in a `Team` would not see through a `{type(self).__name__}` "
+                "around that team: wrap each agent instead."
+            )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "agent":

@@ -12,20 +12,21 @@ import jax.random as jr
 from jaxtyping import Array, Bool, Float
 
 from ..agents._base import AbstractAgent, AbstractReplayAgent, Collect
+from ..agents._exploration import epsilon_greedy
 from ..agents._learning import UpdateMetrics, checked_term
 from ..agents._wrapper import AbstractAgentWrapper
 from ..backend._random import split
 from ..core._calls import check_single, extra_key
-from ..core._data import Batch, Transition, stand_ins
+from ..core._data import Batch, Transition, stand_ins, unmask
 from ..core._env import Spaces
 from ..core._info import info_read_by
-from ..core._policy import Memory, Needs
+from ..core._policy import Decision, Memory, Needs
 from ..core._rollout import example_transition
 from ..core._spaces import Space
 from ..core._sums import mean_where
-from ..support._arguments import as_coefficient
+from ..support._arguments import as_coefficient, as_optional_count
 from ..support._tree import as_arrays, conform, copy, default_float, describe, replace, select
-from ..support._types import Coefficient, Flag, Key, Number, Scalar, Tree, UpdateReport
+from ..support._types import Coefficient, Count, Flag, Key, Number, Obs, Scalar, Tree, UpdateReport
 from ._bonus import AbstractBonus
 from ._guidance import Guidance
 
@@ -35,21 +36,23 @@ _REPLAYED_STEPS = 64
 _REPLAY_SMOOTHING = 0.05
 _HORIZON = 100  # The steps whose mean bonus makes up a return.
 _NEW_SHARE = 1 / 40  # The most of the steps that may count as wholly new.
-_LEAST_FADE = 1e-3
+_LEAST_FADE = 1e-4
+_RANDOM_SHARE = 0.3
+_RANDOM_PATIENCE = 1_000
 
 
 @final
 class Curiosity(AbstractAgentWrapper):
     """An agent that learns from its rewards and from a bonus for novelty.
 
-    A step of novelty `n` earns `weight * max_return * n`. All bonuses shrink together if their mean
-    would be above a fortieth of a wholly new step's. Each reward, with its bonus, is then divided
-    by 1 plus the bonuses' return over `max_return`, so that values stay in the agent's usual range.
-    At first the bonus therefore outweighs any cost of searching. It dies away as the steps become
-    familiar, and as the agent finds rewards above 0.
+    A step earns `weight * max_return` times its novelty less the mean novelty. Without the mean,
+    the bonus would pay for putting off an episode's end, and so for avoiding a goal. Rewards and
+    bonuses are then divided so that values stay in the agent's usual range; the guide has the
+    formula. At first the bonus outweighs any cost of searching. It dies away as the steps become
+    familiar, and as the task's own rewards begin to guide the agent.
 
     The buffer, the history and `evaluate` keep the task's own rewards. `history.metrics["bonus"]`
-    is the mean bonus as the agent learned from it, and `"novelty"` is the mean of `n`.
+    is the mean size of the bonus in the agent's units, and `"novelty"` the mean novelty.
 
     A replayed step's lifelong bonus is computed afresh. An episodic one depends on all the steps
     before, so the buffer stores it. Beside a replay agent, an episodic bonus therefore does not
@@ -60,8 +63,14 @@ class Curiosity(AbstractAgentWrapper):
         bonus: An `AbstractBonus`, or several whose product is the novelty.
         max_return: The size of the largest returns that it is given: that of the `ScaledRewards`.
         weight: What a wholly new step is worth, in such returns.
-        patience: After `g` rewards above 0, the bonus is multiplied by `patience / (patience + g)`,
-            but by no less than 0.001. With `jnp.inf` it never is.
+        patience: After `g` guiding steps, the bonus is multiplied by `(1 + g / patience)**-2`, but
+            by no less than 0.0001. With `jnp.inf` it never is. A step guides if its reward is above
+            0, ends a steady cost, or is shaped.
+        num_actions: For a replay agent, the size of its `Discrete` action space. If it is given,
+            the agent explores at random in a further 30% of its steps, and half as often once
+            `g` is 1,000 times `patience`. A greedy agent without a memory cannot follow an episodic
+            bonus by itself, and walks in circles. Where every step costs, it learns not to, and
+            this is left out.
 
     Example:
         ```python
@@ -78,6 +87,7 @@ class Curiosity(AbstractAgentWrapper):
     _mean_novelty: Float[Array, "*members"]
     guidance: Guidance
     _memories: tuple[Memory, ...]  # Of each bonus, in each environment.
+    num_actions: int | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -85,8 +95,9 @@ class Curiosity(AbstractAgentWrapper):
         bonus: AbstractBonus | Sequence[AbstractBonus],
         *,
         max_return: Number = 10.0,
-        weight: Number = 20.0,
-        patience: Number = 3.0,
+        weight: Number = 200.0,
+        patience: Number = 1.0,
+        num_actions: Count | None = None,
     ):
         self.agent = copy(agent)
         self.__check_init__()
@@ -98,7 +109,7 @@ class Curiosity(AbstractAgentWrapper):
                 "In a game of two players, one's bonus would be the other's loss. A search "
                 "explores by itself: leave the curiosity out."
             )
-        bonuses = tuple(bonus) if isinstance(bonus, list | tuple) else (bonus,)
+        bonuses: Tree = tuple(bonus) if isinstance(bonus, list | tuple) else (bonus,)
         if not bonuses or not all(isinstance(x, AbstractBonus) for x in bonuses):
             raise TypeError(
                 "The bonus must be an `rl.RND`, an `rl.E3B` or another `rl.AbstractBonus`, or a "
@@ -108,6 +119,11 @@ class Curiosity(AbstractAgentWrapper):
         self.weight = as_coefficient(weight, "weight")
         self.patience = as_coefficient(patience, "patience", low=1e-30)
         self._max_return = as_coefficient(max_return, "max_return", low=1e-30)
+        self.num_actions = as_optional_count(num_actions, "num_actions")
+        if num_actions is not None and not self._replays:
+            raise ValueError(
+                "An on-policy agent must take its own actions, so leave `num_actions` out."
+            )
         self._mean_novelty = jnp.ones(())
         self.guidance = Guidance()
         self._memories = self._first_memories(1)
@@ -148,6 +164,20 @@ class Curiosity(AbstractAgentWrapper):
     def needs(self) -> Needs:
         return dataclasses.replace(self.agent.needs, novelty=self._is_episodic and self._replays)
 
+    def step(self, obs: Obs, memory: Memory, *, key: Key, explore: bool = True) -> Decision:
+        action, memory, extras = self.agent.step(obs, memory, key=key, explore=explore)
+        if not explore or self.num_actions is None:
+            return action, memory, extras
+        chance = _RANDOM_SHARE / (1 + self.guidance.count / (_RANDOM_PATIENCE * self.patience))
+        chance = jnp.where(self.guidance.has_free_step, chance, 0)
+        chosen = jax.nn.one_hot(action, self.num_actions)
+        _, legal = unmask(obs)
+        return (
+            epsilon_greedy(chosen, chance, legal, key=extra_key(key, "curiosity")),
+            memory,
+            extras,
+        )
+
     def episodic_bonus(self, steps: Transition) -> Array | None:
         if not self._is_episodic:
             return None
@@ -180,7 +210,7 @@ class Curiosity(AbstractAgentWrapper):
         """The product of the lifelong bonuses and of any episodic novelty that `steps` have."""
 
         def one(step: Transition) -> Scalar:
-            novelty = jnp.ones((), default_float()) if step.novelty is None else step.novelty
+            novelty = step.novelty if self._is_episodic else jnp.ones((), default_float())
             for bonus, memory in zip(self.bonuses, self._memories):
                 if memory is None:
                     novelty *= _checked_step(bonus, step, None)[0]
@@ -190,12 +220,18 @@ class Curiosity(AbstractAgentWrapper):
 
     def observe(self, transitions: Transition) -> "Curiosity":
         guidance = self.guidance.after_collecting(transitions)
-        wrapper = replace(self, agent=self.agent.observe(transitions), guidance=guidance)
-        if not (self._is_episodic and self._replays):  # A rollout's update has moved them on.
-            return wrapper
-        shape = (-1, self._num_envs)
-        steps = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), transitions)
-        return replace(wrapper, _memories=self._through_episodes(steps)[1])
+        if not self._replays:  # The update on these steps has moved the memories on.
+            return replace(self, agent=self.agent.observe(transitions), guidance=guidance)
+        memories = self._memories
+        if self._is_episodic:
+            shape = (-1, self._num_envs)
+            steps = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), transitions)
+            novelty, memories = self._through_episodes(steps)
+            transitions = replace(transitions, novelty=novelty.ravel())
+        # A learned model takes the scale of its rewards from these, so they need their bonus.
+        _, rewarded, _ = self._rewarded(transitions, _active(transitions), 0.0)
+        agent = self.agent.observe(rewarded)
+        return replace(self, agent=agent, guidance=guidance, _memories=memories)
 
     def update(self, experience: Batch | Transition | Collect, *, key: Key) -> tuple[Tree, ...]:
         """Updates the agent on rewards with their bonus, and then the bonus on those steps."""
@@ -244,14 +280,14 @@ class Curiosity(AbstractAgentWrapper):
         """The wrapper with its new mean novelty, the steps with their bonus, and the metrics."""
         novelty = jnp.where(is_real, self._novelty(steps), 0)
         latest = jax.lax.stop_gradient(mean_where(novelty, is_real))
-        mean = self._mean_novelty + smoothing * (latest - self._mean_novelty)
+        mean = (1 - smoothing) * self._mean_novelty + smoothing * latest
         guidance = self.guidance.after_sampling(jax.lax.stop_gradient(steps.reward), is_real)
         fade = jnp.maximum((1 + guidance.count / self.patience) ** -2, _LEAST_FADE)
         weight = self.weight * fade * _NEW_SHARE / jnp.maximum(mean, _NEW_SHARE)
         divisor = 1 + _HORIZON * weight * mean
-        bonus = weight * self._max_return * novelty / divisor
+        bonus = weight * self._max_return * (novelty - mean) / divisor
         rewarded = replace(steps, reward=steps.reward / divisor + bonus, novelty=None)
-        metrics = {"bonus": mean_where(bonus, is_real), "novelty": latest}
+        metrics = {"bonus": mean_where(jnp.abs(bonus), is_real), "novelty": latest}
         return replace(self, _mean_novelty=mean, guidance=guidance), rewarded, metrics
 
     def _trained(

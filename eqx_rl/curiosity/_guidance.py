@@ -22,22 +22,23 @@ class Guidance(eqx.Module):
 
     Attributes:
         count: The steps that have counted.
+        has_free_step: Whether there has been one without a cost, that did not terminate.
     """
 
     count: Float[Array, "*members"]
-    _has_free_step: Bool[Array, "*members"]  # One without a cost, that did not terminate.
+    has_free_step: Bool[Array, "*members"]
 
     def __init__(self):
         self.count = jnp.zeros(())
-        self._has_free_step = jnp.array(False)
+        self.has_free_step = jnp.array(False)
 
     def after_collecting(self, steps: Transition) -> "Guidance":
         """Takes note of new steps."""
         is_free = (steps.reward >= 0) & ~steps.terminated
-        has_free_step = self._has_free_step | is_free.any(where=steps.active)
+        has_free_step = self.has_free_step | is_free.any(where=steps.active)
         counts = (steps.reward > 0) | (steps.terminated & ~has_free_step)
         count = self.count + counts.sum(where=steps.active, dtype=self.count.dtype)
-        return replace(self, count=count, _has_free_step=has_free_step)
+        return replace(self, count=count, has_free_step=has_free_step)
 
     def after_sampling(
         self, rewards: Float[Array, "..."], is_real: Bool[Array, "..."]

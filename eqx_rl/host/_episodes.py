@@ -141,7 +141,7 @@ class Episodes:
                 check_has_info(self._info_names, numbers)
                 for name, column in info.items():
                     column[i] = numbers[name]
-        if self._pool.agents:  # An agent that is absent has no info.
+        if self._pool.agents:  # An agent that has yet to join has no info.
             return {name: np.where(np.isnan(x), 0, x) for name, x in info.items()}
         return info
 

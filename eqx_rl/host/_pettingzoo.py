@@ -46,7 +46,7 @@ class PettingZooEnv(AbstractHostEnv, AbstractHostWorld):
         sides: Whether it is a world with sides, for `Teams`. An agent's side is its name without
             the number, such as `"adversary"`.
         use_state: Whether a central critic or a mixer sees the environment's `state()`, and not all
-            agents' observations. By default it does if there is one.
+            agents' observations. By default it does if there is one, and that is no image.
 
     Attributes:
         agents: PettingZoo's names, in the order of the agent axis.
@@ -86,6 +86,7 @@ class PettingZooEnv(AbstractHostEnv, AbstractHostWorld):
         _, infos = checked_reset(env, 0)
         self._roster = roster = Roster(env, infos, pad=pad, has_sides=sides)
         state_shapes = _state_shapes(env, use_state)
+        self._name = getattr(env, "metadata", {}).get("name")
         env.close()
         self.agents: tuple[Hashable, ...] = roster.names
         self.action_space = roster.for_sides(lambda side: side.action_space)
@@ -121,7 +122,8 @@ class PettingZooEnv(AbstractHostEnv, AbstractHostWorld):
 
     def decode(self, action: Action, agents: Sequence[Hashable]) -> dict[Hashable, Any]:
         """A team's action as the dict for `step`, for the environment's present `agents`."""
-        return self._roster.decode(jax.tree.map(lambda x: np.asarray(x)[None], action), 0, agents)
+        actions = jax.tree.map(lambda x: np.asarray(x)[None], action)
+        return dict(self._roster.decode(actions, [agents])[0])
 
     def close(self) -> None:
         """Closes the environments that have been made."""
@@ -183,7 +185,9 @@ class PettingZooEnv(AbstractHostEnv, AbstractHostWorld):
         return FixedWorld(self._outline, reads_state)
 
     def _settings(self) -> dict[str, Any]:
-        return {"make": self._maker, "options": self._options, **self._arguments}
+        # A library's function counts by its name, which PettingZoo's own tasks all share.
+        task = {"name": self._name, "agents": list(map(str, self.agents))}
+        return {"make": self._maker, "options": self._options, **task, **self._arguments}
 
     @property
     def _recipe(self) -> object:
@@ -207,7 +211,7 @@ class PettingZooEnv(AbstractHostEnv, AbstractHostWorld):
             others = [env for pool in self._pools.values() for env in pool.env]
             if len({id(env.unwrapped) for env in envs + others}) < size + len(others):
                 raise ValueError("`make` gave the same environment twice: make one in each call.")
-            self._pools[name] = WorldPool(envs, self._roster, self._arguments["state"])
+            self._pools[name] = WorldPool(envs, self._roster, self._outline.state_shapes)
         return self._pools[name]
 
     def _lone_evaluation_pool(self) -> WorldPool:
@@ -224,13 +228,25 @@ class PettingZooEnv(AbstractHostEnv, AbstractHostWorld):
 def _state_shapes(env: Any, use_state: bool | None) -> Tree:
     if use_state is False:
         return None
-    try:
-        state = env.state()
-    except (NotImplementedError, AttributeError) as error:
-        # PettingZoo's own `state` fails in writing its message, if the class has no `metadata`.
-        if isinstance(error, AttributeError) and error.name != "metadata":
-            raise
-        if use_state:
-            raise ValueError("The environment has no `state()`: leave `use_state` out.") from error
+    state = _state_of(env)
+    if state is None and use_state:
+        raise ValueError("The environment has no `state()`: leave `use_state` out.")
+    # A picture of the whole world, for each agent and step, would not fit in memory.
+    if use_state is None and any(np.ndim(x) > 2 for x in jax.tree.leaves(state)):
         return None
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), default_float()), state)
+
+
+def _state_of(env: Any) -> Tree:
+    if not callable(env.unwrapped.state):  # Some keep their own variables under that name.
+        return None
+    try:
+        return env.state()
+    except NotImplementedError:
+        return None
+    except Exception as error:
+        # PettingZoo's own `state` fails in writing its message, if the class has no `metadata`.
+        if isinstance(error, AttributeError) and error.name == "metadata":
+            return None
+        error.add_note("To do without the environment's `state()`, pass `use_state=False`.")
+        raise

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, final
 
 import jax
@@ -20,7 +20,7 @@ from . import _masks as masks
 from ._masks import Masks
 from ._objects import is_plain, is_vector
 from ._pool import AbstractPool, scalars, with_rows
-from ._spaces import NativeValue, decode, encode, encode_each, row_of
+from ._spaces import NativeValue, decode, encode, encode_each, row_of, unbatch
 from ._usage import usage_of
 
 _MOST_STEPS_TO_SETTLE = 8
@@ -185,7 +185,7 @@ class SequentialPool(AbstractGymnasiumPool):
     def _step(self, actions: Action) -> tuple[Tree, ...]:
         envs = self._envs
         space = self._codec.action_space
-        results = [env.step(x) for env, x in zip(envs, _unbatch(decode(space, actions)))]
+        results = [env.step(x) for env, x in zip(envs, unbatch(decode(space, actions)))]
         obs, numbers, infos = _columns(results)
         flags = numbers.astype(bool)
         reward = numbers[0]
@@ -334,14 +334,6 @@ def has_lost_a_worker(env: Any) -> bool:
 
 def is_atari(env: Any) -> bool:
     return is_from(type(env.unwrapped), "ale_py")
-
-
-def _unbatch(values: Tree) -> Iterable[Tree]:
-    if isinstance(values, dict):
-        return [dict(zip(values, row)) for row in zip(*map(_unbatch, values.values()))]
-    if isinstance(values, tuple):
-        return list(zip(*map(_unbatch, values)))
-    return values
 
 
 def _columns(results: list[Any]) -> tuple[Sequence[Tree], np.ndarray, Sequence[Any]]:

@@ -1,6 +1,6 @@
 """The agents of a PettingZoo world, and its dicts by agent as arrays with an agent axis."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, final
 
 import equinox as eqx
@@ -12,7 +12,7 @@ from ..core._spaces import Box, Discrete, Space, flatten_space, starts_of
 from ..core._world import side_of
 from ..support._types import Action, Obs, Tree
 from ._masks import KEY, Masks, can_be_masked, is_in_observation
-from ._spaces import NativeValue, convert, decode, encode_each
+from ._spaces import NativeValue, convert, decode, encode_each, unbatch
 
 ByAgent: TypeAlias = Mapping[Hashable, Any]
 
@@ -24,10 +24,10 @@ class Player:
     Args:
         env: A parallel environment.
         name: One of its `possible_agents`.
-        info: The agent's info at a reset, which may have a mask.
+        has_mask_in_info: Whether its infos have an `action_mask`.
     """
 
-    def __init__(self, env: Any, name: Hashable, info: Mapping[str, Any]):
+    def __init__(self, env: Any, name: Hashable, has_mask_in_info: bool):
         self.name = name
         self._native_observations = env.observation_space(name)
         self._native_actions = env.action_space(name)
@@ -40,7 +40,7 @@ class Player:
             )
         self._masks = None
         self.observation_space = plain
-        if can_be_masked(self.action_space) and (is_in_observation(plain) or KEY in info):
+        if can_be_masked(self.action_space) and (is_in_observation(plain) or has_mask_in_info):
             self._masks = Masks(plain, self.action_space, by_method=False)
             self.observation_space = self._masks.space
         parts, structure = flatten_space(plain)
@@ -48,7 +48,7 @@ class Player:
         self._blank = decode(self._native_observations, blank)
 
     def encode(self, obs: Sequence[ByAgent], infos: Sequence[ByAgent], active: np.ndarray) -> Obs:
-        """Its observations in several environments. Where it is absent, they are zeros."""
+        """Its observations in several environments. Where it has none, they are zeros."""
         name = self.name
         encoded = encode_each(self._native_observations, [x.get(name, self._blank) for x in obs])
         masks = [x.get(name, {}).get(KEY) for x in infos]
@@ -70,12 +70,12 @@ class Player:
         legal = jax.tree.map(lambda x: x | ~x.any(-1, keepdims=True), masked.legal)
         return Masked(masked.obs, legal)
 
-    def decode(self, action: Action) -> NativeValue:
-        """One action. Any entries that only padding gave it are dropped."""
+    def decode(self, actions: Action) -> Iterable[NativeValue]:
+        """Its action in each environment. Any entries that only padding gave it are dropped."""
         space = self.action_space
         if isinstance(space, Box) and len(space.shape) == 1:
-            action = action[: space.shape[0]]
-        return decode(self._native_actions, action)
+            actions = actions[:, : space.shape[0]]
+        return unbatch(decode(self._native_actions, actions))
 
 
 @final
@@ -127,14 +127,13 @@ class Side:
         parts, structure = flatten_space(space)
         return structure.unflatten(map(pad, jax.tree.leaves(obs), parts))
 
-    def decode(self, actions: Action, i: int, present: Sequence[Hashable]) -> dict[Hashable, Any]:
-        """From arrays `[envs, agents]`, the actions of those who are `present` in world `i`."""
-        if isinstance(actions, np.ndarray):
-            each = actions[i]
-        else:
-            leaves, structure = jax.tree.flatten(actions)
-            each = map(structure.unflatten, zip(*(x[i] for x in leaves)))
-        return {x.name: x.decode(own) for x, own in zip(self.players, each) if x.name in present}
+    def decode(self, actions: Action) -> list[Iterable[NativeValue]]:
+        """From arrays `[envs, agents]`, each agent's actions."""
+        leaves, structure = jax.tree.flatten(actions)
+        return [
+            player.decode(structure.unflatten([x[:, i] for x in leaves]))
+            for i, player in enumerate(self.players)
+        ]
 
 
 @final
@@ -146,12 +145,13 @@ class Roster:
     """
 
     def __init__(self, env: Any, infos: ByAgent, *, pad: bool, has_sides: bool):
-        by_side: dict[str, list[Player]] = {}
+        by_side: dict[str, list[Hashable]] = {}
         for name in env.possible_agents:
-            player = Player(env, name, infos.get(name, {}))
-            by_side.setdefault(side_of(name) if has_sides else "", []).append(player)
+            by_side.setdefault(side_of(name) if has_sides else "", []).append(name)
         self._has_sides = has_sides
-        self._sides = {side: Side(by_side[side], pad=pad) for side in sorted(by_side)}
+        self._sides = {
+            side: Side(_players(env, by_side[side], infos), pad=pad) for side in sorted(by_side)
+        }
         self.names = tuple(x.name for side in self._sides.values() for x in side.players)
 
     def for_sides(self, f: Callable[[Side], Tree]) -> Tree:
@@ -165,14 +165,21 @@ class Roster:
         by_name = dict(zip(self.names, active.T))
         return self.for_sides(lambda side: side.encode(obs, infos, by_name))
 
-    def decode(self, actions: Action, i: int, present: Sequence[Hashable]) -> dict[Hashable, Any]:
-        """The argument of the `step` of environment `i`, from the actions for all of them."""
+    def decode(self, actions: Action, present: Sequence[Sequence[Hashable]]) -> list[ByAgent]:
+        """The argument of each environment's `step`: the actions of those `present` in it."""
         if not self._has_sides:
             actions = {"": actions}
-        decoded = {}
-        for name, side in self._sides.items():
-            decoded |= side.decode(actions[name], i, present)
-        return decoded
+        by_agent = [x for name, side in self._sides.items() for x in side.decode(actions[name])]
+        return [
+            {name: action for name, action in zip(self.names, row) if name in agents}
+            for row, agents in zip(zip(*by_agent), present)
+        ]
+
+
+def _players(env: Any, names: Sequence[Hashable], infos: ByAgent) -> list[Player]:
+    """An agent that is yet to join has no info, and is taken to be masked if its teammates are."""
+    has_masks = {name: KEY in infos.get(name, {}) for name in names if name in env.agents}
+    return [Player(env, name, has_masks.get(name, any(has_masks.values()))) for name in names]
 
 
 def _sizes(player: Player) -> str:
@@ -229,4 +236,6 @@ def _largest_action_space(spaces: Sequence[Space]) -> Space:
 
 def _begins_with(box: Box, start: Box) -> bool:
     (size,) = start.shape
-    return np.array_equal(box.low[:size], start.low) and np.array_equal(box.high[:size], start.high)
+    return np.array_equal(
+        np.array([box.low, box.high])[:, :size], np.array([start.low, start.high])
+    )

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -226,6 +226,15 @@ def decode(space: Any, value: NativeValue) -> Any:
             exact = np.where(value == space.high.astype(value.dtype), space.high, value)
             return np.where(value == space.low.astype(value.dtype), space.low, exact)
     return np.array(value, space.dtype)
+
+
+def unbatch(values: Tree) -> Iterable[Tree]:
+    """Each environment's part of the values that `decode` gave for several."""
+    if isinstance(values, dict):
+        return [dict(zip(values, row)) for row in zip(*map(unbatch, values.values()))]
+    if isinstance(values, tuple):
+        return list(zip(*map(unbatch, values)))
+    return values
 
 
 def row_of(info: Mapping[str, Any], i: int) -> dict[str, Any]:

@@ -6,22 +6,25 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from ..support._tree import default_float, describe
+from ..support._tree import describe
 from ..support._types import Action, Tree
 from ._fixed import WorldView
 from ._pool import AbstractPool, scalars, with_rows
 from ._roster import ByAgent, Roster
+
+_SEQUENCES = tuple, list
+_MAPPINGS = dict, Mapping  # The first is far quicker to test for.
 
 
 @final
 class WorldPool(AbstractPool):
     """Gives `WorldView`s as its observations. An episode ends when no agent is left in it."""
 
-    def __init__(self, envs: Sequence[Any], roster: Roster, has_state: bool):
+    def __init__(self, envs: Sequence[Any], roster: Roster, state_shapes: Tree):
         super().__init__(envs, len(envs), (len(roster.names),))
         self._roster = roster
         self._known = frozenset(roster.names)
-        self._has_state = has_state
+        self._state_shapes = state_shapes
         self._reads_state = False
         self._infos: list[dict[Any, Any]] = []  # Each agent's latest, in the episodes under way.
         self._last_infos: list[dict[Any, Any]] = []  # Those of the last step, before any reset.
@@ -32,7 +35,7 @@ class WorldPool(AbstractPool):
 
     def reset(self, seeds: list[int], reads_state: bool = False) -> WorldView:
         self.paused = None
-        self._reads_state = reads_state and self._has_state
+        self._reads_state = reads_state and self._state_shapes is not None
         self._infos = [{} for _ in self.env]
         return self._start(self.env, self.seed_for_each(seeds))
 
@@ -52,9 +55,26 @@ class WorldPool(AbstractPool):
         active = np.array([[name in agents for name in self._roster.names] for agents in present])
         state = None
         if self._reads_state:
-            states = [env.state() for env in envs]
-            state = jax.tree.map(lambda *xs: np.array(xs, default_float()), *states)
+            state = self._states(envs, present)
         return WorldView(self._roster.encode(obs, infos, active), active, state)
+
+    def _states(self, envs: Sequence[Any], present: Sequence[Sequence[Any]]) -> Tree:
+        """After a termination they are zeros: nothing reads those, and `state()` may fail there."""
+        shapes = self._state_shapes
+        blank = None
+        if not all(present):
+            blank = jax.tree.map(lambda x: np.zeros(x.shape), shapes)
+        states = [env.state() if agents else blank for env, agents in zip(envs, present)]
+
+        def stacked(shape: jax.ShapeDtypeStruct, *each: Any) -> np.ndarray:
+            if odd := {np.shape(x) for x in each} - {shape.shape}:
+                raise ValueError(
+                    f"The environment's `state()` had shape {shape.shape}, and now {odd.pop()}. "
+                    "Keep it the same when agents leave, or pass `use_state=False`."
+                )
+            return np.array(each, shape.dtype)
+
+        return jax.tree.map(stacked, shapes, *states)
 
     def _check_agents(self, obs: ByAgent, agents: Sequence[Any]) -> None:
         for name in agents:
@@ -78,9 +98,9 @@ class WorldPool(AbstractPool):
         present = []
         terminated = np.zeros(self.size, bool)
         truncated = np.zeros(self.size, bool)
+        decoded = self._roster.decode(actions, [env.agents for env in envs])
         for i, env in enumerate(envs):
-            result = env.step(self._roster.decode(actions, i, env.agents))
-            seen, reward, terminations, truncations, info = _checked_step(result)
+            seen, reward, terminations, truncations, info = _checked_step(env.step(decoded[i]))
             agents = [x for x in env.agents if not (terminations.get(x) or truncations.get(x))]
             if not agents:
                 # Those whose time ran out are still in the world, so that their values bootstrap.
@@ -129,9 +149,9 @@ def _checked_step(result: Any) -> tuple[ByAgent, ...]:
 
 
 def _are_dicts(result: Any, count: int) -> bool:
-    if not isinstance(result, tuple | list) or len(result) != count:
+    if not isinstance(result, _SEQUENCES) or len(result) != count:
         return False
-    return all(isinstance(x, dict | Mapping) for x in result)
+    return all(isinstance(x, _MAPPINGS) for x in result)
 
 
 def _checked_rewards(rewards: list[list[Any]]) -> np.ndarray:

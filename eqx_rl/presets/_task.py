@@ -9,7 +9,7 @@ import equinox as eqx
 import jax.random as jr
 import numpy as np
 
-from ..agents._base import AbstractAgent
+from ..agents._base import AbstractAgent, AbstractReplayAgent
 from ..agents._normalized import Normalized
 from ..agents._scaled_rewards import ScaledRewards
 from ..backend._random import split
@@ -289,7 +289,11 @@ class Task:
                     "them in the task's units. Leave out `scale_rewards` and any range of values. "
                     "Or pass `wrap=lambda agent: rl.Curiosity(agent, bonus, max_return=...)`."
                 )
-            agent = Curiosity(agent, self._bonuses(curiosity, key), max_return=max_return)
+            num_actions = None
+            if isinstance(agent, AbstractReplayAgent) and isinstance(self.action_space, Discrete):
+                num_actions = self.action_space.n
+            bonuses = self._bonuses(curiosity, key)
+            agent = Curiosity(agent, bonuses, max_return=max_return, num_actions=num_actions)
         if scale_rewards:
             if isinstance(scale_rewards, str):
                 by = scale_rewards

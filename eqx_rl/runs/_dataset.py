@@ -84,7 +84,8 @@ class Dataset(eqx.Module):
         if self.online is None or self.share is None:
             return batch
         own = self.online.sample(size, key=online_key, window=agent.window)
-        lacking = {x: None for x in ("extras", "info") if getattr(own.items, x) is None}
+        optional = "extras", "info", "novelty"
+        lacking = {x: None for x in optional if getattr(own.items, x) is None}
         batch = replace(batch, items=replace(batch.items, **lacking))
         is_data = jnp.arange(size) + 0.5 < self.share * size
         # A buffer ignores the priority of a slot of -1.

@@ -105,6 +105,11 @@ def check_data(
             "from `rl.example_transition(env, agent)`."
         )
     example = data._ring.example
+    if agent.needs.novelty and example.novelty is None:
+        raise ValueError(
+            f"The agent has an episodic bonus, which the steps of `{name}` were not collected "
+            "with. Give its curiosity a lifelong bonus alone, such as `rl.RND`."
+        )
     actions = _known_actions(learner)
     if env is None:
         nothing = jnp.zeros((), default_float()), jnp.array(False)

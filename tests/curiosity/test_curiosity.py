@@ -7,7 +7,19 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.curiosity._guidance import Guidance
 
-from ..helpers import KEY, Aim, Count, Lock, assert_close, assert_same, differ, keys, train, window
+from ..helpers import (
+    KEY,
+    Aim,
+    Count,
+    Lock,
+    assert_close,
+    assert_same,
+    differ,
+    keys,
+    recorded,
+    train,
+    window,
+)
 from ..test_contract import PRESETS, RECURRENT, make
 from ..worlds import Relay
 
@@ -68,29 +80,55 @@ def rollout(rewards, **flags):
     return jax.tree.map(lambda x: x[:, None], window(rewards, **flags))
 
 
+class Given(rl.AbstractBonus):
+    """The novelty is the action."""
+
+    def step(self, transition, memory):
+        return transition.action, None
+
+
+def with_novelty(rewards, novelty):
+    return replace(rollout(rewards), action=jnp.array(novelty)[:, None])
+
+
 def test_a_reward_is_mixed_with_its_bonus_by_the_formula():
-    agent = rl.Curiosity(Listener(), Fading(0.01), max_return=5, weight=2)
-    updated, seen = agent.update(rollout([0, -1, 0]), key=KEY)
-    # A step earns 2 * 5 * 0.01, so 100 of them earn twice `max_return`.
-    np.testing.assert_allclose(seen.rewards[:, 0], (np.array([0, -1, 0]) + 0.1) / 3, rtol=1e-5)
-    assert_close(seen.metrics, {"bonus": jnp.float32(0.1 / 3), "novelty": jnp.float32(0.01)})
-    assert updated.bonuses[0].level == pytest.approx(0.005)
+    agent = rl.Curiosity(Listener(), Given(), max_return=5, weight=2)
+    _, seen = agent.update(with_novelty([0, -1, 0], [0, 0, 0.03]), key=KEY)
+    # The mean novelty is 0.01, so the divisor is 1 + 100 * 2 * 0.01.
+    np.testing.assert_allclose(seen.rewards[:, 0], np.array([-0.1, -1.1, 0.2]) / 3, rtol=1e-5)
+    assert_close(seen.metrics, {"bonus": jnp.float32(0.4 / 9), "novelty": jnp.float32(0.01)})
 
 
 @pytest.mark.parametrize("level", [0.1, 1e6])
 def test_however_large_a_bonus_is_its_return_stays_within_the_agents_range(level):
-    agent = rl.Curiosity(Listener(), Fading(level), max_return=5)
-    _, seen = agent.update(rollout([0, 0]), key=KEY)
-    np.testing.assert_allclose(100 * seen.rewards, 5 * 50 / 51, rtol=1e-5)
+    agent = rl.Curiosity(Listener(), Given(), max_return=5)
+    _, seen = agent.update(with_novelty([0, 0], [0, level]), key=KEY)
+    np.testing.assert_allclose(100 * seen.rewards[:, 0], [-2_500 / 501, 2_500 / 501], rtol=1e-5)
+
+
+def test_a_replay_agent_takes_random_legal_actions_until_rewards_guide_it():
+    agent = rl.Curiosity(ReplayListener(), Fading(), patience=1, num_actions=3)
+    obs = rl.Masked(0, jnp.array([True, False, True]))
+
+    def shares(agent, explore=True):
+        actions = jax.vmap(lambda key: agent.act(obs, key=key, explore=explore))(keys(4_000))
+        return np.bincount(actions, minlength=3) / 4_000
+
+    assert shares(agent.observe(window([-1])))[0] == 1
+    agent = agent.observe(window([0]))
+    np.testing.assert_allclose(shares(agent), [0.85, 0, 0.15], atol=0.02)
+    np.testing.assert_allclose(shares(agent.observe(window([1] * 2_000)))[2], 0.05, atol=0.01)
+    assert shares(agent, explore=False)[0] == 1
 
 
 def test_the_bonus_fades_as_rewards_are_found_but_not_to_nothing():
     def bonus_after(gains, **settings):
-        agent = rl.Curiosity(Listener(), Fading(1e-9), **settings).observe(window([1] * gains))
-        return agent.update(rollout([0]), key=KEY)[1].metrics["bonus"] / (20 * 10 * 1e-9)
+        agent = rl.Curiosity(Listener(), Given(), **settings).observe(window([1] * gains))
+        _, seen = agent.update(with_novelty([0, 0], [0, 2e-9]), key=KEY)
+        return seen.metrics["bonus"] / (200 * 10 * 1e-9)
 
     assert bonus_after(3, patience=3) == pytest.approx(1 / 4, 1e-4)
-    assert bonus_after(500) == pytest.approx(1e-3, 1e-4)
+    assert bonus_after(500) == pytest.approx(1e-4, 1e-4)
     assert bonus_after(500, patience=jnp.inf) == pytest.approx(1, 1e-4)
 
 
@@ -115,11 +153,12 @@ def test_an_episodic_bonus_goes_on_across_rollouts_and_starts_afresh_with_each_e
     agent = rl.Curiosity(Listener(), [Early(), Fading(1e-9)], max_return=1, weight=1)
     steps = rollout([0, 0, 0, 0, 0], terminated=[1], truncated=[2])
     agent, seen = agent.update(steps, key=KEY)
-    np.testing.assert_allclose(1e9 * seen.rewards[:, 0], [1, 1 / 2, 1, 1, 1 / 2], rtol=1e-4)
+    expected = np.array([1, 1 / 2, 1, 1, 1 / 2])
+    np.testing.assert_allclose(1e9 * seen.rewards[:, 0], expected - expected.mean(), rtol=1e-4)
     agent = agent.observe(rl.toolkit.flatten_steps(steps))
-    for agent_now, first in (agent, 1 / 3), (agent.with_episodes_ended(), 1):
-        _, seen = agent_now.update(steps, key=KEY)
-        np.testing.assert_allclose(2e9 * seen.rewards[0], first, rtol=1e-4)
+    for later, first in (agent, 1 / 3), (agent.with_episodes_ended(), 1):
+        _, seen = later.update(rollout([0]), key=KEY)
+        np.testing.assert_allclose(2e9 * seen.metrics["novelty"], first, rtol=1e-4)
     assert agent.bonuses[0].updates == 1
 
 
@@ -186,6 +225,28 @@ def test_a_population_learns_alike_in_any_unit_of_reward_and_resumes(tmp_path):
     assert_same(train(runs, 64, checkpoints=rl.Checkpoints(tmp_path))[0], whole)
     rl.save(tmp_path / "agent.safetensors", whole.agent)
     assert_same(rl.load(tmp_path / "agent.safetensors"), whole.agent)
+
+
+def test_a_learned_model_can_predict_the_bonus_where_all_rewards_are_equal():
+    sizes = {"hidden": (4,), "horizon": 2, "num_samples": 10}
+    agent = rl.presets.pets(Count(reward=0.0), curiosity=Early, **sizes, key=KEY).agent
+    obs = jnp.zeros((3, 1))
+    agent = agent.observe(window([0, 0, 0], obs=obs[0], next_obs=obs))
+    assert agent.unwrapped.model._targets.std[-1] > 0
+
+
+def test_recorded_steps_need_an_episodic_bonus_only_for_an_agent_that_has_one():
+    def run_on(data, curiosity):
+        run = make("dqn", 0.1, KEY, curiosity=curiosity, n_steps=1)
+        sizes = {"batch_size": 2, "warmup_steps": 0}
+        return rl.OffPolicyRun(run.agent, Lock(), run.buffer, data=data, **sizes, key=KEY)
+
+    plain = recorded(Lock(), 8)
+    with pytest.raises(ValueError, match="lifelong bonus alone"):
+        run_on(plain, Early)
+    steps = replace(plain._ring.items, novelty=jnp.ones(8))
+    curious = rl.ReplayBuffer(jax.tree.map(lambda x: x[0], steps), 8).extend(steps)
+    assert eqx.filter_eval_shape(run_on(curious, False).step)[1].metrics
 
 
 class Forgetful(rl.AbstractBonus):

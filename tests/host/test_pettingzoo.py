@@ -102,7 +102,7 @@ def test_an_episode_terminates_if_no_agent_ran_out_of_time():
     for action in (1, 0, 0):
         final, _, terminated, truncated, _, first = pool.step(np.full((1, 2), action))
     assert terminated[0] and not truncated[0] and not final.active.any()
-    assert first.active.all() and final.state[0] == 30 and first.state[0] == 0
+    assert first.active.all() and final.state[0] == 0 and first.state[0] == 0
 
 
 @pytest.mark.parametrize("mask", ["info", "observation"])
@@ -195,6 +195,40 @@ def test_the_state_is_read_only_for_an_agent_that_needs_it():
 
 class Stateless(Errands):
     state = pettingzoo.ParallelEnv.state
+
+
+class Hiding(Errands):
+    def __init__(self):
+        super().__init__()
+        self.state = {"time": 0}
+
+
+class Pictured(Errands):
+    def state(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+@pytest.mark.parametrize("make", [Stateless, Hiding, Pictured])
+def test_without_a_state_to_use_a_critic_sees_all_observations(make):
+    assert rl.critic_space(rl.PettingZooEnv(make))["world"].shape == (2, 2)
+
+
+def test_an_agent_may_join_late_with_a_mask_in_its_info():
+    class Late(Errands):
+        def reset(self, seed=None, options=None):
+            self.time, self.agents = 0, ["runner_0"]
+            return self.show()
+
+        def step(self, actions):
+            _, *rest, _ = super().step(actions)
+            self.agents = list(self.possible_agents)
+            obs, infos = self.show()
+            return obs, *rest, infos
+
+    pool = rl.PettingZooEnv(Late)._pool(1)
+    assert pool.reset([0]).active.tolist() == [[True, False]]
+    *_, view = pool.step(np.ones((1, 2), int))
+    assert view.active.all() and view.obs.legal[0, 1].tolist() == [True, False, True]
 
 
 class Nameless(Errands):

@@ -102,7 +102,9 @@ def test_with_a_memory_each_agent_is_valued_as_it_would_be_step_by_step():
     team = run.agent
     steps, _ = rl.rollout(team, Relay(), steps=4, key=KEY)
     seen = {"index": jnp.tile(jnp.arange(3), (4, 1)), "obs": steps.obs}
-    values = eqx.filter_jit(jax.vmap(jax.vmap(team.agent.q_values)))(seen, steps.extras.memory)
+    values = jax.jit(jax.vmap(jax.vmap(lambda *x: team.agent.q_values(*x))))(
+        seen, steps.extras.memory
+    )
     taken = jnp.take_along_axis(values, steps.action[..., None], 2)[..., 0]
     items = team.experience(jax.tree.map(lambda x: x[None], steps))
     batch = rl.Batch(items, jnp.ones((1, 4), bool), jnp.ones(1), None)
@@ -118,6 +120,14 @@ def test_the_buffer_has_one_copy_of_the_state_and_for_vdn_none():
 
     assert example(None).critic_obs.shape == (1,) and example(None).obs.shape == (3, 2)
     assert example(rl.SumMixer()).critic_obs is None
+
+
+def test_a_second_loss_is_given_each_agents_observations():
+    def aux_loss(networks, steps, key):
+        return jax.vmap(jax.vmap(networks[0]))(steps.obs).mean()
+
+    run = eqx.filter_eval_shape(rl.presets.qmix, Relay(), aux_loss=aux_loss, key=KEY)
+    assert run.agent.aux_loss is not None
 
 
 def test_it_is_refused_outside_a_shared_team_and_with_a_mixer_that_does_not_fit():
