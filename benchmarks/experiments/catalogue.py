@@ -106,6 +106,7 @@ def falling(rate, updates):
 
 POSITIONS, CHAIN = "CartPole-v1 without velocities", "MemoryChain of length 10"
 ANGLE, LONG_CHAIN = "Pendulum-v1 without velocities", "MemoryChain of length 200"
+SHORT_DOOR = "navix Navix-DoorKey-6x6-v0, episodes of 50"
 LENGTHS = 30, 50, 100, 200, 400
 POND = "The pond of `swimmers.py`"
 SPREAD, LIKE_MAPPO = "MPE_simple_spread_v3", {"learning_rate": 1e-3, "num_minibatches": 4}
@@ -192,7 +193,10 @@ EXPERIMENTS = {
     ),
     "curious-dqn-deepsea": deep_sea("DQN with curiosity", presets.dqn, size=14, curiosity=True),
     "curious-ppo-navix": with_and_without_curiosity("PPO", "Navix-DoorKey-6x6-v0", 400_000),
-    "curious-dqn-navix": with_and_without_curiosity("DQN", "Navix-DoorKey-6x6-v0", 300_000),
+    "curious-ppo-short": with_and_without_curiosity("PPO", SHORT_DOOR, 500_000),
+    "curious-dqn-short": final(
+        "DQN with curiosity", presets.dqn, SHORT_DOOR, [300_000, 450_000], 4, curiosity=True
+    ),
     "bootstrapped-mountaincar": final(
         "Bootstrapped DQN, own settings",
         presets.bootstrapped_dqn,

@@ -93,6 +93,9 @@ def smax(scenario):
 def make_env(task):
     if task == "The two-step game":
         return TwoStep()
+    if task.startswith("navix "):
+        name, _, limit = task.removeprefix("navix ").partition(", episodes of ")
+        return rl.NavixEnv(name, options={"max_steps": int(limit)})
     if task.startswith("JaxMARL SMAX "):
         return smax(task.split()[-1])
     if task == "Tally":
