@@ -74,6 +74,8 @@ class WorldPool(AbstractPool):
                 )
             return np.array(each, shape.dtype)
 
+        if isinstance(shapes, jax.ShapeDtypeStruct):
+            return stacked(shapes, *states)
         return jax.tree.map(stacked, shapes, *states)
 
     def _check_agents(self, obs: ByAgent, agents: Sequence[Any]) -> None:
@@ -99,8 +101,10 @@ class WorldPool(AbstractPool):
         terminated = np.zeros(self.size, bool)
         truncated = np.zeros(self.size, bool)
         decoded = self._roster.decode(actions, [env.agents for env in envs])
-        for i, env in enumerate(envs):
-            seen, reward, terminations, truncations, info = _checked_step(env.step(decoded[i]))
+        # Stepping all first keeps each of the two loops' code in the processor's cache.
+        results = [env.step(own) for env, own in zip(envs, decoded)]
+        for i, (env, result) in enumerate(zip(envs, results)):
+            seen, reward, terminations, truncations, info = _checked_step(result)
             agents = [x for x in env.agents if not (terminations.get(x) or truncations.get(x))]
             if not agents:
                 # Those whose time ran out are still in the world, so that their values bootstrap.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..backend._random import split
+from ..core._images import has_image
 from ..core._spaces import Space
 from ..support._arguments import as_count
 from ..support._types import ComputeDtype, Count, Counts, Initializer, Key, Obs, Scalar
@@ -53,6 +54,7 @@ class MonotonicMixer(AbstractMixer):
         num_agents: How many values it mixes.
         width: The length of `b1`.
         hidden: The hidden layers of the hypernetworks.
+        conv_norm: As for `QNetwork`, if the state has an image.
         weight_init: As for `QNetwork`.
         compute_dtype: Likewise.
         key: Seeds the weights.
@@ -70,6 +72,7 @@ class MonotonicMixer(AbstractMixer):
         *,
         width: Count = 32,
         hidden: Counts = (64,),
+        conv_norm: bool = False,
         weight_init: Initializer | None = None,
         compute_dtype: ComputeDtype = None,
         key: Key,
@@ -78,7 +81,10 @@ class MonotonicMixer(AbstractMixer):
         width = as_count(width, "width")
         layers: dict[str, Any] = {"weight_init": weight_init, "compute_dtype": compute_dtype}
         self.num_agents = as_count(num_agents, "num_agents")
-        self.encoder = Encoder(world_space, privileged=True, **layers, key=encoder_key)
+        conv_norm = conv_norm and has_image(world_space)
+        self.encoder = Encoder(
+            world_space, conv_norm=conv_norm, privileged=True, **layers, key=encoder_key
+        )
         size = self.encoder.size
         layers |= {"hidden": hidden, "layer_norm": True}
         num_weights = (self.num_agents + 1) * width

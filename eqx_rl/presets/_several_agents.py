@@ -171,6 +171,7 @@ def qmix(
         mixer = MonotonicMixer(
             task.critic_space["world"],
             task.num_agents,
+            conv_norm=conv_norm,
             weight_init=weight_init,
             compute_dtype=compute_dtype,
             key=mixer_key,
