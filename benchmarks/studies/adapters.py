@@ -2,8 +2,8 @@
 
 Both sides take the same actions and keys in one compiled scan, and keep each step's observation,
 mask, reward, ends and metrics. MiniGrid is stepped on the host, beside a `SyncVectorEnv`, and
-PettingZoo beside a bare loop that also reads the state. The sides take
-turns, and the ratio is the median over the turns.
+PettingZoo beside a bare loop that also reads the state. The sides take turns,
+and the ratio is the median over the turns.
 """
 
 import argparse

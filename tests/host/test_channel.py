@@ -15,7 +15,7 @@ import pytest
 import eqx_rl as rl
 from eqx_rl.backend._kernels import tracing_for
 from eqx_rl.backend._layout import Layout
-from eqx_rl.host import _session
+from eqx_rl.host import _pools
 from eqx_rl.host._channel import Channel, call_host
 from eqx_rl.host._objects import is_plain
 from eqx_rl.host._session import HostSource
@@ -83,7 +83,7 @@ def test_a_librarys_task_trains_alike_on_any_thread(monkeypatch):
         return train(population(rl.GymnasiumEnv("CartPole-v1", num_envs=2)), 80)
 
     in_place, history = trained()
-    monkeypatch.setattr(_session, "is_plain", lambda env: False)
+    monkeypatch.setattr(_pools, "is_plain", lambda env: False)
     handed_over, expected = trained()
     assert_same(in_place, handed_over)
     assert_same(history.episodes, expected.episodes)
@@ -92,7 +92,7 @@ def test_a_librarys_task_trains_alike_on_any_thread(monkeypatch):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
 def test_all_members_stop_at_the_last_whole_step(kind, in_place, monkeypatch, terminal):
-    monkeypatch.setattr(_session, "is_plain", lambda env: in_place)
+    monkeypatch.setattr(_pools, "is_plain", lambda env: in_place)
     # Three members on two devices, so that one stands twice.
     monkeypatch.setattr(HostSource, "layout", lambda self, env, *how: Layout.of(*how))
     calls = iter(range(10**6))
@@ -116,7 +116,7 @@ def test_all_members_stop_at_the_last_whole_step(kind, in_place, monkeypatch, te
 
 @pytest.mark.parametrize("members", [None, 3])
 def test_a_second_ctrl_c_stops_a_loop_that_is_answered_in_place(members, monkeypatch, terminal):
-    monkeypatch.setattr(_session, "is_plain", lambda env: True)
+    monkeypatch.setattr(_pools, "is_plain", lambda env: True)
     monkeypatch.setattr(ChunkSize, "next", lambda self, done, limit: limit - done)
     calls = itertools.count()
 

@@ -116,6 +116,8 @@ def test_every_preset_that_convolves_hands_both_options_to_every_convolution(nam
     encoders = nodes(rl.Encoder, run.agent)
     if name == "mrq":  # Its critics see codes, and no image.
         encoders = nodes(rl.Encoder, nodes(rl.PredictiveEncoder, run.agent))
+    if name == "qmix":  # Its mixer sees the state of the world, which is no image.
+        encoders = nodes(rl.Encoder, run.agent.unwrapped.q_network)
     convs = [[part.conv for part in x._parts if part.conv is not None] for x in encoders]
     assert convs and all(len(x) == 1 and x[0].norms for x in convs) and (18, 16) in asked
 
