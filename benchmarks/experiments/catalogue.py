@@ -279,7 +279,7 @@ EXPERIMENTS = {
     ),
     "qmix-two-step": cooperating("The two-step game", 30_000, "QMIX", "VDN", epsilon=1.0),
     "qmix-spread": cooperating(SPREAD, 200_000, *COOPERATING, episodes=512),
-    "qmix-smax": cooperating("JaxMARL SMAX 3m", 100_000, "QMIX", "independent DQN, shared"),
+    "qmix-smax": cooperating("JaxMARL SMAX 2s3z", 150_000, "QMIX", "independent DQN, shared"),
     "alphazero-tic-tac-toe": experiment(
         "AlphaZero", games.tic_tac_toe, 1_500_000, task="tic_tac_toe"
     ),
