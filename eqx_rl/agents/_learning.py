@@ -238,8 +238,7 @@ class AbstractLearningAgent(AbstractAgent):
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         self.check_networks(observation_space, action_space)
-        # A whole team's steps have another shape, and the team tries them out.
-        if self.aux_loss is not None and not self.needs.whole_team:
+        if self.aux_loss is not None:
             self._check_aux_loss(Spaces(observation_space, action_space))
 
     def _check_aux_loss(self, spaces: Spaces) -> None:

@@ -12,6 +12,7 @@ from ..core._calls import map_batch
 from ..core._data import Batch, Transition, first_steps, unmask
 from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..core._policy import Needs
+from ..core._spaces import Space
 from ..losses._td import (
     GreedyTarget,
     HuberLoss,
@@ -50,7 +51,7 @@ class QMIX(AbstractQAgent):
     Args:
         q_network: One agent's network, as for `DQN`. It may have a memory.
         mixer: A `MonotonicMixer`, a `SumMixer`, or an `AbstractMixer` of your own.
-        gamma: The discount. It is lower than DQN's, since errors add up over the agents.
+        gamma: The discount. It is lower than DQN's, with which it was unsteady on simple_spread.
         n_steps: As for `DQN`, but 1 by default. A longer return blames an action for the random
             ones that any of the agents took after it.
         td_loss: `td_loss(sample, target)`, in place of `HuberLoss(huber_delta)`. The `QSample` is
@@ -142,6 +143,10 @@ class QMIX(AbstractQAgent):
     @property
     def needs(self) -> Needs:
         return Needs(central_critic=self.mixer.reads_world, whole_team=True)
+
+    def check_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Its `aux_loss` takes the steps of a whole team, so the team tries that out."""
+        self.check_networks(observation_space, action_space)
 
     def update(self, batch: Batch, *, key: Key) -> tuple["QMIX", QInfo]:
         """One gradient step, on the batch `[batch, window, agents]` that its team passes on."""

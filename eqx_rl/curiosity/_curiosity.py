@@ -172,11 +172,8 @@ class Curiosity(AbstractAgentWrapper):
         chance = jnp.where(self.guidance.has_free_step, chance, 0)
         chosen = jax.nn.one_hot(action, self.num_actions)
         _, legal = unmask(obs)
-        return (
-            epsilon_greedy(chosen, chance, legal, key=extra_key(key, "curiosity")),
-            memory,
-            extras,
-        )
+        action = epsilon_greedy(chosen, chance, legal, key=extra_key(key, "curiosity"))
+        return action, memory, extras
 
     def episodic_bonus(self, steps: Transition) -> Array | None:
         if not self._is_episodic:
@@ -238,7 +235,8 @@ class Curiosity(AbstractAgentWrapper):
         inner: Tree = self.agent
         rest = []
         if isinstance(experience, Batch):
-            steps, is_real = _real_steps(experience)
+            steps = experience.items
+            is_real = _is_real(experience)
             if self._is_episodic and steps.novelty is None:
                 raise ValueError(
                     "These steps lack their episodic bonus, which is stored as they are collected. "
@@ -356,10 +354,10 @@ def _active(steps: Transition) -> Bool[Array, "..."]:
     return steps.active
 
 
-def _real_steps(batch: Batch) -> tuple[Transition, Bool[Array, "..."]]:
+def _is_real(batch: Batch) -> Bool[Array, "..."]:
     steps = batch.items
     mask = jnp.expand_dims(batch.mask, range(batch.mask.ndim, steps.reward.ndim))  # For a team.
-    return steps, _active(steps) & mask
+    return _active(steps) & mask
 
 
 def _reported(info: UpdateReport, metrics: Tree) -> UpdateReport:
