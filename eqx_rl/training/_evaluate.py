@@ -26,6 +26,7 @@ from ..core._rollout import begin, example_info, take_step
 from ..core._sums import Counter, compensated_add
 from ..core._world import agent_axes
 from ..runs._environments import Env, adapt
+from ..runs._run import AbstractRun
 from ..runs._source import AbstractHostEnv
 from ..support._arguments import as_count
 from ..support._tracing import concrete_values, is_traced
@@ -129,6 +130,11 @@ def evaluate(
             "`rl.TimeLimit`, or raise `max_steps`."
         )
     return (returns, last_info) if info else returns
+
+
+def greedy_returns(run: AbstractRun, key: Key, episodes: int) -> Returns:
+    """The usual score of a run or a population: each member plays in its own environment."""
+    return evaluate(run.agent, run.env, episodes=episodes, key=key, env_per_member=True)
 
 
 def evaluation_columns(column: str, result: Tree, shape: tuple[int, ...]) -> dict[str, np.ndarray]:

@@ -17,7 +17,12 @@ class Progress:
         self._label = label
         show = label is not None and is_main_process()
         self._bar = tqdm(
-            desc="compiling", total=steps, unit=" steps", unit_scale=True, disable=not show
+            desc="compiling",
+            total=steps,
+            unit=" steps",
+            unit_scale=True,
+            leave=None,  # Below another bar, such as that of `tune`, it vanishes at its end.
+            disable=not show,
         )
 
     def compiled(self, made: int) -> None:

@@ -19,7 +19,7 @@ from ..runs._run import AbstractRun
 from ..support._arguments import as_count
 from ..support._tree import describe, map_arrays, replace, select, to_jax_dtype
 from ..support._types import Count, Key, Node, Number, Tree
-from ..training._evaluate import evaluate, mean_scores
+from ..training._evaluate import greedy_returns, mean_scores
 from ..training._options import AbstractTuner
 
 Rule: TypeAlias = Sequence[Number] | Number | Callable[[Array, Key], Number]
@@ -133,9 +133,7 @@ class PBT(AbstractTuner):
         number = steps // self.every_steps
         score_key, key = jr.split(jr.fold_in(self._key, np.uint32(number % 2**32)))
         if self._score is None:
-            scores = evaluate(
-                run.agent, run.env, episodes=_EPISODES, key=score_key, env_per_member=True
-            )
+            scores = greedy_returns(run, score_key, _EPISODES)
         else:
             scores = self._score(run, score_key)
         scores = mean_scores(scores, run.population_shape, "score")

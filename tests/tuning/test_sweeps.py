@@ -9,7 +9,7 @@ import pytest
 
 import eqx_rl as rl
 from eqx_rl.training._history import columns_of
-from eqx_rl.tuning import _sweep
+from eqx_rl.tuning import _blocks, _sweep
 
 from ..helpers import KEY, Count, assert_close, assert_same, dqn_run, train
 
@@ -57,8 +57,8 @@ def test_each_member_is_its_setting_and_seed_trained_alone():
 @pytest.mark.slow
 def test_what_does_not_fit_in_memory_goes_in_blocks_that_compile_once(monkeypatch, compilations):
     agents, history = sweep()
-    one = _sweep.tree_bytes(eqx.filter_eval_shape(make, key=KEY, learning_rate=0.1))
-    monkeypatch.setattr(_sweep, "device_bytes", lambda: 10 * one)
+    one = _blocks.tree_bytes(eqx.filter_eval_shape(make, key=KEY, learning_rate=0.1))
+    monkeypatch.setattr(_blocks, "device_bytes", lambda: 10 * one)
     compilations.clear()
     seen = []
     blocked, blocked_history = sweep(evaluate=lambda runs: seen.append(runs.steps) or runs.steps)
