@@ -277,3 +277,14 @@ def test_pettingzoo_teams(example):
 def test_grid_suites(example):
     flags = "--env MiniGrid-Empty-5x5-v0 --steps 1024 --episodes 8"
     assert 0 < returns(example("grid_suites", flags))[0] < 1
+
+
+def test_meta_gradient(example):
+    output = example("meta_gradient", "--rounds 21 --updates 8 --members 2")
+    first, *_, last = returns(output)
+    assert first < -100 and last > first / 3
+
+
+def test_evolution(example):
+    output = example("evolution", "--env CartPole-v1 --pairs 16 --generations 25")
+    assert returns(output)[-1] > 300
