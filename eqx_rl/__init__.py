@@ -105,9 +105,23 @@ from .envs._observe_state import ObserveState as ObserveState
 from .envs._pgx import PgxEnv as PgxEnv
 from .envs._playground import PlaygroundEnv as PlaygroundEnv
 from .envs._randomized import Randomized as Randomized
-from .envs._render import render as render
 from .envs._time_limit import TimeLimit as TimeLimit
+from .envs._video import write_video as write_video
 from .envs._wrapper import AbstractWrapper as AbstractWrapper
+from .experiments._compare import (
+    compare as compare,
+    load_agents as load_agents,
+    load_comparison as load_comparison,
+)
+from .experiments._comparison import Comparison as Comparison
+from .experiments._ranges import (
+    Choice as Choice,
+    Integers as Integers,
+    LogUniform as LogUniform,
+    Uniform as Uniform,
+)
+from .experiments._tasks import make_env as make_env
+from .experiments._tune import tune as tune
 from .files._arrays import from_arrays as from_arrays
 from .files._checkpoints import Checkpoints as Checkpoints
 from .files._export import export as export, load_policy as load_policy
@@ -219,10 +233,19 @@ from .presets._settings import with_defaults as with_defaults
 from .presets._task import Task as Task
 from .reporting._csv import CSVLogger as CSVLogger
 from .reporting._diagnose import diagnose as diagnose
-from .reporting._plots import plot_curves as plot_curves, plot_sweep as plot_sweep
+from .reporting._plots import (
+    plot_curves as plot_curves,
+    plot_iqm as plot_iqm,
+    plot_profiles as plot_profiles,
+    plot_sweep as plot_sweep,
+)
+from .reporting._render import render as render
 from .reporting._statistics import (
     bootstrap_interval as bootstrap_interval,
+    improvement_interval as improvement_interval,
     interquartile_mean as interquartile_mean,
+    performance_profile as performance_profile,
+    probability_of_improvement as probability_of_improvement,
 )
 from .reporting._tensorboard import TensorBoardLogger as TensorBoardLogger
 from .reporting._wandb import WandbLogger as WandbLogger

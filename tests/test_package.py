@@ -27,7 +27,9 @@ LAYERS = [
     {"training"},
     {"tuning"},
     {"reporting"},
+    {"experiments"},
     {"presets"},
+    {"cli"},
 ]
 HEIGHT = {folder: height for height, layer in enumerate(LAYERS) for folder in layer}
 PUBLIC = {
@@ -45,7 +47,8 @@ def test_imports_point_down(folder):
             if isinstance(node, ast.ImportFrom):
                 assert node.level > 0 or not node.module.startswith("eqx_rl"), path
                 if node.level == 2:
-                    assert HEIGHT[node.module.split(".")[0]] < HEIGHT[folder], (path, node.module)
+                    module = node.module or node.names[0].name
+                    assert HEIGHT[module.split(".")[0]] < HEIGHT[folder], (path, module)
 
 
 def test_import_starts_no_backend_and_loads_no_heavy_library():
@@ -54,7 +57,7 @@ def test_import_starts_no_backend_and_loads_no_heavy_library():
         import eqx_rl as rl
         heavy = "brax distrax gymnasium gymnax matplotlib mctx pandas tensorboardX".split()
         heavy += "ale_py jaxmarl jumanji minari mujoco_playground onnx pgx wandb".split()
-        heavy += "craftax minigrid navix pettingzoo".split()
+        heavy += "craftax minigrid navix pettingzoo av click optuna PIL".split()
         print(sorted(sys.modules.keys() & heavy))
         rl.use_cpu_cores(3)
         import jax

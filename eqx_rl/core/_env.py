@@ -100,7 +100,10 @@ class AbstractEnv(eqx.Module):
         return None
 
     def draw(self, states: list[State], path: Path) -> None:
-        """Writes a picture of an episode's states. Override it to make `render` work."""
+        """Writes a video of an episode's states. To make `render` work, override it.
+
+        `write_video` does so, given a picture of each state.
+        """
         raise TypeError(f"{type(self).__name__} cannot be drawn: give it `draw(states, path)`.")
 
 

@@ -16,9 +16,9 @@ from jaxtyping import Array
 
 from ..backend._processes import is_global, to_host, to_local
 from ..core._data import Step
-from ..core._env import AbstractEnv, State, check_suffix
+from ..core._env import AbstractEnv, State
 from ..core._spaces import Box, Discrete, Space, zeros
-from ..support._extras import import_extra, lenient
+from ..support._extras import lenient
 from ..support._gradients import refuse_gradient
 from ..support._tracing import concrete_values, is_traced, unused_inputs
 from ..support._tree import as_arrays, conform, default_float, map_arrays, replace
@@ -36,6 +36,7 @@ from ._foreign import (
     suggest,
     with_dtypes_of,
 )
+from ._gymnax_video import draw_gymnax
 from ._late_imports import postponing
 
 if TYPE_CHECKING:
@@ -50,8 +51,6 @@ _DERIVED = {
         "polemass_length": (("masspole", "length"), operator.mul),
     }
 }
-_DRAWN_BY_GYMNASIUM = ("Acrobot", "CartPole", "MountainCar", "Pendulum")
-_DRAWN = (*_DRAWN_BY_GYMNASIUM, "Catch", "FourRooms", "MetaMaze", "MinAtar", "PointRobot", "Pong")
 _NO_GRADIENTS = (
     "gymnax gives no gradients through {}. It does through Pendulum, MountainCarContinuous, "
     "Reacher, Swimmer and PointRobot. To treat the steps as data, use `jax.lax.stop_gradient`."
@@ -208,16 +207,8 @@ class GymnaxEnv(AbstractEnv):
         return refuse_gradient((new_state, step), inputs, _NO_GRADIENTS.format(self.name))
 
     def draw(self, states: list[State], path: Path) -> None:
-        """Writes a GIF with gymnax's visualiser."""
-        if not any(task in self.name for task in _DRAWN):
-            raise TypeError(f"gymnax cannot draw {self.name}. It draws {', '.join(_DRAWN)}.")
-        check_suffix(path, ".gif", "gymnax")
-        if self.name.startswith(_DRAWN_BY_GYMNASIUM):
-            import_extra("pygame", "render", f"Drawing {self.name}")
-        visualize = import_extra("gymnax.visualize", "render", f"Drawing {self.name}")
-        with lenient():
-            states = jax.tree.map(jnp.asarray, states)
-            visualize.Visualizer(*self._env_and_params(), states).animate(str(path))
+        """Writes a GIF or an mp4 of what gymnax draws."""
+        draw_gymnax(self.name, *self._env_and_params(), states, path)
 
 
 def _as_numpy_scalar(param: Array) -> Array | np.ndarray:
@@ -236,11 +227,19 @@ def _construct_once(name: str, options: Options, precision: np.dtype) -> Environ
         return _construct(name, dict(options))
 
 
-def _construct(name: str, options: dict[str, object]) -> Environment:
+def gymnax_tasks() -> list[str]:
+    return list(_import_gymnax().registered_envs)
+
+
+def _import_gymnax() -> Any:
     # These would take most of the time.
     with postponing("seaborn", "matplotlib", "matplotlib.colors", "matplotlib.pyplot"):
         import gymnax
+    return gymnax
 
+
+def _construct(name: str, options: dict[str, object]) -> Environment:
+    gymnax = _import_gymnax()
     if name not in gymnax.registered_envs:
         hint = suggest(name, gymnax.registered_envs)
         raise ValueError(f"gymnax has no environment {name!r}. {hint}")

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..core._data import Masked, Step, remask, unmask
-from ..core._env import AbstractEnv, State, check_suffix
+from ..core._env import AbstractEnv, State
 from ..core._spaces import Box, Discrete, Space, zeros
 from ..support._extras import import_extra, lenient
 from ..support._tree import as_arrays, conform, default_float, describe
@@ -32,6 +32,7 @@ from ._foreign import (
     unbounded_box,
     with_dtypes_of,
 )
+from ._video import draw_through_gif
 
 if TYPE_CHECKING:
     from jumanji.env import Environment
@@ -117,10 +118,10 @@ class JumanjiEnv(AbstractEnv):
         return state, Step(obs, reward, *flags, info=numbers_in(made.extras))
 
     def draw(self, states: list[State], path: Path) -> None:
-        """Writes a GIF with the task's own viewer."""
-        check_suffix(path, ".gif", "Jumanji")
+        """Writes a GIF or an mp4 with the task's own viewer."""
         with lenient():
-            self._env.animate(jax.tree.map(jnp.asarray, states), save_path=str(path))
+            states = jax.tree.map(jnp.asarray, states)
+            draw_through_gif(lambda gif: self._env.animate(states, save_path=str(gif)), path)
 
 
 def _check_task(task: Any) -> None:

@@ -93,6 +93,11 @@ class Episodes:
         self._ended = np.zeros((self._members, 3))
         self._has_stepped = False
 
+    @property
+    def obs(self) -> Obs:
+        """What the next actions are for."""
+        return self._obs
+
     def link(self, addresses: np.ndarray) -> Link:
         """What compiled code goes on from, with the axes of the members."""
 

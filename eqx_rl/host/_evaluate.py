@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import equinox as eqx
@@ -21,10 +22,11 @@ from ..core._divergence import has_diverged
 from ..core._policy import AbstractPolicy
 from ..core._population import member
 from ..core._spaces import zeros
-from ..support._types import Key, Tree
+from ..support._types import Key, Obs, Tree
 from ._channel import Channel
 from ._episodes import Episodes, seed_of
 from ._fixed import AbstractFixedEnv
+from ._pool import AbstractPool
 from ._session import Adapter, member_shapes, statistics_on_host, with_dtypes
 from ._source import Link, Status, act, first_link, step_until_complete
 from ._statistics import Statistics, frozen_at, read_statistics
@@ -38,12 +40,14 @@ def play_on_host(
     max_steps: int,
     info: bool,
     explore: bool,
+    watch: Callable[[AbstractPool, Obs], None] | None = None,
 ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """The returns of whole episodes `[*members, episodes]`, whether each ended, and its last info.
 
     In a shared world, returns and infos have a further axis for the agents.
     Each round takes the first episode of every environment. Taking episodes as they end would
-    favour short ones. An entry that an episode's last info lacks is NaN.
+    favour short ones. An entry that an episode's last info lacks is NaN. `watch` is shown the
+    pool and its observations before each action, until its first environment's episode ends.
     """
     shape = policy.population_shape
     policy, env = _matched(policy, env)
@@ -66,7 +70,7 @@ def play_on_host(
         pool = env._pool(layout.members, evaluation=True)
     else:
         pool = env._lone_evaluation_pool()
-    on_any_thread = pool.is_plain()
+    on_any_thread = watch is None and pool.is_plain()  # OpenGL draws only on its own thread.
     rounds = math.ceil(episodes / env.num_envs)
     ended = np.tile(np.repeat(diverged, env.num_envs), (rounds, 1))
     returns = np.zeros(ended.shape + pool.agents)
@@ -80,6 +84,8 @@ def play_on_host(
         steps = itertools.count(1)
 
         def answer(inputs: list[np.ndarray]) -> list[np.ndarray]:
+            if watch is not None and not ended[turn, 0]:
+                watch(pool, playing.obs)
             row, _ = playing.step(inputs)
             returns[turn] += np.where(ended[turn], 0, row.reward.T).T
             if info:

@@ -1,11 +1,13 @@
 """The adapter for Gymnasium, whose environments live on the host."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import multiprocessing
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, final
 
 import jax
@@ -26,6 +28,7 @@ from ..support._tracing import known_members
 from ..support._tree import conform
 from ..support._types import Action, Count, Key, Number, Obs, Tree
 from . import _masks as masks, _minigrid as minigrid, _pools as pools
+from ._camera import PICTURES, film, first_picture
 from ._env_statistics import with_env_statistics
 from ._evaluate import play_on_host
 from ._fixed import FixedSpaces
@@ -43,6 +46,7 @@ from ._settings import settings_of, snapshot
 from ._spaces import NativeValue, convert, decode, recorded_spaces, with_layout
 from ._statistics import read_statistics, statistics_shapes
 
+_ATARI_FPS = 15  # An action lasts for 4 of the 60 frames in a second.
 _NATIVE = "envpool", "ale"
 # Options of the native vector environments that the adapter has to decide.
 _TAKEN_OPTIONS = {
@@ -300,6 +304,33 @@ class GymnasiumEnv(AbstractHostEnv):
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         return play_on_host(policy, self, episodes, key, max_steps, info, explore)
 
+    def _film(self, policy: AbstractPolicy, path: Path, key: Key, max_steps: int) -> None:
+        if self._vectorization == "ale":
+            film(policy, self, _newest_frame, _ATARI_FPS, path, key, max_steps)
+            return
+        with contextlib.ExitStack() as stack:
+            env = self
+            is_nameless = not isinstance(self._maker, str) and self._vectorization == "sync"
+            if not is_nameless and self._why_no_copies() is None:
+                env = self._one_that_renders()
+                stack.callback(env.close)
+            fps = env.env.metadata.get("render_fps")
+            film(policy, env, first_picture, fps, path, key, max_steps)
+
+    def _one_that_renders(self) -> "GymnasiumEnv":
+        """A new environment like these, in this process."""
+        twin = copy.copy(self)
+        vars(twin).pop("_without_masks", None)
+        twin.num_envs = 1
+        if self._vectorization == "async":
+            twin._vectorization = "sync"
+        modes = self.env.metadata.get("render_modes", [])
+        if isinstance(self._maker, str) and (PICTURES in modes or self._vectorization == "envpool"):
+            twin._options = self._options | {"render_mode": PICTURES}
+        twin.env = twin._make(1)
+        twin._as_made = snapshot(twin._settings())
+        return twin
+
     def _fixed(self, reads_state: bool) -> FixedSpaces:
         return FixedSpaces(self)
 
@@ -463,6 +494,12 @@ class GymnasiumEnv(AbstractHostEnv):
         """The episodes under way for so many members, unless anything has reset them since."""
         pool = self._pools.get("own" if members == 1 else "training")
         return pool.paused if pool and pool.is_undisturbed else None
+
+
+def _newest_frame(pool: Any, obs: Obs) -> np.ndarray:
+    """ale-py's vector environment cannot render, so its video shows what the agent sees."""
+    stacks = max(jax.tree.leaves(obs), key=np.ndim)
+    return stacks[0, -1]
 
 
 def _as_vectorization(vectorization: str, env: object) -> str:

@@ -1,7 +1,10 @@
 """The adapter for PettingZoo, whose shared worlds live on the host."""
 
+import contextlib
+import copy
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, final
 
 import jax
@@ -15,6 +18,7 @@ from ..support._arguments import as_count
 from ..support._extras import import_extra
 from ..support._tree import default_float
 from ..support._types import Action, Count, Key, Obs, Tree
+from ._camera import film, first_picture
 from ._evaluate import play_on_host
 from ._fixed import FixedWorld, Outline
 from ._roster import ByAgent, Roster
@@ -180,6 +184,13 @@ class PettingZooEnv(AbstractHostEnv, AbstractHostWorld):
         explore: bool,
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         return play_on_host(policy, self, episodes, key, max_steps, info, explore)
+
+    def _film(self, policy: AbstractPolicy, path: Path, key: Key, max_steps: int) -> None:
+        twin = copy.copy(self)
+        twin.num_envs = 1
+        with contextlib.closing(twin):
+            metadata = getattr(twin._lone_evaluation_pool().first_env, "metadata", {})
+            film(policy, twin, first_picture, metadata.get("render_fps"), path, key, max_steps)
 
     def _fixed(self, reads_state: bool) -> FixedWorld:
         return FixedWorld(self._outline, reads_state)

@@ -42,6 +42,11 @@ class AbstractPool(abc.ABC):
         """Whether nothing else has reset the environments since this pool did."""
         return True
 
+    @property
+    @abc.abstractmethod
+    def first_env(self) -> Any:
+        """The library's object for the first environment or, if there is none, the one for all."""
+
     def is_plain(self) -> bool:
         """Whether they are known to compute nothing with JAX, and to let any thread step them."""
         return False

@@ -97,6 +97,12 @@ class AbstractGymnasiumPool(AbstractPool):
     def is_undisturbed(self) -> bool:
         return self._usage.latest_reset is self._own_reset
 
+    @property
+    def first_env(self) -> Any:
+        if not self._is_vector:
+            return self.env
+        return getattr(self.env.unwrapped, "envs", [self.env])[0]
+
     def is_plain(self) -> bool:
         return is_plain(self.env)
 
@@ -297,6 +303,10 @@ class EnvPool(AbstractGymnasiumPool):
         self._seeded = make_envpool(self._name, self.size, options, seed=seeds)
         obs, info = self._seeded.reset()
         return self._codec.encode(obs, info, np.ones(self.size, bool))
+
+    @property
+    def first_env(self) -> Any:
+        return self._seeded
 
     def _step(self, actions: Action) -> tuple[Tree, ...]:
         codec = self._codec

@@ -29,6 +29,10 @@ class WorldPool(AbstractPool):
         self._infos: list[dict[Any, Any]] = []  # Each agent's latest, in the episodes under way.
         self._last_infos: list[dict[Any, Any]] = []  # Those of the last step, before any reset.
 
+    @property
+    def first_env(self) -> Any:
+        return self.env[0]
+
     def close(self) -> None:
         for env in self.env:
             env.close()

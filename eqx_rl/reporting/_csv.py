@@ -171,6 +171,12 @@ class _CSVLog(AbstractLog):
         write_atomically(self._path, new)
 
 
+def write_table(path: Path, columns: Mapping[str, Iterable[object]]) -> None:
+    rows = [columns, *zip(*columns.values())]
+    text = "".join(_line(map(_cell, row)) for row in rows)
+    write_atomically(path, text.encode(errors="surrogateescape"))
+
+
 def _added_infos(old: str, new: str) -> int | None:
     """How many columns of info the header `new` adds to `old`; `None` if it differs otherwise."""
     old, new = (x.removesuffix(_NEWLINE) + "," for x in (old, new))

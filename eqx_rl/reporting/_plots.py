@@ -1,15 +1,17 @@
-"""Plots of histories. They need the extra `plot`."""
+"""Plots of histories and of scores. They need the extra `plot`."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax.random as jr
 import numpy as np
+import numpy.typing as npt
 
 from ..support._extras import import_extra
 from ..support._tree import describe
 from ..training._history import History, columns_of, short_columns
-from ._statistics import Summary, bootstrap_interval, interquartile_mean
+from ._statistics import Summary, bootstrap_interval, interquartile_mean, performance_profile
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -107,6 +109,72 @@ def plot_sweep(
     return _add_labels(axes, lines, setting, value)
 
 
+def plot_iqm(scores: Mapping[str, npt.ArrayLike], *, axes: Axes | None = None) -> FigureBase:
+    """Plots each method's interquartile mean over all tasks, within its 95% bootstrap interval.
+
+    Args:
+        scores: By method, `[runs]`, or `[runs, tasks]` on a common scale.
+        axes: As for `plot_curves`.
+
+    Returns:
+        The Matplotlib figure.
+    """
+    by_method = _finite_scores(scores)
+    axes = _axes_or_new(axes, "`plot_iqm`")
+    for row, x in enumerate(by_method.values()):
+        axes.hlines(row, *_interval(x, None), color=f"C{row}", linewidth=10, alpha=0.6)
+        axes.plot(interquartile_mean(x), row, "k|", markersize=14)
+    axes.set_yticks(range(len(by_method)), list(map(as_plain_text, by_method)))
+    axes.set(xlabel="interquartile mean of the scores", ylim=(len(by_method) - 0.5, -0.5))
+    return axes.figure
+
+
+def plot_profiles(
+    scores: Mapping[str, npt.ArrayLike],
+    thresholds: npt.ArrayLike | None = None,
+    *,
+    axes: Axes | None = None,
+) -> FigureBase:
+    """Plots each method's `performance_profile`, within its 95% bootstrap band.
+
+    Args:
+        scores: As for `plot_iqm`.
+        thresholds: By default 101, from just below the lowest score to just above the highest.
+        axes: As for `plot_curves`.
+
+    Returns:
+        The Matplotlib figure.
+    """
+    by_method = _finite_scores(scores)
+    if thresholds is None:
+        pooled = np.concatenate([x.ravel() for x in by_method.values()])
+        margin = 0.02 * (np.ptp(pooled) or 1)
+        thresholds = np.linspace(pooled.min() - margin, pooled.max() + margin, 101)
+    levels = np.sort(np.ravel(thresholds))
+    profile = functools.partial(performance_profile, thresholds=levels)
+    axes = _axes_or_new(axes, "`plot_profiles`")
+    lines = {}
+    for method, x in by_method.items():
+        (line,) = axes.plot(levels, profile(x))
+        band = bootstrap_interval(x, statistic=profile, resamples=_RESAMPLES, key=jr.key(0))
+        axes.fill_between(levels, *band, color=line.get_color(), alpha=0.2, lw=0)
+        lines[line] = method
+    return _add_labels(axes, lines, "score", "share of runs above it")
+
+
+def _finite_scores(scores: Mapping[str, npt.ArrayLike]) -> dict[str, np.ndarray]:
+    if not isinstance(scores, Mapping) or not scores:
+        raise TypeError(f"`scores` must be a dict of arrays by method, got {describe(scores)}.")
+    arrays = {str(method): np.asarray(x, np.float64) for method, x in scores.items()}
+    for method, x in arrays.items():
+        if not np.isfinite(x).all():
+            raise ValueError(
+                f"Some scores of {method!r} are not finite, as those of a run that diverged. Put "
+                "in the score of a failure with `np.nan_to_num`."
+            )
+    return arrays
+
+
 def _choose_value(histories: list[History], value: str | None) -> str:
     if not histories or not all(isinstance(history, History) for history in histories):
         given = next((x for x in histories if not isinstance(x, History)), {})
@@ -163,20 +231,29 @@ def _curves(label: str, history: History, values: np.ndarray) -> Iterator[Curve]
         yield ", ".join(filter(None, [label, _label(settings, i)])), own_steps.mean(0), own
 
 
-def _interval(scores: np.ndarray, axis: int) -> tuple[Summary, Summary]:
+def _interval(scores: np.ndarray, axis: int | None) -> tuple[Summary, Summary]:
     return bootstrap_interval(scores, axis, resamples=_RESAMPLES, key=jr.key(0))
 
 
 def _axes_or_new(axes: Axes | None, user: str) -> Axes:
     if axes is not None:
         return axes
+    return new_figure(7, 4, user).subplots()
+
+
+def new_figure(width: float | int, height: float | int, user: str) -> Any:
     figure = import_extra("matplotlib.figure", "plot", user).Figure
-    return figure(figsize=(7, 4), layout="constrained").subplots()
+    return figure(figsize=(width, height), layout="constrained")
+
+
+def as_plain_text(label: str) -> str:
+    """Matplotlib reads `$` as maths, and hides a label that starts with `_`."""
+    return label.replace("$", r"\$").replace("_", " _", label.startswith("_"))
 
 
 def _add_labels(axes: Axes, lines: dict[Any, str], x: str, y: str) -> FigureBase:
-    for line, label in lines.items():  # Matplotlib reads `$` as maths, and hides `_labels`.
-        line.set_label(label.replace("$", r"\$").replace("_", " _", label.startswith("_")) or None)
+    for line, label in lines.items():
+        line.set_label(as_plain_text(label) or None)
     if any(lines.values()):
         axes.legend(fontsize="small")
     axes.set(xlabel=x, ylabel=y.replace("episode_return", "training return"))

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
@@ -152,3 +153,7 @@ class AbstractHostEnv(abc.ABC):
         explore: bool,
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         """For `evaluate`: the returns, whether each episode ended, and their last infos."""
+
+    @abc.abstractmethod
+    def _film(self, policy: AbstractPolicy, path: Path, key: Key, max_steps: int) -> None:
+        """For `render`: writes a video of one episode."""

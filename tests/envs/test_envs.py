@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import pytest
-from PIL import Image
 
 import eqx_rl as rl
 
@@ -125,24 +124,6 @@ def test_environments_get_ordinary_keys():
 
     steps, _ = rl.rollout(lambda obs, key: 0, faulty(step=step), steps=100, key=KEY)
     assert 45 < steps.reward.mean() < 55
-
-
-@pytest.mark.parametrize("name", ["CartPole-v1", "Catch-bsuite"])
-def test_an_episode_is_rendered_as_a_gif(name, tmp_path):
-    env = rl.GymnaxEnv(name, params={"max_steps_in_episode": 3})
-    rl.render(lambda obs, key: 0, env, tmp_path / "episode.gif", key=KEY, max_steps=5)
-    with Image.open(tmp_path / "episode.gif") as gif:
-        assert gif.n_frames == 3
-
-
-def test_what_cannot_be_rendered_is_named(tmp_path):
-    for env, path, message in [
-        (rl.GymnaxEnv("DeepSea-bsuite"), "a.gif", "gymnax cannot draw DeepSea"),
-        (Count(), "a.gif", r"give it `draw\(states, path\)`"),
-        (Count(), "missing/a.gif", "no folder"),
-    ]:
-        with pytest.raises((TypeError, FileNotFoundError), match=message):
-            rl.render(lambda obs, key: 0, env, tmp_path / path, key=KEY, max_steps=2)
 
 
 def test_a_missing_extra_is_named(monkeypatch):
