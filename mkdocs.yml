@@ -8,6 +8,11 @@ theme:
 
 nav:
   - Quick start: index.md
+  - Tutorials:
+      - tutorials/index.md
+      - tutorials/first_agent.md
+      - tutorials/new_algorithm.md
+      - tutorials/paper_figure.md
   - architecture.md
   - glossary.md
   - Guides:
@@ -20,8 +25,12 @@ nav:
       - guides/datasets.md
       - guides/goals.md
       - guides/export.md
+      - guides/tuning.md
       - guides/sweeps.md
+      - guides/comparing.md
       - guides/reporting.md
+      - guides/videos.md
+      - guides/command_line.md
       - guides/machines.md
       - guides/environments.md
       - guides/suites.md
@@ -32,6 +41,8 @@ nav:
       - guides/own_loop.md
       - guides/gymnasium.md
       - guides/physics.md
+      - guides/meta_gradients.md
+      - guides/evolution.md
       - guides/teams.md
       - guides/games.md
       - guides/switching.md
@@ -67,6 +78,7 @@ nav:
   - API reference:
       - reference/index.md
       - reference/presets.md
+      - reference/experiments.md
       - reference/reporting.md
       - reference/tuning.md
       - reference/training.md

@@ -42,7 +42,7 @@ def name_of(page):
 @pytest.fixture
 def briefly(monkeypatch, as_script):  # noqa: F811
     """Lets a snippet ask for a realistic number of steps, and for several machines."""
-    train, sweep = rl.train, rl.sweep
+    train, sweep, tune, compare = rl.train, rl.sweep, rl.tune, rl.compare
 
     def short_train(run, steps, **settings):
         has_data = isinstance(run, rl.OfflineRun) or getattr(run, "data", None) is not None
@@ -51,6 +51,15 @@ def briefly(monkeypatch, as_script):  # noqa: F811
     def short_sweep(make, values, steps, **settings):
         return sweep(make, values, min(steps, MOST_STEPS), **{"records": 3} | settings)
 
+    def short_tune(make, ranges, steps, **settings):
+        return tune(make, ranges, min(steps, MOST_STEPS), **settings | {"trials": 4})
+
+    def short_compare(methods, tasks, steps, **settings):
+        few = {"seeds": 4, "records": 2}
+        return compare(methods, tasks, min(steps, MOST_STEPS), **settings | few)
+
+    monkeypatch.setattr(rl, "tune", short_tune)
+    monkeypatch.setattr(rl, "compare", short_compare)
     monkeypatch.setattr(rl, "train", short_train)
     monkeypatch.setattr(rl, "sweep", short_sweep)
     monkeypatch.setattr(jax.distributed, "initialize", lambda *args, **kwargs: None)
