@@ -31,7 +31,7 @@ DQN_RANGES = {
 RANGES = {"ppo": PPO_RANGES, "dqn": DQN_RANGES}
 # The mean return of PPO in RL Baselines3 Zoo's `benchmark.md`, after a million steps.
 ZOO = {"Acrobot-v1": -73.5, "LunarLander-v3": 242.1}
-STEPS = {"Acrobot-v1": 2_000_000, "LunarLander-v3": 500_000}
+STEPS = {"Acrobot-v1": 2_000_000, "LunarLander-v3": 1_000_000}
 SPEED_STEPS = {"ppo": 1_000_000, "dqn": 100_000}
 TEST_KEY = 2**31  # No search has this seed.
 
@@ -51,9 +51,13 @@ def score(task, seed):
     """Tunes, and then trains the winner on seeds that neither the search nor its finalists had."""
     began = time.perf_counter()
     env = environment(task)
-    make = maker("ppo", env)
-    trials = 64 if task == "Acrobot-v1" else 48
-    best, study = rl.tune(make, PPO_RANGES, STEPS[task], trials=trials, key=jr.key(seed))
+    constant = maker("ppo", env)
+    updates = -(-STEPS[task] // rl.presets.ppo(env, key=jr.key(0)).steps_per_iteration)
+
+    def make(key, learning_rate, **settings):
+        return constant(key, learning_rate=rl.LinearSchedule(learning_rate, 0, updates), **settings)
+
+    best, study = rl.tune(make, PPO_RANGES, STEPS[task], trials=64, key=jr.key(seed))
     seconds = time.perf_counter() - began
     seeds, episodes = (8, 512) if task == "Acrobot-v1" else (4, 64)
     keys = jr.split(jr.key(TEST_KEY + seed), seeds)

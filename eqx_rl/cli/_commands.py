@@ -23,11 +23,11 @@ from ..files._tensors import RELEASE
 from ..reporting._csv import CSVLogger
 from ..reporting._diagnose import diagnose
 from ..reporting._render import render
-from ..support._types import Key, Tree
+from ..support._types import Tree
 from ..training._cache import use_disk_cache
 from ..training._devices import use_cpu_cores
-from ..training._evaluate import evaluate
-from ..training._match import match
+from ..training._evaluate import EndlessEpisodeError
+from ..training._scores import usual_scores
 from ..training._train import train as train_run
 from ._options import PRESETS, Value, as_keyword, keywords_of, options_of
 
@@ -150,8 +150,9 @@ def _train(
     checkpoints = Checkpoints(folder, metadata={"eqx-rl": notes | {"settings": settings}})
     log = CSVLogger(folder / "log.csv")
     runs, history = train_run(runs, steps, checkpoints=checkpoints, callbacks=log, donate=True)
-    _report(_scores(runs.agent, env, episodes, jr.key(seed)))
-    if findings := diagnose(history):
+    _report(_scores(runs.agent, env, episodes, seed))
+    # The returns of self-play say nothing of strength.
+    if not getattr(env, "takes_turns", None) and (findings := diagnose(history)):
         click.echo(findings)
 
 
@@ -168,8 +169,13 @@ def play(
     """Scores the members that `train` left in FOLDER, and can draw an episode of one."""
     with _as_messages():
         agents, env = _trained(folder)
-        agent = _chosen(agents, env, member, episodes, jr.key(seed))
+        if member is None:
+            _report(scores := _scores(agents, env, episodes, seed))
+        else:
+            scores = _scores(member_of(agents, member), env, episodes, seed)
+            click.echo(f"Member {member}: {scores:.4g}")
         if video is not None:
+            agent = member_of(agents, _best(scores) if member is None else member)
             render(agent, env, video, key=jr.key(seed), max_steps=max_steps)
             click.echo(f"Wrote {video}")
 
@@ -188,8 +194,10 @@ def export(folder: Path, path: Path | None, member: int | None, seed: int, episo
     path = path or folder / "policy.stablehlo"
     with _as_messages():
         agents, env = _trained(folder)
-        agent = _chosen(agents, env, member, episodes, jr.key(seed))
-        export_policy(path, agent, env.observation_space)
+        if member is None:
+            _report(scores := _scores(agents, env, episodes, seed))
+            member = _best(scores)
+        export_policy(path, member_of(agents, member), env.observation_space)
         click.echo(f"Wrote {path}")
 
 
@@ -214,26 +222,22 @@ def _trained(folder: Path) -> tuple[Tree, Any]:
     return load(newest, part="agent"), env
 
 
-def _chosen(agents: Tree, env: Any, member: int | None, episodes: int, key: Key) -> Tree:
-    """`member`, or else the best one. It prints the scores."""
-    if member is not None:
-        agent = member_of(agents, member)
-        click.echo(f"Member {member}: {_scores(agent, env, episodes, key):.4g}")
-        return agent
-    scores = _scores(agents, env, episodes, key)
-    _report(scores)
-    if np.isnan(scores).all():
-        raise ValueError("Every member has diverged: train again, with a lower `--learning-rate`.")
-    return member_of(agents, int(np.nanargmax(scores)))
+def _best(scores: np.ndarray) -> int:
+    if len(scores) > 1 and np.isnan(scores).all():
+        raise ValueError("No member has a score, so none is best. Choose one with `--member`.")
+    return int(np.argmax(np.nan_to_num(scores, nan=-np.inf)))
 
 
-def _scores(agents: Tree, env: Any, episodes: int, key: Key) -> np.ndarray:
-    """Each member's mean return or, in a game of two players, its score against random moves."""
-    key = jr.fold_in(key, np.uint32(2**32 - 1))  # No member's key.
-    if getattr(env, "takes_turns", None):
-        return np.asarray(match(agents, None, env, games=episodes, key=key).score)
-    returns = evaluate(agents, env, episodes=episodes, key=key, env_per_member=False)
-    return np.reshape(returns, (*agents.population_shape, -1)).mean(-1)
+def _scores(agents: Tree, env: Any, episodes: int, seed: int) -> np.ndarray:
+    """Each member's mean score. It is NaN for one that has diverged."""
+    key = jr.fold_in(jr.key(seed), np.uint32(2**32 - 1))  # No member's key.
+    shape = agents.population_shape
+    try:
+        scores = usual_scores(agents, env, episodes=episodes, key=key)
+    except EndlessEpisodeError:
+        click.echo("There are no scores: the task has no time limit, and an episode did not end.")
+        return np.full(shape, np.nan)
+    return np.reshape(scores, (*shape, -1)).mean(-1)
 
 
 def _report(scores: np.ndarray) -> None:

@@ -28,9 +28,10 @@ from ..runs._source import AbstractHostEnv
 from ..support._arguments import as_count
 from ..support._tree import describe
 from ..support._types import Count, Key, Tree
-from ..training._evaluate import evaluate
+from ..training._checks import check_can_train
 from ..training._history import History, columns_of, from_columns
 from ..training._options import Options
+from ..training._scores import usual_scores
 from ..tuning._blocks import check_is_one_run, choose_block_size, train_in_blocks
 from ._comparison import Comparison
 from ._folder import Folder, check_single_process, delete_checkpoints
@@ -76,9 +77,7 @@ class _Scoring:
         if self.score is not None:
             return self.score(runs, self.env, self.key)
         # In the task itself, since a method may train on a version of it with other rewards.
-        return evaluate(
-            runs.agent, self.env, episodes=self.episodes, key=self.key, env_per_member=False
-        )
+        return usual_scores(runs.agent, self.env, episodes=self.episodes, key=self.key)
 
 
 def compare(
@@ -110,7 +109,8 @@ def compare(
             methods and tasks; any other change is refused. To redo a method, delete its files in
             the folder's `work`.
         key: For the runs and their evaluations.
-        episodes: How many greedy episodes of the task make an evaluation; by default 32.
+        episodes: How many greedy episodes of the task make an evaluation; by default 32. A
+            two-player game is played so often from each side, against random moves.
         score: In place of those, `score(runs, env, key)` gives scores `[seeds, ...]`.
         records: How many evenly spaced evaluations a curve has. The last is the final score.
         block_size: As for `sweep`.
@@ -129,7 +129,9 @@ def compare(
     elif episodes is not None or not callable(score):
         raise TypeError("`score` is a function of `(runs, env, key)`, in place of `episodes`.")
     store = None if folder is None else Folder(folder, "compare")
-    shapes = {cell.title: _checked_shapes(cell, is_evaluated=score is None) for cell in cells}
+    shapes = {
+        cell.title: _checked_shapes(cell, seeds, is_evaluated=score is None) for cell in cells
+    }
     histories: dict[str, dict[str, History]] = {method: {} for method in methods}
     with contextlib.ExitStack() as stack:
         if store is not None:
@@ -215,14 +217,14 @@ def _check_names(named: object, argument: str, example: str) -> None:
         )
 
 
-def _checked_shapes(cell: _Cell, *, is_evaluated: bool) -> AbstractRun:
+def _checked_shapes(cell: _Cell, seeds: int, *, is_evaluated: bool) -> AbstractRun:
     """The shapes of one of its runs, whose agent must be able to play the task as it was given."""
     try:
-        run = eqx.filter_eval_shape(lambda key: cell.make(key=key), cell.run_key)
+        run = check_is_one_run(cell.make(key=cell.run_key), f"The method {cell.method!r}")
+        check_can_train(run, cell.steps, seeds)
     except Exception as error:
         error.add_note(f"This was in building {cell.title}.")
         raise
-    check_is_one_run(run, f"The method {cell.method!r}")
     if is_evaluated and not isinstance(cell.env, AbstractHostEnv):
         try:
             eqx.filter_eval_shape(_Scoring(cell.env, cell.score_key, None, 1), run)
@@ -232,7 +234,7 @@ def _checked_shapes(cell: _Cell, *, is_evaluated: bool) -> AbstractRun:
                 "looks different, pass `score=lambda runs, env, key: ...`."
             )
             raise
-    return run
+    return eqx.filter_eval_shape(lambda run: run, run)
 
 
 def _claim(

@@ -120,7 +120,7 @@ class Comparison:
         for method, by_seed in scores.items():
             middles = interquartile_mean(by_seed, axis=0)
             lows, highs = bootstrap_interval(by_seed, axis=0, resamples=2_000, key=jr.key(0))
-            cells = map(_cell, np.ravel(middles), np.ravel(lows), np.ravel(highs))
+            cells = [_cell(*row) for row in np.stack([middles, lows, highs], axis=1).tolist()]
             columns.append([method, *cells])
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
         seeds = len(scores[self.methods[0]])

@@ -20,6 +20,7 @@ Runs: TypeAlias = Mapping[str, tuple[Identity, str]]
 
 _MANIFEST = "experiment.json"
 _WORK = "work"
+_SUFFIXES = ".json", ".safetensors"
 
 
 @final
@@ -78,15 +79,26 @@ class Folder:
 
     def _check_is_same(self, settings: Description, runs: Runs) -> None:
         manifest = self._manifest()
-        saved = Identity({}, manifest["settings"], {})
-        self._refuse("", list(saved.differences(Identity({}, settings, {}))))
-        begun = [path.name for path in self.work.glob("*")]
+        files = [x for suffix in _SUFFIXES for x in self.work.rglob(f"*{suffix}")]
+        begun = [path.relative_to(self.work).parts[0] for path in files]
+        if not begun:  # Nothing can be lost, or mistaken for a result of this call.
+            return
+        held = manifest["settings"]
+        if all(path.parent != self.work for path in files):
+            # With only checkpoints so far, a `score` that has failed may still be mended.
+            held = {name: x for name, x in held.items() if not name.startswith("score")}
+        self._refuse("", list(Identity({}, held, {}).differences(Identity({}, settings, {}))))
         for name, (fields, stem) in manifest["runs"].items():
             if not any(file.startswith(stem) for file in begun):
                 continue
             if name not in runs:
                 raise self._another_experiment(f"it has {name}, which this call lacks")
-            self._refuse(f"for {name}, ", list(Identity(**fields).differences(runs[name][0])))
+            saved = Identity(**fields)
+            given, _ = runs[name]
+            differences = list(saved.differences(given))
+            if manifest["release"] == RELEASE:  # In another, a class may have other fields.
+                differences += _unshared_arrays(saved, given)
+            self._refuse(f"for {name}, ", differences)
 
     def _refuse(self, where: str, differences: list[Difference]) -> None:
         if differences:
@@ -99,6 +111,17 @@ class Folder:
             f"{self.path} holds another experiment: {cause}. Nothing there has been changed. Call "
             f"`rl.{self._kind}` as before to resume, or name another folder."
         )
+
+
+def _unshared_arrays(saved: Identity, given: Identity) -> list[Difference]:
+    """The arrays that only one has, as when a number has become a schedule, or `None`."""
+
+    def text(identity: Identity, name: str) -> str:
+        value = identity.arrays.get(name) or identity.settings.get(name, "nothing")
+        return value if isinstance(value, str) else ", ".join(value)
+
+    names = sorted(saved.arrays.keys() ^ given.arrays.keys())
+    return [(name, text(saved, name), text(given, name)) for name in names]
 
 
 def check_single_process(function: str) -> None:

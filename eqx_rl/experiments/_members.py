@@ -31,14 +31,16 @@ class Training:
     Attributes:
         block_size: The members that train at once.
         is_padded: Whether a smaller block is filled up with copies, to spare a compilation.
+        is_saved: Whether trials under way have checkpoints, if there is a folder.
     """
 
     space: SearchSpace
     score: Score
     block_size: int
     is_padded: bool
-    checkpoints: Checkpoints | None
+    is_saved: bool
     progress: bool
+    checkpoints: Checkpoints | None = None
 
 
 @final
@@ -72,7 +74,8 @@ class Members:
         for number, block in enumerate(self._blocks(members)):
             checkpoints = training.checkpoints
             if checkpoints is not None:
-                checkpoints = checkpoints._subfolder(f"to-step-{steps}-block-{number}")
+                name = f"block-{number}-of-size-{training.block_size}-to-step-{steps}"
+                checkpoints = checkpoints._subfolder(name)
             bar = label if training.progress else None
             options = Options(1, True, [], None, checkpoints, None, bar)
             runs, history = drive(self._take(block), steps - self._steps, options)

@@ -1,6 +1,7 @@
 """Successive halving in waves of trials, which Optuna proposes and is told of."""
 
 import collections
+import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -54,29 +55,44 @@ class Search:
         self._scores_at: dict[int, list[float]] = collections.defaultdict(list)
         self.asked = 0
 
-    def stored_trials(self) -> int:
+    def check_stored(self, trials: int, block_size: int | None) -> None:
+        """Raises if the waves in the folder would overrule these arguments of `tune`."""
         count = 0
-        while (record := self._read(f"trials-from-{count}", "parameters")) is not None:
+        while record := self._read(f"trials-from-{count}", "parameters", "block_size", "scores"):
+            is_finished = str(self._rungs[-1]) in record["scores"]
+            if not is_finished and block_size not in (None, record["block_size"]):
+                raise ValueError(
+                    f"The wave under way trains in blocks of {record['block_size']}. Pass that "
+                    f"`block_size`, or delete `work/trials-from-{count}*` to start the wave again."
+                )
             count += len(record["parameters"])
-        return count
+        if count > trials:
+            raise ValueError(
+                f"The folder holds {count} trials, which is more than `trials={trials}`. Raise it, "
+                "or name another folder."
+            )
 
     def run_wave(self, size: int, on_end: Callable[[int], object]) -> None:
         """Asks for `size` trials, or those that are stored. `on_end` hears how many end."""
         name = f"trials-from-{self.asked}"
-        record = self._read(name, "parameters", "block_size", "scores")
+        record = self._read(name, "parameters", "block_size", "is_padded", "scores")
         trials = self._ask(size, record)
         parameters = [trial.params for trial in trials]
+        training = self._training_for(name)
         if record is None:
-            block_size = self._training.block_size
-            record = {"parameters": parameters, "block_size": block_size, "scores": {}}
-            self._write(name, record)
-        training = self._training_for(name, record)
+            blocks = {"block_size": training.block_size, "is_padded": training.is_padded}
+            record = {"parameters": parameters, **blocks, "scores": {}}
+        # What has been scored keeps its blocks, since they decided which trials went on.
+        training = dataclasses.replace(
+            training, block_size=record["block_size"], is_padded=record["is_padded"]
+        )
         numbers = np.array([trial.number for trial in trials])
         keys = jax.vmap(jr.fold_in, (None, 0))(self._run_key, numbers)
         members = Members(training, parameters, keys)
         # An unfinished wave needs its runs again, which its checkpoints hold.
         must_train = str(self._rungs[-1]) not in record["scores"]
-        going = list(range(len(trials)))
+        going = [i for i, trial in enumerate(trials) if not self._ends_as_refused(trial)]
+        on_end(len(trials) - len(going))
         for steps in self._rungs:
             is_last = steps == self._rungs[-1]
             if must_train:
@@ -94,12 +110,9 @@ class Search:
     def confirm(self, finalists: list[Any], seeds: int) -> dict[int, list[float]]:
         """By trial number, the scores of new runs on seeds that the search has not used."""
         name = "finalists-" + "-".join(str(trial.number) for trial in finalists)
-        record = self._read(name, "block_size", "scores")
+        record = self._read(name, "scores")
+        training = self._training_for(name)
         if record is None:
-            record = {"block_size": self._training.block_size, "scores": []}
-            self._write(name, record)
-        training = self._training_for(name, record)
-        if not record["scores"]:
             run_key, score_key = jr.split(self._fresh_key)
             # All finalists get the same seeds, so that their differences are their own.
             keys = jr.split(run_key, seeds)[np.tile(np.arange(seeds), len(finalists))]
@@ -108,7 +121,7 @@ class Search:
             scores = Members(training, parameters, keys).train(
                 everyone, self._rungs[-1], score_key, label="fresh seeds", is_last=True
             )
-            record["scores"] = np.reshape([scores[i] for i in everyone], (-1, seeds)).tolist()
+            record = {"scores": np.array([scores[i] for i in everyone]).reshape(-1, seeds).tolist()}
             self._write(name, record)
         delete_checkpoints(training.checkpoints)
         return {trial.number: x for trial, x in zip(finalists, record["scores"], strict=True)}
@@ -120,14 +133,32 @@ class Search:
         # A sampler's own random state is not stored, so each wave seeds a new one.
         seed = jr.bits(jr.fold_in(self._sampler_key, self.asked), (), np.uint32)
         study.sampler = self._sampler(seed=int(seed))
-        if record is not None:
-            size = len(record["parameters"])
-            for parameters in record["parameters"]:
-                study.enqueue_trial(parameters)
         ranges = self._training.space.ranges
         distributions = {name: x._distribution(optuna.distributions) for name, x in ranges.items()}
+        if record is not None:
+            stored = record["parameters"]
+            size = len(stored)
+            # Some samplers keep state in the study, which only drawing again restores. But another
+            # version of Optuna may draw otherwise.
+            rehearsal = copy.deepcopy(study)
+            if [rehearsal.ask(distributions).params for _ in stored] != stored:
+                for parameters in stored:
+                    study.enqueue_trial(parameters)
         self.asked += size
         return [study.ask(distributions) for _ in range(size)]
+
+    def _ends_as_refused(self, trial: Any) -> bool:
+        refusal = self._training.space.refusal(trial.params)
+        if refusal is not None:
+            self._give_up(trial, "refused", refusal)
+        return refusal is not None
+
+    def _give_up(self, trial: Any, cause: str, detail: object) -> None:
+        """Samplers ignore a failed trial, but learn to avoid the likes of a pruned one."""
+        from optuna.trial import TrialState
+
+        trial.set_user_attr(cause, detail)
+        self._study.tell(trial, state=TrialState.PRUNED)
 
     def _survivors(
         self, scores: dict[int, float | None], steps: int, members: Members, training: Training
@@ -154,9 +185,7 @@ class Search:
         if score is None:
             return
         if math.isnan(score):
-            # Samplers ignore a failed trial, but learn to avoid the likes of a pruned one.
-            trial.set_user_attr("diverged", True)
-            self._study.tell(trial, state=TrialState.PRUNED)
+            self._give_up(trial, "diverged", True)
             return
         trial.report(score, steps)
         if steps == self._rungs[-1]:
@@ -164,14 +193,11 @@ class Search:
         elif not goes_on:
             self._study.tell(trial, state=TrialState.PRUNED)
 
-    def _training_for(self, name: str, record: Json) -> Training:
-        """What was begun keeps its blocks, even on a machine that would choose others."""
-        checkpoints = None
-        if self._folder is not None:
-            checkpoints = Checkpoints(self._folder.work / name, keep=1)
-        return dataclasses.replace(
-            self._training, block_size=record["block_size"], checkpoints=checkpoints
-        )
+    def _training_for(self, name: str) -> Training:
+        if self._folder is None or not self._training.is_saved:
+            return self._training
+        checkpoints = Checkpoints(self._folder.work / name, keep=1)
+        return dataclasses.replace(self._training, checkpoints=checkpoints)
 
     def _read(self, name: str, *keys: str) -> Json:
         if self._folder is None or not (path := self._folder.work / f"{name}.json").exists():

@@ -40,7 +40,8 @@ class SearchSpace:
             {name: values[min(i, len(values) - 1)] for name, values in extremes.items()}
             for i in range(max(map(len, extremes.values())))
         ]
-        self.shapes = [eqx.filter_eval_shape(lambda x=x: self.lone_run(x)) for x in self.examples]
+        self.shapes = [self._shapes_of(x) for x in self.examples]
+        self._refusals: dict[Group, str | None] = {}
         self._dtypes = self._array_settings()
 
     def settings(self, parameters: Parameters) -> dict[str, Any]:
@@ -54,6 +55,17 @@ class SearchSpace:
             error.add_note(_note(parameters))
             raise
         return check_is_one_run(run, "`make`")
+
+    def refusal(self, parameters: Parameters) -> str | None:
+        """Why `make` refuses these sizes, if it does: minibatches may not divide a rollout."""
+        group = self.group(parameters)
+        if group and group not in self._refusals:
+            try:
+                self._shapes_of(self.examples[0] | dict(group))
+                self._refusals[group] = None
+            except ValueError as error:
+                self._refusals[group] = str(error)
+        return self._refusals.get(group)
 
     def group(self, parameters: Parameters) -> Group:
         return tuple((name, parameters[name]) for name in self.ranges if name not in self._dtypes)
@@ -74,6 +86,9 @@ class SearchSpace:
         except Exception as error:
             error.add_note(_note(dict(group)))
             raise
+
+    def _shapes_of(self, parameters: Parameters) -> AbstractRun:
+        return eqx.filter_eval_shape(lambda: self.lone_run(parameters))
 
     def _array_settings(self) -> dict[str, np.dtype]:
         """The dtypes of the settings that `make` accepts traced, so that members may differ."""
@@ -97,7 +112,7 @@ class SearchSpace:
 
 
 def _note(parameters: Parameters) -> str:
-    return f"`make` was given {parameters}. It must accept every combination within the ranges."
+    return f"`make` was given {parameters}. It must accept the bounds and choices of the ranges."
 
 
 def _checked(ranges: Mapping[str, AbstractRange]) -> dict[str, AbstractRange]:

@@ -42,7 +42,7 @@ from ._objects import (
     singles_in,
 )
 from ._session import HostSource
-from ._settings import settings_of, snapshot
+from ._settings import comparable, settings_of, snapshot
 from ._spaces import NativeValue, convert, decode, recorded_spaces, with_layout
 from ._statistics import read_statistics, statistics_shapes
 
@@ -169,9 +169,8 @@ class GymnasiumEnv(AbstractHostEnv):
         self._as_made = snapshot(self._settings()) if is_maker else None
         if is_maker and isinstance(self.env, gymnasium.vector.AsyncVectorEnv):
             vars(self.env)["set_attr"] = self._set_attr_in_workers
-        written = repr(sorted(self._options.items()))  # Arrays among them would not compare.
         shown = bool(action_mask), layout, bool(observe_previous)
-        self._arguments = self.num_envs, vectorization, *shown, written
+        self._arguments = self.num_envs, vectorization, *shown, comparable(self._options)
 
     def _has_masks(self) -> bool:
         if masks.is_in_observation(self._plain_space):
@@ -336,9 +335,8 @@ class GymnasiumEnv(AbstractHostEnv):
 
     def _settings(self) -> dict[str, Any]:
         mode = self._vectorization
-        options = {"options": self._options} if self._options else {}
         if mode in _NATIVE:
-            settings = {mode: self._maker, **options}
+            settings = {mode: self._maker, "options": self._options}
         else:
             settings = settings_of(self.env)
         masks = self._codec.masks

@@ -23,6 +23,7 @@ from ._evaluate import play_on_host
 from ._fixed import FixedWorld, Outline
 from ._roster import ByAgent, Roster
 from ._session import HostSource
+from ._settings import comparable
 from ._world_pool import WorldPool, checked_reset
 
 _TURNS = (
@@ -203,7 +204,7 @@ class PettingZooEnv(AbstractHostEnv, AbstractHostWorld):
     @property
     def _recipe(self) -> object:
         """Equal for adapters that would give members the same environments, so that they stack."""
-        return self._maker, self.num_envs, repr(sorted(self._options.items())), self._arguments
+        return self._maker, self.num_envs, comparable(self._options), self._arguments
 
     def _why_no_copies(self) -> None:
         return None

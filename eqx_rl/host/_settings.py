@@ -49,6 +49,19 @@ def snapshot(value: Any) -> Any:
     return None
 
 
+def comparable(value: Any) -> Any:
+    """Equal for equal options. Arrays do not compare, and their `repr` leaves out the middle."""
+    if isinstance(value, dict):
+        return sorted((repr(key), comparable(x)) for key, x in value.items())
+    if isinstance(value, list | tuple):
+        return [comparable(x) for x in value]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        items = comparable(array.tolist()) if array.dtype == object else array.tobytes()
+        return repr(value), array.shape, array.dtype.str, items
+    return repr(value)
+
+
 def _wrapper_settings(wrapper: Any) -> dict[str, Any]:
     """Only what its constructor takes. Wrappers that keep statistics also keep the time."""
     taken = inspect.signature(type(wrapper).__init__).parameters

@@ -150,7 +150,7 @@ def plot_profiles(
         pooled = np.concatenate([x.ravel() for x in by_method.values()])
         margin = 0.02 * (np.ptp(pooled) or 1)
         thresholds = np.linspace(pooled.min() - margin, pooled.max() + margin, 101)
-    levels = np.sort(np.ravel(thresholds))
+    levels = np.sort(np.asarray(thresholds, np.float64), axis=None)
     profile = functools.partial(performance_profile, thresholds=levels)
     axes = _axes_or_new(axes, "`plot_profiles`")
     lines = {}

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backend._loops import scan
 from ..backend._random import split
+from ..core._divergence import has_diverged
 from ..core._env import AbstractEnv
 from ..core._policy import AbstractPolicy, Policy, as_policy
 from ..core._population import member as member_of
@@ -42,6 +43,8 @@ def render(
         max_steps: The most steps that are drawn.
     """
     policy = _one_member(as_policy(policy, "render"), member)
+    if has_diverged(policy):
+        raise ValueError("This policy has diverged, so it cannot play: see `history.diverged`.")
     env = as_env(env)
     path = Path(path).expanduser()
     max_steps = as_count(max_steps, "max_steps")
@@ -57,7 +60,10 @@ def render(
 
 def _one_member(policy: AbstractPolicy, member: Member) -> AbstractPolicy:
     shape = policy.population_shape
-    axes = 0 if member is None else np.size(member)
+    if isinstance(member, tuple):
+        axes = len(member)
+    else:
+        axes = int(member is not None)
     if axes != len(shape):
         if not shape:
             raise ValueError("`member` is for a population, but this is one policy: leave it out.")

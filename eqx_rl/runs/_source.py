@@ -135,6 +135,10 @@ class AbstractHostEnv(abc.ABC):
         """Raises unless the setting `name` is its own number."""
 
     @abc.abstractmethod
+    def _check_members(self, members: int) -> None:
+        """Raises unless so many members can each have environments of their own."""
+
+    @abc.abstractmethod
     def _no_gradients(self, user: str) -> Exception:
         """The error for an agent that would differentiate through it."""
 

@@ -11,9 +11,11 @@ from ..core._population import check_population, refuse_list
 from ..envs._gymnax import GymnaxEnv
 from ..runs._environments import fitted
 from ..runs._run import AbstractRun
+from ..runs._source import AbstractHostEnv
 from ..support._tracing import is_traced
 from ..support._tree import check_coefficients, describe, first_difference, replace, to_jax_dtype
 from ..support._types import Leaf, Tree
+from ._rate_check import check_rate_lasts
 
 
 def check_run(run: object) -> AbstractRun:
@@ -48,6 +50,13 @@ def check_run(run: object) -> AbstractRun:
         if isinstance(env, GymnaxEnv):  # `eqx.tree_at` skips the check in its constructor.
             env._check_effects(env.params)
     return run
+
+
+def check_can_train(run: AbstractRun, steps: int, members: int) -> None:
+    """Raises what `train` would at its start, for a population of so many such runs."""
+    check_rate_lasts(check_run(run), -(-steps // run.steps_per_iteration))
+    if isinstance(run.env, AbstractHostEnv):
+        run.env._check_members(members)
 
 
 def check_devices(run: AbstractRun, data: int) -> None:

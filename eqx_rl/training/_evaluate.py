@@ -26,7 +26,6 @@ from ..core._rollout import begin, example_info, take_step
 from ..core._sums import Counter, compensated_add
 from ..core._world import agent_axes
 from ..runs._environments import Env, adapt
-from ..runs._run import AbstractRun
 from ..runs._source import AbstractHostEnv
 from ..support._arguments import as_count
 from ..support._tracing import concrete_values, is_traced
@@ -35,6 +34,10 @@ from ..support._types import Count, Flag, Key, Tree
 
 Returns: TypeAlias = Float[Array, "..."]
 _How: TypeAlias = tuple[int, bool, bool]  # `max_steps`, `info` and `explore`.
+
+
+class EndlessEpisodeError(RuntimeError):
+    """An episode of `evaluate` has outlasted `max_steps`."""
 
 
 @final
@@ -125,16 +128,11 @@ def evaluate(
         played = _play_in_jax(policy, env, split(key, episodes), how, env_per_member)
     returns, ended, last_info = played
     if not concrete_values(ended).all():
-        raise RuntimeError(
+        raise EndlessEpisodeError(
             f"An episode had not ended after {max_steps:,} steps. Wrap the environment in "
             "`rl.TimeLimit`, or raise `max_steps`."
         )
     return (returns, last_info) if info else returns
-
-
-def greedy_returns(run: AbstractRun, key: Key, episodes: int) -> Returns:
-    """The usual score of a run or a population: each member plays in its own environment."""
-    return evaluate(run.agent, run.env, episodes=episodes, key=key, env_per_member=True)
 
 
 def evaluation_columns(column: str, result: Tree, shape: tuple[int, ...]) -> dict[str, np.ndarray]:

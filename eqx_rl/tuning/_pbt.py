@@ -19,8 +19,9 @@ from ..runs._run import AbstractRun
 from ..support._arguments import as_count
 from ..support._tree import describe, map_arrays, replace, select, to_jax_dtype
 from ..support._types import Count, Key, Node, Number, Tree
-from ..training._evaluate import greedy_returns, mean_scores
+from ..training._evaluate import mean_scores
 from ..training._options import AbstractTuner
+from ..training._scores import scores_of_runs
 
 Rule: TypeAlias = Sequence[Number] | Number | Callable[[Array, Key], Number]
 """Bounds `(low, high)`, or a function `explore(value, key)`."""
@@ -47,7 +48,8 @@ class PBT(AbstractTuner):
         resample: The probability that it is drawn anew between its bounds instead: evenly in the
             logarithm if both are positive. Only that escapes values at which nothing learns.
         score: `score(runs, key) -> [*members, ...]`, of which each member's mean counts, and
-            higher is better. By default it is `evaluate` on 8 episodes.
+            higher is better. By default it is `evaluate` on 8 episodes or, in a two-player game,
+            a `match` against random moves.
         key: Seeds all rounds. Each round's key follows from its steps, so resuming is exact.
 
     Example:
@@ -133,7 +135,7 @@ class PBT(AbstractTuner):
         number = steps // self.every_steps
         score_key, key = jr.split(jr.fold_in(self._key, np.uint32(number % 2**32)))
         if self._score is None:
-            scores = greedy_returns(run, score_key, _EPISODES)
+            scores = scores_of_runs(run, score_key, _EPISODES)
         else:
             scores = self._score(run, score_key)
         scores = mean_scores(scores, run.population_shape, "score")

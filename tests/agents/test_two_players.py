@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import eqx_rl as rl
+from eqx_rl.training._scores import usual_scores
 
 from ..helpers import KEY, Count, Duet, keys, train
 from ..worlds import Nim, best_nim
@@ -209,3 +210,14 @@ def game():
 def test_what_does_not_fit_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.slow
+def test_the_usual_score_in_a_game_is_that_against_random_moves():
+    game = rl.PgxEnv("tic_tac_toe")
+
+    def leftmost(obs, key):
+        return jnp.argmax(obs.legal)
+
+    score = usual_scores(leftmost, game, episodes=8, key=KEY)
+    assert score == rl.match(leftmost, None, game, games=8, key=KEY).score < 1

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import equinox as eqx
+import gymnasium
 import jax.random as jr
 import numpy as np
 import pytest
@@ -96,12 +97,15 @@ def test_a_changed_experiment_is_refused_and_nothing_is_lost(results, folder):
     before = files(folder)
     heavier = tasks() | {"Long": rl.GymnaxEnv("CartPole-v1", params={"length": 2.5})}
     slower = METHODS | {"=slow": functools.partial(method, learning_rate=1e-4)}
+    schedule = rl.LinearSchedule(1e-3, 1e-4, 10)
+    scheduled = METHODS | {"=slow": functools.partial(method, learning_rate=schedule)}
     for change, message in [
         ({"steps": 80}, "`steps` was 60"),
         ({"seeds": 5}, "`seeds` was 4"),
         ({"episodes": 3}, "`episodes` was 2"),
         ({"key": jr.key(1)}, "`key` was"),
         ({"envs": heavier}, r"on 'Long', .*length` was 2"),
+        ({"methods": scheduled}, r"learning_rate` was 0.001"),
         ({"methods": slower}, r"'=slow' on 'Short', .*learning_rate` was 0.001"),
         ({"methods": {"=slow": method}}, "has '../fast' on 'Short', which this call lacks"),
     ]:
@@ -131,14 +135,14 @@ def test_a_comparison_grows_by_a_method_and_one_whose_files_are_deleted_may_chan
 def test_one_that_is_interrupted_ends_as_an_unbroken_one(on_host, tmp_path, monkeypatch):
     envs = {"Pole": rl.GymnasiumEnv("CartPole-v1", num_envs=4)} if on_host else tasks()
     expected = compare(envs=envs)
-    scores, calls = _compare.evaluate, iter(range(1, 100))
+    scores, calls = _compare.usual_scores, iter(range(1, 100))
 
     def interrupting(*arguments, **options):
         if next(calls) == 5:  # In the middle of the second cell.
             signal.raise_signal(signal.SIGINT)
         return scores(*arguments, **options)
 
-    monkeypatch.setattr(_compare, "evaluate", interrupting)
+    monkeypatch.setattr(_compare, "usual_scores", interrupting)
     with pytest.raises(KeyboardInterrupt):
         compare(envs=envs, folder=tmp_path)
     assert len(list(tmp_path.rglob("step-*"))) == (0 if on_host else 1)
@@ -189,11 +193,14 @@ def test_seeds_that_diverge_are_named_and_never_dropped():
 def test_what_would_fail_later_is_refused_before_any_training(tmp_path, monkeypatch):
     monkeypatch.setattr(_blocks, "drive", None)
     stacked = {"stacked": lambda env, key: method(rl.FrameStack(env, 2), key=key)}
+    brief = functools.partial(method, learning_rate=rl.LinearSchedule(1e-3, 0, 10))
     population = {"many": lambda env, key: eqx.filter_vmap(dqn_run)(jr.split(key))}
     for change, message in [
         ({"methods": METHODS | {"SAC": rl.presets.sac}}, "building 'SAC' on 'Short'"),
         ({"methods": stacked}, "pass `score="),
         ({"methods": population}, "one run"),
+        ({"methods": {"brief": brief}, "steps": 10_000}, "rate"),
+        ({"envs": {"Pole": gymnasium.make_vec("CartPole-v1", 4)}}, "environments of its own"),
         ({"methods": [method]}, "a dict by name"),
         ({"methods": {"run": dqn_run(KEY)}}, "Give a function"),
         ({"envs": {"Pole": "CartPole-v1"}}, r"rl\.GymnaxEnv\('CartPole-v1'\)"),

@@ -205,3 +205,36 @@ def test_bad_searches_are_refused_before_any_training(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ImportError, match="extra `tune`"):
         tune()
+
+
+def test_a_sampler_that_keeps_state_goes_on_where_it_was(tmp_path):
+    with pytest.warns(optuna.exceptions.ExperimentalWarning):
+        options = {
+            "sampler": optuna.samplers.QMCSampler,
+            "wave_size": 4,
+            "rungs": 1,
+            "finalists": 0,
+        }
+        tune(trials=8, folder=tmp_path, **options)
+        _, study = tune(trials=12, folder=tmp_path, **options)
+        assert summary(study) == summary(tune(trials=12, **options)[1])
+
+
+def test_sizes_that_make_refuses_are_pruned_and_the_search_goes_on():
+    def make(*, key, size, **settings):
+        if int(size) == 2:
+            raise ValueError("Two will not do.")
+        return dqn_run(key, **settings)
+
+    with pytest.warns(UserWarning, match="Two will not do"):
+        best, study = tune(
+            make, RATES | {"size": rl.Integers(1, 3)}, trials=8, rungs=1, finalists=0
+        )
+    assert best["size"] != 2
+    assert all(("refused" in x.user_attrs) == (x.params["size"] == 2) for x in study.trials)
+
+
+def test_a_call_that_failed_before_any_result_does_not_hold_its_folder(tmp_path):
+    with pytest.raises(ValueError, match="`score` must give"):
+        tune(trials=4, folder=tmp_path, score=lambda runs, key: 0.0)
+    assert tune(trials=4, folder=tmp_path)[0] == tune(trials=4)[0]

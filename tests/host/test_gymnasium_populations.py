@@ -237,3 +237,11 @@ def test_a_population_of_one_is_evaluated_apart_and_a_trained_run_can_be_copied(
     scored, _ = train(population(env, 1), 40, records=4, evaluate=score)
     assert_same(scored, train(population(env, 1), 40)[0])
     assert train(pickle.loads(pickle.dumps(scored)), 4)[0].steps == 44
+
+
+def test_options_that_differ_only_inside_a_large_array_do_not_stack():
+    maps = np.full((2, 40, 40), "F")
+    maps[:, 0, 0] = "S"
+    maps[1, 20, 20] = "G"
+    a, b, c = (rl.GymnasiumEnv("FrozenLake-v1", options={"desc": maps[i]}) for i in (0, 0, 1))
+    assert a._recipe == b._recipe != c._recipe
