@@ -45,7 +45,12 @@ from .agents._soft_actor_critic import default_target_entropy as default_target_
 from .backend._kernels import argmax as argmax, log_softmax as log_softmax, safe_sqrt as safe_sqrt
 from .backend._random import fused as fused, random_index as random_index, split as split
 from .core._calls import check_single as check_single, extra_key as extra_key
-from .core._data import first_steps as first_steps, flatten_steps as flatten_steps, unmask as unmask
+from .core._data import (
+    first_steps as first_steps,
+    flatten_steps as flatten_steps,
+    unmask as unmask,
+    with_finite_ends as with_finite_ends,
+)
 from .core._env import Position as Position
 from .core._learner import as_schedule as as_schedule, polyak as polyak, value_at as value_at
 from .core._masks import (

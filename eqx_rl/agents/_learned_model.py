@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float
 
 from ..backend._random import fused, random_index, split
-from ..core._data import Step, Transition
+from ..core._data import Step, Transition, with_finite_ends
 from ..core._env import AbstractEnv, State
 from ..core._population import member
 from ..core._spaces import Box, Discrete, Space, flatten_space, sample, zeros
@@ -89,7 +89,7 @@ class DynamicsEnsemble(AbstractEnv):
 
     def _example(self, step: Transition) -> tuple[Array, Array]:
         """The input and the target in one transition, before they are normalised."""
-        change = _flat(step.next_obs) - _flat(step.obs)
+        change = _flat(with_finite_ends(step).next_obs) - _flat(step.obs)
         if self.reward is None:
             target = _flat((change, step.reward))
         else:

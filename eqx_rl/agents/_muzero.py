@@ -12,7 +12,15 @@ from jaxtyping import Array, Float
 
 from ..backend._random import split
 from ..core._calls import check_single, extra_key, map_batch
-from ..core._data import Batch, Masked, Transition, first_steps, unmask, windows_of
+from ..core._data import (
+    Batch,
+    Masked,
+    Transition,
+    first_steps,
+    unmask,
+    windows_of,
+    with_finite_ends,
+)
 from ..core._learner import Learner, Optimizer, Schedule, Target
 from ..core._masks import check_mask
 from ..core._policy import Decision, Memory
@@ -240,7 +248,7 @@ class MuZero(AbstractReplayAgent, AbstractLearningAgent):
         steps = self.unroll_steps
         settings = {"fresh": fresh, "gamma": self.gamma, "n_steps": self.n_steps}
         targets = unroll_targets(window, mask, window.extras["value"], target.value, **settings)
-        taken = jax.tree.map(lambda x: x[:steps], window)
+        taken = with_finite_ends(jax.tree.map(lambda x: x[:steps], window))
         first = jax.tree.map(lambda x: x[0], window.obs)
         latents, rewards, logits, values = self._model(networks).unroll(first, taken.action, key)
 

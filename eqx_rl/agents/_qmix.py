@@ -154,34 +154,37 @@ class QMIX(AbstractQAgent):
 
     def losses(self, network: Networks, windows: Transition, mask: Array, key: Key) -> Losses:
         if self.sequences is None:
-            each = self._row_losses(network, windows, windows.next_obs, mask, key)
+            each = self._row_losses(network, windows, windows, mask, key)
             return Losses.of_steps(each, network, first_steps(windows))
         online_key, target_key, key = split(key, 3)
         sequences = self.sequences
         online = _recalled(sequences, network[0], self.q_network, windows, mask, online_key)
         frozen = self.target_network
         target = _recalled(sequences, frozen, frozen, windows, mask, target_key)
-        each = self._row_losses(network, online.windows, target.windows.next_obs, online.mask, key)
+        each = self._row_losses(network, online.windows, target.windows, online.mask, key)
         each = jax.tree.map(online.by_sequence, each)
         steps = first_steps(online.windows)
         return sequences.summed_up(each, online.is_real, mask, with_readers(network), steps)
 
     def _row_losses(
-        self, networks: Networks, windows: Transition, target_obs: Obs, mask: Array, key: Key
+        self, networks: Networks, windows: Transition, targets: Transition, mask: Array, key: Key
     ) -> StepLoss:
-        """The loss of each window's first step. `target_obs` is `next_obs` for the target."""
+        """The loss of each window's first step. `targets` is how the target sees those windows."""
 
-        def one(window: Transition, target_obs: Obs, mask: Array, key: Key) -> StepLoss:
+        def one(window: Transition, target: Transition, mask: Array, key: Key) -> StepLoss:
             first = jax.tree.map(lambda x: x[0], window)
             key, next_key = split(key)
             q_network, mixer = with_readers(networks)
             values = jax.vmap(take_action)(self._each(q_network, first.obs, key), first.action)
             value = _mixed(mixer, values, first.critic_obs)
-            window = replace(window, next_obs=(window.next_obs, target_obs, window.next_critic_obs))
+            target_value = self._target_value(jax.tree.map(lambda x: x[0], target), key)
+            successors = window.next_obs, target.next_obs, window.next_critic_obs
+            window = replace(window, next_obs=successors)
             each = []
             for ahead in multi_n_step(window, self.gamma, mask, self.n_steps):
                 next_obs, next_target_obs, inputs = ahead.next_obs
                 next_value = self._next_value(next_obs, next_target_obs, inputs, next_key)
+                next_value = jnp.where(ahead.discount == 0, 0, next_value)
                 sample = QSample(
                     obs=first.obs,
                     action=jnp.int32(0),
@@ -190,7 +193,7 @@ class QMIX(AbstractQAgent):
                     discount=ahead.discount,
                     next_obs=next_obs,
                     values=value[None],
-                    target_values=jax.lax.stop_gradient(value)[None],
+                    target_values=target_value[None],
                     next_values=next_value[None],
                     next_target_values=next_value[None],
                     legal=jnp.ones(1, bool),
@@ -202,10 +205,16 @@ class QMIX(AbstractQAgent):
             return StepLoss.over_lengths(each)
 
         shared_key = shares_noise(networks)
-        return map_batch(one, windows, target_obs, mask, key=key, shared_key=shared_key)
+        return map_batch(one, windows, targets, mask, key=key, shared_key=shared_key)
 
     def _each(self, q_network: Network, obs: Obs, key: Key) -> Float[Array, "agents actions"]:
         return jax.vmap(lambda obs: self.outputs(q_network, obs, key))(obs)
+
+    def _target_value(self, step: Transition, key: Key) -> Scalar:
+        """The target's value of the actions that were taken."""
+        network, mixer = with_readers(self.target.model)
+        values = jax.vmap(take_action)(self._each(network, step.obs, key), step.action)
+        return _mixed(mixer, values, step.critic_obs)
 
     def _next_value(self, obs: Obs, target_obs: Obs, inputs: _MixerInput, key: Key) -> Scalar:
         """The target's value of the agents' greedy actions, which are the team's best."""

@@ -128,6 +128,8 @@ class ScaledRewards(AbstractAgentWrapper):
 
     def update(self, experience: Batch | Transition | Collect, *, key: Key) -> tuple[Tree, ...]:
         """A run observes a rollout after the update, but the rollout counts for its own scale."""
+        if not isinstance(experience, Batch | Transition):
+            return self._update_through(experience, key)
         is_rollout = isinstance(experience, Transition)
         if is_rollout:
             seen = self._counting(flatten_steps(experience))
@@ -137,6 +139,18 @@ class ScaledRewards(AbstractAgentWrapper):
         if isinstance(info, ValueMetrics):
             info = info.times(seen.scale)
         return replace(self, agent=updated.agent), info, *rest
+
+    def _update_through(self, collect: Collect, key: Key) -> tuple[Tree, ...]:
+        """For an agent that collects its own rollout, so as to differentiate it."""
+
+        def scaled(agent: Tree) -> tuple[Transition, Tree]:
+            steps, rest = collect(replace(self, agent=agent))
+            seen = self._counting(flatten_steps(jax.lax.stop_gradient(steps)))
+            return seen.transform(steps), rest
+
+        inner: Tree = self.agent
+        agent, *results = inner.update(scaled, key=key)
+        return replace(self, agent=agent), *results
 
     def _counting(self, steps: Transition) -> "ScaledRewards":
         is_uneven = len(steps.reward) % self.num_envs != 0

@@ -124,7 +124,9 @@ class SHAC(AbstractPathwiseActor):
         return self.return_moments.restore(raw_value(self.critic, obs))
 
     def terminal_value(self, obs: Obs) -> Scalar:
-        return self.return_moments.restore(raw_value(self._joined(self.target.model), obs))
+        value = self.return_moments.restore(raw_value(self._joined(self.target.model), obs))
+        # Until it has seen a return, a critic's outputs have no units. They would swamp rewards.
+        return jnp.where(self.return_moments.count == 0, 0, value)
 
     def update(self, collect: Collect, *, key: Key) -> tuple["SHAC", SHACInfo, Tree]:
         agent, info, transitions, rest = self.update_actor(collect, key)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from ..backend._random import split
 from ..core._calls import map_batch
-from ..core._data import Transition, first_steps
+from ..core._data import Transition, first_steps, with_finite_ends
 from ..core._learner import Learner, LinearSchedule, Optimizer, Schedule, Target
 from ..losses._critic_terms import (
     ActorTerm,
@@ -145,7 +145,7 @@ class XQC(AbstractSoftActorCritic):
         def draw(obs: Obs, key: Key) -> tuple[Action, Scalar]:
             return actor.sample(obs, key=key)
 
-        ahead = concatenate(*jax.vmap(look_ahead)(windows, mask))
+        ahead = concatenate(*jax.vmap(look_ahead)(with_finite_ends(windows), mask))
         next_actions, log_probs = map_batch(draw, ahead.next_obs, key=action_key)
         outputs, next_outputs = critic_outputs(
             critics,

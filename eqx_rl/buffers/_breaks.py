@@ -16,6 +16,7 @@ from ..core._data import Transition
 from ..support._tracing import is_traced
 from ..support._tree import replace
 from ..support._types import Obs, Tree
+from ._frames import Frames, map_images
 from ._ring import Ring
 
 _BLOCK = 4_096  # Steps that are compared at once, so that images need little memory beside them.
@@ -60,8 +61,7 @@ def ring_with_breaks(ring: Ring) -> Ring:
     """`with_breaks` for each environment's stored steps. It copies only the arrays that change."""
     size = int(to_host(ring.size))
     width = ring.width
-    length = size // width
-    slots = (int(to_host(ring.cursor)) - length * width + np.arange(length * width)) % ring.capacity
+    slots = (int(to_host(ring.cursor)) - size + np.arange(size)) % ring.capacity
     held = ring.items_on_host()
     obs, next_obs, terminated, given = held.obs, held.next_obs, held.terminated, held.truncated
     joins = np.ones(ring.capacity, bool)
@@ -70,16 +70,22 @@ def ring_with_breaks(ring: Ring) -> Ring:
             _rows(next_obs, block), _rows(obs, (block + width) % ring.capacity)
         )
 
+    def moves_in(block: np.ndarray) -> np.ndarray:
+        steps = _rows(replace(held, extras=None), block)
+        with jax.core.eval_context():  # `held` has the numbers of any frames, not their pixels.
+            steps = jax.device_get(map_images(Frames.read, ring.frames, steps))
+        return _moves(np, steps.obs, steps.next_obs)
+
     def moves(own: np.ndarray) -> np.ndarray:
-        return np.concatenate([_moves(np, _rows(obs, x), _rows(next_obs, x)) for x in _blocks(own)])
+        return np.concatenate([moves_in(block) for block in _blocks(own)])
 
     truncated = given.copy()
     sources = np.arange(ring.capacity)
-    if length:
-        for own in slots.reshape(length, width).T:
-            own_moves = functools.partial(moves, own)
-            truncated[own], rows = _mend(np, joins[own], own_moves, terminated[own], given[own])
-            sources[own] = own[rows]
+    for first in range(min(width, size)):
+        own = slots[first::width]
+        own_moves = functools.partial(moves, own)
+        truncated[own], rows = _mend(np, joins[own], own_moves, terminated[own], given[own])
+        sources[own] = own[rows]
     moved = sources != np.arange(ring.capacity)
     if not (changed := int((moved | (truncated != given)).sum())):
         return ring

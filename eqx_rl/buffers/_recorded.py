@@ -69,6 +69,15 @@ def check_stored(ring: Ring, spaces: Spaces, name: str) -> None:
         own = f" of environment {env}" * (ring.width > 1)
         return f"step {step} of episode {len(ends)}{own} in `{name}`"
 
+    for frames in filter(None, ring.frames or ()):  # Above, an image is the numbers of its frames.
+        pixels = to_host(frames.pixels)
+        if jnp.issubdtype(pixels.dtype, jnp.inexact) and (
+            found := _first(~np.isfinite(pixels), pixels)
+        ):
+            raise ValueError(
+                f"A frame of the observations in `{name}` holds {found[1]}: mend that episode, or "
+                "leave it out."
+            )
     check_steps(steps, spaces, place)
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
+from ..support._tree import replace
 from ..support._types import Action, Items, Legal, Obs, Tree
 
 Extras: TypeAlias = Any
@@ -126,6 +127,22 @@ def flatten_steps(steps: Tree) -> Tree:
 def first_steps(windows: Tree) -> Tree:
     """The first step of each of the windows `[batch, window, ...]`."""
     return jax.tree.map(lambda x: x[:, 0], windows)
+
+
+def with_finite_ends(steps: Transition) -> Transition:
+    """`steps`, with `obs` in place of whatever is not finite in a terminal `next_obs`.
+
+    What follows a termination may be NaN. That matters to a model of the successors, and to any
+    statistics of a batch.
+    """
+
+    def finite(before: Array, after: Array) -> Array:
+        if not jnp.issubdtype(after.dtype, jnp.floating):
+            return after
+        ended = jnp.expand_dims(steps.terminated, range(jnp.ndim(steps.terminated), after.ndim))
+        return jnp.where(ended & ~jnp.isfinite(after), before, after)
+
+    return replace(steps, next_obs=jax.tree.map(finite, steps.obs, steps.next_obs))
 
 
 def stand_ins(is_kept: Bool[Array, " batch"]) -> Integer[Array, " batch"]:

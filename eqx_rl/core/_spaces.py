@@ -81,9 +81,11 @@ class Box(eqx.Module):
         low = jnp.asarray(self.low)
         high = jnp.asarray(self.high)
         if not jnp.issubdtype(self.dtype, jnp.floating):
-            wide = jnp.result_type(int)
-            top = jnp.minimum(high.astype(wide), jnp.iinfo(wide).max - 1) + 1
-            return jr.randint(fused(key), self.shape, low.astype(wide), top).astype(self.dtype)
+            wide = self.dtype if self.dtype == np.uint32 else jnp.result_type(int)
+            top = jnp.minimum(high.astype(wide), np.array(jnp.iinfo(wide).max - 1, wide)) + 1
+            return jr.randint(fused(key), self.shape, low.astype(wide), top, wide).astype(
+                self.dtype
+            )
         u = jr.uniform(fused(key), self.shape, self.dtype, minval=float(jnp.finfo(self.dtype).eps))
         normal = jax.scipy.special.ndtri(u.astype(jnp.result_type(float))).astype(self.dtype)
         has_low = is_bounded(low)

@@ -17,12 +17,12 @@ from ..agents._learning import UpdateMetrics, checked_term
 from ..agents._wrapper import AbstractAgentWrapper
 from ..backend._random import split
 from ..core._calls import check_single, extra_key
-from ..core._data import Batch, Transition, stand_ins, unmask
+from ..core._data import Batch, Transition, stand_ins, unmask, with_finite_ends
 from ..core._env import Spaces
 from ..core._info import info_read_by
 from ..core._policy import Decision, Memory, Needs
 from ..core._rollout import example_transition
-from ..core._spaces import Space
+from ..core._spaces import Discrete, Space
 from ..core._sums import mean_where
 from ..support._arguments import as_coefficient, as_optional_count
 from ..support._tree import as_arrays, conform, copy, default_float, describe, replace, select
@@ -200,7 +200,7 @@ class Curiosity(AbstractAgentWrapper):
                     following[i] = select(has_ended, as_arrays(bonus.start()), memory)
             return tuple(following), novelty
 
-        memories, novelty = jax.lax.scan(jax.vmap(one), self._memories, steps)
+        memories, novelty = jax.lax.scan(jax.vmap(one), self._memories, with_finite_ends(steps))
         return novelty, memories
 
     def _novelty(self, steps: Transition) -> Array:
@@ -284,6 +284,7 @@ class Curiosity(AbstractAgentWrapper):
         weight = self.weight * fade * _NEW_SHARE / jnp.maximum(mean, _NEW_SHARE)
         divisor = 1 + _HORIZON * weight * mean
         bonus = weight * self._max_return * (novelty - mean) / divisor
+        bonus = jnp.where(is_real, bonus, 0)  # A team's reward counts agents that have left too.
         rewarded = replace(steps, reward=steps.reward / divisor + bonus, novelty=None)
         metrics = {"bonus": mean_where(jnp.abs(bonus), is_real), "novelty": latest}
         return replace(self, _mean_novelty=mean, guidance=guidance), rewarded, metrics
@@ -302,9 +303,10 @@ class Curiosity(AbstractAgentWrapper):
 
         def learn(bonuses: tuple[AbstractBonus, ...], rows: Array, key: Key) -> Tree:
             minibatch = jax.tree.map(lambda x: x[rows], steps)
+            keys = split(key, len(bonuses))
             return tuple(
                 bonus if self._replays and memory is not None else bonus.update(minibatch, key=key)
-                for bonus, memory in zip(bonuses, self._memories)
+                for bonus, memory, key in zip(bonuses, self._memories, keys)
             )
 
         arrays, static = eqx.partition(self.bonuses, eqx.is_array)
@@ -317,6 +319,12 @@ class Curiosity(AbstractAgentWrapper):
 
     def check_spaces(self, observation_space: Space, action_space: Space) -> None:
         self.agent.check_spaces(observation_space, action_space)
+        count = action_space.n if isinstance(action_space, Discrete) else None
+        if self.num_actions not in (None, count):
+            raise ValueError(
+                f"`num_actions` is {self.num_actions}, but the actions are {action_space}. Give "
+                "the `n` of a `Discrete` space, or leave it out."
+            )
         step = example_transition(Spaces(observation_space, action_space))
         step = replace(step, info=dict.fromkeys(info_read_by(self.bonuses), step.reward) or None)
         for bonus in self.bonuses:
@@ -342,7 +350,8 @@ def _checked_step(bonus: AbstractBonus, step: Transition, memory: Memory) -> tup
 
 
 def _flat(steps: Transition) -> Transition:
-    """`steps` with one leading axis, and without the extras, which need not have those axes."""
+    """`steps` for a bonus: with one leading axis, and without the extras, which may lack those."""
+    steps = with_finite_ends(steps)
     axes = steps.reward.ndim
     size = steps.reward.size
     return jax.tree.map(lambda x: x.reshape(size, *x.shape[axes:]), replace(steps, extras=None))

@@ -39,6 +39,7 @@ _STANDARD = {alias: name for name, aliases in _NAMES.items() for alias in (name,
 _ANY_NAME = "|".join(sorted(_STANDARD, key=len, reverse=True)).replace("_", "[_ -]")
 # A name alone, or with an index as in `obs_0` and `obs[0]`, or with a key as in `obs.goal`.
 _COLUMN = re.compile(rf"({_ANY_NAME})(?:[_ \[]?(\d+)\]?|[./](.+))?", re.IGNORECASE)
+_A_TIME_OUT = re.compile("trunc|time.?out", re.IGNORECASE)
 _AN_END = re.compile("termin|done|trunc|time.?out", re.IGNORECASE)
 
 
@@ -69,7 +70,10 @@ def read_columns(source: Tree) -> Columns:
                 column = list(column)
             _insert(columns, list(filter(None, path)), _as_arrays(column, name), name)
     unread = [name for name, x in matches.items() if x is None and _AN_END.search(str(name))]
-    if unread and not columns.keys() & {"terminals", "dones"}:
+    if columns.keys() & {"terminals", "dones"}:
+        # Even beside those, an unread time-out would join two episodes, or count as terminal.
+        unread = [x for x in unread if "timeouts" not in columns and _A_TIME_OUT.search(str(x))]
+    if unread:
         raise ValueError(
             f"The column `{unread[0]}` seems to mark the ends of episodes, but is not read. Rename "
             "it to `terminals` or `timeouts`, with the flag beside the last action, or drop it."

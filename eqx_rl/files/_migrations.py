@@ -1,6 +1,6 @@
 """For each file format, a function from its table of names to the next one's.
 
-With `_first_defaults`, `_older_tree` and `_older_starts`, this is all that knows the past.
+`_first_defaults` and the `_older_*` modules know how earlier releases built their runs.
 """
 
 import dataclasses

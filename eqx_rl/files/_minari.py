@@ -32,6 +32,18 @@ def _minari(user: str) -> ModuleType:
     return import_extra("minari", "minari", f"`{user}`")
 
 
+def _check_states_its_spaces(minari: ModuleType, dataset_id: str) -> None:
+    """To find spaces that are not stated, Minari imports and calls what the dataset names."""
+    folder = minari.storage.get_dataset_path(dataset_id) / "data"
+    if folder.is_dir():
+        metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
+        if not metadata.keys() >= {"observation_space", "action_space"}:
+            raise ValueError(
+                f"The dataset {dataset_id!r} does not state its spaces, so opening it would run "
+                "the code that it names. If you trust it, pass `minari.load_dataset(id)`."
+            )
+
+
 def from_minari(dataset: Any, *, clip_actions: bool = False) -> ReplayBuffer:
     """A full buffer with every step of a Minari dataset, in order. It needs the extra `minari`.
 
@@ -49,6 +61,7 @@ def from_minari(dataset: Any, *, clip_actions: bool = False) -> ReplayBuffer:
     """
     minari = _minari("from_minari")
     if isinstance(dataset, str):
+        _check_states_its_spaces(minari, dataset)
         dataset = minari.load_dataset(dataset)
     if not isinstance(dataset, minari.MinariDataset):
         raise TypeError(f"`dataset` must be a Minari dataset or its id, got {describe(dataset)}.")

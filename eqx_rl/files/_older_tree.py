@@ -205,7 +205,8 @@ class OlderTree:
     def warn(self, path: Path) -> None:
         if descriptions := dict.fromkeys(x.description for x in self.changes if x.description):
             warnings.warn(
-                f"{path} has defaults of eqx_rl {FIRST_RELEASE}, and is loaded as it was saved. "
+                f"{path} has defaults of eqx_rl {FIRST_RELEASE}, or settings of its own, and is "
+                "loaded as it was saved. "
                 f"Unlike in what this script builds now, {'; '.join(descriptions)}.",
                 stacklevel=2,
             )

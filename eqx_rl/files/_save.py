@@ -79,7 +79,8 @@ def load(
     Raises:
         ValueError: If the file is cut short, corrupted, foreign or from a newer release; if
             `like` differs from what was saved in a shape, a dtype, a class or a static field; or
-            if there is no `like`, and a part needs one.
+            if there is no `like`, and a part needs one. Where `like` has a default that has changed
+            between releases, the file wins, with a warning.
     """
     with raise_in_all("Loading"), opened(as_path(path)) as file:
         if part is not None:

@@ -105,6 +105,12 @@ class Linear(AbstractConstrained):
     def __call__(
         self, x: Float[Array, " in_size"], *, key: Key | None = None
     ) -> Float[Array, " out_size"]:
+        in_size = self.weight.shape[-1 if self.narrows else -2]
+        if jnp.shape(x) != (in_size,):
+            raise TypeError(
+                f"This layer takes one vector of {in_size}, got shape {jnp.shape(x)}. Build it for "
+                "that size or, for a batch, map it with `jax.vmap`."
+            )
         y = product(x, self.weight, self.narrows)
         return y if self.bias is None else y + self.bias
 

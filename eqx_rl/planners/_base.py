@@ -105,7 +105,7 @@ class AbstractPlanner(eqx.Module):
         proposed = None
         if proposals is not None:
             proposed = self._as_sequences(proposals, "proposals", jnp.shape(proposals)[:1])
-            proposed = jnp.moveaxis(proposed, 0, -1)
+            proposed = plan._within_bounds(jnp.moveaxis(proposed, 0, -1))
 
         def iterate(plan: AbstractPlan, key: Key) -> tuple[AbstractPlan, tuple[Array, Array]]:
             sample_key, score_key = split(key)

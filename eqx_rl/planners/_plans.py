@@ -50,6 +50,10 @@ class AbstractPlan(eqx.Module):
     def _fit(self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar) -> Self:
         """Moves towards the distribution of `elites`, under `weights` that sum to 1."""
 
+    def _within_bounds(self, candidates: Array) -> Array:
+        """Sequences `[horizon, ..., count]`, clipped to any bounds of the actions."""
+        return candidates
+
 
 def _shifted(steps: Array) -> Array:
     return jnp.concatenate([steps[1:], steps[-1:]])
@@ -123,8 +127,10 @@ class GaussianPlan(AbstractPlan):
         return self._perturb(noise.reshape(*self.mean.shape, count))
 
     def _perturb(self, noise: Array) -> Array:
-        raw = self.mean[..., None] + self.std[..., None] * noise
-        return jnp.clip(raw, self._low[..., None], self._high[..., None])
+        return self._within_bounds(self.mean[..., None] + self.std[..., None] * noise)
+
+    def _within_bounds(self, candidates: Array) -> Array:
+        return jnp.clip(candidates, self._low[..., None], self._high[..., None])
 
     def _fit(self, elites: Array, weights: Array, smoothing: Scalar, min_spread: Scalar) -> Self:
         mean = weighted_mean(elites, weights)

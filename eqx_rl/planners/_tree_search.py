@@ -21,6 +21,7 @@ from ..core._spaces import Discrete, Space
 from ..networks._bounds import Bounds
 from ..support._arguments import as_coefficient, as_count, as_optional_count
 from ..support._extras import import_extra, lenient
+from ..support._tracing import is_traced
 from ..support._tree import as_arrays, conform, describe, select
 from ..support._types import Action, Coefficient, Count, Key, Legal, Node, Number, Obs, Tree
 from ._branches import AbstractBranches, AllActions, SampledBins
@@ -191,12 +192,20 @@ class TreeSearch(eqx.Module):
         return self._branches.greedy_action(logits, legal)
 
     def check_actions(self, action_space: Space) -> None:
-        """Raises if it searches another number of discrete actions."""
-        if not isinstance(action_space, Discrete):
-            return
-        if self._branches.uniform().shape != (action_space.n,):
+        """Raises if it searches other actions. Traced bounds are not compared."""
+        if isinstance(action_space, Discrete):
+            fits = self._branches.uniform().shape == (action_space.n,)
+            actions = f"{action_space.n} actions"
+        else:
+            branches = self._branches
+            fits = isinstance(branches, SampledBins) and (
+                is_traced((branches, action_space))
+                or bool(eqx.tree_equal(branches.bounds, Bounds(action_space, "TreeSearch")))
+            )
+            actions = f"actions, {action_space}"
+        if not fits:
             raise ValueError(
-                f"`search` is not over the environment's {action_space.n} actions: build it from "
+                f"`search` is not over the environment's {actions}: build it from "
                 "`env.action_space`."
             )
 

@@ -118,10 +118,12 @@ def _fit(
     settings: dict[str, Any],
 ) -> dict[str, Any]:
     """A preset's keywords, with the recipe's `horizon`, norm and schedules fitted to the run."""
+    sizes = "num_envs", "horizon"  # As in `ppo`, `None` asks for the default.
+    settings = {name: x for name, x in settings.items() if x is not None or name not in sizes}
     task = Task(env, num_envs=settings.get("num_envs"), usual_num_envs=recipe["num_envs"])
     horizon = recipe["horizon"] * math.ceil(recipe["num_envs"] / task.num_envs)
     fitted = {"env": task.env, "num_envs": task.num_envs, "horizon": horizon}
-    if not task.has_image:
+    if not task.has_image or settings.get("encoder") is not None:
         fitted["conv_norm"] = False
     keywords = with_defaults(settings, **recipe | fitted)
     per_update = task.num_envs * as_count(keywords["horizon"], "horizon")

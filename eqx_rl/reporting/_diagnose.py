@@ -8,10 +8,12 @@ from typing import NamedTuple, final
 import numpy as np
 
 from ..training._history import History
+from ..training._notes import is_retired
 
 _LEAST_RECORDS = 8  # With fewer, a trend cannot be told from noise.
 _LEAST_EPISODES = 20
 _MOST_LISTED = 8
+_LEAST_ENTROPY_CHANGE = 0.05
 _LEAST_KL = 1e-6
 
 
@@ -52,8 +54,24 @@ class _Member:
     @property
     def returns(self) -> np.ndarray:
         """The training returns, without the records that only repeat an earlier one."""
-        has_episodes = self.history.episodes > 0
+        has_episodes = (self.history.episodes > 0) & (not self.plays_matches)
         return self.column(np.where(has_episodes, self.history.episode_return, np.nan))
+
+    @property
+    def scores(self) -> np.ndarray:
+        """The evaluation or, of several, the first."""
+        history = self.history
+        named = [
+            x for name, x in history.evaluations.items() if not is_retired(f"evaluations.{name}")
+        ]
+        if history.evaluation is None and named:
+            return self.column(named[0])
+        return self.column(history.evaluation)
+
+    @property
+    def plays_matches(self) -> bool:
+        """Then its training returns are those of self-play, which say nothing of its strength."""
+        return any(name.rpartition(".")[2] == "wins" for name in self.history.evaluation_info)
 
     @property
     def is_from_the_start(self) -> bool:
@@ -183,7 +201,7 @@ def _faults_of_updates(member: _Member) -> Iterator[_Finding]:
 def _greedy_gap(member: _Member) -> Iterator[_Finding]:
     """Only a score that was once as high as today's training return is sure to be comparable."""
     returns = member.returns
-    scores = member.column(member.history.evaluation)
+    scores = member.scores
     if min(len(returns), len(scores)) < _LEAST_RECORDS:
         return
     trained = _last_quarter(returns).mean()
@@ -203,9 +221,9 @@ def _setbacks(member: _Member) -> Iterator[_Finding]:
     history = member.history
     scores = member.returns
     if history.episodes[member.index].sum() < _LEAST_EPISODES or len(scores) < _LEAST_RECORDS:
-        scores = member.column(history.evaluation)
+        scores = member.scores
     if len(scores) < _LEAST_RECORDS:
-        scores = member.column(history.step_reward)
+        scores = member.column(None if member.plays_matches else history.step_reward)
         # The rewards of a few long episodes follow their course, and not the learning.
         if len(scores) < _LEAST_RECORDS or member.returns.size:
             return
@@ -254,7 +272,10 @@ def _not_improving(evidence: str) -> _Finding:
 def _is_frozen(member: _Member) -> bool:
     """Whether the policy has never changed. Its return may still rise when held noise ends."""
     divergences = member.metric("kl")
-    return bool(divergences.size and divergences.max() < _LEAST_KL)
+    entropies = member.metric("entropy")
+    # With one gradient step in an update, the divergence is measured before that, and is always 0.
+    has_moved = entropies.size and np.ptp(entropies) > _LEAST_ENTROPY_CHANGE
+    return bool(divergences.size and divergences.max() < _LEAST_KL and not has_moved)
 
 
 def _least_fall(member: _Member, best: float) -> float:

@@ -1,5 +1,6 @@
 """A callback of `train` that writes its history as TensorBoard's events."""
 
+import dataclasses
 import json
 import os
 import re
@@ -48,8 +49,10 @@ class TensorBoardLogger(AbstractLogger):
         if not is_main_process() or not history.steps.size:
             return
         labels = {name: columns[name] for name in self._labels}
-        labels |= history.settings if history.parent is None else {}
-        scalars = {name: x for name, x in short_columns(history).items() if name not in labels}
+        scalars = short_columns(history)
+        if history.parent is None:  # A sweep's settings name its runs, and are no curves.
+            labels |= history.settings
+            scalars = short_columns(dataclasses.replace(history, settings={}))
         scalars = {name: x.reshape(-1, x.shape[-1]) for name, x in scalars.items()}
         for number, i in enumerate(np.ndindex(history.steps.shape[:-1])):
             parts = [f"{name}={x[i][0]!s}" for name, x in labels.items()]

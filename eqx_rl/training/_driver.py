@@ -75,7 +75,7 @@ class _Driver:
             self._until_interrupted(starting, bar)
             result = self._finish()
         except BaseException as error:
-            if self._engine.is_intact and isinstance(error, Exception):
+            if self._engine.is_intact and not isinstance(error, KeyboardInterrupt):
                 run, history = result or self._rescue(error)
                 _attach(error, run, history)
             elif is_single_process():  # The run is lost, but its last records can be logged.
@@ -107,7 +107,7 @@ class _Driver:
                 self._record_the_rest()
                 self._call(self._options.callbacks if self._recorder.is_partial else self._loggers)
 
-    def _rescue(self, error: Exception) -> tuple[AbstractRun, History]:
+    def _rescue(self, error: BaseException) -> tuple[AbstractRun, History]:
         """Saves and logs the work so far. A further error here must not hide `error`."""
         steps = [self._save, self._record_the_rest]
         steps += [lambda logger=logger: self._call([logger]) for logger in self._loggers]

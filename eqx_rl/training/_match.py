@@ -55,9 +55,7 @@ def match(
     """
     check_takes_turns(env, "`match`")
     policy = as_policy(policy, "match")
-    if opponent is None:
-        opponent = None
-    else:
+    if opponent is not None:
         opponent = as_policy(opponent, "match")
     members = () if opponent is None else opponent.population_shape
     if members not in ((), policy.population_shape):

@@ -130,6 +130,11 @@ PLAIN = {"gamma": 0.5, "optimizer": optax.sgd, "learning_rate": 1.0, "max_grad_n
 def test_the_actor_climbs_each_stretch_of_the_horizon(critic, truncates, slope):
     actor = Constant(jnp.zeros(()))
     agent = rl.SHAC(actor, critic, num_minibatches=1, **PLAIN) if critic else rl.APG(actor, **PLAIN)
+    if critic:
+        # A critic that has seen no return counts for nothing. These leave its units as they are.
+        assert first_update(agent, Push(truncates))[0].actor.action == pytest.approx(1)
+        seen = agent.return_moments.add(jnp.array([-1.0, 1.0]))
+        agent = eqx.tree_at(lambda agent: agent.return_moments, agent, seen)
     agent, metrics = first_update(agent, Push(truncates))
     assert agent.actor.action == metrics["grad_norm"] == pytest.approx(slope / 3)
 

@@ -1,5 +1,7 @@
 """Replay that stores each frame once must give the batches of replay that does not."""
 
+import types
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -184,3 +186,19 @@ def test_a_step_needs_no_scratch_memory_that_grows_with_the_buffer():
     steps = jax.vmap(lambda run: rl.scan(lambda run, _: run.step(), run, 3, key=KEY))
     compiled = jax.jit(steps, donate_argnums=0).lower(jax.eval_shape(jax.vmap(make), keys(2)))
     assert compiled.compile().memory_analysis().temp_size_in_bytes < 2**23
+
+
+def test_a_dataset_of_frames_is_checked_for_nan():
+    frames = np.arange(12.0).reshape(6, 2)
+    frames[3, 0] = np.nan
+    stacks = np.stack([frames[:-1], frames[1:]], 1)
+    zeros = np.zeros(4, bool)
+    steps = rl.Transition(stacks[:-1], np.zeros(4, np.int32), np.zeros(4), stacks[1:], zeros, zeros)
+    env = types.SimpleNamespace(
+        observation_space=rl.Box(0, 12, (2, 2)), action_space=rl.Discrete(2)
+    )
+    data = rl.ReplayBuffer(
+        jax.tree.map(lambda x: jnp.asarray(x[0]), steps), 4, frame_axis=0
+    ).extend(steps)
+    with pytest.raises(ValueError, match=r"A frame.*holds nan"):
+        rl.presets.bc(env, data, key=KEY)

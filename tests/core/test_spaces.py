@@ -6,7 +6,7 @@ import pytest
 
 import eqx_rl as rl
 
-from ..helpers import keys
+from ..helpers import KEY, keys
 
 
 def draws(space, n=2000):
@@ -65,3 +65,8 @@ def test_bounds_can_differ_between_members():
 def test_bad_spaces_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_box_of_uint32_is_sampled_over_its_whole_range():
+    drawn = np.asarray(rl.Box(0, 2**32 - 1, (1000,), np.uint32).sample(key=KEY), float)
+    assert drawn.mean() == pytest.approx(2**31, rel=0.1)

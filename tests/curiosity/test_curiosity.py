@@ -273,3 +273,11 @@ class Forgetful(rl.AbstractBonus):
 def test_what_cannot_work_is_refused_when_the_run_is_built(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_a_wrong_number_of_actions_is_refused():
+    env = Count()
+    network = rl.QNetwork(env.observation_space, env.action_space, key=KEY)
+    agent = rl.Curiosity(rl.DQN(network), rl.RND(env.observation_space, key=KEY), num_actions=3)
+    with pytest.raises(ValueError, match="`num_actions` is 3"):
+        agent.check_spaces(env.observation_space, env.action_space)

@@ -152,3 +152,11 @@ def test_a_layout_the_numbers_of_actions_and_a_wrapper_of_ones_own_survive(is_wr
     assert_same(data._ring.items, steps)
     runs = [rl.presets.bc(x, data, hidden=(), key=KEY) for x in (written, env)]
     assert eqx.tree_equal(runs[0].agent, runs[1].agent)
+
+
+def test_a_dataset_that_only_names_its_environment_is_not_opened(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    (folder := tmp_path / "bare-v0" / "data").mkdir(parents=True)
+    (folder / "metadata.json").write_text('{"env_spec": "{}", "data_format": "hdf5"}')
+    with pytest.raises(ValueError, match="does not state its spaces"):
+        rl.from_minari("bare-v0")

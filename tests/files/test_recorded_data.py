@@ -288,3 +288,10 @@ def test_rows_are_sorted_by_episode_and_step_or_refused_if_nothing_says_their_or
     assert_same(rl.from_arrays(mixed, Rooms()), expected)
     with pytest.raises(ValueError, match="rows are followed by their successor"):
         rl.from_arrays(without(mixed, "episode"), Rooms())
+
+
+def test_a_column_of_time_outs_that_would_not_be_read_is_refused_beside_terminals():
+    columns = {"obs": np.zeros((3, 1)), "actions": [0] * 3, "rewards": [0.0] * 3}
+    columns |= {"terminals": [False, False, True], "is_truncated": [True, False, False]}
+    with pytest.raises(ValueError, match="`is_truncated` seems to mark"):
+        rl.from_arrays(columns, Count())

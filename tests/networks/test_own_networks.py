@@ -292,3 +292,14 @@ def test_a_torso_stays_shared_when_its_networks_are_mapped_over_or_edited(transf
     actor, critic = pair(KEY)
     with pytest.raises(ValueError, match=r"changed in only one.*share_encoder"):
         rl.PPO(jax.tree.map(jnp.negative, actor), critic)
+
+
+@pytest.mark.usefixtures("without_type_checks")
+def test_a_thin_layer_refuses_another_length_so_that_a_critic_keeps_its_action():
+    body = rl.MLP(3, 8, hidden=(), key=KEY)
+    for shape in [(2,), (5,), (3, 3)]:
+        with pytest.raises(TypeError, match="one vector of 3"):
+            body(jnp.ones(shape))
+    spaces = rl.Box(-1, 1, (3,)), rl.Box(-1, 1, (1,))
+    critics = rl.CriticEnsemble(*spaces, body=body, hidden=(8,), key=KEY)
+    assert (critics(jnp.ones(3), jnp.ones(1)) != critics(jnp.ones(3), -jnp.ones(1))).all()

@@ -180,3 +180,14 @@ def test_a_plan_can_begin_at_a_sequence():
     assert plan.mean.tolist() == [[2, 0], [7, 2.5], [10, -1]] and plan.action.tolist() == [2, 0]
     plan = rl.CEM(rl.Discrete(2), horizon=2).init(np.array([1, 0]))
     assert plan.probs.tolist() == [[0.25, 0.75], [0.75, 0.25]]
+
+
+def test_a_proposal_beyond_the_bounds_is_clipped_and_a_search_checks_its_bounds():
+    planner = rl.iCEM(rl.Box(-1, 1, (1,)), horizon=2)
+    proposals = jnp.full((1, 2, 1), 9.0)
+    plan, _ = planner.optimize(lambda x, key: x.sum(), planner.init(), proposals=proposals, key=KEY)
+    assert plan.action == 1
+    search = rl.TreeSearch(rl.Box(-1, 1, (1,)))
+    search.check_actions(rl.Box(-1, 1, (1,)))
+    with pytest.raises(ValueError, match="build it from"):
+        search.check_actions(rl.Box(-2, 2, (1,)))

@@ -63,3 +63,8 @@ def test_ppo_mujoco_learns_to_aim(optimized):
     runs, _ = train(eqx.filter_jit(make)(keys(2)), 40_000)
     # The best constant action gets -0.5.
     assert rl.evaluate(runs.agent, Aim(), episodes=64, key=KEY).mean(1).min() > -0.1
+
+
+def test_none_asks_for_the_recipes_own_sizes():
+    run = eqx.filter_eval_shape(rl.presets.ppo_mujoco, Aim(), num_envs=None, horizon=None, key=KEY)
+    assert run.steps_per_iteration == 16 * 128

@@ -193,3 +193,22 @@ def test_ppo_at_a_rate_that_is_right_and_at_two_that_are_not():
     assert "The policy hardly changes in 2 of 3 members (0, 2)" in text
     assert "The policy has stopped exploring in 1 of 3 members (2)" in text
     assert rl.diagnose(member_of(history, 1)) == ""
+
+
+def test_a_named_evaluation_is_read_and_the_returns_of_self_play_are_not():
+    falling, rising = np.r_[np.linspace(0, 1, 10), np.linspace(1, 0, 10)], np.linspace(0, 1, 20)
+    history = rl.History(
+        steps=np.arange(1, 21),
+        episode_return=falling,
+        episodes=np.full(20, 100),
+        diverged=np.zeros(20, bool),
+        metrics={},
+    )
+    assert "collapsed" in rl.diagnose(history)
+    assert not rl.diagnose(
+        dataclasses.replace(history, evaluation=rising, evaluation_info={"wins": rising})
+    )
+    offline = dataclasses.replace(
+        history, episodes=np.zeros(20, int), evaluations={"test": falling}
+    )
+    assert "collapsed" in rl.diagnose(offline)

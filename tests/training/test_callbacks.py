@@ -1,6 +1,7 @@
 """A callback costs no copy of the buffer, and may still keep the run that it is shown."""
 
 import pickle
+import sys
 
 import equinox as eqx
 import jax
@@ -12,7 +13,7 @@ import eqx_rl as rl
 from eqx_rl.backend import _layout
 from eqx_rl.runs import _engine
 
-from ..helpers import KEY, Count, assert_same, keys, train
+from ..helpers import KEY, Count, assert_same, dqn_run, keys, train
 from ..host.test_gymnasium import SMALL, Counting
 
 CAPACITY = 2**18
@@ -95,3 +96,13 @@ def test_on_gymnasium_too():
     train(run, 5, callbacks=look)
     assert len(set(addresses[:3])) == len(set(addresses[3:])) == 1 < len(set(addresses))
     assert kept[0].buffer._ring.items.reward.sum() == 3
+
+
+def test_a_callback_that_exits_leaves_a_checkpoint_and_the_run(tmp_path):
+    checkpoints = rl.Checkpoints(tmp_path)
+    with pytest.raises(SystemExit) as caught:
+        train(
+            dqn_run(KEY), 80, records=2, checkpoints=checkpoints, callbacks=lambda *_: sys.exit(3)
+        )
+    assert caught.value.code == 3 and caught.value.run.steps == 40
+    assert rl.load(checkpoints.latest()).steps == 40
