@@ -52,7 +52,8 @@ class Search:
         self._sampler = sampler
         self._folder = folder
         self._sampler_key, self._run_key, self._score_key, self._fresh_key = jr.split(key, 4)
-        self._scores_at: dict[int, list[float]] = collections.defaultdict(list)
+        self._ranks_at: dict[int, list[tuple[float, ...]]] = collections.defaultdict(list)
+        self._earlier_scores: dict[int, tuple[float, ...]] = collections.defaultdict(tuple)
         self.asked = 0
 
     def check_stored(self, trials: int, block_size: int | None) -> None:
@@ -101,7 +102,7 @@ class Search:
                 record["scores"].setdefault(str(steps), [scores[i] for i in going])
                 self._write(name, record)
             scores = dict(zip(going, record["scores"][str(steps)], strict=True))
-            going = [] if is_last else self._survivors(scores, steps, members, training)
+            going = [] if is_last else self._survivors(trials, scores, steps, members, training)
             for i, score in scores.items():
                 self._tell(trials[i], score, steps, goes_on=i in going)
             on_end(len(scores) - len(going))
@@ -161,18 +162,32 @@ class Search:
         self._study.tell(trial, state=TrialState.PRUNED)
 
     def _survivors(
-        self, scores: dict[int, float | None], steps: int, members: Members, training: Training
+        self,
+        trials: list[Any],
+        scores: dict[int, float | None],
+        steps: int,
+        members: Members,
+        training: Training,
     ) -> list[int]:
-        """Those among the best `1 / reduction` of all trials so far at these steps, with ties."""
-        judged = {i: x for i, x in scores.items() if x is not None and not math.isnan(x)}
-        rivals = self._scores_at[steps]
+        """Those among the best `1 / reduction` of all trials so far at these steps.
+
+        Many may have a task's top score, so of equals the one that rose sooner ranks higher.
+        Those that have been equal at every rung all go on.
+        """
+        judged = {
+            i: (score, *self._earlier_scores[trials[i].number])
+            for i, score in scores.items()
+            if score is not None and not math.isnan(score)
+        }
+        self._earlier_scores |= {trials[i].number: rank for i, rank in judged.items()}
+        rivals = self._ranks_at[steps]
         rivals += judged.values()
         rivals.sort(reverse=True)
-        bar = rivals[(len(rivals) - 1) // self._reduction] if rivals else math.inf
+        bar = rivals[(len(rivals) - 1) // self._reduction] if rivals else ()
         # A trial that has not begun to learn cannot be judged.
-        ranking = {i: math.inf for i, x in scores.items() if x is None} | judged
+        ranking = {i: (math.inf,) for i, score in scores.items() if score is None} | judged
         survivors = []
-        for group in members.groups(sorted(ranking, key=lambda i: -ranking[i])):
+        for group in members.groups(sorted(ranking, key=lambda i: ranking[i], reverse=True)):
             count = sum(ranking[i] >= bar for i in group)
             if training.is_padded:  # The next best may as well have the places that copies would.
                 count += -count % training.block_size

@@ -115,7 +115,7 @@ def improvement_interval(
 
 
 def performance_profile(
-    scores: npt.ArrayLike, thresholds: npt.ArrayLike, axis: int | None = None
+    scores: npt.ArrayLike, thresholds: npt.ArrayLike | float | int, axis: int | None = None
 ) -> Summary:
     """For each threshold, the share of runs that score above it. It is NaN if any score is.
 

@@ -95,6 +95,15 @@ def test_trials_that_tie_or_have_not_begun_to_learn_are_not_stopped():
     assert {tuple(x.intermediate_values) for x in study.trials} == {(40,), (40, 160)}
 
 
+def test_of_trials_that_reach_the_top_score_those_that_rose_sooner_go_on():
+    def score(runs, key):
+        return np.where(runs.steps > 40, 0, nearness(runs, key))
+
+    _, study = tune(trials=16, reduction=2, steps=160, score=score, finalists=0)
+    ordered = sorted(study.trials, key=lambda x: -x.intermediate_values[40])
+    assert [len(x.intermediate_values) for x in ordered] == [3] * 4 + [2] * 4 + [1] * 8
+
+
 def test_a_trial_that_diverges_is_marked_and_cannot_win():
     ranges = {"learning_rate": rl.Choice([1e-3, 1e30])}
     best, study = tune(ranges=ranges, trials=8, score=lambda runs, _: runs.agent.learning_rate)

@@ -26,6 +26,38 @@ def test_statistics_agree_with_rliable(shape):
     assert ours == pytest.approx(interval, abs=0.02 * np.ptp(interval))
 
 
+# Likewise: the profile at 1.5, and the probability of improvement with 4,000 resamples.
+RLIABLE_COMPARISONS = {
+    (10, 1): (0.300000000, 0.327777778, 0.117, 0.578),
+    (7, 1): (0.285714286, 0.357142857, 0.119, 0.655),
+    (5, 26): (0.976923077, 0.301923077, 0.237, 0.366),
+    (16, 3): (0.645833333, 0.311111111, 0.211, 0.420),
+}
+
+
+@pytest.mark.parametrize("shape", RLIABLE_COMPARISONS)
+def test_comparisons_agree_with_rliable(shape):
+    i = np.arange(np.prod(shape)).reshape(shape)
+    scores = np.exp(2 * np.sin(i**2.0)) + np.arange(shape[1])
+    share, chance, *interval = RLIABLE_COMPARISONS[shape]
+    assert rl.performance_profile(scores, [1.5]) == pytest.approx([share], abs=1e-9)
+    rivals = scores.round(), (scores[1:] + 0.6).round()
+    assert rl.probability_of_improvement(*rivals) == pytest.approx(chance, abs=1e-9)
+    assert rl.improvement_interval(*rivals, key=KEY) == pytest.approx(interval, abs=0.025)
+
+
+def test_a_tie_is_half_a_win_and_not_above_a_threshold_and_nan_is_never_dropped():
+    assert rl.probability_of_improvement([1, 3], [1, 2]) == (0.5 + 0 + 1 + 1) / 4
+    assert rl.performance_profile([1, 2, 3, 4], [0, 2, 4]).tolist() == [1, 0.5, 0]
+    assert np.isnan(rl.probability_of_improvement([1, np.nan], [0]))
+    assert np.isnan(rl.performance_profile([1, np.nan], 0))
+    with pytest.raises(ValueError, match="same tasks"):
+        rl.probability_of_improvement(np.ones((4, 2)), np.ones((4, 3)))
+    line = rl.plot_profiles({"a": [1, 2, 3, 4]}, [2, 0]).axes[0].lines[0]
+    assert line.get_xydata().tolist() == [[0, 1], [2, 0.5]]
+    assert rl.plot_iqm({"a": [1, 2, 3, 40]}).axes[0].lines[0].get_xdata() == [2.5]
+
+
 def test_the_interquartile_mean_drops_outliers_but_not_nan():
     scores = [[np.inf, 2, 4, -50], [1, 2, 3, np.nan]]
     np.testing.assert_array_equal(rl.interquartile_mean(scores, 1), [3, np.nan])
