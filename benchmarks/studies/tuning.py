@@ -32,7 +32,6 @@ RANGES = {"ppo": PPO_RANGES, "dqn": DQN_RANGES}
 # The mean return of PPO in RL Baselines3 Zoo's `benchmark.md`, after a million steps.
 ZOO = {"Acrobot-v1": -73.5, "LunarLander-v3": 242.1}
 STEPS = {"Acrobot-v1": 2_000_000, "LunarLander-v3": 1_000_000}
-SPEED_STEPS = {"ppo": 1_000_000, "dqn": 100_000}
 TEST_KEY = 2**31  # No search has this seed.
 
 
@@ -67,20 +66,18 @@ def score(task, seed):
     return result | {"mean": float(returns.mean()), "zoo": ZOO[task], **study.user_attrs}
 
 
-def together(preset, trials=64, steps=None, **options):
+def together(preset, steps, trials=64, **options):
     make = maker(preset, rl.GymnaxEnv("CartPole-v1"))
-    steps = steps or SPEED_STEPS[preset]
     _, study = rl.tune(make, RANGES[preset], steps, trials=trials, key=jr.key(0), **options)
     return {"best": study.best_value, "trials": [trial.params for trial in study.trials]}
 
 
-def one_by_one(preset, trials, prunes):
+def one_by_one(preset, steps, trials, prunes):
     """The usual objective, on our own `train`, which compiles once for all these trials."""
     import optuna
 
     env = rl.GymnaxEnv("CartPole-v1")
     make = maker(preset, env)
-    steps = SPEED_STEPS[preset]
     rungs = [steps // 16, steps // 4, steps] if prunes else [steps]
 
     def objective(trial):
@@ -120,11 +117,13 @@ def measured(function, **arguments):
     return json.loads(child.stdout) | {"seconds": time.perf_counter() - began}
 
 
-def speed(preset):
-    ours = measured(together, preset=preset, finalists=0)
+def speed(preset, steps):
+    ours = measured(together, preset=preset, steps=steps, finalists=0)
     rows = {"`rl.tune`, the 64 trials": ours}
-    rows["`rl.tune`, with its 12 runs on fresh seeds"] = measured(together, preset=preset)
-    same = {"preset": preset, "trials": ours["trials"]}
+    rows["`rl.tune`, with its 12 runs on fresh seeds"] = measured(
+        together, preset=preset, steps=steps
+    )
+    same = {"preset": preset, "steps": steps, "trials": ours["trials"]}
     rows["One by one"] = plain = measured(one_by_one, **same, prunes=False)
     rows["One by one, with Optuna's successive halving"] = measured(one_by_one, **same, prunes=True)
     print(f"| {preset} | Seconds | Share of one by one | Best score |\n|---|---|---|---|")
@@ -158,7 +157,9 @@ if __name__ == "__main__":
     scoring = studies.add_parser("score", help="tune PPO, and test the winner on new seeds")
     scoring.add_argument("task", choices=ZOO)
     scoring.add_argument("--seeds", type=int, nargs="+", default=[0], help="one search for each")
-    studies.add_parser("speed", help="beside Optuna's loop").add_argument("preset", choices=RANGES)
+    timing = studies.add_parser("speed", help="beside Optuna's own loop, on CartPole")
+    timing.add_argument("preset", choices=RANGES)
+    timing.add_argument("--steps", type=int, default=500_000, help="of a whole trial")
     studies.add_parser("scaling", help="ten times the trials, and the seeds")
     studies.add_parser("child").add_argument("name")
     args = parser.parse_args()
@@ -166,7 +167,7 @@ if __name__ == "__main__":
         for seed in args.seeds:
             print(json.dumps(measured(score, task=args.task, seed=seed)), flush=True)
     elif args.study == "speed":
-        speed(args.preset)
+        speed(args.preset, args.steps)
     elif args.study == "scaling":
         scaling()
     else:
