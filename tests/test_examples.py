@@ -286,5 +286,5 @@ def test_meta_gradient(example):
 
 
 def test_evolution(example):
-    output = example("evolution", "--env CartPole-v1 --pairs 16 --generations 25")
+    output = example("evolution", "--env CartPole-v1 --pairs 64 --generations 60")
     assert returns(output)[-1] > 300
