@@ -77,12 +77,15 @@ def unwrapped(run):
 
 def assert_names_are_todays(path, loaded):
     """Comparisons pass over a name that one side lacks, so a rename would turn them off unseen."""
-    run = with_columns(eqx.tree_at(lambda run: run.agent, loaded, unwrapped(loaded)))
     with opened(path) as file:
+        is_older, run = file.table.version < 3, loaded
+        if is_older:
+            run = with_columns(eqx.tree_at(lambda run: run.agent, loaded, unwrapped(loaded)))
         assert file.table.static.keys() - outline(run).static.keys() == set()
         saved = CheckpointNotes.read(file).experiment()
     if saved is not None:
-        saved, today = identity_from_format_2(saved), Identity.of(run, None, None, with_names=True)
+        saved = identity_from_format_2(saved) if is_older else saved
+        today = Identity.of(run, None, None, with_names=is_older)
         assert saved.arrays.keys() - today.arrays.keys() == set()
         lost = {x for x in saved.settings.keys() - today.settings.keys() if "(code" not in x}
         assert not {x for x in lost if not x.startswith("pbt") and "channels_first" not in x}

@@ -84,6 +84,8 @@ def _values(agent, obs):
         agent = agent.agent
     if isinstance(agent, rl.SAC | rl.TD3):
         return agent.critics(obs, jnp.ones(1))
+    if isinstance(agent, rl.MRQ):
+        return agent.q_values(obs, jnp.ones(1))
     methods = [getattr(agent, name) for name in ("q_values", "value") if hasattr(agent, name)]
     return [method(obs) for method in methods]
 

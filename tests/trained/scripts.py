@@ -418,3 +418,18 @@ SCRIPTS |= {
     "cast_torso": cast_torso,
     "spent_schedule": preset("ppo_mujoco", pendulum, steps=16, **ON_POLICY, **MINIBATCHES),
 }
+
+
+def attention(size, _, key):
+    return rl.AttentionCell(size, 4, window=3, num_heads=1, latent_size=2, key=key)
+
+
+# From here on, the checkpoints are in version 3 of the format.
+SCRIPTS |= {
+    "mrq": preset("mrq", pendulum, **REPLAY, unroll_steps=2, n_steps=2),
+    "qmix": preset("qmix", pair, **REPLAY),
+    "curious": preset("dqn", cartpole, **REPLAY, curiosity=[rl.RND, rl.E3B]),
+    "attention": preset(
+        "sac", pendulum, **REPLAY, recurrent=attention, burn_in=1, sequence_length=2
+    ),
+}
