@@ -73,7 +73,7 @@ def ring_with_breaks(ring: Ring) -> Ring:
     def moves_in(block: np.ndarray) -> np.ndarray:
         steps = _rows(replace(held, extras=None), block)
         with jax.core.eval_context():  # `held` has the numbers of any frames, not their pixels.
-            steps = jax.device_get(map_images(Frames.read, ring.frames, steps))
+            steps = jax.device_get(map_images(_pixels, ring.frames, steps))
         return _moves(np, steps.obs, steps.next_obs)
 
     def moves(own: np.ndarray) -> np.ndarray:
@@ -96,6 +96,10 @@ def ring_with_breaks(ring: Ring) -> Ring:
             items = replace(_rows(replace(items, **dict.fromkeys(kept)), sources), **kept)
         items = replace(items, truncated=jnp.asarray(truncated))
         return replace(ring.with_items(items), num_mended=ring.num_mended + changed)
+
+
+def _pixels(frames: Frames, numbers: np.ndarray) -> Tree:
+    return frames.read(jnp.asarray(numbers))
 
 
 def _blocks(slots: np.ndarray) -> list[np.ndarray]:

@@ -272,10 +272,17 @@ def _not_improving(evidence: str) -> _Finding:
 def _is_frozen(member: _Member) -> bool:
     """Whether the policy has never changed. Its return may still rise when held noise ends."""
     divergences = member.metric("kl")
+    return bool(divergences.size and divergences.max() < _LEAST_KL) and _shows_in_kl(member)
+
+
+def _shows_in_kl(member: _Member) -> bool:
+    """Whether a change of the policy would show in its KL divergence.
+
+    With one gradient step in an update, that is measured before the step, and so is always 0.
+    """
     entropies = member.metric("entropy")
-    # With one gradient step in an update, the divergence is measured before that, and is always 0.
     has_moved = entropies.size and np.ptp(entropies) > _LEAST_ENTROPY_CHANGE
-    return bool(divergences.size and divergences.max() < _LEAST_KL and not has_moved)
+    return not has_moved or bool((member.metric("kl") >= _LEAST_KL).any())
 
 
 def _least_fall(member: _Member, best: float) -> float:
@@ -305,7 +312,7 @@ def _likely_causes(member: _Member) -> Iterator[_Finding]:
             f"its entropy has fallen to {member.late('entropy'):.2g}",
             "Raise `entropy_weight`, or lower `learning_rate`.",
         )
-    if member.late("kl") < _LEAST_KL:
+    if member.late("kl") < _LEAST_KL and _shows_in_kl(member):
         yield _Finding(
             "The policy hardly changes",
             f"its KL divergence in an update is {member.late('kl'):.1g}",

@@ -139,6 +139,14 @@ def test_the_actor_climbs_each_stretch_of_the_horizon(critic, truncates, slope):
     assert agent.actor.action == metrics["grad_norm"] == pytest.approx(slope / 3)
 
 
+def test_the_first_rollout_counts_for_the_scale_of_its_own_rewards():
+    def first_action(unit):
+        agent = rl.ScaledRewards(rl.APG(Constant(jnp.ones(())), **PLAIN), by="largest")
+        return first_update(agent, rl.MapReward(Push(True), lambda x: unit * x))[0].actor.action
+
+    assert first_action(1000.0) == pytest.approx(first_action(1.0))
+
+
 def test_a_gradient_that_is_not_finite_is_skipped_and_counted():
     before = rl.APG(Constant(jnp.ones(())))
     after, metrics = first_update(before, Push(True, kink=1.0))

@@ -202,3 +202,17 @@ def test_a_dataset_of_frames_is_checked_for_nan():
     ).extend(steps)
     with pytest.raises(ValueError, match=r"A frame.*holds nan"):
         rl.presets.bc(env, data, key=KEY)
+
+
+def test_a_time_out_that_leads_into_the_next_episode_is_found_by_the_frames_pixels():
+    frames = np.float32([0, 1, 2, 3, 50, 51, 52])
+    stacks = np.stack([frames[:, None]] * 2, 1)
+    never, action = np.zeros(6, bool), np.arange(6, dtype=np.int32)
+    steps = rl.Transition(stacks[:-1], action, np.zeros(6), stacks[1:], never, action == 3)
+    example = jax.tree.map(lambda x: jnp.asarray(x[0]), steps)
+    plain, framed = (
+        rl.ReplayBuffer(example, 6, **settings).extend(steps)._with_breaks()
+        for settings in ({}, {"frame_axis": 0, "spare_frames": 2})
+    )
+    assert (drawn(plain).items.action != 3).all()
+    assert_same(drawn(framed), drawn(plain))

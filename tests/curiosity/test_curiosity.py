@@ -99,6 +99,12 @@ def test_a_reward_is_mixed_with_its_bonus_by_the_formula():
     assert_close(seen.metrics, {"bonus": jnp.float32(0.4 / 9), "novelty": jnp.float32(0.01)})
 
 
+def test_an_agent_that_has_left_gets_no_bonus():
+    steps = replace(with_novelty([0, 0, 0], [0, 0.02, 9]), active=jnp.arange(3)[:, None] < 2)
+    _, seen = rl.Curiosity(Listener(), Given(), max_return=5, weight=2).update(steps, key=KEY)
+    np.testing.assert_allclose(seen.rewards[:, 0], np.array([-0.1, 0.1, 0]) / 3, rtol=1e-5)
+
+
 @pytest.mark.parametrize("level", [0.1, 1e6])
 def test_however_large_a_bonus_is_its_return_stays_within_the_agents_range(level):
     agent = rl.Curiosity(Listener(), Given(), max_return=5)

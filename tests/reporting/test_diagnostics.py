@@ -212,3 +212,18 @@ def test_a_named_evaluation_is_read_and_the_returns_of_self_play_are_not():
         history, episodes=np.zeros(20, int), evaluations={"test": falling}
     )
     assert "collapsed" in rl.diagnose(offline)
+
+
+def test_with_one_gradient_step_in_an_update_only_the_entropy_shows_that_the_policy_moves():
+    def diagnosis(entropy):
+        history = rl.History(
+            steps=np.arange(1, 21),
+            episode_return=np.ones(20),
+            episodes=np.full(20, 100),
+            diverged=np.zeros(20, bool),
+            metrics={"kl": np.zeros(20), "entropy": entropy},
+        )
+        return rl.diagnose(history)
+
+    assert "hardly changes" in diagnosis(np.full(20, 0.69))
+    assert "hardly changes" not in diagnosis(np.linspace(0.69, 0.4, 20))

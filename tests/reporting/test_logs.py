@@ -117,6 +117,14 @@ def test_tensorboard_gets_a_run_for_each_member(tmp_path):
     assert scalars[20]["loss"] == pytest.approx(0.05)
 
 
+def test_a_setting_with_the_name_of_a_metric_does_not_hide_its_curve(tmp_path):
+    grow(rl.TensorBoardLogger(tmp_path), swept(loss=[7.0]))
+    (path,) = (tmp_path / "member-0,loss=7.0").glob("events*")
+    *_, last = events_in(path)
+    scalars = {x.tag: x.simple_value for x in last.summary.value}
+    assert scalars["loss"] == pytest.approx(1 / 30) and "settings.loss" not in scalars
+
+
 @pytest.fixture(params=[rl.CSVLogger, rl.TensorBoardLogger])
 def log(request, tmp_path):
     """Trains with a new logger on the same path each time, as separate scripts would."""

@@ -70,6 +70,16 @@ def test_the_loss_is_that_of_the_mixed_values(mixer, settings, changes, value, t
     assert info.q_value == value and info.loss == (target - value) ** 2 / 2
 
 
+def test_a_term_of_the_loss_is_given_the_targets_value_of_the_actions_taken():
+    def td_loss(sample, target):
+        return sample.target_values[0] - sample.value
+
+    agent = rl.QMIX(Table([[1, 2], [3, 4], [5, 6]]), rl.SumMixer(), td_loss=td_loss)
+    agent = eqx.tree_at(lambda x: x.target_network, agent, Table([[0, 7], [30, 20], [50, 40]]))
+    team = rl.SharedTeam(agent, 2)
+    assert eqx.filter_jit(team.update)(world_step(team), key=KEY)[1].loss == (7 + 30) - (2 + 3)
+
+
 def test_the_teams_value_never_falls_as_an_agents_rises_and_depends_on_the_world():
     mixer = rl.MonotonicMixer(rl.Box(-9, 9, (2,)), 3, key=KEY)
     values, worlds = 5 * jr.normal(KEY, (64, 3)), jr.normal(jr.key(1), (64, 2))
