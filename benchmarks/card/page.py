@@ -34,7 +34,8 @@ from its own row, and Reacher the settings of PPO's noise.
 
 The same seeds need not give the same returns on another machine. On PointRobot, Reacher and
 Breakout, four seeds fix a score only roughly. Twelve of TD3 on PointRobot range from 0.35 to 3.5,
-and its score there moves by up to 0.4 between runs. Eight of PPO on Breakout range from 14.5 to 27."""
+and its score there moves by up to 0.4 between runs. Eight of PPO on Breakout range from
+14.5 to 27."""
 UNITS_METHOD = """\
 "Observations" shifts each entry and multiplies it by a factor of its own, from 0.004 to 700.
 "Actions" adds 5 to an action and multiplies it by 2,000. Offline presets learn from 20,000 steps
