@@ -11,7 +11,7 @@ import jax.random as jr
 
 import eqx_rl as rl
 
-from ..trained.scripts import ON_POLICY, STEPS
+from ..trained.scripts import MINIBATCHES, ON_POLICY, STEPS
 
 FOLDER = Path(__file__).parent
 
@@ -21,8 +21,7 @@ def cartpole():
 
 
 def pqn(env, *, learning_rate, key):
-    sizes = ON_POLICY | {"num_epochs": 1, "num_minibatches": 2}
-    return rl.presets.pqn(env, **sizes, learning_rate=learning_rate, key=key)
+    return rl.presets.pqn(env, **ON_POLICY, **MINIBATCHES, learning_rate=learning_rate, key=key)
 
 
 def search(folder):
